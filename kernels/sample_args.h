@@ -15,14 +15,13 @@ struct TokenAdjustment {
 };
 
 /// How to choose a token from one row of logits, in this order:
-///  1. Add each bias.
+///  1. Forbid the tokens that its mask leaves out, and add each bias.
 ///  2. For a token in the prompt or output, divide a positive logit by `repetition_penalty` and
 ///     multiply a negative one. Subtract `frequency_penalty * generated`, and `presence_penalty` if
 ///     it was generated at all.
 ///  3. At temperature 0 take the largest, the lowest id among equals. Otherwise divide by it.
 ///  4. Keep tokens at least `min_p` times as likely as the best; of those the `top_k` best; of
-///  those
-///     the fewest best whose share reaches `top_p`. Tokens equal to the last one kept stay too.
+///     those the fewest best whose share reaches `top_p`. Tokens equal to the last one kept stay.
 ///  5. Take the first kept token, by id, at which the running share exceeds `uniform`.
 struct SampleRow {
   double uniform = 0;  ///< In [0, 1).
@@ -42,6 +41,9 @@ struct SampleRow {
   /// How many best tokens to list, at most the vocabulary. -1 skips log-probabilities altogether.
   int32_t top_count = -1;
   int32_t first_top = 0;  ///< Where they go in `SampleArgs::top`.
+  /// If not negative, where its mask starts in `SampleArgs::masks`. Bit `t % 32` of word `t / 32`
+  /// allows token t.
+  int32_t first_mask = -1;
 };
 
 /// A log-probability is the model's own, before any of the steps above.
@@ -61,6 +63,7 @@ struct SampleArgs {
   int vocabulary = 0;
   const SampleRow* rows = nullptr;
   const TokenAdjustment* adjustments = nullptr;
+  const uint32_t* masks = nullptr;
   const int32_t* previous_tokens = nullptr;
   int32_t* tokens = nullptr;      ///< Out, one a row.
   ScoredToken* chosen = nullptr;  ///< Out, one a row. Only `token` is set when `top_count` is -1.

@@ -2,32 +2,21 @@
 
 #include <lockstep/error.h>
 #include <lockstep/export.h>
+#include <lockstep/model_info.h>
 #include <lockstep/options.h>
 #include <lockstep/request.h>
 #include <lockstep/tokenizer.h>
 
+#include <chrono>
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace lockstep {
-
-/// The model as loaded, with every choice that the options left open.
-struct ModelInfo {
-  std::string name;    ///< The served name.
-  std::string device;  ///< Rank 0's, in words.
-  /// Differs if the weights, config, tokenizer or number formats do; not with the rank count.
-  std::string fingerprint;
-  int ranks = 1;
-  int vocab_size = 0;
-  bool encoder_decoder = false;  ///< A prompt is then the encoder's input.
-  int max_model_len = 0;
-  int max_num_seqs = 0;
-  int block_size = 0;
-  int num_blocks = 0;
-  SamplingParams default_sampling;  ///< From `generation_config.json`.
-};
 
 struct EngineStats {
   int running = 0;
@@ -36,8 +25,9 @@ struct EngineStats {
   int cached_blocks = 0;  ///< Kept only for their prefix.
   int free_blocks = 0;
   uint64_t preemptions = 0;
-  double step_seconds = 0;  ///< How long the current step has run; 0 when idle.
-  std::string failure;      ///< Why the engine stopped, if it did.
+  double step_seconds = 0;      ///< How long the current step has run; 0 when idle.
+  std::string failure;          ///< Why the engine stopped, if it did.
+  uint64_t waiting_tokens = 0;  ///< What the waiting requests have to compute, before prefix hits.
 };
 
 /// The least work that the model's arithmetic needs, and what the machine can do, over all ranks.
@@ -72,14 +62,33 @@ class LOCKSTEP_API Engine {
   /// The largest `max_tokens` that the context and the pool allow after such a prompt, or 0.
   int room_to_answer(size_t prompt_tokens) const;
 
-  /// Queues a request, or throws `Error` with the field at fault.
+  /// How many of the prompt's tokens would come from the prefix cache now. It waits for no step.
+  int cached_tokens(std::span<const TokenId> prompt, std::string_view cache_salt = {}) const;
+
+  /// Queues a request, or throws `Error` with the field at fault. A schema or pattern that is new
+  /// is compiled here, on the caller's thread.
   RequestId submit(Request request);
   /// Queues all of them for the same step, or throws and queues none.
   std::vector<RequestId> submit(std::vector<Request> requests);
   /// Stops a request within a step. An id that has finished is ignored.
   void cancel(RequestId request);
-  /// Refuses new requests, and waits for the accepted ones to finish.
+  /// Refuses new requests, and waits for the accepted ones to finish. Without `own_thread`, it
+  /// steps until they have.
   void drain();
+
+  /// Takes the outputs of all requests that have no callback, in order. If there are none yet, it
+  /// waits for one, for at most `timeout`.
+  std::vector<Output> poll(std::chrono::milliseconds timeout = {});
+  /// The same, for one request.
+  std::vector<Output> poll(RequestId request, std::chrono::milliseconds timeout = {});
+
+  /// Without `own_thread`: runs one step and its callbacks, and says whether work is left. If a
+  /// rank fails, every request ends with an error, and this throws.
+  bool step();
+
+  /// Takes an unfinished request out, between two steps; nothing if it has finished. It gets no
+  /// more outputs here. Any engine with the same model goes on with it from where it stopped.
+  std::optional<Request> extract(RequestId request);
 
   EngineStats stats() const;
   /// All metrics, in Prometheus's text format.

@@ -1,11 +1,17 @@
 #pragma once
 
+#include <lockstep/cache_events.h>
 #include <lockstep/job.h>
 #include <lockstep/log.h>
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
+
+namespace prometheus {
+class Registry;
+}
 
 namespace lockstep {
 
@@ -22,7 +28,7 @@ struct EngineOptions {
   /// With a job of several processes, they are the ranks. Otherwise ranks are threads.
   std::shared_ptr<Job> job;
   int tensor_parallel_size = 0;
-  std::string device = "auto";
+  std::string device = "auto";  ///< "cpu", "cuda", or "cuda:2,3" to name this process's GPUs.
   int threads = 0;
   bool enforce_eager = false;  ///< No CUDA graphs.
   std::string dtype = "auto";
@@ -43,6 +49,16 @@ struct EngineOptions {
   std::string metrics_prefix = "lockstep_";
   LogSink log;
   ProgressSink progress;
+
+  /// The seconds that a rank may go without progress before the engine fails.
+  double step_timeout = 0;
+  /// If false, the engine starts no thread to run on, and the host calls `Engine::step`.
+  bool own_thread = true;
+  /// A prometheus-cpp registry of the host's, which holds the engine's metrics while it lives.
+  std::shared_ptr<prometheus::Registry> registry;
+  /// More labels for every metric. They tell apart engines that share a registry and a name.
+  std::map<std::string, std::string> metrics_labels;
+  CacheEventSink on_cache_events;
 };
 
 }  // namespace lockstep

@@ -11,6 +11,16 @@
 
 namespace lockstep {
 
+/// The form that an answer must have. At most one of the first four is set.
+struct StructuredOutputs {
+  std::string json;          ///< A JSON Schema, as text.
+  bool json_object = false;  ///< Any JSON object.
+  std::string regex;
+  std::vector<std::string> choice;
+  /// If set, the answer is free up to and including this text, such as "</think>".
+  std::string after;
+};
+
 /// The fields mean what they do in an OpenAI or vLLM request. Start from
 /// `ModelInfo::default_sampling` to take the model's own settings.
 struct SamplingParams {
@@ -38,6 +48,8 @@ struct SamplingParams {
   /// Asks for log-probabilities, with this many of the likeliest tokens at each position.
   std::optional<int> logprobs;
   std::optional<int> prompt_logprobs;
+
+  StructuredOutputs structured_outputs;
 };
 
 struct TokenLogprob {
@@ -73,14 +85,28 @@ struct Output {
   bool last = false;                                ///< Every choice has now finished.
 };
 
+/// What an unfinished choice had generated when it was interrupted.
+struct ResumedChoice {
+  int choice = 0;
+  std::vector<TokenId> tokens;
+};
+
 struct Request {
   std::vector<TokenId> prompt;
   SamplingParams sampling;
   int priority = 0;        ///< Lower runs first.
   std::string cache_salt;  ///< Requests share cached prefixes only if this is equal.
-  /// Runs on the engine's thread, so it should be quick. It may submit and cancel. An accepted
-  /// request always gets an output with `last` set, even if the engine fails or is destroyed.
+  /// Runs on the thread that runs the engine, so it should be quick. It may submit and cancel.
+  /// Without it, the outputs wait for `Engine::poll`. An accepted request always gets an output
+  /// with `last` set, even if the engine fails or is destroyed, unless it is extracted.
   std::function<void(Output)> on_output;
+
+  /// In place of `prompt`: `ModelInfo::hidden_size` floats for each position, as the model's
+  /// embedding layer gives them.
+  std::vector<float> prompt_embeds;
+  /// If not empty, only these choices run, and each goes on after its tokens. Those count as
+  /// generated for `max_tokens`, penalties, stop strings and schemas, and are not output again.
+  std::vector<ResumedChoice> resume;
 };
 
 }  // namespace lockstep

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <lockstep/request.h>
+
+#include <string>
+#include <vector>
+
+namespace lockstep {
+
+/// The model as loaded, with every choice that the options left open.
+struct ModelInfo {
+  std::string name;    ///< The served name.
+  std::string device;  ///< Rank 0's, in words.
+  /// Differs if the weights, config, tokenizer or number formats do; not with the rank count.
+  std::string fingerprint;
+  int ranks = 1;
+  int vocab_size = 0;
+  bool encoder_decoder = false;  ///< A prompt is then the encoder's input.
+  int max_model_len = 0;
+  int max_num_seqs = 0;
+  int block_size = 0;
+  int num_blocks = 0;
+  SamplingParams default_sampling;  ///< From `generation_config.json`.
+  int hidden_size = 0;              ///< The floats in one position's embedding.
+  int max_num_batched_tokens = 0;
+  int sliding_window = 0;            ///< If every layer has one, the widest. Otherwise 0.
+  std::vector<TokenId> end_tokens;   ///< Those with which the model ends an answer.
+  TokenId decoder_start_token = -1;  ///< An encoder-decoder's first decoder input.
+};
+
+}  // namespace lockstep
