@@ -1,0 +1,63 @@
+#pragma once
+
+#include <lockstep/request.h>
+#include <lockstep/tokenizer.h>
+
+#include <cstdint>
+#include <memory>
+#include <span>
+
+namespace lockstep {
+
+// Where one answer stands in its grammar. One thread uses it at a time. What it allows depends
+// only on the tokens accepted so far. It keeps its grammar alive.
+class Matcher {
+ public:
+  virtual ~Matcher() = default;
+
+  // Sets bit t % 32 of word t / 32 if token t may come next, and clears every other bit. `words`
+  // has (vocab_size + 31) / 32 of them. No bit is set if the text cannot go on and there is no end
+  // token to end it with; `complete` then says whether it is an answer.
+  virtual void fill_mask(std::span<uint32_t> words) = 0;
+  // Returns false, and changes nothing, if the token is not allowed. Nor does an end token change
+  // anything.
+  virtual bool accept(TokenId token) = 0;
+  // Whether the text so far is a whole answer, though it might go on.
+  virtual bool complete() const = 0;
+};
+
+// Immutable, and shared among threads.
+class Grammar {
+ public:
+  virtual ~Grammar() = default;
+
+  // An end token is allowed exactly when the text is complete, and never as part of the text.
+  // `end_tokens` is sorted and may have repeats; it is copied.
+  virtual std::unique_ptr<Matcher> start(std::span<const TokenId> end_tokens) const = 0;
+};
+
+// Compiles constraints for one model, and keeps the most recently used. Safe to use from many
+// threads.
+class GrammarCompiler {
+ public:
+  // Cheap: the vocabulary is indexed on first use. `tokenizer` may be null, and then `compile`
+  // throws. `vocab_size` is the model's, which may differ from the tokenizer's.
+  GrammarCompiler(std::shared_ptr<const Tokenizer> tokenizer, int vocab_size);
+  ~GrammarCompiler();
+
+  // Works on the calling thread. Equal requests at once share one compile, and others do not wait
+  // for it. Throws `Error` (invalid_argument, with the param "structured_outputs") for a constraint
+  // that is malformed, cannot be enforced, or is past a limit.
+  std::shared_ptr<const Grammar> compile(const StructuredOutputs& outputs);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+inline bool constrains(const StructuredOutputs& outputs) {
+  return !outputs.json.empty() || outputs.json_object || !outputs.regex.empty() ||
+         !outputs.choice.empty();
+}
+
+}  // namespace lockstep
