@@ -30,8 +30,8 @@ Detokenizer::Detokenizer(const Tokenizer& tokenizer, std::span<const TokenId> pr
   stream_.forget();
 }
 
-std::string Detokenizer::push(TokenId token) {
-  if (const auto spelling = pipeline_->spelling(token, skip_special_tokens_)) {
+std::string Detokenizer::push(TokenId token, bool show) {
+  if (const auto spelling = pipeline_->spelling(token, skip_special_tokens_ && !show)) {
     stream_.push(*spelling);
   }
   return stream_.take();

@@ -23,7 +23,8 @@ class Detokenizer {
 
   /// The text that `token` settles. What a later token could change is held back: part of a
   /// character, a run of byte-fallback tokens, or a space that punctuation would close up.
-  std::string push(TokenId token);
+  /// With `show`, this token is not skipped even if it is special.
+  std::string push(TokenId token, bool show = false);
   /// Whatever is held back, at the end of the stream.
   std::string finish();
 
