@@ -27,6 +27,7 @@ Values adjusted_logits(const SampleCaseRow& row, const std::vector<int32_t>& pre
   for (size_t token = 0; token < logits.size(); ++token) {
     const TokenAdjustment& entry = by_token[token];
     double& logit = logits[token];
+    if (!row.allowed.empty() && !row.allowed[token]) logit = -kInfinity;
     logit += entry.bias;
     if (entry.generated > 0 || entry.in_prompt != 0) {
       logit = logit > 0 ? logit / settings.repetition_penalty : logit * settings.repetition_penalty;
@@ -60,7 +61,8 @@ Values kept_weights(Values logits, const SampleRow& settings) {
 }
 
 bool may_choose(int token, const SampleCaseRow& row, const std::vector<int32_t>& previous_tokens) {
-  if (std::ranges::any_of(row.logits, [](double logit) { return !(logit < kInfinity); })) {
+  if (std::ranges::any_of(row.logits, [](double logit) { return !(logit < kInfinity); }) ||
+      std::ranges::max(row.logits) == -kInfinity) {
     return token == kNoToken;
   }
   if (row.settings.forced_token >= 0) return token == row.settings.forced_token;
@@ -119,7 +121,21 @@ SampleCaseRow random_row(int vocabulary, int64_t seed) {
     const float bias = unit() < 0.1 ? -std::numeric_limits<float>::infinity() : maybe(0.6F, 0);
     row.adjustments.push_back({token, below(3), below(2), bias});
   }
+  if (unit() < 0.4) {
+    const double share = std::pow(unit(), 4);
+    for (int token = 0; token < vocabulary; ++token) row.allowed.push_back(unit() < share);
+  }
   return row;
+}
+
+/// Returns where it starts. The bits past the last token are set, and must allow nothing.
+int32_t append_mask(const std::vector<bool>& allowed, std::vector<uint32_t>& masks) {
+  const size_t first = masks.size();
+  masks.resize(first + (allowed.size() + 31) / 32, ~0U);
+  for (size_t token = 0; token < allowed.size(); ++token) {
+    if (!allowed[token]) masks[first + token / 32] &= ~(1U << token % 32);
+  }
+  return static_cast<int32_t>(first);
 }
 
 }  // namespace
@@ -143,6 +159,7 @@ CheckResult check_sample(Backend& backend, const SampleCase& shape) {
   Values logits;
   std::vector<SampleRow> rows;
   std::vector<TokenAdjustment> adjustments;
+  std::vector<uint32_t> masks;
   int top_total = 0;
   for (const SampleCaseRow& row : shape.rows) {
     logits.insert(logits.end(), row.logits.begin(), row.logits.end());
@@ -150,6 +167,7 @@ CheckResult check_sample(Backend& backend, const SampleCase& shape) {
     settings.first_adjustment = static_cast<int32_t>(adjustments.size());
     settings.adjustment_count = static_cast<int32_t>(row.adjustments.size());
     settings.first_top = top_total;
+    settings.first_mask = row.allowed.empty() ? -1 : append_mask(row.allowed, masks);
     adjustments.insert(adjustments.end(), row.adjustments.begin(), row.adjustments.end());
     top_total += std::max(settings.top_count, 0);
   }
@@ -162,6 +180,7 @@ CheckResult check_sample(Backend& backend, const SampleCase& shape) {
                         .vocabulary = vocabulary,
                         .rows = bench.put(rows),
                         .adjustments = bench.put(adjustments),
+                        .masks = bench.put(masks),
                         .previous_tokens = bench.put(shape.previous_tokens),
                         .tokens = bench.put(std::vector<int32_t>(count, -2)),
                         .chosen = bench.put(std::vector<ScoredToken>(count, {.token = -2})),

@@ -9,8 +9,9 @@ namespace lockstep {
 
 struct SampleCaseRow {
   Values logits;
-  SampleRow settings;  ///< The check fills in where the adjustments and the best tokens are.
+  SampleRow settings;  ///< The check fills in where the adjustments, mask and best tokens are.
   std::vector<TokenAdjustment> adjustments;
+  std::vector<bool> allowed;  ///< One for each token, or empty for no mask.
 };
 
 struct SampleCase {

@@ -28,7 +28,7 @@ def suite_tests_for(path):
         return ["Quantized.Matmul"]
     if "operator_kernels" in path:
         return ["Operators.MergeInPlace", "Operators.ABadIndex*"]
-    return ["Layers.AddNorm*", "Layers.Sample*"]
+    return ["Layers.AddNorm*", "Sampling.*"]
 
 
 def failed_tests(line, order):

@@ -1,7 +1,6 @@
 #include <limits>
 
 #include "kernels/check/layer_checks.h"
-#include "kernels/check/sample_check.h"
 #include "kernels/check/self_check.h"
 #include "kernels/check/workbench.h"
 #include "tests/kernels/devices.h"
@@ -151,48 +150,6 @@ TEST_P(Layers, CopyBlocks) {
                                     {.layers = 1, .copies = 2, .block_bytes = 32 * 59},
                                     {.layers = 2, .copies = 0, .block_bytes = 256},
                                     {.layers = 2, .copies = 2, .block_bytes = 0}});
-}
-
-TEST_P(Layers, SampleWithRandomSettings) {
-  SampleCase strided = random_sample_case(40, 333, 2);
-  strided.gap = 3;
-  backends.resize(1);  // Logits are float32 whatever the weights are.
-  expect_passes(check_sample,
-                {random_sample_case(60, 2000, 1), strided, random_sample_case(4, 50257, 3),
-                 random_sample_case(10, 3, 4), random_sample_case(5, 1, 5), SampleCase()});
-}
-
-TEST_P(Layers, SampleAmongEqualLogits) {
-  const Values logits = {1, 3, 2, 3, 0, 2, 2, -kInfinity, -0.0, 3};
-  SampleCase shape{.rows = {{logits, {.top_count = 10}}}};
-  for (const double uniform : {0.0, 0.2, 0.45, 0.7, 0.9, 1 - 0x1p-53}) {
-    shape.rows.push_back({logits, {.uniform = uniform, .temperature = 1, .top_count = 5}});
-    shape.rows.push_back({logits, {.uniform = uniform, .temperature = 1, .top_k = 1}});
-    shape.rows.push_back({logits, {.uniform = uniform, .temperature = 1, .top_k = 4}});
-    shape.rows.push_back({logits, {.uniform = uniform, .temperature = 1, .top_k = 99}});
-    shape.rows.push_back({logits, {.uniform = uniform, .temperature = 1, .top_p = 0.01F}});
-    shape.rows.push_back({logits, {.uniform = uniform, .temperature = 1, .min_p = 1}});
-    shape.rows.push_back({logits, {.uniform = uniform, .temperature = 1e-6F}});
-  }
-  backends.resize(1);
-  expect_passes(check_sample, {shape});
-}
-
-TEST_P(Layers, SampleFailsOnlyTheRowThatIsBroken) {
-  constexpr float kForbid = -std::numeric_limits<float>::infinity();
-  SampleCase shape;
-  for (const float temperature : {0.0F, 1.0F}) {
-    const SampleRow settings{.uniform = 0.5, .temperature = temperature, .top_count = 1};
-    shape.rows.push_back({{1, kBlank}, settings});
-    shape.rows.push_back({{1, 2}, settings});
-    shape.rows.push_back({{kInfinity, 2}, settings});
-    shape.rows.push_back({{-kInfinity, -kInfinity}, settings});
-    shape.rows.push_back({{1, 2}, settings, {{0, 0, 0, kForbid}, {1, 0, 0, kForbid}}});
-    shape.rows.push_back({{1, 2}, settings, {{1, 0, 0, kForbid}}});
-  }
-  shape.rows.push_back({{1, kBlank}, {.forced_token = 0, .top_count = 0}});
-  backends.resize(1);
-  expect_passes(check_sample, {shape});
 }
 
 TEST_P(Layers, SelfChecksPass) {

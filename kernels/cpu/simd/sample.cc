@@ -183,6 +183,17 @@ int32_t choose(Logits logits, float largest, const SampleRow& row, float* scratc
   return draw(logits, floor, likelihood, row.uniform);
 }
 
+/// Copies the logits, with minus infinity for those left out. `to` may be where they are.
+void apply_mask(Logits logits, const uint32_t* mask, float* to) {
+  const Words lanes = word(1) << hn::Iota(kWords, 0);
+  size_t i = 0;
+  for (; i + kLanes <= logits.size(); i += kLanes) {
+    const auto allowed = hn::RebindMask(kFloats, hn::TestBit(word(mask[i / 32] >> i % 32), lanes));
+    store(hn::IfThenElse(allowed, load(&logits[i]), splat(-kInfinity)), to + i);
+  }
+  for (; i < logits.size(); ++i) to[i] = (mask[i / 32] >> i % 32 & 1) != 0 ? logits[i] : -kInfinity;
+}
+
 void adjust(const SampleArgs& args, const SampleRow& row, float* logits) {
   const auto apply = [&](const TokenAdjustment& adjustment) {
     float logit = logits[adjustment.token] + adjustment.bias;
@@ -249,11 +260,15 @@ void sample_row(const SampleArgs& args, int index, float* scratch, float* copy) 
   int32_t token = row.forced_token;
   if (!std::isfinite(largest)) {
     token = kNoToken;
-  } else if (token < 0 && row.adjustment_count == 0 && row.pending < 0) {
+  } else if (token < 0 && row.adjustment_count == 0 && row.pending < 0 && row.first_mask < 0) {
     token = choose(logits, largest, row, scratch);
   } else if (token < 0) {
-    if (scored) std::ranges::copy(logits, copy);
     float* changed = scored ? copy : own;
+    if (row.first_mask >= 0) {
+      apply_mask(logits, args.masks + row.first_mask, changed);
+    } else if (scored) {
+      std::ranges::copy(logits, copy);
+    }
     adjust(args, row, changed);
     const Logits adjusted(changed, logits.size());
     token = choose(adjusted, largest_of(adjusted), row, scratch);

@@ -24,14 +24,19 @@ __device__ __forceinline__ float adjusted(float logit, const SampleRow& row,
   return adjustment.generated > 0 ? logit - row.presence_penalty : logit;
 }
 
-/// Applies the biases and penalties. If the model's own logits are needed later, to a copy of them.
+/// Applies the mask, biases and penalties: to a copy, if the model's own logits are needed later.
 __device__ __forceinline__ Logits adjust(const SampleParams& params, const SampleRow& row,
                                          Logits logits) {
   const int pending = row.pending < 0 ? kNoToken : params.args.previous_tokens[row.pending];
-  if (row.top_count >= 0) {
-    float* copy = params.copies + int64_t{blockIdx.x} * logits.count;
-    logits.for_each([&](int token, float logit) { copy[token] = logit; });
-    logits.data = copy;
+  if (row.top_count >= 0 || row.first_mask >= 0) {
+    const uint32_t* mask = row.first_mask < 0 ? nullptr : params.args.masks + row.first_mask;
+    float* to =
+        row.top_count < 0 ? logits.data : params.copies + int64_t{blockIdx.x} * logits.count;
+    logits.for_each([&](int token, float logit) {
+      const bool allowed = mask == nullptr || (__ldg(mask + token / 32) >> token % 32 & 1) != 0;
+      to[token] = allowed ? logit : -kInfinity;
+    });
+    logits.data = to;
     __syncthreads();
   }
   bool listed = false;
@@ -147,7 +152,7 @@ __global__ void __launch_bounds__(kSampleThreads)
   const Best best = logits.best();
   ScoredToken chosen{.token = is_usable(best) ? row.forced_token : kNoToken};
   if (is_usable(best) && row.forced_token < 0) {
-    const bool plain = row.adjustment_count == 0 && row.pending < 0;
+    const bool plain = row.adjustment_count == 0 && row.pending < 0 && row.first_mask < 0;
     const Logits changed = plain ? logits : adjust(params, row, logits);
     chosen.token = choose(row, changed, plain ? best : changed.best());
   }

@@ -1,0 +1,121 @@
+#include <cmath>
+#include <limits>
+
+#include "kernels/check/sample_check.h"
+#include "kernels/check/workbench.h"
+#include "tests/kernels/devices.h"
+
+namespace lockstep {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+class Sampling : public DeviceTest {
+ protected:
+  void SetUp() override {
+    DeviceTest::SetUp();
+    if (backends.size() > 1) backends.resize(1);  // Logits are float32 whatever the weights are.
+  }
+
+  /// Also checks them against the reference.
+  Values results(const SampleCase& shape) {
+    CheckResult result = check_sample(*backends[0], shape);
+    EXPECT_EQ(result.failure, "");
+    return std::move(result.values);
+  }
+};
+INSTANTIATE_TEST_SUITE_P(, Sampling, all_devices(), device_name);
+
+TEST_P(Sampling, WithRandomSettings) {
+  SampleCase strided = random_sample_case(40, 333, 2);
+  strided.gap = 3;
+  expect_passes(check_sample,
+                {random_sample_case(60, 2000, 1), strided, random_sample_case(4, 50257, 3),
+                 random_sample_case(10, 3, 4), random_sample_case(5, 1, 5), SampleCase()});
+}
+
+TEST_P(Sampling, AmongEqualLogits) {
+  const Values logits = {1, 3, 2, 3, 0, 2, 2, -kInfinity, -0.0, 3};
+  SampleCase shape{.rows = {{logits, {.top_count = 10}}}};
+  for (const double uniform : {0.0, 0.2, 0.45, 0.7, 0.9, 1 - 0x1p-53}) {
+    shape.rows.push_back({logits, {.uniform = uniform, .temperature = 1, .top_count = 5}});
+    shape.rows.push_back({logits, {.uniform = uniform, .temperature = 1, .top_k = 1}});
+    shape.rows.push_back({logits, {.uniform = uniform, .temperature = 1, .top_k = 4}});
+    shape.rows.push_back({logits, {.uniform = uniform, .temperature = 1, .top_k = 99}});
+    shape.rows.push_back({logits, {.uniform = uniform, .temperature = 1, .top_p = 0.01F}});
+    shape.rows.push_back({logits, {.uniform = uniform, .temperature = 1, .min_p = 1}});
+    shape.rows.push_back({logits, {.uniform = uniform, .temperature = 1e-6F}});
+  }
+  expect_passes(check_sample, {shape});
+}
+
+TEST_P(Sampling, FailsOnlyTheRowThatIsBroken) {
+  constexpr float kForbid = -std::numeric_limits<float>::infinity();
+  SampleCase shape;
+  for (const float temperature : {0.0F, 1.0F}) {
+    const SampleRow settings{.uniform = 0.5, .temperature = temperature, .top_count = 1};
+    shape.rows.push_back({{1, kBlank}, settings});
+    shape.rows.push_back({{1, 2}, settings});
+    shape.rows.push_back({{kInfinity, 2}, settings});
+    shape.rows.push_back({{-kInfinity, -kInfinity}, settings});
+    shape.rows.push_back({{1, 2}, settings, {{0, 0, 0, kForbid}, {1, 0, 0, kForbid}}});
+    shape.rows.push_back({{1, 2}, settings, {{1, 0, 0, kForbid}}});
+  }
+  shape.rows.push_back({{1, kBlank}, {.forced_token = 0, .top_count = 0}});
+  expect_passes(check_sample, {shape});
+}
+
+TEST_P(Sampling, FindsABrokenLogitAnywhereInARow) {
+  constexpr int kVocabulary = 1101;
+  Values sound(kVocabulary, 0);
+  sound[500] = 30;
+  std::vector<bool> only_best(kVocabulary);
+  only_best[500] = true;
+  SampleCase shape;
+  Values expected;
+  for (const int token : {0, 13, 511, 1087, 1100}) {
+    for (const double odd : {kBlank, -kBlank, kInfinity, -kInfinity}) {
+      Values logits = sound;
+      logits[token] = odd;
+      shape.rows.push_back({logits, {.uniform = 0.5, .temperature = 1}});
+      shape.rows.push_back({logits, {}, {}, only_best});
+      shape.rows.push_back({sound, {}});
+      const double chosen = odd == -kInfinity ? 500 : kNoToken;
+      expected.insert(expected.end(), {chosen, chosen, 500});
+    }
+  }
+  EXPECT_EQ(results(shape), expected);
+}
+
+TEST_P(Sampling, AMaskAllowsOnlyItsTokens) {
+  constexpr int kVocabulary = 77;
+  SampleCase shape;
+  Values expected;
+  for (int token = 0; token < kVocabulary; ++token) {
+    std::vector<bool> allowed(kVocabulary);
+    allowed[token] = true;
+    const SampleRow settings{.uniform = 0.9, .temperature = token % 3 * 0.7F, .top_p = 0.5F};
+    // A bias cannot bring back what the mask left out.
+    const TokenAdjustment bias{.token = (token + 1) % kVocabulary, .bias = 100};
+    shape.rows.push_back({noise(token, kVocabulary, DType::float32, 8), settings, {bias}, allowed});
+    expected.push_back(token);
+  }
+  EXPECT_EQ(results(shape), expected);
+}
+
+TEST_P(Sampling, AMaskLeavesLogProbabilitiesAndForcedTokensAlone) {
+  const Values logits = {std::log(0.5), std::log(0.125), std::log(0.375)};
+  const std::vector<bool> middle = {false, true, false};
+  const std::vector<bool> nothing(3);
+  const Values got = results({.rows = {{logits, {.top_count = 3}, {}, middle},
+                                       {logits, {.forced_token = 2, .top_count = 0}, {}, nothing},
+                                       {logits, {.top_count = 2}, {}, nothing},
+                                       {logits, {.temperature = 1}, {}, nothing},
+                                       {{1, -kInfinity, 1}, {}, {}, middle}}});
+  const Values expected = {1, std::log(0.125), 2, std::log(0.375), kNoToken, kNoToken, kNoToken};
+  ASSERT_EQ(got.size(), expected.size());
+  for (size_t i = 0; i < got.size(); ++i) EXPECT_NEAR(got[i], expected[i], 1e-5) << i;
+}
+
+}  // namespace
+}  // namespace lockstep
