@@ -3,6 +3,8 @@ find_package(benchmark QUIET)
 if(benchmark_FOUND)
   add_executable(cpu_kernels_bench EXCLUDE_FROM_ALL cpu_kernels_bench.cc)
   target_link_libraries(cpu_kernels_bench PRIVATE lockstep_cpu benchmark::benchmark_main)
+  add_executable(sampling_bench EXCLUDE_FROM_ALL sampling_bench.cc)
+  target_link_libraries(sampling_bench PRIVATE lockstep_cpu benchmark::benchmark)
 endif()
 
 # tests/gpu-check runs this.
