@@ -32,8 +32,10 @@ class Grammar {
   virtual ~Grammar() = default;
 
   // An end token is allowed exactly when the text is complete, and never as part of the text.
-  // `end_tokens` is sorted and may have repeats; it is copied.
-  virtual std::unique_ptr<Matcher> start(std::span<const TokenId> end_tokens) const = 0;
+  // `end_tokens` is sorted and may have repeats; it is copied. `begins_text` says that no text
+  // comes before the answer, so that a SentencePiece decoder will drop its leading space.
+  virtual std::unique_ptr<Matcher> start(std::span<const TokenId> end_tokens,
+                                         bool begins_text = false) const = 0;
 };
 
 // Compiles constraints for one model, and keeps the most recently used. Safe to use from many
