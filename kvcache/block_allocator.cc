@@ -47,11 +47,15 @@ void BlockAllocator::forget(BlockId block) {
 }
 
 std::vector<BlockId> BlockAllocator::longest_match(std::string_view salt,
-                                                   std::span<const TokenId> tokens) const {
+                                                   std::span<const TokenId> tokens,
+                                                   std::span<const EmbeddingDigest> digests) const {
   std::vector<BlockId> match;
   for (BlockId block = kNoBlock; tokens.size() >= block_size_;
        tokens = tokens.subspan(block_size_)) {
-    block = index_.find({.parent = block, .salt = salt, .tokens = tokens.first(block_size_)});
+    block = index_.find({.parent = block,
+                         .salt = salt,
+                         .tokens = tokens.first(block_size_),
+                         .digest = digest_of(match.size(), digests)});
     if (block == kNoBlock) break;
     match.push_back(block);
   }

@@ -30,7 +30,10 @@ class BlockAllocator {
   /// For a used block that is about to change.
   void forget(BlockId block);
   /// The blocks that hold the longest known prefix of `tokens`. They are not yet retained.
-  std::vector<BlockId> longest_match(std::string_view salt, std::span<const TokenId> tokens) const;
+  /// `digests` has one for each of the leading blocks that hold embeddings.
+  std::vector<BlockId> longest_match(std::string_view salt, std::span<const TokenId> tokens,
+                                     std::span<const EmbeddingDigest> digests = {}) const;
+  void report_to(std::vector<CacheEvent>* events) { index_.report_to(events); }
 
   int used_blocks() const { return num_blocks_ - free_blocks() - cached_blocks(); }
   int cached_blocks() const { return static_cast<int>(cached_.size()); }

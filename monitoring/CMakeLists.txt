@@ -1,7 +1,7 @@
 pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-core)
 
 lockstep_part(monitoring
-  SOURCES metrics.cc
+  SOURCES catalog.cc metrics.cc
   LINK fmt::fmt PkgConfig::prometheus PkgConfig::utf8proc)
 
 set(page ${CMAKE_CURRENT_BINARY_DIR}/dashboard_page.inc)

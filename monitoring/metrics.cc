@@ -1,24 +1,17 @@
 #include "monitoring/metrics.h"
 
-#include <prometheus/check_names.h>
-#include <prometheus/counter.h>
-#include <prometheus/gauge.h>
-#include <prometheus/histogram.h>
-#include <prometheus/registry.h>
 #include <prometheus/text_serializer.h>
-#include <utf8proc.h>
 
 #include <algorithm>
 #include <mutex>
 #include <vector>
 
-#include "core/fail.h"
+#include "monitoring/catalog.h"
 
 namespace lockstep {
 namespace {
 
 using prometheus::Counter;
-using prometheus::Family;
 using prometheus::Gauge;
 using prometheus::Histogram;
 using Buckets = Histogram::BucketBoundaries;
@@ -56,59 +49,6 @@ Buckets length_buckets(int limit) {
   return buckets;
 }
 
-/// Prometheus drops a whole scrape for one label that is not UTF-8, and a model may be named after
-/// any folder. Quotes, backslashes and newlines are the serializer's to escape.
-std::string valid_utf8(std::string_view text) {
-  std::string valid;
-  while (!text.empty()) {
-    utf8proc_int32_t code_point = 0;
-    const auto size = utf8proc_iterate(reinterpret_cast<const utf8proc_uint8_t*>(text.data()),
-                                       std::ssize(text), &code_point);
-    valid += size > 0 ? text.substr(0, size) : "\uFFFD";
-    text.remove_prefix(size > 0 ? size : 1);
-  }
-  return valid;
-}
-
-/// Declares metrics that share a prefix and the label `model_name`.
-class Catalog {
- public:
-  explicit Catalog(const MetricsConfig& config)
-      : prefix_(config.prefix), labels_{{"model_name", valid_utf8(config.model_name)}} {
-    if (!prometheus::CheckMetricName(prefix_ + "name")) {
-      reject_field("metrics_prefix",
-                   "--metrics-prefix '{}' cannot start a metric's name; use letters, digits, '_' "
-                   "and ':', and do not begin with a digit or '__'",
-                   prefix_);
-    }
-  }
-
-  Family<Gauge>& gauges(const char* name, const char* help) {
-    return declare(prometheus::BuildGauge(), name, help);
-  }
-  Family<Counter>& counters(const char* name, const char* help) {
-    return declare(prometheus::BuildCounter(), name, help);
-  }
-  Gauge& gauge(const char* name, const char* help) { return gauges(name, help).Add({}); }
-  Counter& counter(const char* name, const char* help) { return counters(name, help).Add({}); }
-  Histogram& histogram(const char* name, const char* help, const Buckets& buckets) {
-    return declare(prometheus::BuildHistogram(), name, help).Add({}, buckets);
-  }
-
-  std::vector<prometheus::MetricFamily> collect() const { return registry_.Collect(); }
-
- private:
-  template <typename Metric>
-  Family<Metric>& declare(prometheus::detail::Builder<Metric> builder, const char* name,
-                          const char* help) {
-    return builder.Name(prefix_ + name).Help(help).Labels(labels_).Register(registry_);
-  }
-
-  std::string prefix_;
-  prometheus::Labels labels_;
-  prometheus::Registry registry_;
-};
-
 void raise_to(Counter& counter, double total) { counter.Increment(total - counter.Value()); }
 
 struct SchedulerMetrics {
@@ -117,11 +57,9 @@ struct SchedulerMetrics {
   Gauge& waiting = catalog.gauge("num_requests_waiting", "Requests waiting to run.");
   Gauge& usage = catalog.gauge("kv_cache_usage_perc",
                                "Share of the cache's blocks that live requests hold, from 0 to 1.");
-  Family<Gauge>& blocks = catalog.gauges(
-      "kv_cache_blocks", "Blocks used by live requests, cached only for their prefix, or free.");
-  Gauge& used = blocks.Add({{"state", "used"}});
-  Gauge& cached = blocks.Add({{"state", "cached"}});
-  Gauge& free = blocks.Add({{"state", "free"}});
+  Gauge& used = blocks("used");
+  Gauge& cached = blocks("cached");
+  Gauge& free = blocks("free");
   Counter& queries =
       catalog.counter("prefix_cache_queries_total", "Tokens looked up in the prefix cache.");
   Counter& hits = catalog.counter("prefix_cache_hits_total", "Tokens found in the prefix cache.");
@@ -129,6 +67,12 @@ struct SchedulerMetrics {
       catalog.counter("num_preemptions_total", "Times that a running request gave up its blocks.");
   Counter& evictions =
       catalog.counter("kv_cache_evictions_total", "Cached blocks dropped to make room.");
+
+  Gauge& blocks(const char* state) const {
+    return catalog.gauge("kv_cache_blocks",
+                         "Blocks used by live requests, cached only for their prefix, or free.",
+                         {{"state", state}});
+  }
 };
 
 struct TokenMetrics {
@@ -174,24 +118,26 @@ struct RankMetrics {
 };
 
 std::vector<RankMetrics> declare_ranks(Catalog& catalog, std::span<const uint64_t> cache_bytes) {
-  auto& bytes = catalog.gauges("rank_kv_cache_bytes", "Size of a rank's cache pool.");
-  auto& compute = catalog.counters("rank_compute_seconds_total", "Time that a rank has computed.");
-  auto& collective =
-      catalog.counters("rank_collective_seconds_total",
-                       "Time that a rank has spent in collectives, including waits for others.");
   std::vector<RankMetrics> ranks;
   for (size_t rank = 0; rank < cache_bytes.size(); ++rank) {
     const prometheus::Labels labels{{"rank", std::to_string(rank)}};
-    bytes.Add(labels).Set(static_cast<double>(cache_bytes[rank]));
-    ranks.push_back({.compute = compute.Add(labels), .collective = collective.Add(labels)});
+    catalog.gauge("rank_kv_cache_bytes", "Size of a rank's cache pool.", labels)
+        .Set(static_cast<double>(cache_bytes[rank]));
+    ranks.push_back(
+        {.compute = catalog.counter("rank_compute_seconds_total", "Time that a rank has computed.",
+                                    labels),
+         .collective = catalog.counter(
+             "rank_collective_seconds_total",
+             "Time that a rank has spent in collectives, including waits for others.", labels)});
   }
   return ranks;
 }
 
 void declare_cache_config(Catalog& catalog, const MetricsConfig& config) {
-  catalog.gauges("cache_config_info", "The cache's shape, as labels.")
-      .Add({{"block_size", std::to_string(config.block_size)},
-            {"num_gpu_blocks", std::to_string(config.num_blocks)}})
+  catalog
+      .gauge("cache_config_info", "The cache's shape, as labels.",
+             {{"block_size", std::to_string(config.block_size)},
+              {"num_gpu_blocks", std::to_string(config.num_blocks)}})
       .Set(1);
 }
 
@@ -209,23 +155,22 @@ struct Metrics::Families {
         scheduler{catalog},
         tokens{catalog},
         requests{catalog, length_buckets(config.max_model_len)},
-        finished(catalog.counters("request_success_total", "Choices finished, by reason.")),
+
         step_tokens(declare_step_tokens(catalog, config.prefix)),
         ranks(declare_ranks(catalog, config.rank_cache_bytes)) {
     declare_cache_config(catalog, config);
     // A series that first appears at 1 hides that event from rate().
-    for (const char* reason : {"stop", "length", "abort", "error"}) choices(reason);
-  }
-
-  Counter& choices(std::string_view reason) {
-    return finished.Add({{"finished_reason", std::string(reason)}});
+    for (const char* reason : {"stop", "length", "abort", "error"}) {
+      finished[reason] = &catalog.counter("request_success_total", "Choices finished, by reason.",
+                                          {{"finished_reason", reason}});
+    }
   }
 
   Catalog catalog;
   SchedulerMetrics scheduler;
   TokenMetrics tokens;
   RequestMetrics requests;
-  Family<Counter>& finished;
+  std::map<std::string_view, Counter*> finished;
   Histogram& step_tokens;
   std::vector<RankMetrics> ranks;
   /// Each metric is safe alone. This keeps those that are compared with each other in step.
@@ -274,7 +219,9 @@ void Metrics::record_token(double seconds_since_previous) {
   if (seconds_since_previous >= 0) families_->tokens.gap.Observe(seconds_since_previous);
 }
 
-void Metrics::record_choice(std::string_view reason) { families_->choices(reason).Increment(); }
+void Metrics::record_choice(std::string_view reason) {
+  families_->finished.at(reason)->Increment();
+}
 
 void Metrics::record_request(const RequestFigures& figures) {
   const RequestMetrics& metrics = families_->requests;

@@ -1,10 +1,15 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
 #include <string_view>
+
+namespace prometheus {
+class Registry;
+}
 
 namespace lockstep {
 
@@ -14,7 +19,9 @@ struct MetricsConfig {
   int block_size = 0;
   int num_blocks = 0;
   int max_model_len = 0;
-  std::span<const uint64_t> rank_cache_bytes;  ///< One for each rank.
+  std::span<const uint64_t> rank_cache_bytes;      ///< One for each rank.
+  std::shared_ptr<prometheus::Registry> registry;  ///< A host's, or null.
+  std::map<std::string, std::string> labels;
 };
 
 /// The scheduler at one moment. The counters are totals since the start.
@@ -28,6 +35,7 @@ struct SchedulerFigures {
   uint64_t prefix_hits = 0;
   uint64_t preemptions = 0;
   uint64_t evictions = 0;
+  uint64_t waiting_tokens = 0;
 };
 
 /// One rank's totals since the start.
@@ -49,7 +57,7 @@ struct RequestFigures {
 /// One engine's metrics. One thread records, and any may render.
 class Metrics {
  public:
-  /// Throws if the prefix cannot start a metric's name.
+  /// Throws if the prefix or a label is not a valid name, or if the registry has these series.
   explicit Metrics(const MetricsConfig& config);
   ~Metrics();
 

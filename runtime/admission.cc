@@ -1,61 +1,21 @@
 #include "runtime/admission.h"
 
+#include <xxhash.h>
+
 #include <algorithm>
-#include <cmath>
 #include <iterator>
 #include <limits>
-#include <random>
+#include <set>
 #include <utility>
 
 #include "core/arithmetic.h"
 #include "core/fail.h"
+#include "runtime/request_checks.h"
 #include "runtime/request_limits.h"
 #include "runtime/scheduling/block_tables.h"
 
 namespace lockstep {
 namespace {
-
-template <typename T>
-void require(const char* field, T value, bool holds, std::string_view rule) {
-  if (!holds) reject_field(field, "{} is {}, but it must be {}", field, value, rule);
-}
-
-template <typename T>
-void require_between(const char* field, T value, T low, T high) {
-  if (!(value >= low && value <= high)) {
-    reject_field(field, "{} is {}, but it must be from {} to {}", field, value, low, high);
-  }
-}
-
-void require_token(const char* field, TokenId token, const ModelInfo& model) {
-  if (token < 0 || token >= model.vocab_size) {
-    reject_field(field, "{} has the token id {}, but the model's ids run from 0 to {}", field,
-                 token, model.vocab_size - 1);
-  }
-}
-
-void check_sampling(const SamplingParams& s, const ModelInfo& model) {
-  require_between("n", s.n, 1, kMostChoices);
-  require("max_tokens", s.max_tokens.value_or(0), s.max_tokens.value_or(0) >= 0, "0 or more");
-  require("min_tokens", s.min_tokens, s.min_tokens >= 0, "0 or more");
-  require("temperature", s.temperature, s.temperature >= 0 && std::isfinite(s.temperature),
-          "0 or more");
-  require("top_k", s.top_k, s.top_k >= -1, "1 or more, or 0 or -1 for no limit");
-  require("top_p", s.top_p, s.top_p > 0 && s.top_p <= 1, "above 0 and at most 1");
-  require_between("min_p", s.min_p, 0.0F, 1.0F);
-  require_between("presence_penalty", s.presence_penalty, -2.0F, 2.0F);
-  require_between("frequency_penalty", s.frequency_penalty, -2.0F, 2.0F);
-  require("repetition_penalty", s.repetition_penalty,
-          s.repetition_penalty > 0 && std::isfinite(s.repetition_penalty), "above 0");
-  const int most_top = std::min(kMostTopLogprobs, model.vocab_size);
-  require_between("logprobs", s.logprobs.value_or(0), 0, most_top);
-  require_between("prompt_logprobs", s.prompt_logprobs.value_or(0), 0, most_top);
-  for (const auto& [token, bias] : s.logit_bias) {
-    require_token("logit_bias", token, model);
-    require_between("logit_bias", bias, -100.0F, 100.0F);
-  }
-  for (const TokenId token : s.stop_token_ids) require_token("stop_token_ids", token, model);
-}
 
 void check_stops(std::span<const std::string> stops, bool has_tokenizer) {
   if (!stops.empty() && !has_tokenizer) {
@@ -80,7 +40,7 @@ class Room {
         input_(static_cast<int64_t>(prompt_tokens)),
         decoder_prompt_(model_.encoder_decoder ? 1 : input_),
         cross_blocks_(model_.encoder_decoder ? ceil_div(input_, model_.block_size) : 0),
-        most_live_(most_live_blocks(admission.window, model_.block_size)) {}
+        most_live_(most_live_blocks(model_.sliding_window, model_.block_size)) {}
 
   int tokens() const {
     return static_cast<int>(std::max<int64_t>(0, std::min(in_context(), in_pool())));
@@ -134,23 +94,80 @@ class Room {
   int64_t most_live_;
 };
 
+EmbeddingDigest digest_embeddings(std::span<const float> values) {
+  const XXH128_hash_t hash = XXH3_128bits(values.data(), values.size_bytes());
+  return {hash.low64, hash.high64};
+}
+
+template <typename T, size_t kCount>
+void append_bytes(std::string& text, std::span<const T, kCount> values) {
+  text.append(reinterpret_cast<const char*>(values.data()), values.size_bytes());
+}
+
 /// The prompt goes to the encoder, and the decoder begins with its start token.
 void give_to_encoder(Task& task, const GenerationConfig& generation) {
-  if (task.sampling.prompt_logprobs || task.sampling.max_tokens == 0) {
-    reject_field(task.sampling.prompt_logprobs ? "prompt_logprobs" : "max_tokens",
+  task.encoder_input = std::exchange(task.prompt, {*generation.decoder_start});
+  // The encoder looks both ways, so every block depends on all of its input.
+  task.cache_salt = fmt::format("{}:{}", task.cache_salt.size(), task.cache_salt);
+  append_bytes(task.cache_salt, std::span<const TokenId>(task.encoder_input));
+  if (task.embeddings.empty()) return;
+  const EmbeddingDigest digest = digest_embeddings(task.embeddings);
+  append_bytes(task.cache_salt, std::span(digest));
+}
+
+void check_prompt(const Request& request, const ModelInfo& model) {
+  const SamplingParams& sampling = request.sampling;
+  if (request.prompt_embeds.empty()) {
+    if (request.prompt.empty())
+      reject_field("prompt", "the prompt has no tokens; give at least one");
+    check_tokens("prompt", request.prompt, model);
+  } else if (!request.prompt.empty()) {
+    reject_field("prompt_embeds", "the request has both prompt and prompt_embeds; give only one");
+  } else if (sampling.prompt_logprobs) {
+    reject_field("prompt_logprobs",
+                 "prompt_embeds have no tokens to score; leave out prompt_logprobs");
+  }
+  check_finite("prompt_embeds", request.prompt_embeds);
+  if (model.encoder_decoder && (sampling.prompt_logprobs || sampling.max_tokens == 0)) {
+    reject_field(sampling.prompt_logprobs ? "prompt_logprobs" : "max_tokens",
                  "an encoder-decoder model cannot score its prompt; leave out echo with logprobs, "
                  "prompt_logprobs and a max_tokens of 0");
   }
-  task.encoder_input = std::exchange(task.prompt, {*generation.decoder_start});
-  // The encoder looks both ways, so every block depends on all of its input.
-  const auto bytes = std::as_bytes(std::span(task.encoder_input));
-  task.cache_salt = fmt::format("{}:{}", task.cache_salt.size(), task.cache_salt);
-  task.cache_salt.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
 }
 
-uint64_t random_seed() {
-  std::random_device device;
-  return uint64_t{device()} << 32 | device();
+void check_follows_grammar(const Task& task, const ResumedChoice& resumed) {
+  const std::unique_ptr<Matcher> matcher = task.start_matcher();
+  for (size_t index = task.forced_first ? 1 : 0; index < resumed.tokens.size(); ++index) {
+    if (matcher->accept(resumed.tokens[index])) continue;
+    reject_field("resume",
+                 "token {} of those to resume from breaks the request's schema or pattern; "
+                 "send the request as it first was",
+                 index);
+  }
+}
+
+void check_resume(const Task& task, const ModelInfo& model) {
+  std::set<int> seen;
+  for (const ResumedChoice& resumed : task.resume) {
+    const auto& [choice, tokens] = resumed;
+    if (choice < 0 || choice >= task.sampling.n || !seen.insert(choice).second) {
+      reject_field("resume",
+                   "resume names choice {}, but n is {}; name each from 0 to {} at most once",
+                   choice, task.sampling.n, task.sampling.n - 1);
+    }
+    if (tokens.empty()) continue;
+    check_tokens("resume", tokens, model);
+    const auto ends = [&](TokenId token) { return task.ends_with(token); };
+    if (std::ssize(tokens) > task.max_tokens ||
+        std::any_of(tokens.begin(), tokens.end() - 1, ends)) {
+      reject_field(
+          "resume",
+          "choice {} has {} tokens, which go on past an end token or the max_tokens of {}; "
+          "send the request as it first was",
+          choice, tokens.size(), task.max_tokens);
+    }
+    if (task.grammar) check_follows_grammar(task, resumed);
+  }
 }
 
 }  // namespace
@@ -162,33 +179,65 @@ int room_to_answer(size_t prompt_tokens, const Admission& admission) {
 Task make_task(Request& request, const Admission& admission) {
   const ModelInfo& model = admission.model;
   const GenerationConfig& generation = admission.generation;
-  if (request.prompt.empty()) reject_field("prompt", "the prompt has no tokens; give at least one");
-  for (const TokenId token : request.prompt) require_token("prompt", token, model);
-  check_sampling(request.sampling, model);
+  check_prompt(request, model);
+  settle_sampling(request.sampling, model);
   check_stops(request.sampling.stop, admission.has_tokenizer);
 
   Task task{.prompt = std::move(request.prompt),
             .sampling = std::move(request.sampling),
             .priority = request.priority,
-            .cache_salt = std::move(request.cache_salt)};
+            .cache_salt = request.cache_salt,
+            .client_salt = std::move(request.cache_salt),
+            .embeddings = std::move(request.prompt_embeds),
+            .vocab_size = model.vocab_size,
+            .resume = std::move(request.resume)};
+  const size_t embedded = count_embeddings("prompt_embeds", task.embeddings, model);
+  if (embedded > 0) task.prompt.assign(embedded, kEmbedded);
   if (model.encoder_decoder) give_to_encoder(task, generation);
   // As in `transformers`, it is the sequence's second token that is forced.
   if (task.prompt_length() == 1) task.forced_first = generation.forced_first;
 
-  SamplingParams& sampling = task.sampling;
+  const SamplingParams& sampling = task.sampling;
   const Room room(task.input_length(), admission);
   room.require_tokens(sampling.max_tokens.value_or(1));
   task.max_tokens = sampling.max_tokens.value_or(room.tokens());
-  require("min_tokens", sampling.min_tokens, sampling.min_tokens <= task.max_tokens,
-          fmt::format("at most max_tokens ({})", task.max_tokens));
+  if (sampling.min_tokens > task.max_tokens) {
+    reject_field("min_tokens", "min_tokens is {}, but it must be at most max_tokens ({})",
+                 sampling.min_tokens, task.max_tokens);
+  }
+  for (int first = 0; !model.encoder_decoder && std::cmp_less(first, embedded);
+       first += model.block_size) {
+    task.digests.push_back(digest_embeddings(task.embeddings_of(first, first + model.block_size)));
+  }
 
-  // Dividing by less than this overflows float32, and the choice is the likeliest token anyway.
-  if (sampling.temperature < 1e-5F) sampling.temperature = 0;
-  task.seed = sampling.seed ? *sampling.seed : random_seed();
+  task.seed = *sampling.seed;
   if (!sampling.ignore_eos) task.end_tokens = generation.end_tokens;
   std::ranges::copy(sampling.stop_token_ids, std::back_inserter(task.end_tokens));
   std::ranges::sort(task.end_tokens);
+  if (constrains(sampling.structured_outputs)) {
+    task.grammar = admission.grammars.compile(sampling.structured_outputs);
+  }
+  check_resume(task, model);
   return task;
+}
+
+Task make_lookup(std::span<const TokenId> prompt, std::string_view salt,
+                 const Admission& admission) {
+  check_tokens("prompt", prompt, admission.model);
+  Task task{.prompt = {prompt.begin(), prompt.end()}, .cache_salt = std::string(salt)};
+  if (admission.model.encoder_decoder) give_to_encoder(task, admission.generation);
+  return task;
+}
+
+Request request_of(const Task& task) {
+  Request request{.sampling = task.sampling,
+                  .priority = task.priority,
+                  .cache_salt = task.client_salt,
+                  .prompt_embeds = task.embeddings};
+  if (task.embeddings.empty()) {
+    request.prompt = task.encoder_input.empty() ? task.prompt : task.encoder_input;
+  }
+  return request;
 }
 
 }  // namespace lockstep

@@ -1,6 +1,9 @@
 #pragma once
 
-#include <lockstep/engine.h>
+#include <lockstep/model_info.h>
+
+#include <span>
+#include <string_view>
 
 #include "runtime/models/generation_config.h"
 #include "runtime/scheduling/task.h"
@@ -11,7 +14,7 @@ namespace lockstep {
 struct Admission {
   const ModelInfo& model;
   const GenerationConfig& generation;
-  int window = 0;
+  GrammarCompiler& grammars;
   bool has_tokenizer = false;
 };
 
@@ -21,5 +24,13 @@ int room_to_answer(size_t prompt_tokens, const Admission& admission);
 /// Checks a request and fills in its defaults, or throws with the field at fault. A request that
 /// passes can always finish. The task has no id yet.
 Task make_task(Request& request, const Admission& admission);
+
+/// Only as much of a task as it takes to look its prompt up in the prefix cache.
+Task make_lookup(std::span<const TokenId> prompt, std::string_view salt,
+                 const Admission& admission);
+
+/// The request that gave this task, with its seed fixed, and with no callback and nothing to
+/// resume.
+Request request_of(const Task& task);
 
 }  // namespace lockstep

@@ -1,148 +1,72 @@
 #include <lockstep/engine.h>
-#include <xxhash.h>
-
-#include <algorithm>
-#include <fstream>
 
 #include "core/fail.h"
-#include "core/text/load_tokenizer.h"
 #include "runtime/admission.h"
-#include "runtime/engine_thread.h"
-#include "runtime/models/generation_config.h"
+#include "runtime/engine_driver.h"
+#include "runtime/executor.h"
 #include "runtime/models/model_weights.h"
 
 namespace lockstep {
-namespace {
-
-/// What only rank 0 reads from the model's folder.
-struct Language {
-  std::shared_ptr<const Tokenizer> tokenizer;
-  GenerationConfig generation;
-  uint64_t fingerprint = 0;
-};
-
-uint64_t hash_file(const std::filesystem::path& path, uint64_t hash) {
-  std::ifstream file(path, std::ios::binary);
-  std::string piece(size_t{1} << 16, '\0');
-  while (file.read(piece.data(), std::ssize(piece)).gcount() > 0) {
-    hash = XXH3_64bits_withSeed(piece.data(), file.gcount(), hash);
-  }
-  return hash;
-}
-
-Language read_language(const EngineOptions& options, const std::filesystem::path& folder) {
-  Language language{.generation = read_generation_config(folder, Logger(options.log))};
-  std::vector<TokenId>& end_tokens = language.generation.end_tokens;
-  language.fingerprint = hash_file(folder / "generation_config.json", 0);
-  if (!options.skip_tokenizer_init) {
-    const LoadedTokenizer loaded = load_tokenizer(folder, options.chat_template);
-    language.tokenizer = loaded.tokenizer;
-    if (loaded.end_token) end_tokens.push_back(*loaded.end_token);
-    const std::string info = loaded.tokenizer->info_json();
-    language.fingerprint = XXH3_64bits_withSeed(
-        info.data(), info.size(), hash_file(folder / "tokenizer.json", language.fingerprint));
-  }
-  language.fingerprint = XXH3_64bits_withSeed(
-      end_tokens.data(), end_tokens.size() * sizeof(TokenId), language.fingerprint);
-  return language;
-}
-
-void run_follower(const EngineOptions& options, const Links& links) {
-  Rank rank(options, links);
-  RankGroup(rank).follow();
-}
-
-EngineOptions checked(const EngineOptions& options) {
-  // Processes check theirs once they are joined, so that one's mistake does not strand the others.
-  if (!options.job || options.job->size() == 1) check_options(options);
-  return options;
-}
-
-}  // namespace
 
 class Engine::Impl {
  public:
   explicit Impl(const EngineOptions& options)
-      : ranks(checked(options), [options](const Links& links) { run_follower(options, links); }),
-        rank(options, ranks.own(),
-             [&](const std::filesystem::path& folder) {
-               if (leads()) language = read_language(options, folder);
-             }),
-        group(rank),
-        info(describe(options)) {
-    if (leads()) start(options);
+      : executor(options), grammars(executor.language().tokenizer, executor.info().vocab_size) {
+    if (executor.leads()) start(options);
   }
 
-  bool leads() const { return ranks.own().control->rank() == 0; }
-
-  EngineThread& leader() {
-    if (!thread) reject("only rank 0 takes requests; the other ranks call follow()");
-    return *thread;
+  EngineDriver& leader() {
+    executor.require_leader();
+    return *driver;
   }
 
-  Admission admission() const {
-    return {.model = info,
-            .generation = language.generation,
-            .window = rank.spec().window(),
-            .has_tokenizer = language.tokenizer != nullptr};
+  Admission admission() {
+    return {.model = executor.info(),
+            .generation = executor.language().generation,
+            .grammars = grammars,
+            .has_tokenizer = executor.language().tokenizer != nullptr};
   }
 
-  Language language;
-  Ranks ranks;
-  Rank rank;
-  RankGroup group;
-  ModelInfo info;
+  Executor executor;
+  GrammarCompiler grammars;
+  Outbox outbox;
   std::optional<Metrics> metrics;
-  std::optional<EngineThread> thread;
+  std::optional<EngineDriver> driver;
 
  private:
-  ModelInfo describe(const EngineOptions& options) {
-    return {.name = options.served_model_name.empty() ? options.model : options.served_model_name,
-            .device = rank.backend().traits().description,
-            .fingerprint = fmt::format("{}-{:016x}", rank.fingerprint(), language.fingerprint),
-            .ranks = ranks.own().control->size(),
-            .vocab_size = rank.spec().decoder.shape.vocab_size,
-            .encoder_decoder = rank.spec().encoder.has_value(),
-            .max_model_len = rank.settings().max_model_len,
-            .max_num_seqs = rank.settings().max_sequences,
-            .block_size = rank.settings().block_size,
-            .num_blocks = rank.worker().pool().num_blocks(),
-            .default_sampling = language.generation.sampling};
-  }
-
   void start(const EngineOptions& options) {
     const Logger log(options.log);
-    const Settings& settings = rank.settings();
-    fit_to_model(language.generation, info);
+    const ModelInfo& info = executor.info();
     metrics.emplace(MetricsConfig{.prefix = options.metrics_prefix,
                                   .model_name = info.name,
                                   .block_size = info.block_size,
                                   .num_blocks = info.num_blocks,
                                   .max_model_len = info.max_model_len,
-                                  .rank_cache_bytes = rank.cache_bytes()});
-    const int64_t slots = int64_t{info.num_blocks} * info.block_size;
-    log.info("{} on {} rank{} of {}: {} of {} blocks ({} tokens)", rank.spec().family, info.ranks,
-             info.ranks == 1 ? "" : "s", info.device, describe_formats(settings), info.num_blocks,
-             slots);
+                                  .rank_cache_bytes = executor.rank().cache_bytes(),
+                                  .registry = options.registry,
+                                  .labels = options.metrics_labels});
     // An encoder's input takes blocks, and none of the answer's context.
     const size_t prompt = info.encoder_decoder ? info.max_model_len : 1;
     if (lockstep::room_to_answer(prompt, admission()) < info.max_model_len - 1) {
       log.warn(
           "the cache holds {} tokens, too few for the context of {}; the longest requests are "
           "refused",
-          slots, info.max_model_len);
+          int64_t{info.num_blocks} * info.block_size, info.max_model_len);
     }
-    thread.emplace(
-        rank,
-        SchedulerConfig{.num_blocks = info.num_blocks,
-                        .block_size = info.block_size,
-                        .max_sequences = settings.max_sequences,
-                        .max_tokens = settings.max_batched_tokens,
-                        .window = rank.spec().window(),
-                        .prefix_caching = options.enable_prefix_caching},
-        EngineCore::Parts{
-            .ranks = group, .metrics = *metrics, .tokenizer = language.tokenizer.get(), .log = log},
-        options.max_queued_requests);
+    driver.emplace(executor.rank(),
+                   SchedulerConfig{.num_blocks = info.num_blocks,
+                                   .block_size = info.block_size,
+                                   .max_sequences = info.max_num_seqs,
+                                   .max_tokens = info.max_num_batched_tokens,
+                                   .window = info.sliding_window,
+                                   .prefix_caching = options.enable_prefix_caching},
+                   EngineCore::Parts{.ranks = executor.group(),
+                                     .metrics = *metrics,
+                                     .outbox = outbox,
+                                     .tokenizer = executor.language().tokenizer.get(),
+                                     .log = log,
+                                     .on_cache_events = options.on_cache_events},
+                   options);
   }
 };
 
@@ -150,20 +74,25 @@ Engine::Engine(const EngineOptions& options) : impl_(std::make_unique<Impl>(opti
 
 Engine::~Engine() {
   // The last callbacks may still call this engine, so they run while all of it stands.
-  if (impl_->thread) impl_->thread->stop();
+  if (impl_->driver) impl_->driver->stop();
 }
 
-void Engine::follow() {
-  if (impl_->leads()) reject("rank 0 takes requests; only the other ranks call follow()");
-  impl_->group.follow();
+void Engine::follow() { impl_->executor.follow(); }
+
+const ModelInfo& Engine::info() const { return impl_->executor.info(); }
+
+std::shared_ptr<const Tokenizer> Engine::tokenizer() const {
+  return impl_->executor.language().tokenizer;
 }
-
-const ModelInfo& Engine::info() const { return impl_->info; }
-
-std::shared_ptr<const Tokenizer> Engine::tokenizer() const { return impl_->language.tokenizer; }
 
 int Engine::room_to_answer(size_t prompt_tokens) const {
   return lockstep::room_to_answer(prompt_tokens, impl_->admission());
+}
+
+int Engine::cached_tokens(std::span<const TokenId> prompt, std::string_view cache_salt) const {
+  const EngineDriver& driver = impl_->leader();
+  if (prompt.empty()) return 0;
+  return driver.cached_tokens(make_lookup(prompt, cache_salt, impl_->admission()));
 }
 
 RequestId Engine::submit(Request request) {
@@ -173,17 +102,33 @@ RequestId Engine::submit(Request request) {
 }
 
 std::vector<RequestId> Engine::submit(std::vector<Request> requests) {
-  EngineThread& thread = impl_->leader();
+  EngineDriver& driver = impl_->leader();
   const Admission admission = impl_->admission();
   std::vector<Task> tasks;
   tasks.reserve(requests.size());
   for (Request& request : requests) tasks.push_back(make_task(request, admission));
-  return thread.submit(std::move(tasks), requests);
+  return driver.submit(std::move(tasks), requests);
 }
 
 void Engine::cancel(RequestId request) { impl_->leader().cancel(request); }
 
 void Engine::drain() { impl_->leader().drain(); }
+
+std::vector<Output> Engine::poll(std::chrono::milliseconds timeout) {
+  impl_->executor.require_leader();
+  return impl_->outbox.take(std::nullopt, timeout);
+}
+
+std::vector<Output> Engine::poll(RequestId request, std::chrono::milliseconds timeout) {
+  impl_->executor.require_leader();
+  return impl_->outbox.take(request, timeout);
+}
+
+bool Engine::step() { return impl_->leader().step(); }
+
+std::optional<Request> Engine::extract(RequestId request) {
+  return impl_->leader().extract(request);
+}
 
 EngineStats Engine::stats() const { return impl_->leader().stats(); }
 
@@ -191,8 +136,8 @@ std::string Engine::metrics() const { return impl_->metrics ? impl_->metrics->re
 
 Roofline Engine::measure_roofline() {
   const DeviceLimits limits = impl_->leader().measure_limits();
-  const ModelSpec& spec = impl_->rank.spec();
-  const Settings& settings = impl_->rank.settings();
+  const ModelSpec& spec = impl_->executor.rank().spec();
+  const Settings& settings = impl_->executor.rank().settings();
   // Of the model on one rank: what ranks compute or read twice over is not useful work.
   const ModelShape& shape = spec.decoder.shape;
   const ShardPlan whole = plan_shard(shape, 0, 1);

@@ -3,28 +3,62 @@
 #include <algorithm>
 
 namespace lockstep {
+namespace {
+
+/// Runs the host's code, and gives what it threw.
+template <typename Call>
+std::optional<std::string> failure_of(const Call& call) {
+  try {
+    call();
+    return std::nullopt;
+  } catch (const std::exception& error) {
+    return error.what();
+  } catch (...) {
+    return "an unknown exception";
+  }
+}
+
+}  // namespace
+
+EngineCore::EngineCore(const SchedulerConfig& config, Parts parts)
+    : parts_(std::move(parts)), scheduler_(config) {
+  if (parts_.on_cache_events) scheduler_.report_to(&cache_events_);
+}
 
 void EngineCore::add(Submission&& submission) {
   const RequestId id = submission.task->id;
   scheduler_.add(submission.task);
-  generations_.try_emplace(id, std::move(submission), parts_.tokenizer, parts_.metrics);
+  const size_t first = outputs_.size();
+  generations_.try_emplace(id, std::move(submission), parts_.tokenizer, parts_.metrics, outputs_);
+  for (const Output& ended : std::span(outputs_).subspan(first))
+    scheduler_.finish(id, ended.choice);
 }
 
-void EngineCore::step() {
+void EngineCore::step(std::unique_lock<std::mutex>& held) {
   while (parts_.ranks.has_room()) {
-    const StepPlan* plan = scheduler_.plan();
-    if (!plan) break;
-    submit(*plan);
+    const StepPlan* next = plan();
+    if (!next) break;
+    note_start(*next);
+    unlocked(held, [&] { parts_.ranks.submit(*next); });
   }
-  if (parts_.ranks.busy()) commit(parts_.ranks.wait());
+  if (parts_.ranks.busy()) commit(unlocked(held, [&] { return parts_.ranks.wait(); }));
   deliver();
 }
 
-void EngineCore::submit(const StepPlan& plan) {
+const StepPlan* EngineCore::plan() {
+  const std::scoped_lock lock(cache_mutex_);
+  return scheduler_.plan();
+}
+
+int EngineCore::cached_tokens(const Task& lookup) const {
+  const std::scoped_lock lock(cache_mutex_);
+  return scheduler_.cached_tokens(lookup);
+}
+
+void EngineCore::note_start(const StepPlan& plan) {
   for (const RequestId id : scheduler_.started()) generations_.at(id).note_start(Clock::now());
   publish_figures();
   tokens_in_flight_.push_back(static_cast<int>(plan.tokens.size() + plan.encoder_tokens.size()));
-  parts_.ranks.submit(plan);
 }
 
 void EngineCore::commit(const StepResult& result) {
@@ -32,6 +66,7 @@ void EngineCore::commit(const StepResult& result) {
   tokens_in_flight_.pop_front();
   const Clock::time_point now = Clock::now();
   std::vector<RequestId> failed;
+  std::unique_lock lock(cache_mutex_);
   for (Progress& progress : scheduler_.commit(result)) {
     if (progress.finish_reason == FinishReason::error) {
       failed.push_back(progress.request);
@@ -40,6 +75,7 @@ void EngineCore::commit(const StepResult& result) {
       outputs_.push_back(std::move(*output));
     }
   }
+  lock.unlock();
   for (const RequestId request : failed) {
     end(request, FinishReason::error,
         "no token could be chosen: the model's logits were NaN or infinite, or every token was "
@@ -50,8 +86,23 @@ void EngineCore::commit(const StepResult& result) {
 void EngineCore::end(RequestId request, FinishReason reason, const std::string& error) {
   const auto found = generations_.find(request);
   if (found == generations_.end()) return;
+  const std::scoped_lock lock(cache_mutex_);
   scheduler_.finish(request);
   found->second.end(reason, error, outputs_);
+}
+
+std::optional<Request> EngineCore::extract(RequestId request) {
+  deliver();
+  const auto found = generations_.find(request);
+  if (found == generations_.end()) return std::nullopt;
+  Request remainder = found->second.remainder();
+  {
+    const std::scoped_lock lock(cache_mutex_);
+    scheduler_.finish(request);
+  }
+  generations_.erase(found);
+  publish_figures();
+  return remainder;
 }
 
 void EngineCore::end_all(FinishReason reason, const std::string& error) {
@@ -67,21 +118,34 @@ void EngineCore::publish_figures() const {
 
 void EngineCore::deliver() {
   publish_figures();
+  deliver_cache_events();
   // By index, since a callback that throws adds its request's last outputs.
   for (size_t index = 0; index < outputs_.size(); ++index) {  // NOLINT(modernize-loop-convert)
-    const RequestId request = outputs_[index].request;
-    const bool last = outputs_[index].last;
-    try {
-      generations_.at(request).deliver(std::move(outputs_[index]));
-    } catch (const std::exception& error) {
-      parts_.log.warn("request {} is cancelled, since its callback threw: {}", request,
-                      error.what());
-      cancel(request);
-      publish_figures();
-    }
-    if (last) generations_.erase(request);
+    deliver(std::move(outputs_[index]));
   }
   outputs_.clear();
+}
+
+void EngineCore::deliver(Output output) {
+  const RequestId request = output.request;
+  const bool last = output.last;
+  const auto& callback = generations_.at(request).callback();
+  if (!callback) {
+    parts_.outbox.put(std::move(output));
+  } else if (const auto failure = failure_of([&] { callback(std::move(output)); })) {
+    parts_.log.warn("request {} is cancelled, since its callback threw: {}", request, *failure);
+    cancel(request);
+    publish_figures();
+  }
+  if (last) generations_.erase(request);
+}
+
+void EngineCore::deliver_cache_events() {
+  if (cache_events_.empty()) return;
+  if (const auto failure = failure_of([&] { parts_.on_cache_events(cache_events_); })) {
+    parts_.log.warn("on_cache_events threw, so it may have missed events: {}", *failure);
+  }
+  cache_events_.clear();
 }
 
 }  // namespace lockstep

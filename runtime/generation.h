@@ -29,25 +29,35 @@ struct Submission {
 /// Turns one request's tokens into its outputs: text, stop strings, and its metrics.
 class Generation {
  public:
-  /// `tokenizer` may be null.
-  Generation(Submission submission, const Tokenizer* tokenizer, Metrics& metrics);
+  /// `tokenizer` may be null. Appends the last output of each resumed choice that has ended
+  /// already.
+  Generation(Submission submission, const Tokenizer* tokenizer, Metrics& metrics,
+             std::vector<Output>& outputs);
 
   void note_start(Clock::time_point now) { start_ = now; }
   /// Nothing while the prompt is only partly read. A stop string can end the choice here.
   std::optional<Output> advance(Progress& progress, Clock::time_point now);
   /// Ends every unfinished choice, and appends their outputs.
   void end(FinishReason reason, const std::string& error, std::vector<Output>& outputs);
-  void deliver(Output output) const;
+  /// Empty if its outputs are polled.
+  const std::function<void(Output)>& callback() const { return submission_.on_output; }
+
+  /// A request that goes on from here.
+  Request remainder() const;
 
  private:
   struct Choice {
     StopStrings stops;
     std::optional<Detokenizer> detokenizer;
-    int generated = 0;
+    std::vector<TokenId> tokens;
+    std::string resumed_text;
+    std::vector<PositionLogprobs> prompt_logprobs;  ///< Those that it computed itself.
     std::optional<Clock::time_point> latest_output;
     bool finished = false;
   };
 
+  void resume(const ResumedChoice& resumed, std::vector<Output>& outputs);
+  void add_token(Choice& choice, TokenId token, Output& output) const;
   void write_text(Choice& choice, Output& output) const;
   void finish(Choice& choice, Output& output, Clock::time_point now);
 
@@ -58,7 +68,6 @@ class Generation {
   std::vector<Choice> choices_;
   int unfinished_;
   int cached_tokens_ = 0;
-  std::vector<PositionLogprobs> prompt_logprobs_;
   Clock::time_point start_;
   std::optional<Clock::time_point> first_output_;
 };

@@ -22,6 +22,9 @@ struct Settings {
   int max_encoder_tokens = 0;  ///< In one step. An encoder's input is never chunked.
   bool replay = true;
 
+  /// In one step. A host may want both the logits of a position and a token drawn from them.
+  int max_logit_rows() const { return max_batched_tokens + max_sequences; }
+
   CacheShape cache_shape(const ShardPlan& shard) const {
     return {.dtype = cache_type,
             .block_size = block_size,

@@ -14,13 +14,14 @@ size_t token_bytes(size_t count) {
 StepInputs::StepInputs(Backend& backend, const Settings& settings)
     : settings_(settings), buffer_(backend) {
   const size_t sequences = settings.max_sequences;
-  const size_t tables = (settings.max_encoder_tokens > 0 ? 2 : 1) * sequences *
+  // An encoder-decoder's sequence has its own table, and the encoder's to write and to read.
+  const size_t tables = (settings.max_encoder_tokens > 0 ? 3 : 1) * sequences *
                         ceil_div(settings.max_model_len, settings.block_size);
   buffer_.reserve(
       token_bytes(settings.max_batched_tokens) + token_bytes(settings.max_encoder_tokens) +
       3 * StepBuffer::bytes_for<SequenceSpan>(sequences) + StepBuffer::bytes_for<int32_t>(tables) +
       StepBuffer::bytes_for<int32_t>(1) + StepBuffer::bytes_for<BlockCopy>(sequences) +
-      StepBuffer::bytes_for<int32_t>(settings.max_batched_tokens));
+      StepBuffer::bytes_for<int32_t>(settings.max_logit_rows()));
 }
 
 // The arrays whose size is the padded one come first, and then the block tables, so that a replay

@@ -1,6 +1,7 @@
 #include "runtime/worker.h"
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 #include <utility>
 
@@ -9,9 +10,10 @@
 namespace lockstep {
 namespace {
 
-size_t sampling_bytes(size_t rows, size_t adjustments) {
+size_t sampling_bytes(size_t rows, size_t adjustments, size_t mask_words) {
   return StepBuffer::bytes_for<SampleRow>(rows) +
-         StepBuffer::bytes_for<TokenAdjustment>(adjustments);
+         StepBuffer::bytes_for<TokenAdjustment>(adjustments) +
+         StepBuffer::bytes_for<uint32_t>(mask_words);
 }
 
 int32_t* as_tokens(const Buffer& buffer) { return reinterpret_cast<int32_t*>(buffer.get()); }
@@ -46,13 +48,15 @@ Worker::Worker(RankContext rank, Communicator& host, const ModelSpec& spec,
       settings_(settings),
       layers_(spec.layer_count()),
       vocab_size_(spec.decoder.shape.vocab_size),
+      hidden_size_(spec.hidden_size),
       cache_shape_(settings.cache_shape(plan_shard(spec.decoder.shape, host.rank(), host.size()))),
       model_(rank, spec, {weights, rank.backend, settings.weights.quantization},
              std::max(settings.max_batched_tokens, settings.max_encoder_tokens)),
       inputs_(rank.backend, settings),
       sampling_(rank.backend),
-      results_(rank.backend) {
-  const size_t rows = settings.max_batched_tokens;
+      results_(rank.backend),
+      embeddings_(rank.backend) {
+  const size_t rows = settings.max_logit_rows();
 
   sampled_tokens_ = rank.backend.allocate(rows * sizeof(int32_t), Memory::device);
   previous_tokens_ = rank.backend.allocate(rows * sizeof(int32_t), Memory::device);
@@ -61,7 +65,7 @@ Worker::Worker(RankContext rank, Communicator& host, const ModelSpec& spec,
     flight.end = rank.backend.make_event();
   }
   if (host.rank() != 0) return;
-  sampling_.reserve(sampling_bytes(rows, size_t{1} << 16));
+  sampling_.reserve(sampling_bytes(rows, size_t{1} << 16, 0));
   results_.reserve(StepBuffer::bytes_for<ScoredToken>(rows) * (1 + kMostTopLogprobs));
 }
 
@@ -95,7 +99,8 @@ void Worker::warm_up() {
 }
 
 int Worker::replay_size(const StepPlan& plan) const {
-  if (!settings_.replay || plan.tokens.size() != plan.sequences.size()) return 0;
+  const bool decodes = !plan.tokens.empty() && plan.tokens.size() == plan.sequences.size();
+  if (!settings_.replay || !decodes || std::ranges::count(plan.tokens, kEmbedded) > 0) return 0;
   return rank_.backend.replay_size(static_cast<int>(plan.tokens.size()), settings_.max_sequences);
 }
 
@@ -106,11 +111,12 @@ void Worker::submit(const StepPlan& plan) {
   StagedPlan staged = inputs_.stage(plan, submitted_, padded_size);
   staged.decoder.previous_tokens = staged.encoder.previous_tokens = as_tokens(previous_tokens_);
   pool_->copy(staged.copies, static_cast<int>(plan.copies.size()));
-  if (staged.encoder.count > 0) model_.encode(staged.encoder, *pool_);
-  const auto forward = [this, &staged] { model_.decode(staged.decoder, *pool_); };
+  stage_embeddings(plan);
+  if (staged.encoder.count > 0) model_.encode(staged.encoder, encoder_runs_, *pool_);
+  const auto forward = [this, &staged] { model_.decode(staged.decoder, decoder_runs_, *pool_); };
   if (padded_size > 0) {
     rank_.ranks.launch([&] { rank_.backend.replay(padded_size, forward); });
-  } else {
+  } else if (staged.decoder.count > 0) {
     forward();
   }
   flight.result = sample(plan, staged.logit_rows);
@@ -118,12 +124,43 @@ void Worker::submit(const StepPlan& plan) {
   ++submitted_;
 }
 
-SampleArgs Worker::stage_sampling(const StepPlan& plan, StepResult& result) {
-  const size_t bytes = sampling_bytes(plan.samples.size(), plan.adjustments.size());
-  if (bytes > sampling_.capacity()) {
-    if (in_flight() > 0) await(*flights_[finished_ % 2].end);
-    sampling_.reserve(2 * bytes);
+void Worker::grow(StepBuffer& buffer, size_t bytes) {
+  if (bytes <= buffer.capacity()) return;
+  if (in_flight() > 0) await(*flights_[finished_ % 2].end);
+  buffer.reserve(std::max(bytes, 2 * buffer.capacity()));
+}
+
+void Worker::stage_embeddings(const StepPlan& plan) {
+  decoder_runs_.clear();
+  encoder_runs_.clear();
+  if (plan.embeddings.empty() && plan.encoder_embeddings.empty()) return;
+  const auto bytes = [&](const std::vector<float>& values) {
+    return StepBuffer::bytes_for<std::byte>(values.size() *
+                                            size_of(rank_.backend.traits().partial_type));
+  };
+  grow(embeddings_, bytes(plan.embeddings) + bytes(plan.encoder_embeddings));
+  embeddings_.begin(submitted_);
+  add_embeddings(plan.tokens, plan.embeddings, decoder_runs_);
+  add_embeddings(plan.encoder_tokens, plan.encoder_embeddings, encoder_runs_);
+  embeddings_.upload();
+}
+
+void Worker::add_embeddings(std::span<const TokenId> tokens, std::span<const float> values,
+                            std::vector<EmbeddedRun>& runs) {
+  const DType type = rank_.backend.traits().partial_type;
+  const auto staged = embeddings_.add<std::byte>(values.size() * size_of(type));
+  convert(values.data(), DType::float32, staged.host.data(), type, values.size());
+  const std::byte* next = staged.device;
+  for (int row = 0; row < std::ssize(tokens); ++row) {
+    if (tokens[row] != kEmbedded) continue;
+    if (runs.empty() || runs.back().rows.end() != row) runs.push_back({{.first = row}, next});
+    ++runs.back().rows.count;
+    next += hidden_size_ * size_of(type);
   }
+}
+
+SampleArgs Worker::stage_sampling(const StepPlan& plan, StepResult& result) {
+  grow(sampling_, sampling_bytes(plan.samples.size(), plan.adjustments.size(), plan.masks.size()));
   sampling_.begin(submitted_);
   results_.begin(submitted_);
   const auto chosen = results_.add<ScoredToken>(plan.samples.size());
@@ -132,6 +169,7 @@ SampleArgs Worker::stage_sampling(const StepPlan& plan, StepResult& result) {
   const SampleArgs args{.vocabulary = vocab_size_,
                         .rows = sampling_.add_copy(plan.samples),
                         .adjustments = sampling_.add_copy(plan.adjustments),
+                        .masks = sampling_.add_copy(plan.masks),
                         .previous_tokens = as_tokens(previous_tokens_),
                         .tokens = as_tokens(sampled_tokens_),
                         .chosen = chosen.device,
@@ -147,10 +185,17 @@ StepResult Worker::sample(const StepPlan& plan, const int32_t* logit_rows) {
   const bool samples = host_.rank() == 0;
   SampleArgs args = samples ? stage_sampling(plan, result) : SampleArgs();
   // A few rows at a time: the logits of a whole prompt would take gigabytes.
-  for (int done = 0; done < total; done += args.count) {
-    args.count = std::min(total - done, rank_.backend.traits().max_logit_rows);
-    const Rows logits = model_.logits(logit_rows + done, args.count);
+  const int most = rank_.backend.traits().max_logit_rows;
+  const auto drawn = static_cast<int>(plan.samples.size());
+  for (int done = 0; done < total; done += most) {
+    const Rows logits = model_.logits(logit_rows + done, std::min(total - done, most));
     if (!samples) continue;
+    args.count = std::clamp(drawn - done, 0, logits.count);
+    if (args.count < logits.count) {
+      return_logits(logits, args.count,
+                    std::span(plan.logit_targets).subspan(done + args.count - drawn));
+    }
+    if (args.count == 0) continue;
     args.logits = static_cast<float*>(logits.data);
     args.stride = logits.stride;
     rank_.backend.sample(args);
@@ -174,6 +219,25 @@ StepResult Worker::sample(const StepPlan& plan, const int32_t* logit_rows) {
     if (host_.size() > 1) rank_.ranks.broadcast(previous_tokens_.get(), bytes);
   }
   return result;
+}
+
+/// Copies the rows from `first` on to the host, and waits for them.
+void Worker::return_logits(const Rows& logits, int first, std::span<float* const> targets) {
+  Backend& backend = rank_.backend;
+  const size_t pitch = pitch_of(logits);
+  if (!returned_logits_) {
+    returned_logits_ = backend.allocate(backend.traits().max_logit_rows * pitch, Memory::staging);
+    logits_returned_ = backend.make_event();
+  }
+  const int count = logits.count - first;
+  const size_t row_bytes = vocab_size_ * sizeof(float);
+  backend.download(static_cast<const std::byte*>(logits.data) + first * pitch,
+                   returned_logits_.get(), (count - 1) * pitch + row_bytes);
+  logits_returned_->record();
+  await(*logits_returned_);
+  for (int row = 0; row < count; ++row) {
+    std::memcpy(targets[row], returned_logits_.get() + row * pitch, row_bytes);
+  }
 }
 
 void Worker::await(Event& event) {

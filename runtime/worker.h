@@ -50,7 +50,13 @@ class Worker {
 
   int replay_size(const StepPlan& plan) const;
 
+  void grow(StepBuffer& buffer, size_t bytes);
+  void stage_embeddings(const StepPlan& plan);
+  void add_embeddings(std::span<const TokenId> tokens, std::span<const float> values,
+                      std::vector<EmbeddedRun>& runs);
+
   StepResult sample(const StepPlan& plan, const int32_t* logit_rows);
+  void return_logits(const Rows& logits, int first, std::span<float* const> targets);
   SampleArgs stage_sampling(const StepPlan& plan, StepResult& result);
   void await(Event& event);
 
@@ -59,6 +65,7 @@ class Worker {
   Settings settings_;
   int layers_;
   int vocab_size_;
+  int hidden_size_;
   CacheShape cache_shape_;
   Model model_;
   std::optional<BlockPool> pool_;
@@ -68,6 +75,13 @@ class Worker {
   StepBuffer results_;
   Buffer sampled_tokens_;
   Buffer previous_tokens_;
+
+  // These are empty until a host first passes embeddings, or asks for logits.
+  StepBuffer embeddings_;
+  std::vector<EmbeddedRun> decoder_runs_;
+  std::vector<EmbeddedRun> encoder_runs_;
+  Buffer returned_logits_;
+  std::unique_ptr<Event> logits_returned_;
 
   std::array<Flight, 2> flights_;
   uint64_t submitted_ = 0;

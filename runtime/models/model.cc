@@ -14,18 +14,29 @@ Model::Model(RankContext rank, const ModelSpec& spec, const WeightLoader& loader
   if (spec.encoder) encoder_.emplace(rank, spec, *spec.encoder, loader, space_);
 }
 
-void Model::run(const Stack& stack, const StackInput& input, const BlockPool& pool) const {
-  vocabulary_.embed(rank_, input.tokens, input.previous_tokens, space_.sum.first(input.count));
+void Model::run(const Stack& stack, const StackInput& input, EmbeddedRuns given,
+                const BlockPool& pool) const {
+  const Rows sum = space_.sum.first(input.count);
+  vocabulary_.embed(rank_, input.tokens, input.previous_tokens, sum);
+  const size_t pitch = pitch_of(sum);
+  for (const EmbeddedRun& run : given) {
+    rank_.backend.copy_rows({.from = run.values,
+                             .from_pitch = pitch,
+                             .to = static_cast<std::byte*>(sum.data) + run.rows.first * pitch,
+                             .to_pitch = pitch,
+                             .count = run.rows.count,
+                             .bytes = pitch});
+  }
   stack.forward(input, pool);
 }
 
-void Model::encode(const StackInput& input, const BlockPool& pool) const {
-  run(*encoder_, input, pool);
+void Model::encode(const StackInput& input, EmbeddedRuns given, const BlockPool& pool) const {
+  run(*encoder_, input, given, pool);
   decoder_.store_memory(input, pool);
 }
 
-void Model::decode(const StackInput& input, const BlockPool& pool) const {
-  run(decoder_, input, pool);
+void Model::decode(const StackInput& input, EmbeddedRuns given, const BlockPool& pool) const {
+  run(decoder_, input, given, pool);
 }
 
 Rows Model::logits(const int32_t* rows, int count) const {

@@ -32,11 +32,22 @@ int BlockTables::blocks_behind_window(int position) const {
   return std::max(0, position - kept_positions(window_, block_size_)) / block_size_;
 }
 
-std::vector<BlockId> BlockTables::cached_encoding(const Task& task, int blocks) const {
+int BlockTables::cross_count(const Task& task) const {
+  return ceil_div(static_cast<int>(task.encoder_input.size()), block_size_);
+}
+
+std::vector<BlockId> BlockTables::cached_encoding(const Task& task) const {
+  const int blocks = cross_count(task);
   std::vector<BlockId> match =
       allocator_.longest_match(task.cache_salt, std::vector(blocks * block_size_, kEncoded));
   if (std::ssize(match) < blocks) match.clear();
   return match;
+}
+
+int BlockTables::cached_tokens(const Task& task) const {
+  if (!task.encoder_input.empty()) return cached_encoding(task).empty() ? 0 : task.input_length();
+  const auto reusable = std::span(task.prompt).first(task.prompt.size() - 1);
+  return static_cast<int>(allocator_.longest_match(task.cache_salt, reusable).size()) * block_size_;
 }
 
 bool BlockTables::admit(Sequence& sequence) {
@@ -44,26 +55,25 @@ bool BlockTables::admit(Sequence& sequence) {
   // The last token is always computed, even on a full hit: sampling needs its logits. So is every
   // position that has yet to be scored.
   const size_t reusable = sequence.scoring() ? sequence.scored : sequence.length() - 1;
-  std::vector<BlockId> blocks =
-      allocator_.longest_match(task.cache_salt, std::span(sequence.tokens).first(reusable));
+  std::vector<BlockId> blocks = allocator_.longest_match(
+      task.cache_salt, std::span(sequence.tokens).first(reusable), task.digests);
   const auto hits = static_cast<int>(blocks.size());
   const int dropped = blocks_behind_window(hits * block_size_);
   const int live = std::min(ceil_div(sequence.length(), block_size_) - dropped,
                             most_live_blocks(window_, block_size_));
-  const int cross_count = ceil_div(static_cast<int>(task.encoder_input.size()), block_size_);
-  std::vector<BlockId> cross = cached_encoding(task, cross_count);
+  std::vector<BlockId> cross = cached_encoding(task);
 
   std::vector<BlockId> reused(blocks.begin() + dropped, blocks.end());
   reused.insert(reused.end(), cross.begin(), cross.end());
   const auto in_use = std::ranges::count_if(
       reused, [&](BlockId block) { return allocator_.references(block) > 0; });
-  if (live + cross_count - in_use > allocator_.available_blocks()) return false;
+  if (live + cross_count(task) - in_use > allocator_.available_blocks()) return false;
 
   for (const BlockId block : reused) allocator_.retain(block);
   sequence.encoded = !cross.empty();
   std::fill_n(blocks.begin(), dropped, kNoBlock);
   while (std::ssize(blocks) < dropped + live) blocks.push_back(*allocator_.allocate());
-  while (std::ssize(cross) < cross_count) cross.push_back(*allocator_.allocate());
+  while (std::ssize(cross) < cross_count(task)) cross.push_back(*allocator_.allocate());
   sequence.blocks = std::move(blocks);
   sequence.cross_blocks = std::move(cross);
   sequence.dropped_blocks = dropped;
@@ -120,7 +130,8 @@ void BlockTables::remember(Sequence& sequence, int computed) {
         sequence.blocks[index],
         {.parent = index > 0 ? sequence.blocks[index - 1] : kNoBlock,
          .salt = sequence.task->cache_salt,
-         .tokens = std::span(sequence.tokens).subspan(index * block_size_, block_size_)});
+         .tokens = std::span(sequence.tokens).subspan(index * block_size_, block_size_),
+         .digest = digest_of(index, sequence.task->digests)});
   }
 }
 

@@ -42,11 +42,15 @@ class BlockTables {
   void release(Sequence& sequence);
   void release(BlockId block) { allocator_.release(block); }
 
+  /// How many of the task's input tokens `admit` would find cached.
+  int cached_tokens(const Task& task) const;
   const BlockAllocator& allocator() const { return allocator_; }
+  void report_to(std::vector<CacheEvent>* events) { allocator_.report_to(events); }
 
  private:
   int blocks_behind_window(int position) const;
-  std::vector<BlockId> cached_encoding(const Task& task, int blocks) const;
+  std::vector<BlockId> cached_encoding(const Task& task) const;
+  int cross_count(const Task& task) const;
 
   BlockAllocator allocator_;
   int block_size_;

@@ -1,7 +1,11 @@
 #include "runtime/scheduling/sampler_state.h"
 
 #include <algorithm>
+#include <functional>
 #include <limits>
+#include <utility>
+
+#include "core/arithmetic.h"
 
 namespace lockstep {
 namespace {
@@ -21,7 +25,8 @@ double draw_uniform(uint64_t seed, int choice, int position) {
   return static_cast<double>(mix(mix(seed) ^ mix(~counter)) >> 11) * 0x1p-53;
 }
 
-SamplerState::SamplerState(const Task& task, int choice) : task_(task), choice_(choice) {}
+SamplerState::SamplerState(const Task& task, int choice)
+    : task_(task), choice_(choice), next_is_forced_(task.forced_first) {}
 
 bool SamplerState::penalised() const {
   const SamplingParams& sampling = task_.sampling;
@@ -40,7 +45,9 @@ void SamplerState::note_request() {
   noted_request_ = true;
   for (const auto& [token, bias] : task_.sampling.logit_bias) adjustment(token).bias = bias;
   if (task_.sampling.repetition_penalty != 1) {
-    for (const TokenId token : task_.prompt) adjustment(token).in_prompt = 1;
+    for (const TokenId token : task_.prompt) {
+      if (token != kEmbedded) adjustment(token).in_prompt = 1;
+    }
   }
   if (task_.sampling.min_tokens > 0) {
     for (const TokenId token : task_.end_tokens) adjustment(token);
@@ -49,14 +56,42 @@ void SamplerState::note_request() {
 
 void SamplerState::add_generated(TokenId token) {
   if (penalised()) ++adjustment(token).generated;
+  const bool forced = std::exchange(next_is_forced_, false);
+  if (task_.grammar && !forced) unmatched_.push_back(token);
 }
 
-SampleRow SamplerState::row(int position, int pending, std::vector<TokenAdjustment>& adjustments) {
+Matcher& SamplerState::matcher() {
+  if (!matcher_) matcher_ = task_.start_matcher();
+  for (const TokenId token : unmatched_) matcher_->accept(token);
+  unmatched_.clear();
+  return *matcher_;
+}
+
+int SamplerState::add_mask(bool may_end, StepPlan& plan) {
+  const size_t first = plan.masks.size();
+  plan.masks.resize(first + ceil_div(task_.vocab_size, 32));
+  const std::span<uint32_t> words = std::span(plan.masks).subspan(first);
+  try {
+    matcher().fill_mask(words);
+    if (!may_end) {
+      for (const TokenId token : task_.end_tokens) words[token / 32] &= ~(1U << token % 32);
+    }
+    exhausted_ = std::ranges::all_of(words, std::logical_not()) && matcher_->complete();
+  } catch (const std::exception&) {
+    // With no token allowed, this request fails and the others go on.
+    std::ranges::fill(words, 0);
+  }
+  return static_cast<int>(first);
+}
+
+SampleRow SamplerState::row(int position, int pending, StepPlan& plan) {
   if (!noted_request_) note_request();
   const SamplingParams& sampling = task_.sampling;
+  std::vector<TokenAdjustment>& adjustments = plan.adjustments;
   const size_t first = adjustments.size();
   adjustments.insert(adjustments.end(), adjustments_.begin(), adjustments_.end());
-  if (position - task_.prompt_length() < sampling.min_tokens) {
+  const bool may_end = position - task_.prompt_length() >= sampling.min_tokens;
+  if (!may_end) {
     for (const TokenId token : task_.end_tokens) {
       adjustments[first + places_.at(token)].bias = -std::numeric_limits<float>::infinity();
     }
@@ -73,7 +108,8 @@ SampleRow SamplerState::row(int position, int pending, std::vector<TokenAdjustme
           .adjustment_count = static_cast<int32_t>(adjustments_.size()),
           .pending = penalised() ? pending : -1,
           .forced_token = position == 1 ? task_.forced_first.value_or(-1) : -1,
-          .top_count = sampling.logprobs.value_or(-1)};
+          .top_count = sampling.logprobs.value_or(-1),
+          .first_mask = task_.grammar ? add_mask(may_end, plan) : -1};
 }
 
 }  // namespace lockstep

@@ -1,28 +1,9 @@
 #include "runtime/scheduling/scheduler.h"
 
 #include <algorithm>
-#include <iterator>
 #include <utility>
 
-#include "core/arithmetic.h"
-
 namespace lockstep {
-namespace {
-
-PositionLogprobs logprobs_of(const ScoredToken& chosen, std::span<const ScoredToken> top) {
-  PositionLogprobs result{.chosen = {chosen.token, chosen.logprob, chosen.rank}};
-  result.top.reserve(top.size());
-  for (const ScoredToken& each : top) result.top.push_back({each.token, each.logprob, each.rank});
-  return result;
-}
-
-FinishReason reason_after(const Sequence& sequence, TokenId token) {
-  if (std::ranges::binary_search(sequence.task->end_tokens, token)) return FinishReason::stop;
-  return sequence.generated() == sequence.task->max_tokens ? FinishReason::length
-                                                           : FinishReason::none;
-}
-
-}  // namespace
 
 Scheduler::Scheduler(const SchedulerConfig& config)
     : config_(config),
@@ -30,8 +11,23 @@ Scheduler::Scheduler(const SchedulerConfig& config)
               config.hash) {}
 
 void Scheduler::add(const std::shared_ptr<const Task>& task) {
-  const std::pair key(task->id, 0);
-  waiting_.insert(&sequences_.try_emplace(key, task, 0).first->second);
+  const auto add_choice = [&](int choice, std::span<const TokenId> generated) {
+    start_waiting(
+        sequences_.try_emplace({task->id, choice}, task, choice, generated).first->second);
+  };
+  if (task->resume.empty()) add_choice(0, {});
+  for (const ResumedChoice& resumed : task->resume) add_choice(resumed.choice, resumed.tokens);
+}
+
+void Scheduler::start_waiting(Sequence& sequence) {
+  waiting_.insert(&sequence);
+  totals_.waiting_tokens += sequence.tokens.size() + sequence.task->encoder_input.size();
+}
+
+bool Scheduler::stop_waiting(Sequence& sequence) {
+  if (waiting_.erase(&sequence) == 0) return false;
+  totals_.waiting_tokens -= sequence.tokens.size() + sequence.task->encoder_input.size();
+  return true;
 }
 
 void Scheduler::finish(RequestId request, int choice) {
@@ -46,7 +42,7 @@ void Scheduler::finish(RequestId request) {
 
 void Scheduler::finish(Sequence& sequence) {
   sequence.finished = true;
-  if (waiting_.erase(&sequence) == 0) std::erase(running_, &sequence);
+  if (!stop_waiting(sequence)) std::erase(running_, &sequence);
   retire_if_idle(sequence);
 }
 
@@ -61,8 +57,16 @@ void Scheduler::start_running(Sequence& sequence) {
   running_.insert(std::ranges::upper_bound(running_, &sequence, ByOrder()), &sequence);
 }
 
+// A grammar's next mask depends on that token. To plan the others without it would halve its speed.
+bool Scheduler::awaits_constrained_token() const {
+  return !in_flight_.empty() && std::ranges::any_of(running_, [](const Sequence* sequence) {
+    return sequence->unsampled > 0 && sequence->task->grammar;
+  });
+}
+
 const StepPlan* Scheduler::plan() {
   started_.clear();
+  if (awaits_constrained_token()) return nullptr;
   Step step;
   step.chunks.reserve(running_.size());
   int budget = config_.max_tokens;
@@ -107,7 +111,7 @@ bool Scheduler::make_room(Sequence& sequence, Step& step) {
     if (&victim == &sequence || victim.steps_in_flight > 0) return false;
     tables_.release(victim);
     running_.pop_back();
-    waiting_.insert(&victim);
+    start_waiting(victim);
     ++totals_.preemptions;
   }
   return true;
@@ -123,10 +127,12 @@ void Scheduler::admit_waiting(Step& step, int budget) {
         !tables_.admit(sequence)) {
       return;
     }
-    waiting_.erase(waiting_.begin());
+    stop_waiting(sequence);
     start_running(sequence);
     if (sequence.cached_tokens < 0) {
-      sequence.cached_tokens = sequence.encoded ? encoder_length : sequence.planned;
+      sequence.cached_tokens = encoder_length > 0
+                                   ? (sequence.encoded ? encoder_length : 0)
+                                   : std::min(sequence.planned, task.prompt_length());
       totals_.prefix_queries += config_.prefix_caching ? task.input_length() : 0;
       totals_.prefix_hits += sequence.cached_tokens;
       started_.push_back(task.id);
@@ -140,37 +146,33 @@ void Scheduler::admit_waiting(Step& step, int budget) {
 
 void Scheduler::write_tokens(Chunk& chunk) {
   Sequence& sequence = *chunk.sequence;
-  chunk.end = sequence.planned + chunk.count;
-  plan_.sequences.push_back({.first_row = static_cast<int32_t>(plan_.tokens.size()),
-                             .query_len = chunk.count,
-                             .key_len = chunk.end,
-                             .table_offset = static_cast<int32_t>(plan_.block_tables.size())});
-  // No query looks at a block that has left the window, so any valid number can stand for it.
-  plan_.block_tables.resize(plan_.block_tables.size() + sequence.dropped_blocks, 0);
-  plan_.block_tables.insert(plan_.block_tables.end(),
-                            sequence.blocks.begin() + sequence.dropped_blocks,
-                            sequence.blocks.begin() + ceil_div(chunk.end, config_.block_size));
-  for (int& position = sequence.planned; position < chunk.end; ++position) {
-    const bool known = position < std::ssize(sequence.tokens);
-    plan_.tokens.push_back(known ? sequence.tokens[position] : -1 - sequence.latest_sample);
-  }
+  const int first = sequence.planned;
+  chunk.end = sequence.planned += chunk.count;
+  const Task& task = *sequence.task;
+  // A token that is still being sampled comes alone.
+  const TokenId pending = -1 - sequence.latest_sample;
+  plan_.add_chunk(
+      {.tokens = first < std::ssize(sequence.tokens)
+                     ? std::span<const TokenId>(sequence.tokens).subspan(first, chunk.count)
+                     : std::span(&pending, 1),
+       .embeddings = task.encoder_input.empty() ? task.embeddings_of(first, chunk.end)
+                                                : std::span<const float>(),
+       .position = first,
+       .blocks = sequence.blocks},
+      config_.block_size);
   ++sequence.steps_in_flight;
 }
 
 void Scheduler::write_encoder(const Chunk& chunk) {
   const Sequence& sequence = *chunk.sequence;
-  const std::vector<TokenId>& input = sequence.task->encoder_input;
-  if (input.empty()) return;
-  SequenceSpan span = plan_.sequences.back();
-  span.key_len = static_cast<int32_t>(input.size());
-  span.table_offset = static_cast<int32_t>(plan_.block_tables.size());
-  plan_.cross_sequences.push_back(span);
-  std::ranges::copy(sequence.cross_blocks, std::back_inserter(plan_.block_tables));
+  const Task& task = *sequence.task;
+  if (task.encoder_input.empty()) return;
+  plan_.add_cross(sequence.cross_blocks, task.input_length(), config_.block_size);
   if (!chunk.encodes) return;
-  span.first_row = static_cast<int32_t>(plan_.encoder_tokens.size());
-  span.query_len = span.key_len;
-  plan_.encoder_sequences.push_back(span);
-  std::ranges::copy(input, std::back_inserter(plan_.encoder_tokens));
+  plan_.add_encoder({.tokens = task.encoder_input,
+                     .embeddings = task.embeddings,
+                     .blocks = sequence.cross_blocks},
+                    config_.block_size);
 }
 
 void Scheduler::write_samples(Chunk& chunk) {
@@ -178,11 +180,8 @@ void Scheduler::write_samples(Chunk& chunk) {
   const Task& task = *sequence.task;
   chunk.first_sample = static_cast<int>(plan_.samples.size());
   chunk.first_top = plan_.top_count;
-  const auto sample_at = [&](int position, SampleRow row) {
-    row.first_top = plan_.top_count;
-    plan_.top_count += std::max(row.top_count, 0);
-    plan_.samples.push_back(row);
-    plan_.logit_rows.push_back(static_cast<int32_t>(plan_.tokens.size()) - (chunk.end - position));
+  const auto sample_at = [&](int position, const SampleRow& row) {
+    return plan_.add_sample(static_cast<int>(plan_.tokens.size()) - (chunk.end - position), row);
   };
   for (int& position = sequence.scored; sequence.scoring() && position < chunk.end; ++position) {
     sample_at(position, {.forced_token = task.prompt[position + 1],
@@ -192,9 +191,9 @@ void Scheduler::write_samples(Chunk& chunk) {
   chunk.samples = chunk.end == sequence.length() && task.max_tokens > 0;
   if (!chunk.samples) return;
   const int pending = sequence.unsampled > 0 ? sequence.latest_sample : -1;
-  sequence.latest_sample = static_cast<int>(plan_.samples.size());
   ++sequence.unsampled;
-  sample_at(chunk.end - 1, sequence.sampler.row(chunk.end, pending, plan_.adjustments));
+  sequence.latest_sample =
+      sample_at(chunk.end - 1, sequence.sampler.row(chunk.end, pending, plan_));
 }
 
 std::span<Progress> Scheduler::commit(const StepResult& result) {
@@ -220,39 +219,43 @@ void Scheduler::commit(const Chunk& chunk, const StepResult& result) {
   const auto chosen = result.chosen.subspan(chunk.first_sample, chunk.scored + chunk.samples);
   Progress progress{
       .request = task.id, .choice = sequence.choice, .cached_tokens = sequence.cached_tokens};
-  if (std::ranges::count(chosen, kNoToken, &ScoredToken::token) > 0) {
+  const bool exhausted = chunk.samples && sequence.sampler.exhausted();
+  if (std::ranges::count(chosen.first(chosen.size() - exhausted), kNoToken, &ScoredToken::token) >
+      0) {
     progress.finish_reason = FinishReason::error;
     progress_.push_back(std::move(progress));
     finish(sequence);
     return;
   }
 
-  std::span<const ScoredToken> top = result.top.subspan(chunk.first_top);
-  for (const ScoredToken& scored : chosen.first(chunk.scored)) {
+  int first_top = chunk.first_top;
+  for (int index = 0; index < chunk.scored; ++index) {
+    const int count = *task.sampling.prompt_logprobs;
     progress.prompt_logprobs.push_back(
-        logprobs_of(scored, top.first(*task.sampling.prompt_logprobs)));
-    top = top.subspan(*task.sampling.prompt_logprobs);
+        result.logprobs(chunk.first_sample + index, first_top, count));
+    first_top += count;
   }
   tables_.remember(sequence, chunk.end);
   if (chunk.encodes) tables_.remember_encoding(sequence);
   const bool prompt_done = chunk.end == task.prompt_length() && sequence.generated() == 0;
-  if (chunk.samples) {
+  if (exhausted) {
+    progress.finish_reason = FinishReason::stop;
+  } else if (chunk.samples) {
     const TokenId token = chosen.back().token;
     --sequence.unsampled;
-    sequence.tokens.push_back(token);
-    sequence.sampler.add_generated(token);
+    sequence.add_generated(token);
     progress.token = token;
     if (const auto& count = task.sampling.logprobs) {
-      progress.logprobs = logprobs_of(chosen.back(), top.first(*count));
+      progress.logprobs = result.logprobs(chunk.first_sample + chunk.scored, first_top, *count);
     }
-    progress.finish_reason = reason_after(sequence, token);
+    progress.finish_reason = task.reason_after(token, sequence.generated());
   } else if (prompt_done) {
     progress.finish_reason = FinishReason::length;
   }
 
   const bool finished = progress.finish_reason != FinishReason::none;
   if (finished || !chosen.empty()) progress_.push_back(std::move(progress));
-  if (prompt_done && sequence.choice == 0) fork(sequence);
+  if (prompt_done && sequence.choice == 0 && task.resume.empty()) fork(sequence);
   tables_.slide_window(sequence, chunk.end);
   if (finished) finish(sequence);
 }

@@ -32,7 +32,8 @@ struct Progress {
   std::optional<PositionLogprobs> logprobs;
   std::vector<PositionLogprobs> prompt_logprobs;  ///< For this step's part of the prompt.
   int cached_tokens = 0;
-  /// `error` means that the logits were not finite, or that no token was allowed.
+  /// `stop` with no token means that a grammar has reached its end. `error` means that the logits
+  /// were not finite, or that no token was allowed.
   FinishReason finish_reason = FinishReason::none;
 };
 
@@ -58,6 +59,9 @@ class Scheduler {
   std::span<Progress> commit(const StepResult& result);
 
   SchedulerFigures figures() const;
+  int cached_tokens(const Task& task) const { return tables_.cached_tokens(task); }
+  /// From now on, appends what the prefix cache gains and loses.
+  void report_to(std::vector<CacheEvent>* events) { tables_.report_to(events); }
 
  private:
   /// One sequence's part of a step.
@@ -79,6 +83,9 @@ class Scheduler {
     bool operator()(const Sequence* a, const Sequence* b) const { return a->order() < b->order(); }
   };
 
+  bool awaits_constrained_token() const;
+  void start_waiting(Sequence& sequence);
+  bool stop_waiting(Sequence& sequence);
   bool continue_running(Step& step, int& budget);
   bool make_room(Sequence& sequence, Step& step);
   void admit_waiting(Step& step, int budget);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <tuple>
 #include <vector>
 
@@ -12,9 +13,20 @@ namespace lockstep {
 
 /// One choice of a request, as the scheduler sees it. It has no phase: it is some tokens behind.
 struct Sequence {
-  Sequence(std::shared_ptr<const Task> request, int index)
-      : task(std::move(request)), choice(index), tokens(task->prompt), sampler(*task, index) {}
+  Sequence(std::shared_ptr<const Task> request, int index, std::span<const TokenId> generated = {})
+      : task(std::move(request)),
+        choice(index),
+        tokens(task->prompt),
+        sampler(*task, index),
+        scores(task->sampling.prompt_logprobs &&
+               (task->resume.empty() ? index == 0 : generated.empty())) {
+    for (const TokenId token : generated) add_generated(token);
+  }
 
+  void add_generated(TokenId token) {
+    tokens.push_back(token);
+    sampler.add_generated(token);
+  }
   /// With the token that a step in flight is sampling.
   int length() const { return static_cast<int>(tokens.size()) + unsampled; }
   int generated() const { return static_cast<int>(tokens.size()) - task->prompt_length(); }
@@ -24,15 +36,14 @@ struct Sequence {
     return complete ? 0 : length() - planned;
   }
   /// Whether some prompt token still lacks the log-probability that was asked for.
-  bool scoring() const {
-    return choice == 0 && task->sampling.prompt_logprobs && scored < task->prompt_length() - 1;
-  }
+  bool scoring() const { return scores && scored < task->prompt_length() - 1; }
   auto order() const { return std::tuple(task->priority, task->id, choice); }
 
   std::shared_ptr<const Task> task;
   int choice;
   std::vector<TokenId> tokens;  ///< The prompt, and the committed output.
   SamplerState sampler;
+  bool scores;  ///< Whether it is the one to compute the prompt's log-probabilities.
 
   std::vector<BlockId> blocks;  ///< Those that have left the window are `kNoBlock`.
   std::vector<BlockId> cross_blocks;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <lockstep/request.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -7,13 +9,23 @@
 
 #include "kernels/layer_args.h"
 #include "kernels/sample_args.h"
+#include "kvcache/prefix_index.h"
 
 namespace lockstep {
 
-/// One step, flat and complete: a worker makes no decision, so it cannot drift.
+/// A run of one sequence's positions.
+struct ChunkInput {
+  std::span<const TokenId> tokens;
+  std::span<const float> embeddings;  ///< A row for each of `tokens` that is `kEmbedded`.
+  int position = 0;                   ///< Of the first.
+  std::span<const BlockId> blocks;    ///< May be longer than needed.
+};
+
+/// One step, flat and complete: a worker makes no decision, so it cannot drift. The scheduler and
+/// a host that owns the block tables both build it with the `add` calls.
 struct StepPlan {
   /// Packed, sequence by sequence. A negative t is what logit row `-1 - t` of the last step
-  /// sampled.
+  /// sampled, and `kEmbedded` takes the next row of `embeddings`.
   std::vector<int32_t> tokens;
   std::vector<SequenceSpan> sequences;  ///< Those with one token come first.
   std::vector<int32_t> block_tables;
@@ -26,10 +38,25 @@ struct StepPlan {
       encoder_sequences;                      ///< Whole inputs, with their cross-attention tables.
   std::vector<SequenceSpan> cross_sequences;  ///< `sequences` again, over those tables.
 
-  // Only rank 0 samples, so the rest is not sent.
-  std::vector<SampleRow> samples;  ///< One for each logit row.
+  // The rest is only for rank 0, and is not sent.
+  std::vector<float> embeddings;
+  std::vector<float> encoder_embeddings;
+  std::vector<SampleRow> samples;  ///< One for each of the leading logit rows.
   std::vector<TokenAdjustment> adjustments;
+  std::vector<uint32_t> masks;
   int top_count = 0;  ///< The samples' total.
+  /// Host memory for each logit row after those. It is filled by the time the plan is submitted.
+  std::vector<float*> logit_targets;
+
+  /// Returns the row of its first token. A block behind the window may be `kNoBlock`.
+  int add_chunk(const ChunkInput& chunk, int block_size);
+  /// Gives the latest chunk the encoder's keys to attend to.
+  void add_cross(std::span<const BlockId> blocks, int encoder_length, int block_size);
+  void add_encoder(const ChunkInput& input, int block_size);
+  /// Returns its index in `samples`.
+  int add_sample(int row, SampleRow sample);
+  /// After every `add_sample`.
+  void add_logits(int row, float* target);
 
   /// Keeps the vectors' memory, so that a steady step allocates nothing.
   void clear();
@@ -39,8 +66,11 @@ struct StepPlan {
 
 /// What a step sampled. It points into the worker, and lasts until the next step is submitted.
 struct StepResult {
-  std::span<const ScoredToken> chosen;  ///< One for each logit row.
+  std::span<const ScoredToken> chosen;  ///< One for each sample.
   std::span<const ScoredToken> top;
+
+  /// Of a sample whose `top_count` best tokens start at `first_top`.
+  PositionLogprobs logprobs(int sample, int first_top, int top_count) const;
 };
 
 }  // namespace lockstep

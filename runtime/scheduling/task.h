@@ -2,10 +2,16 @@
 
 #include <lockstep/request.h>
 
+#include <algorithm>
 #include <cstdint>
+#include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
+
+#include "kvcache/prefix_index.h"
+#include "runtime/grammar/grammar.h"
 
 namespace lockstep {
 
@@ -20,12 +26,37 @@ struct Task {
   uint64_t seed = 0;
   std::vector<TokenId> end_tokens;  ///< The request's own and the model's, sorted.
   int priority = 0;
-  std::string cache_salt;  ///< All that its blocks depend on, besides their tokens.
+  std::string cache_salt;   ///< All that its blocks depend on, besides their tokens.
+  std::string client_salt;  ///< The request's own part of that.
+
+  std::vector<float> embeddings;         ///< For an input of `kEmbedded`, a row for each position.
+  std::vector<EmbeddingDigest> digests;  ///< Of those rows in each of the decoder's blocks.
+  std::shared_ptr<const Grammar> grammar;
+  int vocab_size = 0;
+  std::vector<ResumedChoice> resume;
 
   int prompt_length() const { return static_cast<int>(prompt.size()); }
   /// How many tokens the client sent.
   int input_length() const {
     return encoder_input.empty() ? prompt_length() : static_cast<int>(encoder_input.size());
+  }
+  /// Whether the answer is a text of its own, and does not go on from the prompt's.
+  bool begins_text() const { return !encoder_input.empty() || !embeddings.empty(); }
+  std::unique_ptr<Matcher> start_matcher() const {
+    return grammar->start(end_tokens, begins_text());
+  }
+  bool ends_with(TokenId token) const { return std::ranges::binary_search(end_tokens, token); }
+  /// Whether a choice ends with `token`, its `count`th.
+  FinishReason reason_after(TokenId token, int count) const {
+    if (ends_with(token)) return FinishReason::stop;
+    return count == max_tokens ? FinishReason::length : FinishReason::none;
+  }
+  /// The embeddings of the input's positions in [first, end), as far as there are any.
+  std::span<const float> embeddings_of(int first, int end) const {
+    const int length = input_length();
+    if (embeddings.empty() || first >= length) return {};
+    const size_t width = embeddings.size() / length;
+    return std::span(embeddings).subspan(first * width, (std::min(end, length) - first) * width);
   }
 };
 

@@ -12,3 +12,6 @@ if(TARGET lockstep_cuda)
   add_executable(cuda_kernels_bench cuda_kernels.cc)
   target_link_libraries(cuda_kernels_bench PRIVATE lockstep_cuda_loader)
 endif()
+
+add_executable(scheduler_bench EXCLUDE_FROM_ALL scheduler_bench.cc)
+target_link_libraries(scheduler_bench PRIVATE lockstep_scheduling)

@@ -1,11 +1,10 @@
 #include <gtest/gtest.h>
 #include <lockstep/engine.h>
-#include <unistd.h>
 
-#include <filesystem>
-#include <fstream>
 #include <future>
 #include <stdexcept>
+
+#include "tests/runtime/tiny_model.h"
 
 namespace lockstep {
 namespace {
@@ -13,13 +12,7 @@ namespace {
 /// The public API, on two ranks of a made-up model.
 class EngineApi : public testing::Test {
  protected:
-  EngineApi() {
-    std::filesystem::create_directories(options.model);
-    std::ofstream(options.model + "/config.json")
-        << R"({"model_type": "llama", "hidden_size": 32, "intermediate_size": 64, "vocab_size": 99,
-               "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 65536})";
-  }
-  ~EngineApi() override { std::filesystem::remove_all(options.model); }
+  EngineApi() { options.num_blocks = 0; }
 
   /// A request whose last output fulfils `last`.
   static Request request_for(int max_tokens, std::promise<Output>& last) {
@@ -39,11 +32,8 @@ class EngineApi : public testing::Test {
     throw std::logic_error("the request was accepted");
   }
 
-  EngineOptions options{.model = testing::TempDir() + "lockstep-" + std::to_string(getpid()),
-                        .load_format = "dummy",
-                        .skip_tokenizer_init = true,
-                        .tensor_parallel_size = 2,
-                        .device = "cpu"};
+  TinyModel model;
+  EngineOptions options = model.options(2);
   static constexpr int kEndless = 60000;
 };
 

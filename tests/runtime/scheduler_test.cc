@@ -17,6 +17,7 @@ Task task_of(RequestId id, int prompt_length, int max_tokens) {
 
 void add(Simulation& simulation, const Task& task) {
   simulation.scheduler.add(std::make_shared<const Task>(task));
+  for (const auto& [choice, tokens] : task.resume) simulation.answers[{task.id, choice}] = tokens;
 }
 
 /// Prompts are mostly zeros, so that they often share prefixes with each other and with answers.
@@ -37,6 +38,16 @@ Task random_task(RequestId id, const SchedulerConfig& config, bool encoder) {
     task.encoder_input.assign(cross_blocks * config.block_size - pick(0, config.block_size - 1),
                               pick(0, 1));
     for (const TokenId token : task.encoder_input) task.cache_salt += std::to_string(token);
+  }
+  task.vocab_size = 5;
+  if (pick(0, 3) == 0) task.grammar = std::make_shared<NoRepeats>();
+  if (task.max_tokens > 0 && pick(0, 4) == 0) {
+    task.sampling.prompt_logprobs.reset();
+    for (int choice = 0; choice < task.sampling.n; ++choice) {
+      std::vector<TokenId> tokens = answer_alone(task, choice, config.window);
+      tokens.resize(pick(0, static_cast<int>(tokens.size()) - 1));
+      task.resume.push_back({choice, tokens});
+    }
   }
   return task;
 }
@@ -101,6 +112,7 @@ TEST_P(Scheduling, EveryRequestGetsItsOwnAnswerAndEveryBlockComesBack) {
     }
     const SchedulerFigures figures = simulation.scheduler.figures();
     RC_ASSERT(figures.used_blocks == 0);
+    RC_ASSERT(figures.waiting_tokens == 0U);
     RC_ASSERT(figures.cached_blocks + figures.free_blocks == config.num_blocks);
     preemptions += figures.preemptions;
     hits += figures.prefix_hits;

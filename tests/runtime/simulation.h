@@ -25,6 +25,35 @@ inline TokenId next_token(uint64_t digest, double uniform) {
   return static_cast<TokenId>(((digest >> 33) + static_cast<uint64_t>(uniform * 3)) % 5);
 }
 
+/// The first token from `drawn` on, round the five, that the mask allows.
+inline TokenId first_allowed(TokenId drawn, uint32_t mask) {
+  for (int step = 0; step < 5; ++step) {
+    if (mask >> (drawn + step) % 5 & 1) return (drawn + step) % 5;
+  }
+  return kNoToken;
+}
+
+/// No token twice running, and at most seven tokens.
+class NoRepeats : public Grammar {
+ public:
+  static uint32_t mask_after(std::span<const TokenId> tokens) {
+    if (tokens.size() == 7) return 0;
+    return tokens.empty() ? 31 : 31 & ~(1U << tokens.back());
+  }
+
+  std::unique_ptr<Matcher> start(std::span<const TokenId>, bool) const override {
+    return std::make_unique<Place>();
+  }
+
+ private:
+  struct Place : Matcher {
+    void fill_mask(std::span<uint32_t> words) override { words[0] = mask_after(tokens); }
+    bool accept(TokenId token) override { return tokens.emplace_back(token) == token; }
+    bool complete() const override { return true; }
+    std::vector<TokenId> tokens;
+  };
+};
+
 /// What a choice must generate, worked out with no blocks and no scheduler.
 inline std::vector<TokenId> answer_alone(const Task& task, int choice, int window = 0) {
   std::vector<TokenId> tokens = task.prompt;
@@ -35,7 +64,10 @@ inline std::vector<TokenId> answer_alone(const Task& task, int choice, int windo
     for (int key = window_start(length - 1, window); key < length; ++key) {
       digest = extend_digest(digest, tokens[key]);
     }
-    tokens.push_back(next_token(digest, draw_uniform(task.seed, choice, length)));
+    const uint32_t mask = task.grammar ? NoRepeats::mask_after(std::span(tokens).last(count)) : 31;
+    if (mask == 0) break;
+    tokens.push_back(
+        first_allowed(next_token(digest, draw_uniform(task.seed, choice, length)), mask));
     if (std::ranges::count(task.end_tokens, tokens.back()) > 0) break;
   }
   return {tokens.begin() + task.prompt_length(), tokens.end()};
@@ -65,6 +97,7 @@ class Simulation {
     for (const Progress& progress : scheduler.commit({.chosen = chosen})) {
       const std::pair key(progress.request, progress.choice);
       require(!finished.contains(key), "a finished choice made progress");
+      require(progress.finish_reason != FinishReason::error, "a choice failed");
       if (progress.token) answers[key].push_back(*progress.token);
       for (const auto& each : progress.prompt_logprobs)
         scored[key.first].push_back(each.chosen.token);
@@ -151,7 +184,8 @@ class Simulation {
     previous_.clear();
     for (size_t i = 0; i < plan.samples.size(); ++i) {
       const SampleRow& row = plan.samples[i];
-      const TokenId drawn = next_token(digests.at(plan.logit_rows[i]), row.uniform);
+      const TokenId drawn = first_allowed(next_token(digests.at(plan.logit_rows[i]), row.uniform),
+                                          row.first_mask < 0 ? 31 : plan.masks.at(row.first_mask));
       previous_.push_back({.token = row.forced_token >= 0 ? row.forced_token : drawn});
     }
     return previous_;

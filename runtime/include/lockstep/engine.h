@@ -45,9 +45,9 @@ struct Roofline {
 /// any thread, and the others call `follow`.
 class LOCKSTEP_API Engine {
  public:
-  /// Loads the model. If any rank fails, all throw the same `Error`.
+  /// Loads the model. If any rank cannot, all throw the same `Error`.
   explicit Engine(const EngineOptions& options);
-  /// Cancels what is unfinished, and lets the other ranks go.
+  /// Cancels what is unfinished, and lets the other ranks go. A callback must not do this.
   ~Engine();
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
@@ -55,6 +55,7 @@ class LOCKSTEP_API Engine {
   /// On ranks other than 0: computes until rank 0 destroys its engine.
   void follow();
 
+  /// The fingerprint, end tokens and default sampling are known only on rank 0.
   const ModelInfo& info() const;
   /// Null with `skip_tokenizer_init`, and on ranks other than 0.
   std::shared_ptr<const Tokenizer> tokenizer() const;
@@ -76,10 +77,10 @@ class LOCKSTEP_API Engine {
   /// steps until they have.
   void drain();
 
-  /// Takes the outputs of all requests that have no callback, in order. If there are none yet, it
-  /// waits for one, for at most `timeout`.
+  /// Takes the outputs of all requests that have no callback, each one's in order. If there are
+  /// none yet, it waits for one, for at most `timeout`.
   std::vector<Output> poll(std::chrono::milliseconds timeout = {});
-  /// The same, for one request.
+  /// The same, for one request. It does not wait for one that has ended or been extracted.
   std::vector<Output> poll(RequestId request, std::chrono::milliseconds timeout = {});
 
   /// Without `own_thread`: runs one step and its callbacks, and says whether work is left. If a

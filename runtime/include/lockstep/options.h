@@ -5,9 +5,11 @@
 #include <lockstep/log.h>
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
+#include <string_view>
 
 namespace prometheus {
 class Registry;
@@ -50,7 +52,7 @@ struct EngineOptions {
   LogSink log;
   ProgressSink progress;
 
-  /// The seconds that a rank may go without progress before the engine fails.
+  /// The seconds that a rank may go without progress before the engine fails. 0 means 60.
   double step_timeout = 0;
   /// If false, the engine starts no thread to run on, and the host calls `Engine::step`.
   bool own_thread = true;
@@ -59,6 +61,9 @@ struct EngineOptions {
   /// More labels for every metric. They tell apart engines that share a registry and a name.
   std::map<std::string, std::string> metrics_labels;
   CacheEventSink on_cache_events;
+  /// Called once in each process if a rank fails, on a thread of the library's. It comes even while
+  /// the thread in `follow` or `step` hangs. It must not destroy the engine.
+  std::function<void(std::string_view reason)> on_failure;
 };
 
 }  // namespace lockstep

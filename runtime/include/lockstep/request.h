@@ -50,6 +50,8 @@ struct SamplingParams {
   std::optional<int> prompt_logprobs;
 
   StructuredOutputs structured_outputs;
+  /// Special tokens that stay in the text in spite of `skip_special_tokens`.
+  std::vector<TokenId> shown_tokens;
 };
 
 struct TokenLogprob {
@@ -83,6 +85,8 @@ struct Output {
   std::optional<TokenId> stop_token;                ///< Which of `stop_token_ids` ended it.
   std::string error;                                ///< Why, if the reason is `error`.
   bool last = false;                                ///< Every choice has now finished.
+  /// In a resumed choice's first output: the text that its earlier tokens had given.
+  std::string resumed_text;
 };
 
 /// What an unfinished choice had generated when it was interrupted.

@@ -1,0 +1,101 @@
+#include "runtime/executor.h"
+
+#include <xxhash.h>
+
+#include <algorithm>
+#include <fstream>
+
+#include "core/fail.h"
+#include "core/text/load_tokenizer.h"
+
+namespace lockstep {
+namespace {
+
+uint64_t hash_file(const std::filesystem::path& path, uint64_t hash) {
+  std::ifstream file(path, std::ios::binary);
+  std::string piece(size_t{1} << 16, '\0');
+  while (file.read(piece.data(), std::ssize(piece)).gcount() > 0) {
+    hash = XXH3_64bits_withSeed(piece.data(), file.gcount(), hash);
+  }
+  return hash;
+}
+
+Language read_language(const EngineOptions& options, const std::filesystem::path& folder) {
+  Language language{.generation = read_generation_config(folder, Logger(options.log))};
+  std::vector<TokenId>& end_tokens = language.generation.end_tokens;
+  language.fingerprint = hash_file(folder / "generation_config.json", 0);
+  if (!options.skip_tokenizer_init) {
+    const LoadedTokenizer loaded = load_tokenizer(folder, options.chat_template);
+    language.tokenizer = loaded.tokenizer;
+    if (loaded.end_token) end_tokens.push_back(*loaded.end_token);
+    const std::string info = loaded.tokenizer->info_json();
+    language.fingerprint = XXH3_64bits_withSeed(
+        info.data(), info.size(), hash_file(folder / "tokenizer.json", language.fingerprint));
+  }
+  language.fingerprint = XXH3_64bits_withSeed(
+      end_tokens.data(), end_tokens.size() * sizeof(TokenId), language.fingerprint);
+  return language;
+}
+
+void run_follower(const EngineOptions& options, const Links& links) {
+  Rank rank(options, links);
+  RankGroup(rank).follow();
+}
+
+EngineOptions checked(const EngineOptions& options) {
+  // Processes check theirs once they are joined, so that one's mistake does not strand the others.
+  if (!options.job || options.job->size() == 1) check_options(options);
+  return options;
+}
+
+}  // namespace
+
+Executor::Executor(const EngineOptions& options)
+    : ranks_(checked(options), [options](const Links& links) { run_follower(options, links); }),
+      rank_(options, ranks_.own(),
+            [&](const std::filesystem::path& folder) {
+              if (leads()) language_ = read_language(options, folder);
+            }),
+      group_(rank_),
+      info_(describe(options)) {
+  if (!leads()) return;
+  fit_to_model(language_.generation, info_);
+  info_.end_tokens = language_.generation.end_tokens;
+  std::ranges::sort(info_.end_tokens);
+  info_.end_tokens.erase(std::ranges::unique(info_.end_tokens).begin(), info_.end_tokens.end());
+  if (info_.encoder_decoder) info_.decoder_start_token = *language_.generation.decoder_start;
+  Logger(options.log)
+      .info("{} on {} rank{} of {}: {} of {} blocks ({} tokens)", rank_.spec().family, info_.ranks,
+            info_.ranks == 1 ? "" : "s", info_.device, describe_formats(rank_.settings()),
+            info_.num_blocks, int64_t{info_.num_blocks} * info_.block_size);
+}
+
+ModelInfo Executor::describe(const EngineOptions& options) {
+  const ModelSpec& spec = rank_.spec();
+  const Settings& settings = rank_.settings();
+  return {.name = options.served_model_name.empty() ? options.model : options.served_model_name,
+          .device = rank_.backend().traits().description,
+          .fingerprint = fmt::format("{}-{:016x}", rank_.fingerprint(), language_.fingerprint),
+          .ranks = ranks_.own().control->size(),
+          .vocab_size = spec.decoder.shape.vocab_size,
+          .encoder_decoder = spec.encoder.has_value(),
+          .max_model_len = settings.max_model_len,
+          .max_num_seqs = settings.max_sequences,
+          .block_size = settings.block_size,
+          .num_blocks = rank_.worker().pool().num_blocks(),
+          .default_sampling = language_.generation.sampling,
+          .hidden_size = spec.hidden_size,
+          .max_num_batched_tokens = settings.max_batched_tokens,
+          .sliding_window = spec.window()};
+}
+
+void Executor::require_leader() const {
+  if (!leads()) reject("only rank 0 takes requests; the other ranks call follow()");
+}
+
+void Executor::follow() {
+  if (leads()) reject("rank 0 takes requests; only the other ranks call follow()");
+  group_.follow();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <lockstep/model_info.h>
+#include <lockstep/options.h>
+
+#include <memory>
+
+#include "runtime/models/generation_config.h"
+#include "runtime/rank_group.h"
+
+namespace lockstep {
+
+/// What only rank 0 reads from the model's folder.
+struct Language {
+  std::shared_ptr<const Tokenizer> tokenizer;
+  GenerationConfig generation;
+  uint64_t fingerprint = 0;
+};
+
+/// A model loaded on all of its ranks, which runs the plans that rank 0 gives to `group`. Whoever
+/// makes the plans owns the blocks: the scheduler in an `Engine`, or the host through a `Runner`.
+class Executor {
+ public:
+  explicit Executor(const EngineOptions& options);
+
+  bool leads() const { return ranks_.own().control->rank() == 0; }
+  void require_leader() const;
+  void follow();
+
+  const ModelInfo& info() const { return info_; }
+  const Language& language() const { return language_; }
+  Rank& rank() { return rank_; }
+  RankGroup& group() { return group_; }
+
+ private:
+  ModelInfo describe(const EngineOptions& options);
+
+  Language language_;
+  Ranks ranks_;
+  Rank rank_;
+  RankGroup group_;
+  ModelInfo info_;
+};
+
+}  // namespace lockstep
