@@ -1,3 +1,5 @@
+add_subdirectory(chat)
+
 lockstep_part(scheduling
   SOURCES scheduling/block_tables.cc scheduling/sampler_state.cc scheduling/scheduler.cc
           scheduling/step_plan.cc stop_strings.cc
@@ -21,6 +23,7 @@ lockstep_part(runtime
 
 # The shared library. Its parts are compiled with hidden visibility, so it exports the public API.
 add_library(lockstep SHARED $<TARGET_OBJECTS:lockstep_runtime> $<TARGET_OBJECTS:lockstep_operators>)
+target_sources(lockstep PRIVATE $<TARGET_OBJECTS:lockstep_chat>)
 add_library(Lockstep::lockstep ALIAS lockstep)
 target_link_libraries(lockstep PRIVATE lockstep_runtime)
 target_link_options(lockstep PRIVATE LINKER:--no-undefined)

@@ -7,3 +7,4 @@ lockstep_test(engine
 if(TARGET lockstep_cuda_emulated)
   add_dependencies(engine_test lockstep_cuda_emulated)
 endif()
+add_subdirectory(chat)

@@ -13,9 +13,12 @@
 namespace lockstep {
 
 /// How a model writes calls and reasoning. The names are those of vLLM's flags.
-struct ChatParsers {
+struct LOCKSTEP_API ChatParsers {
   std::string tool_call_parser;  ///< "hermes" or "llama3_json". Empty goes by the chat template.
   std::string reasoning_parser;  ///< "qwen3" or "deepseek_r1". Empty leaves reasoning in the text.
+
+  /// Throws for an unknown name, as `ChatFormat` would once the model had loaded.
+  void check() const;
 };
 
 /// The fields mean what they do in an OpenAI chat request, and so do those of its messages.

@@ -1,0 +1,4 @@
+lockstep_part(chat
+  SOURCES call_parser.cc call_scanner.cc chat.cc messages.cc reasoning_parser.cc template_traits.cc
+          tools.cc
+  LINK lockstep_core)

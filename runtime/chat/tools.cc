@@ -1,0 +1,189 @@
+#include "runtime/chat/tools.h"
+
+#include <algorithm>
+#include <cctype>
+#include <initializer_list>
+#include <utility>
+
+#include "core/fail.h"
+#include "core/fields.h"
+
+namespace lockstep::chat {
+namespace {
+
+constexpr size_t kMaxTools = 1024;
+constexpr size_t kMaxNameBytes = 256;
+
+bool is_among(std::string_view key, std::initializer_list<std::string_view> keys) {
+  return std::ranges::find(keys, key) != keys.end();
+}
+
+/// Makes the references in a schema hold once it stands at `place` in another.
+void rebase(Json& schema, const std::string& place) {
+  if (schema.is_array()) {
+    for (Json& item : schema) rebase(item, place);
+  }
+  if (!schema.is_object()) return;
+  for (auto& [key, value] : schema.get_ref<Json::object_t&>()) {
+    if (key == "$ref" && value.is_string()) {
+      auto& target = value.get_ref<std::string&>();
+      if (target == "#" || target.starts_with("#/")) target.replace(0, 1, place);
+    } else if (is_among(key, {"properties", "patternProperties", "dependentSchemas", "$defs",
+                              "definitions"})) {
+      for (Json& member : value) rebase(member, place);  // Their keys are names, not keywords.
+    } else if (!is_among(key, {"const", "enum", "default", "examples"})) {
+      rebase(value, place);
+    }
+  }
+}
+
+/// Adds a whole schema to `definitions`, and returns a reference to it. The keys are distinct.
+Json define(Json& definitions, const std::string& key, Json schema) {
+  const std::string place = "#/$defs/" + key;
+  if (schema.is_object()) {
+    schema.erase("$schema");
+    schema.erase("$id");
+  }
+  rebase(schema, place);
+  definitions[key] = std::move(schema);
+  return {{"$ref", place}};
+}
+
+/// A name that needs no escapes serves as its own key, which helps in messages about its schema.
+std::string key_of(const std::string& name, size_t index) {
+  const bool plain = std::ranges::all_of(
+      name, [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '-'; });
+  return plain ? name : fmt::format("tool.{}", index);
+}
+
+Json read_parameters(const Fields& function) {
+  const std::optional<Fields> given = function.object("parameters");
+  Json schema = given ? given->json() : Json::object();
+  if (const Json* type = given ? given->find("type") : nullptr; type && *type != "object") {
+    reject_type(given->name_of("type"), *type, "\"object\"");
+  }
+  const auto has = [&](const char* key) { return schema.contains(key); };
+  if (has("$ref") || has("anyOf") || has("oneOf") || has("allOf")) return schema;
+  const bool takes_nothing = schema.empty() || (has("properties") && schema["properties"].empty());
+  if (takes_nothing && !has("additionalProperties")) schema["additionalProperties"] = false;
+  schema["type"] = "object";
+  return schema;
+}
+
+}  // namespace
+
+Tools::Tools(const ChatRequest& request) : parallel_(request.parallel_tool_calls) {
+  if (!request.tools_json.empty()) given_ = parse_json_field(request.tools_json, "tools");
+  if (!given_.is_array()) reject_type("tools", given_, "a list of tools");
+  if (given_.size() > kMaxTools) {
+    reject_field("tools", "tools lists {} tools, but the limit is {}; offer fewer", given_.size(),
+                 kMaxTools);
+  }
+  std::set<std::string> seen;
+  for (const Json& given : given_) {
+    const std::string field = fmt::format("tools[{}]", callable_.size());
+    const Tool& tool = callable_.emplace_back(read_tool(given, field));
+    if (!seen.insert(tool.name).second) {
+      reject_field(field + ".function.name", "tools has two named {}; give each its own name",
+                   describe(tool.name));
+    }
+  }
+  choose(request);
+}
+
+Tools::Tool Tools::read_tool(const Json& given, const std::string& field) {
+  const Fields tool(given, field);
+  if (const Json* type = tool.find("type"); type && *type != "function") {
+    reject_type(tool.name_of("type"), *type, "\"function\"");
+  }
+  const std::optional<Fields> function = tool.object("function");
+  if (!function) reject_missing(tool.name_of("function"));
+  const std::string name = function->text("name").value_or("");
+  if (name.empty()) reject_missing(function->name_of("name"));
+  if (name.size() > kMaxNameBytes) {
+    reject_type(function->name_of("name"), name, fmt::format("at most {} bytes", kMaxNameBytes));
+  }
+  return {name, read_parameters(*function)};
+}
+
+void Tools::choose(const ChatRequest& request) {
+  const std::string& choice = request.tool_choice;
+  if (!is_among(choice, {"", "none", "auto", "required"})) {
+    reject_type("tool_choice", choice, R"("none", "auto", "required" or a function)");
+  }
+  if (!request.tool_name.empty()) {
+    std::erase_if(callable_, [&](const Tool& tool) { return tool.name != request.tool_name; });
+    if (callable_.empty()) {
+      reject_field("tool_choice", "tool_choice names {}, which is not among the tools",
+                   describe(request.tool_name));
+    }
+    choice_ = Choice::required;
+    parallel_ = false;
+  } else if (choice == "required") {
+    if (callable_.empty()) {
+      reject_field("tool_choice", "tool_choice is \"required\", but there are no tools");
+    }
+    choice_ = Choice::required;
+  } else if (choice != "none" && !callable_.empty()) {
+    choice_ = Choice::automatic;
+  }
+}
+
+std::set<std::string> Tools::names() const {
+  std::set<std::string> names;
+  for (const Tool& tool : callable_) names.insert(tool.name);
+  return names;
+}
+
+Json Tools::any_call(const CallSyntax& syntax, Json& definitions) const {
+  const std::string arguments(syntax.arguments_key);
+  Json calls = Json::array();
+  for (const Tool& tool : callable_) {
+    Json call;
+    call["type"] = "object";
+    call["properties"]["name"]["const"] = tool.name;
+    call["properties"][arguments] =
+        define(definitions, key_of(tool.name, calls.size()), tool.parameters);
+    call["required"] = Json::array({"name", arguments});
+    call["additionalProperties"] = false;
+    calls.push_back(std::move(call));
+  }
+  return {{"anyOf", std::move(calls)}};
+}
+
+std::string Tools::calls_schema(const CallSyntax& syntax) const {
+  Json definitions;
+  Json schema = any_call(syntax, definitions);
+  if (parallel_) schema = {{"type", "array"}, {"items", std::move(schema)}, {"minItems", 1}};
+  schema["$defs"] = std::move(definitions);
+  return to_text(schema);
+}
+
+std::string Tools::call_or_answer_schema(const CallSyntax& syntax, const Json& answer) const {
+  Json definitions;
+  Json schema = any_call(syntax, definitions);
+  schema["anyOf"].push_back(define(definitions, "the.answer", answer));
+  schema["$defs"] = std::move(definitions);
+  return to_text(schema);
+}
+
+std::string Tools::instructions(const CallSyntax& syntax) const {
+  std::string text = "You have these tools:\n";
+  const std::set<std::string> callable = names();
+  for (const Json& tool : given_) {
+    const Json& function = tool["function"];
+    if (callable.contains(function["name"].get<std::string>())) text += to_text(function) + "\n";
+  }
+  return text + fmt::format("\nTo use one, write:\n{}\n{}", write_call(syntax, "\"NAME\"", "{...}"),
+                            choice_ == Choice::required ? "You must use one now."
+                                                        : "If none is needed, just answer.");
+}
+
+std::string write_call(const CallSyntax& syntax, std::string_view name,
+                       std::string_view arguments) {
+  const std::string object =
+      fmt::format(R"({{"name": {}, "{}": {}}})", name, syntax.arguments_key, arguments);
+  return syntax.bare ? object : fmt::format("{}\n{}\n{}", syntax.open, object, syntax.close);
+}
+
+}  // namespace lockstep::chat

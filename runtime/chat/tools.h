@@ -1,0 +1,57 @@
+#pragma once
+
+#include <lockstep/chat.h>
+
+#include <nlohmann/json.hpp>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "core/json.h"
+#include "runtime/chat/call_parser.h"
+
+namespace lockstep::chat {
+
+/// A request's tools, checked, and what it asks the model to do with them.
+class Tools {
+ public:
+  enum class Choice { none, automatic, required };
+
+  explicit Tools(const ChatRequest& request);
+
+  /// `none` if there are no tools.
+  Choice choice() const { return choice_; }
+  bool parallel() const { return parallel_; }
+  /// All of them, as the client wrote them.
+  const Json& given() const { return given_; }
+  /// Of those that may be called.
+  std::set<std::string> names() const;
+
+  /// The schema of one call, or with `parallel` of a list of them.
+  std::string calls_schema(const CallSyntax& syntax) const;
+  /// The schema of one call, or else of what `answer` allows.
+  std::string call_or_answer_schema(const CallSyntax& syntax, const Json& answer) const;
+
+  /// Tells a model of the tools, for a template that does not.
+  std::string instructions(const CallSyntax& syntax) const;
+
+ private:
+  struct Tool {
+    std::string name;
+    Json parameters;
+  };
+
+  static Tool read_tool(const Json& given, const std::string& field);
+  void choose(const ChatRequest& request);
+  Json any_call(const CallSyntax& syntax, Json& definitions) const;
+
+  Json given_ = Json::array();
+  std::vector<Tool> callable_;
+  Choice choice_ = Choice::none;
+  bool parallel_;
+};
+
+/// A call as a model would write it. `name` and `arguments` are JSON.
+std::string write_call(const CallSyntax& syntax, std::string_view name, std::string_view arguments);
+
+}  // namespace lockstep::chat

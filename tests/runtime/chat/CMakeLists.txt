@@ -1,0 +1,1 @@
+lockstep_test(chat SOURCES chat_test.cc LINK lockstep_chat rapidcheck)
