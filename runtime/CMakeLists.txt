@@ -26,14 +26,17 @@ add_library(lockstep SHARED $<TARGET_OBJECTS:lockstep_runtime> $<TARGET_OBJECTS:
 target_sources(lockstep PRIVATE $<TARGET_OBJECTS:lockstep_chat>)
 add_library(Lockstep::lockstep ALIAS lockstep)
 target_link_libraries(lockstep PRIVATE lockstep_runtime)
-target_link_options(lockstep PRIVATE LINKER:--no-undefined)
-target_compile_features(lockstep PUBLIC cxx_std_20)
+# A project without C++ has no compiler to ask this of.
+target_compile_features(lockstep INTERFACE $<$<BOOL:$<CXX_COMPILER_ID>>:cxx_std_20>)
 target_include_directories(lockstep PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/core/include>
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/kernels/include>
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/runtime/include>)
+# The soname is the C API's, which never breaks. exports.map says what guards the C++ API.
+set(exports ${CMAKE_CURRENT_BINARY_DIR}/exports.map)
+configure_file(exports.map.in ${exports} @ONLY)
+target_link_options(lockstep PRIVATE LINKER:--no-undefined LINKER:--version-script=${exports})
 set_target_properties(lockstep PROPERTIES
-  VERSION ${PROJECT_VERSION}
-  SOVERSION ${PROJECT_VERSION_MAJOR})
+  VERSION ${PROJECT_VERSION} SOVERSION 1 LINK_DEPENDS ${exports})
 
 add_subdirectory(python)

@@ -41,13 +41,33 @@ def test_public_headers_need_only_each_other_and_the_standard_library():
     assert PUBLIC
     for header in PUBLIC.values():
         for name in includes(header):
-            assert name in PUBLIC or re.fullmatch(r"[a-z_]+", name), f"{header} includes {name}"
+            standard = re.fullmatch(r"[a-z_]+|std(bool|def|int)\.h", name)
+            assert name in PUBLIC or standard, f"{header} includes {name}"
 
 
-def test_the_library_exports_only_the_public_api():
+def exports():
+    """Every symbol that the library defines, weak ones and data too, by its version."""
     library = BUILD / "lib" / "liblockstep.so"
     listing = subprocess.check_output(["nm", "-DC", "--defined-only", library], text=True)
-    exported = set(re.findall(r"^\w+ T lockstep::(\w+)", listing, re.MULTILINE))
-    declared = "".join(path.read_text() for path in PUBLIC.values())
-    assert "Engine" in exported
-    assert {name for name in exported if not re.search(rf"\b{name}\b", declared)} == set()
+    by_version = {}
+    for kind, symbol in re.findall(r"^\w+ (\w) (.*)", listing, re.MULTILINE):
+        if kind != "A":  # Those are the versions themselves.
+            name, _, version = symbol.partition("@@")
+            by_version.setdefault(version, set()).add(name)
+    return by_version
+
+
+def test_the_library_exports_nothing_else_but_the_cpp_api():
+    major_minor = re.search(r"Lockstep VERSION (\d+\.\d+)", (ROOT / "CMakeLists.txt").read_text())
+    version = f"LOCKSTEP_CXX_{major_minor[1]}"
+    by_version = exports()
+    assert by_version.keys() == {version}
+    headers = "".join(path.read_text() for path in PUBLIC.values())
+    classes = "|".join(re.findall(r"(?:class|struct) LOCKSTEP_API (\w+)", headers))
+    functions = "|".join(re.findall(r"^LOCKSTEP_API [^(]*?(\w+)\(", headers, re.MULTILINE))
+    public = re.compile(
+        rf"(typeinfo|typeinfo name|vtable) for lockstep::({classes})$"
+        rf"|lockstep::({functions}|({classes})::(~?\w+|operator=))(\[abi:cxx11\])?\("
+    )
+    assert "typeinfo for lockstep::Error" in by_version[version]
+    assert {name for name in by_version[version] if not public.match(name)} == set()

@@ -1,0 +1,27 @@
+# lockstep_install_notices(FOLDER [COMPONENT NAME]): installs the licences of the code that is
+# compiled in, from the copies that it was built from. docs/installing.md lists that code.
+function(lockstep_install_notices folder)
+  set(debian /usr/share/doc)
+  set(notices
+    Highway ${debian}/libhwy-dev/copyright
+    nlohmann-json ${debian}/nlohmann-json3-dev/copyright
+    fmt ${debian}/libfmt-dev/copyright)
+  if(TARGET lockstep_program)
+    list(APPEND notices
+      Boost ${debian}/libboost1.81-dev/copyright
+      CLI11 ${debian}/libcli11-dev/copyright)
+  endif()
+  if(SKBUILD)
+    file(GLOB nanobind ${nanobind_DIR}/../../nanobind-*.dist-info/licenses/LICENSE)
+    list(APPEND notices nanobind "${nanobind}")
+  endif()
+  while(notices)
+    list(POP_FRONT notices name file)
+    if(EXISTS "${file}")
+      file(REAL_PATH ${file} file)
+      install(FILES ${file} DESTINATION ${folder} RENAME ${name}.txt ${ARGN})
+    else()
+      message(STATUS "The notice of ${name} is not at ${file}; add it if you pass this build on")
+    endif()
+  endwhile()
+endfunction()
