@@ -1,12 +1,13 @@
 #pragma once
 
+#include <cstddef>
 #include <memory>
 
 #include "parallel/communicator.h"
 
 namespace lockstep {
 
-/// The processes that a launcher started.
+/// The processes that a launcher started, or those of a host's communicator.
 class Processes {
  public:
   virtual ~Processes() = default;
@@ -14,12 +15,26 @@ class Processes {
   virtual int size() const = 0;
   /// A new host communicator among them. All call this together, and it must not outlive them.
   virtual std::unique_ptr<Communicator> connect() = 0;
+  /// Throws if MPI's thread level is too low for an engine with or without a thread of its own.
+  virtual void check_thread_level(bool own_thread) const = 0;
 };
 
 /// How many processes the launcher's environment variables announce; 1 without a launcher.
 int launched_process_count();
 
-/// Starts MPI. Throws in a build without it.
+/// The launcher's processes on this host, which may be the ranks of several engines.
+struct Neighbours {
+  int count = 1;
+  int index = 0;  ///< This process's place among them.
+};
+Neighbours launched_neighbours();
+
+// Each of these throws in a build without MPI.
+
+/// Starts MPI.
 std::unique_ptr<Processes> join_processes();
+/// Duplicates a host's `MPI_Comm`, given by its address and size or by its Fortran handle.
+std::unique_ptr<Processes> adopt_processes(const void* comm, size_t bytes);
+std::unique_ptr<Processes> adopt_processes(int fortran_handle);
 
 }  // namespace lockstep

@@ -11,6 +11,7 @@
 #include "parallel/agreement.h"
 #include "parallel/paced_communicator.h"
 #include "parallel/placement.h"
+#include "runtime/device_name.h"
 #include "runtime/job.h"
 
 namespace lockstep {
@@ -35,13 +36,20 @@ int choose_threads(const EngineOptions& options, const Placement& placement, con
   return threads;
 }
 
-/// The rank's number on its host, or the only GPU that it can see.
-int choose_gpu(Communicator& host, const DeviceModule& module, const Placement& placement) {
+/// Ranks take the GPUs that `--device` names, or else all that they can see, in turn.
+int choose_gpu(const EngineOptions& options, Communicator& host, const DeviceModule& module,
+               const Placement& placement) {
   int index = 0;
   std::string uuid;
   together(host, [&] {
     const std::vector<GpuInfo> gpus = module.devices();
-    index = placement.local_rank % static_cast<int>(gpus.size());
+    const std::vector<int> named = parse_device(options.device).gpus;
+    if (!named.empty() && std::ranges::max(named) >= std::ssize(gpus)) {
+      reject("--device is {}, but this process sees {} GPU(s), numbered from 0", options.device,
+             gpus.size());
+    }
+    index = named.empty() ? placement.seat % static_cast<int>(gpus.size())
+                          : named[placement.local_rank % named.size()];
     uuid = gpus[index].uuid;
   });
   const std::vector<std::string> places = all_gather(host, uuid + " on " + placement.host);
@@ -52,7 +60,7 @@ int choose_gpu(Communicator& host, const DeviceModule& module, const Placement& 
       if (first == rank) continue;
       reject(
           "ranks {} and {} are both on the GPU {}, as rank {} sees {} GPU(s); start one rank for "
-          "each GPU, or check CUDA_VISIBLE_DEVICES",
+          "each GPU, or check --device and CUDA_VISIBLE_DEVICES",
           first, rank, places[rank], rank, counts[rank]);
     }
   });
@@ -62,8 +70,9 @@ int choose_gpu(Communicator& host, const DeviceModule& module, const Placement& 
 }  // namespace
 
 const DeviceModule* choose_module(const EngineOptions& options, const Logger& log) {
-  const bool required = options.device == "cuda";
-  if (!required && (options.device == "cpu" || !may_have_gpu())) return nullptr;
+  const DeviceName::Kind kind = parse_device(options.device).kind;
+  const bool required = kind == DeviceName::Kind::cuda;
+  if (!required && (kind == DeviceName::Kind::cpu || !may_have_gpu())) return nullptr;
   try {
     const DeviceModule& module = load_cuda_module();
     module.devices();
@@ -79,16 +88,16 @@ Device::Device(const EngineOptions& options, const Links& links, const DeviceMod
                DType weight_type, const Logger& log)
     : collectives_(links.data.get()), utilization_(options.gpu_memory_utilization) {
   Communicator& host = *links.control;
-  const Placement placement = find_placement(host);
+  const Placement placement = find_placement(host, neighbours_of(options.job.get()));
   if (!module) {
-    utilization_ /= placement.local_ranks;
+    utilization_ /= placement.sharers;
     together(host, [&] {
       backend_ = make_cpu_backend(
           {.weight_type = weight_type, .threads = choose_threads(options, placement, log)});
     });
     return;
   }
-  const int gpu = choose_gpu(host, *module, placement);
+  const int gpu = choose_gpu(options, host, *module, placement);
   together(host, [&] {
     backend_ = module->make_backend(
         {.device = gpu, .weight_type = weight_type, .graphs = !options.enforce_eager, .log = log});

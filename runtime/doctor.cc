@@ -12,6 +12,7 @@
 #include "parallel/placement.h"
 #include "runtime/collective_checks.h"
 #include "runtime/device.h"
+#include "runtime/device_name.h"
 #include "runtime/settings.h"
 
 namespace lockstep {
@@ -45,7 +46,7 @@ class Examination {
     const bool processes = options_.job && options_.job->size() > 1;
     note("ranks", fmt::format("{}, as {}", host_.size(), processes ? "processes" : "threads"));
     const DeviceModule* module = options_.device == "cpu" ? nullptr : find_gpus();
-    if (options_.device != "cuda") {
+    if (!needs_gpu()) {
       examine(nullptr, {DType::float32, DType::bfloat16, DType::float16});
     }
     if (module != nullptr) examine(module, {DType::bfloat16, DType::float16});
@@ -54,6 +55,8 @@ class Examination {
   }
 
  private:
+  bool needs_gpu() const { return parse_device(options_.device).kind == DeviceName::Kind::cuda; }
+
   void note(std::string name, std::string value) {
     diagnosis_.facts.push_back({std::move(name), std::move(value)});
   }
@@ -67,7 +70,7 @@ class Examination {
         gpus = module->devices();
       });
     } catch (const Error& error) {
-      if (options_.device == "cuda") throw;
+      if (needs_gpu()) throw;
       note("cuda", fmt::format("not checked: {}", error.what()));
       return nullptr;
     }

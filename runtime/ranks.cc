@@ -4,6 +4,7 @@
 #include <exception>
 
 #include "core/fail.h"
+#include "parallel/agreement.h"
 #include "parallel/shared_memory.h"
 #include "runtime/job.h"
 
@@ -13,11 +14,14 @@ Ranks::Ranks(const EngineOptions& options, const std::function<void(const Links&
     : job_(options.job) {
   const int wanted = options.tensor_parallel_size;
   if (Processes* processes = processes_of(job_.get())) {
-    if (wanted > 0 && wanted != processes->size()) {
-      reject("-tp is {}, but the launcher started {} processes, which are the ranks; leave it out",
-             wanted, processes->size());
-    }
     links_.push_back({.control = processes->connect(), .data = processes->connect()});
+    together(*own().control, [&] {
+      processes->check_thread_level(options.own_thread);
+      if (wanted > 0 && wanted != processes->size()) {
+        reject("-tp is {}, but the job has {} processes, which are the ranks; leave it out", wanted,
+               processes->size());
+      }
+    });
     return;
   }
 

@@ -7,6 +7,7 @@
 
 #include "core/dtype.h"
 #include "core/fail.h"
+#include "runtime/device_name.h"
 
 namespace lockstep {
 namespace {
@@ -60,7 +61,7 @@ int or_default(int value, int fallback) { return value > 0 ? value : fallback; }
 
 void check_options(const EngineOptions& options) {
   if (options.model.empty()) reject("no model is given; name a folder or a hub model");
-  require_one_of("--device", options.device, {"auto", "cpu", "cuda"});
+  parse_device(options.device);
   require_one_of("--load-format", options.load_format, {"auto", "safetensors", "dummy"});
   require_one_of("--dtype", options.dtype,
                  {"auto", "bfloat16", "float16", "float32", "half", "float"});

@@ -10,4 +10,12 @@ std::unique_ptr<Processes> join_processes() {
       launched_process_count());
 }
 
+std::unique_ptr<Processes> adopt_processes(const void* /*comm*/, size_t /*bytes*/) {
+  reject("this build has no MPI, so it takes no communicator; build with -DLOCKSTEP_MPI=ON");
+}
+
+std::unique_ptr<Processes> adopt_processes(int /*fortran_handle*/) {
+  return adopt_processes(nullptr, 0);
+}
+
 }  // namespace lockstep

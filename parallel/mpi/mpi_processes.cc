@@ -41,53 +41,149 @@ std::shared_ptr<void> share_region(Communicator& mpi) {
   return missing == 0 ? region : nullptr;
 }
 
-class MpiProcesses final : public Processes {
+bool finalised() {
+  int ended = 0;
+  MPI_Finalized(&ended);
+  return ended != 0;
+}
+
+int thread_level() {
+  int level = MPI_THREAD_SINGLE;
+  MPI_Query_thread(&level);
+  return level;
+}
+
+/// MPI ends the process on a call that comes too early or too late, and may on the wrong thread.
+void require_usable_mpi() {
+  int started = 0;
+  MPI_Initialized(&started);
+  if (!started) reject("MPI has not been started; call MPI_Init_thread first");
+  if (finalised()) reject("MPI has been finalised; make and destroy engines before MPI_Finalize");
+  int is_main = 0;
+  MPI_Is_thread_main(&is_main);
+  if (!is_main && thread_level() < MPI_THREAD_SERIALIZED) {
+    reject("only the thread that started MPI may use it; ask for MPI_THREAD_MULTIPLE");
+  }
+}
+
+/// The processes of a communicator, of which it keeps a duplicate.
+class MpiProcesses : public Processes {
  public:
-  MpiProcesses() {
-    int started = 0;
-    MPI_Initialized(&started);
-    if (started) reject("MPI has already been started; call Job::join once, and share the job");
-    int level = 0;
-    check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &level), "MPI_Init_thread");
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
-    MPI_Comm_size(MPI_COMM_WORLD, &size_);
-    if (level < MPI_THREAD_SERIALIZED) {
-      fail("this MPI library lacks MPI_THREAD_SERIALIZED; use one built with thread support");
-    }
-    if (size_ != launched_process_count()) {
-      fail(
-          "the launcher started {} processes, but MPI sees {}; use the mpirun of the MPI that "
-          "Lockstep was built with, or srun --mpi=pmix",
-          launched_process_count(), size_);
-    }
+  explicit MpiProcesses(MPI_Comm parent) {
+    check_mpi(MPI_Comm_dup(parent, &comm_), "MPI_Comm_dup");
+    MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN);
+    MPI_Comm_rank(comm_, &rank_);
+    MPI_Comm_size(comm_, &size_);
   }
   MpiProcesses(const MpiProcesses&) = delete;
   ~MpiProcesses() override {
-    if (abandoned_) return;
-    // MPI_Finalize need not wait for the others, and the launcher ends the job as soon as one
-    // process exits with an error: perhaps before rank 0 has said why.
-    MPI_Barrier(MPI_COMM_WORLD);
-    MPI_Finalize();
+    if (!finalised()) MPI_Comm_free(&comm_);
   }
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }
 
   std::unique_ptr<Communicator> connect() override {
-    auto mpi = make_mpi_communicator(MPI_COMM_WORLD, abandoned_);
+    require_usable_mpi();
+    auto mpi = make_mpi_communicator(comm_, abandoned_);
     auto region = share_region(*mpi);
     if (!region) return mpi;
     return make_shared_memory_communicator(std::move(region), rank_, size_);
   }
 
+  void check_thread_level(bool own_thread) const override {
+    if (thread_level() < MPI_THREAD_FUNNELED) {
+      reject(
+          "MPI was started for one thread, and an engine computes on several; call "
+          "MPI_Init_thread with {}",
+          own_thread ? "MPI_THREAD_MULTIPLE" : "MPI_THREAD_FUNNELED");
+    }
+    if (own_thread && thread_level() < MPI_THREAD_MULTIPLE) {
+      reject(
+          "the engine's thread may call MPI while the host does, which needs "
+          "MPI_THREAD_MULTIPLE; ask MPI_Init_thread for that, or set own_thread to false");
+    }
+  }
+
+ protected:
+  MPI_Comm comm_ = MPI_COMM_NULL;
+  std::atomic<bool> abandoned_ = false;
+
  private:
   int rank_ = 0;
   int size_ = 1;
-  std::atomic<bool> abandoned_ = false;
 };
+
+/// All the processes of a program that leaves MPI to us.
+class LaunchedProcesses final : public MpiProcesses {
+ public:
+  LaunchedProcesses() : MpiProcesses(MPI_COMM_WORLD) {
+    if (thread_level() < MPI_THREAD_SERIALIZED) {
+      fail("this MPI library lacks MPI_THREAD_SERIALIZED; use one built with thread support");
+    }
+    if (size() != launched_process_count()) {
+      fail(
+          "the launcher started {} processes, but MPI sees {}; use the mpirun of the MPI that "
+          "Lockstep was built with, or srun --mpi=pmix",
+          launched_process_count(), size());
+    }
+  }
+  ~LaunchedProcesses() override {
+    if (abandoned_ || finalised()) return;
+    // MPI_Finalize need not wait for the others, and the launcher ends the job as soon as one
+    // process exits with an error: perhaps before rank 0 has said why.
+    MPI_Barrier(comm_);
+    MPI_Comm_free(&comm_);
+    MPI_Finalize();
+  }
+
+  /// Nobody else calls MPI.
+  void check_thread_level(bool /*own_thread*/) const override {}
+};
+
+std::unique_ptr<Processes> adopt(MPI_Comm comm) {
+  // Open MPI turns a Fortran handle that it does not know into a null pointer.
+  if (comm == MPI_COMM_NULL || comm == MPI_Comm()) {
+    reject("the communicator is null; only its members make a job of one");
+  }
+  int joins_groups = 0;
+  check_mpi(MPI_Comm_test_inter(comm, &joins_groups), "MPI_Comm_test_inter");
+  if (joins_groups)
+    reject("this is an intercommunicator; pass what MPI_Intercomm_merge makes of it");
+  return std::make_unique<MpiProcesses>(comm);
+}
 
 }  // namespace
 
-std::unique_ptr<Processes> join_processes() { return std::make_unique<MpiProcesses>(); }
+std::unique_ptr<Processes> join_processes() {
+  int started = 0;
+  MPI_Initialized(&started);
+  if (started) {
+    reject(
+        "MPI has already been started; share one Job::join, or use job_from_mpi in "
+        "<lockstep/mpi.h>");
+  }
+  int level = 0;
+  check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level), "MPI_Init_thread");
+  return std::make_unique<LaunchedProcesses>();
+}
+
+std::unique_ptr<Processes> adopt_processes(const void* comm, size_t bytes) {
+  constexpr size_t kBytes = sizeof(MPI_Comm);  // NOLINT(bugprone-sizeof-expression): a handle.
+  if (comm == nullptr) reject("the communicator's address is null");
+  if (bytes != kBytes) {
+    reject(
+        "the communicator has {} bytes, but an MPI_Comm of Lockstep's MPI has {}; build "
+        "Lockstep against the host's MPI",
+        bytes, kBytes);
+  }
+  require_usable_mpi();
+  return adopt(*static_cast<const MPI_Comm*>(comm));
+}
+
+std::unique_ptr<Processes> adopt_processes(int fortran_handle) {
+  require_usable_mpi();
+  return adopt(MPI_Comm_f2c(fortran_handle));
+}
 
 }  // namespace lockstep

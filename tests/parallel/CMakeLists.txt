@@ -1,1 +1,10 @@
 lockstep_test(parallel SOURCES parallel_test.cc LINK lockstep_parallel)
+
+if(LOCKSTEP_MPI)
+  find_package(MPI REQUIRED COMPONENTS C)
+  add_executable(mpi_host mpi_host.cc)
+  target_link_libraries(mpi_host PRIVATE lockstep_settings lockstep MPI::MPI_C)
+  target_compile_definitions(mpi_host PRIVATE OMPI_SKIP_MPICXX)
+  target_compile_options(mpi_host PRIVATE -O0)
+  set_target_properties(mpi_host PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+endif()

@@ -151,6 +151,16 @@ def test_two_ranks_on_one_gpu(attempt, flags, processes):
 
 
 @needs_emulator
+def test_gpus_by_number(attempt):
+    flags = [*SMALL_STEPS[2:], "--num-blocks", 8, "--device"]
+    said = attempt(*flags, "cuda:1,2", "-tp", 2, env=emulated(devices=2), status=2)
+    assert "--device is cuda:1,2, but this process sees 2 GPU(s)" in said
+    said = attempt(*flags, "cuda:1", "-tp", 2, env=emulated(devices=2), status=2)
+    assert "ranks 0 and 1 are both on the GPU" in said
+    assert "on 2 ranks of cuda:3" in attempt(*flags, "cuda:3,1", "-tp", 2, env=emulated())
+
+
+@needs_emulator
 def test_weights_that_do_not_fit(attempt, tmp_path):
     model = write_llama(tmp_path / "model")
     config = json.loads((model / "config.json").read_text())

@@ -66,6 +66,8 @@ def test_a_damaged_file_under_mpirun(tmp_path, file, damage):
         (2, ("--max-model-len", 2), ["--max-model-len is 2"]),
         (0, ("--max-model-len", 9000), ["9000", "8192"]),
         (0, ("--block-size", 24), ["--block-size", "24"]),
+        (0, ("--device", "cuda:"), ["--device", "cuda:2,3"]),
+        (0, ("--device", "cuda:1,1"), ["names GPU 1 twice"]),
         (0, ("--dtype", "int3"), ["--dtype", "int3"]),
         (0, ("--kv-cache-memory-bytes", 100), ["--kv-cache-memory-bytes is 100"]),
     ],
