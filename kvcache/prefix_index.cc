@@ -3,6 +3,8 @@
 #include <xxhash.h>
 
 #include <algorithm>
+#include <bit>
+#include <utility>
 
 #include "core/fail.h"
 
@@ -42,62 +44,96 @@ std::vector<uint64_t> prefix_hashes(std::span<const TokenId> prompt, int block_s
 PrefixIndex::PrefixIndex(Hash hash) : hash_(hash ? hash : strong_hash) {}
 
 uint64_t PrefixIndex::hash_of(const BlockContent& content) const {
-  const uint64_t before = content.parent == kNoBlock ? hash_salt(hash_, content.salt)
-                                                     : entries_.at(content.parent).hash;
+  const uint64_t before =
+      content.parent == kNoBlock ? hash_salt(hash_, content.salt) : entries_[content.parent].hash;
   return hash_block(hash_, before, content);
 }
 
 uint64_t PrefixIndex::identity_of(BlockId block) const {
-  return block == kNoBlock ? 0 : entries_.at(block).identity;
+  if (block == kNoBlock) return 0;
+  if (!contains(block)) fail("block {} is not in the prefix index", block);
+  return entries_[block].identity;
+}
+
+/// The first block with this hash that passes the test.
+template <typename Test>
+BlockId PrefixIndex::find_if(uint64_t hash, Test test) const {
+  BlockId block = buckets_[bucket_of(hash)];
+  while (block != kNoBlock && !(entries_[block].hash == hash && test(block))) {
+    block = entries_[block].next_in_bucket;
+  }
+  return block;
+}
+
+bool PrefixIndex::has_hash(uint64_t hash) const {
+  return find_if(hash, [](BlockId) { return true; }) != kNoBlock;
+}
+
+BlockId PrefixIndex::find(uint64_t hash, const BlockContent& content) const {
+  const uint64_t parent = identity_of(content.parent);
+  return find_if(hash, [&](BlockId block) {
+    const Entry& entry = entries_[block];
+    return entry.parent_identity == parent && entry.salt == own_salt(content) &&
+           entry.digest == content.digest && std::ranges::equal(entry.tokens, content.tokens);
+  });
 }
 
 BlockId PrefixIndex::find(const BlockContent& content) const {
-  const uint64_t parent = identity_of(content.parent);
-  for (auto [it, end] = by_hash_.equal_range(hash_of(content)); it != end; ++it) {
-    const Entry& entry = entries_.at(it->second);
-    if (entry.parent_identity == parent && entry.salt == own_salt(content) &&
-        entry.digest == content.digest && std::ranges::equal(entry.tokens, content.tokens)) {
-      return it->second;
-    }
+  return find(hash_of(content), content);
+}
+
+void PrefixIndex::link(BlockId block) {
+  Entry& entry = entries_[block];
+  entry.next_in_bucket = std::exchange(buckets_[bucket_of(entry.hash)], block);
+}
+
+void PrefixIndex::make_room_for(BlockId block) {
+  if (block < std::ssize(entries_)) return;
+  entries_.resize(block + 1);
+  if (buckets_.size() >= 2 * entries_.size()) return;
+  buckets_.assign(std::bit_ceil(2 * entries_.size()), kNoBlock);
+  for (BlockId each = 0; each < block; ++each) {
+    if (contains(each)) link(each);
   }
-  return kNoBlock;
 }
 
 void PrefixIndex::insert(BlockId block, const BlockContent& content) {
-  const BlockId twin = find(content);
-  Entry entry{.hash = hash_of(content),
-              .identity = twin == kNoBlock ? ++last_identity_ : identity_of(twin),
-              .parent_identity = identity_of(content.parent),
-              .salt = std::string(own_salt(content)),
-              .tokens = {content.tokens.begin(), content.tokens.end()},
-              .digest = content.digest};
-  if (events_ && !by_hash_.contains(entry.hash)) {
+  make_room_for(block);
+  Entry& entry = entries_[block];
+  entry.parent_identity = identity_of(content.parent);
+  entry.hash = hash_of(content);
+  const BlockId twin = find(entry.hash, content);
+  entry.identity = twin == kNoBlock ? ++last_identity_ : identity_of(twin);
+  entry.digest = content.digest;
+  entry.tokens.assign(content.tokens.begin(), content.tokens.end());
+  entry.salt = own_salt(content);
+  if (events_ && !has_hash(entry.hash)) {
     events_->push_back(
         {.hash = entry.hash,
-         .parent_hash = content.parent == kNoBlock ? 0 : entries_.at(content.parent).hash,
+         .parent_hash = content.parent == kNoBlock ? 0 : entries_[content.parent].hash,
          .tokens = entry.tokens});
     std::ranges::replace(events_->back().tokens, kEmbedded, -1);
   }
-  by_hash_.emplace(entry.hash, block);
-  entries_.emplace(block, std::move(entry));
+  link(block);
 }
 
 void PrefixIndex::erase(BlockId block) {
-  const uint64_t hash = entries_.at(block).hash;
-  const auto [first, end] = by_hash_.equal_range(hash);
-  by_hash_.erase(std::find_if(first, end, [&](const auto& item) { return item.second == block; }));
-  entries_.erase(block);
-  if (events_ && !by_hash_.contains(hash)) {
-    events_->push_back({.kind = CacheEvent::Kind::evicted, .hash = hash});
+  Entry& entry = entries_[block];
+  BlockId* place = &buckets_[bucket_of(entry.hash)];
+  while (*place != block) place = &entries_[*place].next_in_bucket;
+  *place = entry.next_in_bucket;
+  entry.identity = 0;
+  std::string().swap(entry.salt);  // An encoder's whole input may be in it.
+  if (events_ && !has_hash(entry.hash)) {
+    events_->push_back({.kind = CacheEvent::Kind::evicted, .hash = entry.hash});
   }
 }
 
 bool PrefixIndex::has_twin(BlockId block) const {
-  const Entry& entry = entries_.at(block);
-  const auto [first, end] = by_hash_.equal_range(entry.hash);
-  return std::any_of(first, end, [&](const auto& item) {
-    return item.second != block && identity_of(item.second) == entry.identity;
-  });
+  const Entry& entry = entries_[block];
+  return kNoBlock != find_if(entry.hash, [&](BlockId other) {
+           return other != block && entries_[other].identity == entry.identity;
+         });
 }
 
 }  // namespace lockstep

@@ -9,7 +9,6 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <vector>
 
 namespace lockstep {
@@ -46,7 +45,9 @@ class PrefixIndex {
   BlockId find(const BlockContent& content) const;
   void insert(BlockId block, const BlockContent& content);
   void erase(BlockId block);
-  bool contains(BlockId block) const { return entries_.contains(block); }
+  bool contains(BlockId block) const {
+    return block < std::ssize(entries_) && entries_[block].identity != 0;
+  }
   /// Whether another block holds the same prefix, as when two requests computed it side by side.
   bool has_twin(BlockId block) const;
 
@@ -56,22 +57,33 @@ class PrefixIndex {
  private:
   struct Entry {
     uint64_t hash = 0;
-    /// Names the whole prefix. Unlike a block id it is never reused, and twins share it.
+    /// Names the whole prefix. Unlike a block id it is never reused, and twins share it. It is 0
+    /// for a block that is not in the index.
     uint64_t identity = 0;
     uint64_t parent_identity = 0;
-    std::string salt;
-    std::vector<TokenId> tokens;
+    BlockId next_in_bucket = kNoBlock;
     EmbeddingDigest digest{};
+    std::vector<TokenId> tokens;
+    std::string salt;
   };
 
   uint64_t hash_of(const BlockContent& content) const;
   uint64_t identity_of(BlockId block) const;
+  template <typename Test>
+  BlockId find_if(uint64_t hash, Test test) const;
+  BlockId find(uint64_t hash, const BlockContent& content) const;
+  bool has_hash(uint64_t hash) const;
+  size_t bucket_of(uint64_t hash) const { return hash & (buckets_.size() - 1); }
+  void link(BlockId block);
+  void make_room_for(BlockId block);
 
   Hash hash_;
   std::vector<CacheEvent>* events_ = nullptr;
   uint64_t last_identity_ = 0;
-  std::unordered_map<BlockId, Entry> entries_;
-  std::unordered_multimap<uint64_t, BlockId> by_hash_;
+  // Chained through the entries, since a node-based map's allocations and cache misses would be
+  // most of the scheduler's time.
+  std::vector<Entry> entries_;  ///< By block.
+  std::vector<BlockId> buckets_{kNoBlock};
 };
 
 }  // namespace lockstep

@@ -23,7 +23,11 @@ class Unpadded {
   /// Where an index of `Chunk::logits_at` lies among the positions that are left.
   int place_of(int index) const;
   ChunkInput at(int position, std::span<const BlockId> blocks) const {
-    return {.tokens = tokens_, .embeddings = embeddings_, .position = position, .blocks = blocks};
+    return {.tokens = tokens_,
+            .embeddings = embeddings_,
+            .position = position,
+            .blocks = blocks,
+            .dropped_blocks = static_cast<int>(blocks.size())};
   }
 
  private:

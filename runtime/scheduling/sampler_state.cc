@@ -18,6 +18,10 @@ uint64_t mix(uint64_t x) {
   return x ^ (x >> 31);
 }
 
+auto place_of(TokenId token, auto& adjustments) {
+  return std::ranges::lower_bound(adjustments, token, {}, &TokenAdjustment::token);
+}
+
 }  // namespace
 
 double draw_uniform(uint64_t seed, int choice, int position) {
@@ -35,9 +39,9 @@ bool SamplerState::penalised() const {
 }
 
 TokenAdjustment& SamplerState::adjustment(TokenId token) {
-  const auto [place, added] = places_.try_emplace(token, adjustments_.size());
-  if (added) adjustments_.push_back({.token = token});
-  return adjustments_[place->second];
+  const auto place = place_of(token, adjustments_);
+  if (place != adjustments_.end() && place->token == token) return *place;
+  return *adjustments_.insert(place, {.token = token});
 }
 
 // Not in the constructor, so that a request costs nothing while it waits.
@@ -45,7 +49,9 @@ void SamplerState::note_request() {
   noted_request_ = true;
   for (const auto& [token, bias] : task_.sampling.logit_bias) adjustment(token).bias = bias;
   if (task_.sampling.repetition_penalty != 1) {
-    for (const TokenId token : task_.prompt) {
+    std::vector<TokenId> prompt = task_.prompt;
+    std::ranges::sort(prompt);  // So that each goes in near the end.
+    for (const TokenId token : prompt) {
       if (token != kEmbedded) adjustment(token).in_prompt = 1;
     }
   }
@@ -92,8 +98,9 @@ SampleRow SamplerState::row(int position, int pending, StepPlan& plan) {
   adjustments.insert(adjustments.end(), adjustments_.begin(), adjustments_.end());
   const bool may_end = position - task_.prompt_length() >= sampling.min_tokens;
   if (!may_end) {
+    const std::span<TokenAdjustment> own = std::span(adjustments).subspan(first);
     for (const TokenId token : task_.end_tokens) {
-      adjustments[first + places_.at(token)].bias = -std::numeric_limits<float>::infinity();
+      place_of(token, own)->bias = -std::numeric_limits<float>::infinity();
     }
   }
   return {.uniform = draw_uniform(task_.seed, choice_, position),

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <unordered_map>
 #include <vector>
 
 #include "runtime/scheduling/step_plan.h"
@@ -34,8 +33,7 @@ class SamplerState {
   const Task& task_;
   int choice_;
   bool noted_request_ = false;
-  std::vector<TokenAdjustment> adjustments_;
-  std::unordered_map<TokenId, size_t> places_;
+  std::vector<TokenAdjustment> adjustments_;  ///< Sorted by token.
   std::unique_ptr<Matcher> matcher_;
   std::vector<TokenId> unmatched_;  ///< Generated, and not yet given to the matcher.
   bool next_is_forced_;

@@ -158,7 +158,8 @@ void Scheduler::write_tokens(Chunk& chunk) {
        .embeddings = task.encoder_input.empty() ? task.embeddings_of(first, chunk.end)
                                                 : std::span<const float>(),
        .position = first,
-       .blocks = sequence.blocks},
+       .blocks = sequence.blocks,
+       .dropped_blocks = sequence.dropped_blocks},
       config_.block_size);
   ++sequence.steps_in_flight;
 }

@@ -29,8 +29,6 @@ int32_t add_table(std::vector<int32_t>& tables, std::span<const BlockId> blocks,
                   int block_size) {
   const auto offset = static_cast<int32_t>(tables.size());
   append(tables, blocks.first(ceil_div(length, block_size)));
-  // No query looks at a block that has left the window, so any valid number can stand for it.
-  std::replace(tables.begin() + offset, tables.end(), kNoBlock, 0);
   return offset;
 }
 
@@ -42,6 +40,10 @@ SequenceSpan add_span(const ChunkInput& input, std::vector<int32_t>& tokens,
                           .query_len = count,
                           .key_len = end,
                           .table_offset = add_table(tables, input.blocks, end, block_size)};
+  // No query looks at a block that has left the window, so any valid number can stand for it.
+  const auto table = std::span(tables).subspan(span.table_offset);
+  std::ranges::replace(table.first(std::min<size_t>(input.dropped_blocks, table.size())), kNoBlock,
+                       0);
   append(tokens, input.tokens);
   return span;
 }

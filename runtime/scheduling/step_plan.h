@@ -19,6 +19,7 @@ struct ChunkInput {
   std::span<const float> embeddings;  ///< A row for each of `tokens` that is `kEmbedded`.
   int position = 0;                   ///< Of the first.
   std::span<const BlockId> blocks;    ///< May be longer than needed.
+  int dropped_blocks = 0;             ///< Only so many of the first may be `kNoBlock`.
 };
 
 /// One step, flat and complete: a worker makes no decision, so it cannot drift. The scheduler and
