@@ -81,8 +81,13 @@ class StoredWeights final : public WeightSource {
 class DummyWeights final : public WeightSource {
  public:
   DummyWeights() : ring_(kRingSize) {
+    // Twelve even draws add up to a bell of deviation 1, and the same one in any standard library.
     std::mt19937 random(0);
-    for (float& value : ring_) value = (static_cast<float>(random() % 256) - 127.5F) / 4096;
+    for (float& value : ring_) {
+      double sum = -6;
+      for (int draw = 0; draw < 12; ++draw) sum += static_cast<double>(random()) * 0x1p-32;
+      value = static_cast<float>(sum * kDeviation);
+    }
   }
 
   std::optional<DType> stored_type(const std::string&) const override { return std::nullopt; }
@@ -110,6 +115,7 @@ class DummyWeights final : public WeightSource {
   uint64_t fingerprint() const override { return 0; }
 
  private:
+  static constexpr double kDeviation = 0.02;
   static constexpr size_t kRingSize = size_t{1} << 16;
   std::vector<float> ring_;
 };

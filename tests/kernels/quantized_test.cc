@@ -354,6 +354,47 @@ TEST_P(QuantizedBits, AcrossBatchesAndOutputShards) {
   }
 }
 
+// One or two rows read several panels at once, and a hundred take more than one sweep.
+TEST_P(QuantizedBits, AcrossKernelsOfFewAndManyRows) {
+  for (const Quantization type : kTypes) {
+    for (const int unit : {0, 80}) {
+      Product shape{.rows = 101, .inputs = 170, .outputs = 9 * 32 + 5, .unit = unit};
+      const Values all = product(*backends.back(), type, shape);
+      for (const int rows : {1, 2, 3, 17}) {
+        shape.rows = rows;
+        shape.first_row = 101 - rows;
+        const Values part = product(*backends.back(), type, shape);
+        EXPECT_TRUE(std::equal(part.rbegin(), part.rend(), all.rbegin())) << rows << ", " << unit;
+      }
+    }
+  }
+}
+
+// Sums of byte products saturate at 16 bits, so every code is extreme here, in every mix of signs.
+TEST_P(QuantizedBits, TheLargestCodesDoNotOverflow) {
+  const auto extremes = [](int rows, double size) {
+    Values values;
+    for (int i = 0; i < rows * kGroup; ++i) {
+      values.push_back((i / kGroup >> i % 4 & 1) == 0 ? size : -size);
+    }
+    return values;
+  };
+  for (const Quantization type : kTypes) {
+    for (const int rows : {1, 4, 33}) {
+      const Packed packed(*backends.back(), type, {.rows = rows, .inputs = kGroup, .outputs = 144},
+                          extremes(144, 127));
+      const Values weights = packed.weights();
+      const Values in = extremes(rows, 127);
+      const Values got = packed.multiply(in);
+      for (int i = 0; i < rows * 144; ++i) {
+        const double* weight = &weights[i % 144 * kGroup];
+        ASSERT_NEAR(got[i], std::inner_product(weight, weight + kGroup, &in[i / 144 * kGroup], 0.0),
+                    0.25);
+      }
+    }
+  }
+}
+
 TEST_P(QuantizedBits, AcrossInputShards) {
   for (const Quantization type : kTypes) {
     for (const int unit : {128, 80, 59}) {

@@ -2,7 +2,7 @@
 
 #include "kernels/cpu/simd/finish.h"
 #include "kernels/cpu/simd/kernels.h"
-#include "kernels/cpu/simd/quantized_tile.h"
+#include "kernels/cpu/simd/quantized_sweep.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::LOCKSTEP_ISA {
@@ -10,7 +10,8 @@ namespace {
 
 using quantized::Layout;
 
-constexpr size_t kPrefetchBytes = 4096;
+/// How far ahead a lone panel is read.
+constexpr size_t kPrefetchBytes = 2048;
 /// Less work than this is not worth another thread's time.
 constexpr int64_t kLeastTaskProducts = 65536;
 /// Above this many, threads take several tasks each, so that uneven speeds even out.
@@ -48,10 +49,10 @@ HWY_INLINE void quantize_group(const float* from, int count, InputGroup& to) {
   to.int4_quarter = static_cast<float>(sum) / 4;
 }
 
-const QuantizedKernels& kernels_for(Quantization type, bool has_vnni) {
+const QuantizedMethod& method_for(Quantization type, bool has_vnni, int rows) {
   return *quantized::with_format(type, [&]<typename Format>(Format) {
-    return has_vnni ? &kQuantizedKernels<Format, VnniDot<Format>>
-                    : &kQuantizedKernels<Format, PlainDot<Format>>;
+    if (has_vnni) return &kTiles<Format, VnniDot<Format>>;
+    return rows > 2 * kQuantizedRows ? &kSweep<Format> : &kTiles<Format, PlainDot<Format>>;
   });
 }
 
@@ -63,10 +64,12 @@ class QuantizedProduct {
       : args_(args),
         weights_(static_cast<const quantized::Weights&>(*args.weight)),
         layout_(weights_.layout),
-        kernels_(kernels_for(layout_.type, context.has_vnni)),
-        inputs_(context.workspace.reserve<InputGroup>(size_t{1} * args.in.count * layout_.groups)),
-        tiles_(ceil_div(args.in.count, kQuantizedRows)) {
-    const size_t tile_bytes = kQuantizedRows * sizeof(InputGroup) * std::max(layout_.groups, 1);
+        method_(method_for(layout_.type, context.has_vnni, args.in.count)),
+        row_bytes_(layout_.groups * method_.input_bytes),
+        inputs_(context.workspace.reserve<std::byte>(args.in.count * row_bytes_)),
+        tiles_(ceil_div(args.in.count, method_.most_rows)),
+        tile_rows_(round_up(ceil_div(args.in.count, tiles_), sweeps() ? 2 : 1)) {
+    const size_t tile_bytes = std::max<size_t>(tile_rows_ * row_bytes_, 1);
     blocks_ = ceil_div(tiles_, std::max<size_t>(context.core_cache_bytes / 2 / tile_bytes, 1));
     const int64_t products = int64_t{args.in.count} * layout_.inputs * layout_.outputs;
     const int threads = std::clamp<int64_t>(products / kLeastTaskProducts, 1, context.pool.size());
@@ -76,39 +79,78 @@ class QuantizedProduct {
   }
 
   void run(ThreadPool& pool) const {
-    for_each_row(pool, tiles_, int64_t{layout_.inputs} * rows_of(0).size(),
-                 [&](int tile) { quantize_rows(rows_of(tile)); });
+    for_each_row(pool, args_.in.count, layout_.inputs, [&](int row) { quantize_row(row); });
     pool.run(blocks_ * shares_, [&](int task, int /*thread*/) {
       const Range tiles = share_of(tiles_, task / shares_, blocks_);
-      const Range panels = share_of(layout_.panels, task % shares_, shares_);
-      for (int panel = panels.begin; panel < panels.end; ++panel) multiply_panel(tiles, panel);
+      const Range panels = panels_of(task % shares_);
+      if (tiles.size() == 1) return stream_panels(rows_of(tiles.begin), panels);
+      for (int panel = panels.begin; panel < panels.end; ++panel) reuse_panel(tiles, panel);
     });
   }
 
  private:
-  Range rows_of(int tile) const { return share_of(args_.in.count, tile, tiles_); }
-  InputGroup* inputs_of(Range rows) const {
-    return inputs_ + static_cast<size_t>(rows.begin) * layout_.groups;
-  }
+  /// The outputs that one call of a kernel makes.
+  struct Tile {
+    Range rows;
+    int first_panel = 0;
+    int panels = 1;
+    int panel_step = 1;
+  };
 
-  void quantize_rows(Range rows) const {
-    InputGroup* to = inputs_of(rows);
-    for (int group = 0; group < layout_.groups; ++group) {
-      const quantized::Span span = layout_.span_of(group);
-      for (int row = rows.begin; row < rows.end; ++row) {
-        quantize_group(row_of<float>(args_.in, row) + span.first, span.count, *to++);
+  bool sweeps() const { return method_.most_rows > kQuantizedRows; }
+  Range rows_of(int tile) const {
+    return {tile * tile_rows_, std::min((tile + 1) * tile_rows_, args_.in.count)};
+  }
+  /// Whole sets of streams, where the shares can still be about even.
+  Range panels_of(int share) const {
+    const int streams = quantized_streams(tile_rows_);
+    const int set = layout_.panels >= 3 * streams * shares_ ? streams : 1;
+    const Range sets = share_of(ceil_div(layout_.panels, set), share, shares_);
+    return {sets.begin * set, std::min(sets.end * set, layout_.panels)};
+  }
+  std::byte* inputs_of(Range rows) const { return inputs_ + rows.begin * row_bytes_; }
+
+  void quantize_row(int row) const {
+    const Range rows = rows_of(row / tile_rows_);
+    std::byte* to = inputs_of(rows) + (row - rows.begin) * method_.input_bytes;
+    const size_t pitch = rows.size() * method_.input_bytes;
+    const float* from = row_of<float>(args_.in, row);
+    // In batches, so that a group's stores have landed by the time that it is read again.
+    InputGroup batch[16];
+    int count = 0;
+    const auto convert = [&] {
+      method_.convert(batch, count, to, pitch);
+      to += std::exchange(count, 0) * pitch;
+    };
+    for (int first = 0; first < layout_.inputs; first += layout_.unit) {
+      const int end = std::min(first + layout_.unit, layout_.inputs);
+      for (int at = first; at < end; at += kGroup) {
+        // A constant count leaves out the masks.
+        end - at >= kGroup ? quantize_group(from + at, kGroup, batch[count])
+                           : quantize_group(from + at, end - at, batch[count]);
+        if (++count == std::ssize(batch)) convert();
       }
     }
+    convert();
   }
 
-  /// A lone tile waits on memory, and prefetches a little way ahead. Of several, each prefetches
-  /// its part of the next panel.
-  void multiply_panel(Range tiles, int panel) const {
+  /// Each weight is used once. The panels are dealt into a few long runs, read side by side.
+  void stream_panels(Range rows, Range panels) const {
+    const int streams = sweeps() ? 1 : quantized_streams(rows.size());
+    const int run = streams > 1 ? panels.size() / streams : 0;
+    const auto stream = [&](const Tile& tile) {
+      multiply(tile, weights_.panel(tile.first_panel) + kPrefetchBytes, layout_.block_bytes);
+    };
+    for (int i = 0; i < run; ++i) stream({rows, panels.begin + i, streams, run});
+    for (int rest = panels.begin + run * streams; rest < panels.end; ++rest) stream({rows, rest});
+  }
+
+  /// Every tile uses the panel, and prefetches its part of the next one.
+  void reuse_panel(Range tiles, int panel) const {
     const size_t step = ceil_div(layout_.block_bytes, tiles.size());
-    const std::byte* ahead =
-        weights_.panel(panel) + (tiles.size() == 1 ? kPrefetchBytes : layout_.panel_bytes());
     for (int i = 0; i < tiles.size(); ++i) {
-      multiply(rows_of(tiles.begin + i), panel, ahead + i * step * layout_.groups, step);
+      multiply({rows_of(tiles.begin + i), panel},
+               weights_.panel(panel + 1) + i * step * layout_.groups, step);
     }
   }
 
@@ -121,24 +163,36 @@ class QuantizedProduct {
     }
   }
 
-  void multiply(Range rows, int panel, const std::byte* ahead, size_t ahead_step) const {
-    const Range columns{panel * kPanel, std::min((panel + 1) * kPanel, layout_.outputs)};
-    prefetch_outputs(rows, columns.begin);
-    alignas(kCacheLine) float sums[kQuantizedRows * kPanel];
-    alignas(kCacheLine) double totals[kQuantizedRows * kPanel];
+  void multiply(const Tile& tile, const std::byte* ahead, size_t ahead_step) const {
+    const Range rows = tile.rows;
+    const auto columns_of = [&](int index) {
+      const int first = (tile.first_panel + index * tile.panel_step) * kPanel;
+      return Range{first, std::min(first + kPanel, layout_.outputs)};
+    };
+    for (int i = 0; i < tile.panels; ++i) prefetch_outputs(rows, columns_of(i).begin);
+    alignas(kCacheLine) float sums[kSweepRows * kPanel];
+    alignas(kCacheLine) double totals[kSweepRows * kPanel];
     const bool in_units = args_.unit > 0;
-    std::fill_n(sums, rows.size() * kPanel, 0.0F);
-    if (in_units) std::fill_n(totals, rows.size() * kPanel, 0.0);
-    kernels_[rows.size() - 1]({.in = inputs_of(rows),
-                               .panel = weights_.panel(panel),
-                               .groups = layout_.groups,
-                               .unit_groups = layout_.unit_groups,
-                               .sums = sums,
-                               .totals = in_units ? totals : nullptr,
-                               .ahead = ahead,
-                               .ahead_step = ahead_step});
-    for (int row = rows.begin, at = 0; row < rows.end; ++row, at += kPanel) {
-      in_units ? write(totals + at, row, columns) : write(sums + at, row, columns);
+    std::fill_n(sums, tile.panels * rows.size() * kPanel, 0.0F);
+    if (in_units) std::fill_n(totals, tile.panels * rows.size() * kPanel, 0.0);
+    const QuantizedKernel kernel =
+        method_.kernels[std::min(rows.size(), kQuantizedRows) - 1][tile.panels > 1 ? 1 : 0];
+    kernel({.in = inputs_of(rows),
+            .rows = rows.size(),
+            .panel = weights_.panel(tile.first_panel),
+            .panels = tile.panels,
+            .panel_pitch = tile.panel_step * layout_.panel_bytes(),
+            .groups = layout_.groups,
+            .unit_groups = layout_.unit_groups,
+            .sums = sums,
+            .totals = in_units ? totals : nullptr,
+            .ahead = ahead,
+            .ahead_step = ahead_step});
+    for (int i = 0, at = 0; i < tile.panels; ++i) {
+      const Range columns = columns_of(i);
+      for (int row = rows.begin; row < rows.end; ++row, at += kPanel) {
+        in_units ? write(totals + at, row, columns) : write(sums + at, row, columns);
+      }
     }
   }
 
@@ -159,9 +213,11 @@ class QuantizedProduct {
   const MatmulArgs& args_;
   const quantized::Weights& weights_;
   const Layout& layout_;
-  const QuantizedKernels& kernels_;
-  InputGroup* inputs_;  ///< For each tile, [groups, rows].
+  const QuantizedMethod& method_;
+  size_t row_bytes_;
+  std::byte* inputs_;  ///< For each tile, input groups: [groups, rows].
   int tiles_;
+  int tile_rows_;
   int blocks_;
   int shares_;
 };
