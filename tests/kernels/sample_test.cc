@@ -49,6 +49,42 @@ TEST_P(Sampling, AmongEqualLogits) {
   expect_passes(check_sample, {shape});
 }
 
+// Both back ends skip what the best of each part of a row rules out. These rows try that hard.
+TEST_P(Sampling, FiltersAreExactWhateverTheLogitsLookLike) {
+  constexpr int kVocabulary = 9001;
+  const Values jitter = noise(5, kVocabulary, DType::float32, 1);
+  const auto logits_of = [&](auto logit) {
+    Values logits(kVocabulary);
+    for (int token = 0; token < kVocabulary; ++token) logits[token] = logit(token, jitter[token]);
+    return rounded(logits, DType::float32);
+  };
+  const Values shapes[] = {
+      logits_of([](int, double x) { return x / 8; }),
+      logits_of([](int token, double x) { return token % 1500 == 77 ? 16 + x : 4 * x; }),
+      logits_of([](int token, double x) { return token % 128 < 16 ? x + 2 : x; }),
+      logits_of([](int token, double x) { return token % 128 < 16 ? x - 2 : x; }),
+      logits_of([](int token, double x) { return token % 128 < 16 ? -kInfinity : x; }),
+      logits_of([](int token, double) { return token * -1e-3; }),
+      logits_of([](int, double x) { return std::round(3 * x); })};
+  const SampleRow filters[] = {{.temperature = 1, .top_p = 0.9F},
+                               {.temperature = 0.6F, .top_p = 0.2F},
+                               {.temperature = 1e9F, .top_p = 0.0123F},
+                               {.temperature = 1, .top_k = 9, .top_count = 20},
+                               {.temperature = 1, .top_k = 1100, .top_p = 0.95F},
+                               {.temperature = 1, .min_p = 0.4F, .top_k = 700}};
+  const std::vector uniforms = on_cpu() ? std::vector{0.0, 0.37, 0.81} : std::vector{0.37};
+  SampleCase shape;
+  for (const Values& logits : shapes) {
+    for (SampleRow row : filters) {
+      for (const double uniform : uniforms) {
+        row.uniform = uniform;
+        shape.rows.push_back({logits, row});
+      }
+    }
+  }
+  expect_passes(check_sample, {shape});
+}
+
 TEST_P(Sampling, FailsOnlyTheRowThatIsBroken) {
   constexpr float kForbid = -std::numeric_limits<float>::infinity();
   SampleCase shape;

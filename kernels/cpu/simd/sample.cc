@@ -1,5 +1,5 @@
-// Sampling without sorting. Every filter keeps the logits from some floor up, and selection finds
-// that floor in a few vector passes.
+// Sampling without sorting. Every filter keeps the tokens from some floor up, and selection finds
+// that floor. One thread takes a whole row, so the result depends on nothing else.
 
 #include <algorithm>
 #include <cmath>
@@ -7,180 +7,85 @@
 
 #include "core/arithmetic.h"
 #include "kernels/cpu/simd/kernels.h"
-#include "kernels/cpu/simd/vectors.h"
+#include "kernels/cpu/simd/sample_select.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::LOCKSTEP_ISA {
 namespace {
 
-using Logits = std::span<const float>;
+using namespace selection;
 
 constexpr float kLowest = std::numeric_limits<float>::lowest();
-constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
-/// Sums are float32 within a run of this many logits, and float64 across runs.
-constexpr size_t kRun = 32 * kLanes;
 
-/// Calls `visit` on each vector. The last is filled up with `filler`; NaN fails every comparison.
-template <typename Visitor>
-HWY_INLINE void for_each_vector(Logits logits, float filler, const Visitor& visit) {
-  size_t i = 0;
-  for (; i + kLanes <= logits.size(); i += kLanes) visit(load(&logits[i]));
-  if (i == logits.size()) return;
-  float tail[kLanes];
-  std::fill(std::copy(logits.begin() + i, logits.end(), tail), tail + kLanes, filler);
-  visit(load(tail));
-}
-
-Logits run_at(Logits logits, size_t first) {
-  return logits.subspan(first, std::min(kRun, logits.size() - first));
-}
-
-/// The largest logit, or NaN if any is NaN or plus infinity.
-float largest_of(Logits logits) {
-  Floats largest = splat(-kInfinity);
-  auto usable = hn::FirstN(kFloats, kLanes);
-  for_each_vector(logits, -kInfinity, [&](Floats x) {
-    largest = hn::Max(largest, x);
-    usable = hn::And(usable, x < splat(kInfinity));
-  });
-  return hn::AllTrue(kFloats, usable) ? max_of(largest) : kNan;
-}
+/// One thread's memory.
+struct Scratch {
+  // A row and one more vector each.
+  float* selection = nullptr;
+  float* copy = nullptr;
+  // A number for each run.
+  float* peaks = nullptr;
+  float* adjusted_peaks = nullptr;
+  float* sums = nullptr;
+};
 
 /// The first token from `first` on whose logit is at least `floor`, or the size.
-size_t find_at_least(Logits logits, float floor, size_t first = 0) {
-  while (first + kLanes <= logits.size() &&
-         hn::AllFalse(kFloats, load(&logits[first]) >= splat(floor))) {
-    first += kLanes;
+size_t find_at_least(const Row& row, float floor, size_t first = 0) {
+  const Logits logits = row.logits;
+  while (first + kLanes <= logits.size()) {
+    if (row.peaks[first / kRun] < floor) {
+      first = std::min(round_up(first + 1, kRun), logits.size());
+    } else if (hn::AllFalse(kFloats, load(&logits[first]) >= splat(floor))) {
+      first += kLanes;
+    } else {
+      break;
+    }
   }
   while (first < logits.size() && logits[first] < floor) ++first;
   return first;
 }
 
-// The two ways to weigh a logit.
-struct Count {
-  HWY_INLINE Floats operator()(Floats /*logits*/) const { return splat(1); }
-};
-
-struct Likelihood {
-  float largest = 0;
-  float coldness = 1;  ///< One over the temperature.
-  HWY_INLINE Floats operator()(Floats logits) const {
-    return exponential((logits - splat(largest)) * splat(coldness));
+/// The first weight at which the running sum exceeds `left`, which becomes what is left of it
+/// there. Should rounding leave some over, the last weight above 0 takes it.
+size_t spend(std::span<const float> weights, double& left) {
+  size_t found = 0;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    if (weights[i] > 0) found = i;
+    if (weights[i] > left) return found;
+    left -= weights[i];
   }
-};
-
-/// The weight of the logits that are at least `floor`.
-template <typename Weigh>
-double weight_from(Logits logits, float floor, Weigh weigh) {
-  double total = 0;
-  for (size_t first = 0; first < logits.size(); first += kRun) {
-    Floats sum = splat(0);
-    for_each_vector(run_at(logits, first), kNan,
-                    [&](Floats x) { sum += hn::IfThenElseZero(x >= splat(floor), weigh(x)); });
-    total += sum_of(sum);
-  }
-  return total;
-}
-
-float just_above(float logit) { return std::nextafter(logit, kInfinity); }
-
-/// Moves the chosen lanes to the front. Highway's own, for 8 lanes, builds a table on each call.
-template <typename Mask>
-HWY_INLINE Floats compress(Floats x, Mask chosen) {
-  if constexpr (kLanes == 8) {
-    // For each set of lanes, their numbers, four bits each.
-    static constexpr auto kOrders = [] {
-      std::array<uint32_t, 256> orders{};
-      for (uint32_t set = 0; set < orders.size(); ++set) {
-        for (int lane = 7; lane >= 0; --lane) {
-          if ((set >> lane & 1) != 0) orders[set] = orders[set] << 4 | lane;
-        }
-      }
-      return orders;
-    }();
-    uint8_t set[8];
-    hn::StoreMaskBits(kFloats, chosen, set);
-    const Words lanes = word(kOrders[set[0]]) >> hn::ShiftLeft<2>(hn::Iota(kWords, 0)) & word(7);
-    return hn::TableLookupLanes(x, hn::IndicesFromVec(kFloats, lanes));
-  } else {
-    return hn::Compress(x, chosen);
-  }
-}
-
-/// Copies the logits in [floor, ceiling) to `to`, which may be where they are.
-Logits keep_between(Logits logits, float floor, float ceiling, float* to) {
-  size_t kept = 0;
-  for_each_vector(logits, kNan, [&](Floats x) {
-    const auto inside = hn::And(x >= splat(floor), x < splat(ceiling));
-    store(compress(x, inside), to + kept);
-    kept += hn::CountTrue(kFloats, inside);
-  });
-  return {to, kept};
-}
-
-/// The median of a few logits from scattered places.
-float choose_pivot(Logits logits) {
-  std::array<float, 9> picks{};
-  for (size_t i = 0; i < picks.size(); ++i) picks[i] = logits[(i * 2654435761U) % logits.size()];
-  std::ranges::sort(picks);
-  return picks[picks.size() / 2];
-}
-
-/// The highest floor, from `floor` up, at which the logits that reach it weigh at least `wanted`.
-template <typename Weigh>
-float raise_floor(Logits logits, float floor, double wanted, Weigh weigh, float* scratch) {
-  Logits open = keep_between(logits, floor, kInfinity, scratch);
-  double above = 0;  // The weight of what is known to stay, above the open logits.
-  while (!open.empty()) {
-    const float pivot = choose_pivot(open);
-    const double weight = above + weight_from(open, pivot, weigh);
-    if (weight >= wanted) {
-      floor = pivot;
-      open = keep_between(open, just_above(pivot), kInfinity, scratch);
-    } else {
-      above = weight;
-      open = keep_between(open, -kInfinity, pivot, scratch);
-    }
-  }
-  return floor;
+  left = kInfinity;
+  return found;
 }
 
 /// The first token from `floor` up at which the running share exceeds `uniform`.
-int32_t draw(Logits logits, float floor, Likelihood likelihood, double uniform) {
-  double left = uniform * weight_from(logits, floor, likelihood);
-  // Should rounding leave some over, the last token with any weight takes it.
-  const auto find = [&](Logits range, size_t step) {
-    size_t found = 0;
-    for (size_t first = 0; first < range.size(); first += step) {
-      const Logits part = range.subspan(first, std::min(step, range.size() - first));
-      const double weight = weight_from(part, floor, likelihood);
-      if (weight > 0) found = first;
-      if (weight > left) return found;
-      left -= weight;
-    }
-    left = kInfinity;
-    return found;
-  };
-  const size_t run = find(logits, kRun);
-  return static_cast<int32_t>(run + find(run_at(logits, run), 1));
+int32_t draw(const Row& row, float floor, Likelihood likelihood, double uniform, float* sums) {
+  double left = uniform * weight_from(row, floor, likelihood, sums);
+  const size_t run = spend({sums, row.peaks.size()}, left);
+  float weights[kRun];
+  float* end = weights;
+  for_each_weight(run_at(row.logits, run), floor, likelihood, [&](Floats vector) {
+    store(vector, end);
+    end += kLanes;
+  });
+  return static_cast<int32_t>(run * kRun + spend({weights, end}, left));
 }
 
-int32_t choose(Logits logits, float largest, const SampleRow& row, float* scratch) {
+int32_t choose(const Row& row, const SampleRow& settings, const Scratch& scratch) {
+  const float largest = row.largest;
   if (!std::isfinite(largest)) return kNoToken;
-  if (row.temperature == 0) return static_cast<int32_t>(find_at_least(logits, largest));
-  const Likelihood likelihood{largest, std::min(1 / row.temperature, -kLowest)};
+  if (settings.temperature == 0) return static_cast<int32_t>(find_at_least(row, largest));
+  const Likelihood likelihood{largest, std::min(1 / settings.temperature, -kLowest)};
   float floor = kLowest;
-  if (row.min_p > 0) {
-    floor = std::clamp(largest + row.temperature * std::log(row.min_p), kLowest, largest);
+  if (settings.min_p > 0) {
+    floor = std::clamp(largest + settings.temperature * std::log(settings.min_p), kLowest, largest);
   }
-  if (row.top_k > 0 && row.top_k < std::ssize(logits)) {
-    floor = raise_floor(logits, floor, row.top_k, Count{}, scratch);
+  if (settings.top_k > 0 && settings.top_k < std::ssize(row.logits)) {
+    floor = floor_for_count(row, floor, settings.top_k, scratch.selection);
   }
-  if (row.top_p < 1) {
-    const double wanted = row.top_p * weight_from(logits, floor, likelihood);
-    floor = raise_floor(logits, floor, wanted, likelihood, scratch);
+  if (settings.top_p < 1) {
+    floor = floor_for_share(row, floor, settings.top_p, likelihood, scratch.selection);
   }
-  return draw(logits, floor, likelihood, row.uniform);
+  return draw(row, floor, likelihood, settings.uniform, scratch.sums);
 }
 
 /// Copies the logits, with minus infinity for those left out. `to` may be where they are.
@@ -216,16 +121,15 @@ void adjust(const SampleArgs& args, const SampleRow& row, float* logits) {
 }
 
 /// Fills `top` with the best tokens, and their logits in place of log-probabilities.
-void list_best(Logits logits, std::span<ScoredToken> top, float* scratch) {
+void list_best(const Row& row, std::span<ScoredToken> top, float* scratch) {
   if (top.empty()) return;
-  const auto wanted = static_cast<double>(top.size());
-  const float floor = raise_floor(logits, -kInfinity, wanted, Count{}, scratch);
-  auto ties = static_cast<int>(wanted - weight_from(logits, just_above(floor), Count{}));
+  const float floor = floor_for_count(row, -kInfinity, top.size(), scratch);
+  auto ties = std::ssize(top) - static_cast<int>(weight_from(row, just_above(floor), Count{}));
   size_t token = 0;
   for (size_t listed = 0; listed < top.size(); ++token) {
-    token = find_at_least(logits, floor, token);
-    if (logits[token] > floor || ties-- > 0) {
-      top[listed++] = {static_cast<int32_t>(token), logits[token]};
+    token = find_at_least(row, floor, token);
+    if (row.logits[token] > floor || ties-- > 0) {
+      top[listed++] = {static_cast<int32_t>(token), row.logits[token]};
     }
   }
   std::ranges::sort(top, [](const ScoredToken& a, const ScoredToken& b) {
@@ -237,41 +141,38 @@ void list_best(Logits logits, std::span<ScoredToken> top, float* scratch) {
   }
 }
 
-void score(Logits logits, float largest, ScoredToken& chosen, std::span<ScoredToken> top,
-           float* scratch) {
-  const double log_total = std::log(weight_from(logits, kLowest, Likelihood{largest}));
+void score(const Row& row, ScoredToken& chosen, std::span<ScoredToken> top, float* scratch) {
+  const double log_total = std::log(weight_from(row, kLowest, Likelihood{row.largest}));
   const auto logprob = [&](double logit) {
-    return static_cast<float>(logit - largest - log_total);
+    return static_cast<float>(logit - row.largest - log_total);
   };
-  const float logit = logits[chosen.token];
+  const float logit = row.logits[chosen.token];
   chosen.logprob = logprob(logit);
-  chosen.rank = 1 + static_cast<int32_t>(weight_from(logits, just_above(logit), Count{}));
-  list_best(logits, top, scratch);
+  chosen.rank = 1 + static_cast<int32_t>(weight_from(row, just_above(logit), Count{}));
+  list_best(row, top, scratch);
   for (ScoredToken& entry : top) entry.logprob = logprob(entry.logprob);
 }
 
-/// `scratch` and `copy` each have room for a row and one more vector.
-void sample_row(const SampleArgs& args, int index, float* scratch, float* copy) {
+void sample_row(const SampleArgs& args, int index, const Scratch& scratch) {
   const SampleRow& row = args.rows[index];
   float* own = args.logits + index * args.stride;
   const Logits logits(own, args.vocabulary);
   const bool scored = row.top_count >= 0;
-  const float largest = largest_of(logits);
+  const Row surveyed = survey(logits, scratch.peaks);
   int32_t token = row.forced_token;
-  if (!std::isfinite(largest)) {
+  if (!std::isfinite(surveyed.largest)) {
     token = kNoToken;
   } else if (token < 0 && row.adjustment_count == 0 && row.pending < 0 && row.first_mask < 0) {
-    token = choose(logits, largest, row, scratch);
+    token = choose(surveyed, row, scratch);
   } else if (token < 0) {
-    float* changed = scored ? copy : own;
+    float* changed = scored ? scratch.copy : own;
     if (row.first_mask >= 0) {
       apply_mask(logits, args.masks + row.first_mask, changed);
     } else if (scored) {
-      std::ranges::copy(logits, copy);
+      std::ranges::copy(logits, changed);
     }
     adjust(args, row, changed);
-    const Logits adjusted(changed, logits.size());
-    token = choose(adjusted, largest_of(adjusted), row, scratch);
+    token = choose(survey({changed, logits.size()}, scratch.adjusted_peaks), row, scratch);
   }
   args.tokens[index] = token;
   args.chosen[index] = {.token = token};
@@ -280,18 +181,21 @@ void sample_row(const SampleArgs& args, int index, float* scratch, float* copy) 
   if (token == kNoToken) {
     std::ranges::fill(top, ScoredToken{.token = kNoToken});
   } else {
-    score(logits, largest, args.chosen[index], top, scratch);
+    score(surveyed, args.chosen[index], top, scratch.selection);
   }
 }
 
 }  // namespace
 
 void sample(Context& context, const SampleArgs& args) {
-  const size_t pitch = round_up(args.vocabulary + kLanes, kCacheLine);
-  auto* scratch = context.workspace.reserve<float>(2 * pitch * context.pool.size());
-  context.pool.run(args.count, [&](int row, int thread) {
-    float* own = scratch + 2 * pitch * thread;
-    sample_row(args, row, own, own + pitch);
+  const size_t row = round_up(args.vocabulary + kLanes, kCacheLine);
+  const size_t runs = round_up(ceil_div(row, kRun), kCacheLine);
+  const size_t pitch = 2 * row + 3 * runs;
+  auto* memory = context.workspace.reserve<float>(pitch * context.pool.size());
+  context.pool.run(args.count, [&](int index, int thread) {
+    float* own = memory + pitch * thread;
+    float* by_run = own + 2 * row;
+    sample_row(args, index, {own, own + row, by_run, by_run + runs, by_run + 2 * runs});
   });
 }
 

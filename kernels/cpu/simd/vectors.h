@@ -110,22 +110,39 @@ HWY_INLINE void load_transposed(const std::byte* const* rows, size_t offset,
   }
 }
 
-/// e to the x, within 2 units in the last place. It is exactly 1 at 0, and 0 from -88 down.
-/// x must not be above 88.
-HWY_INLINE Floats exponential(Floats x) {
+/// Each x becomes e to the x, within 2 units in the last place. It is exactly 1 at 0, and 0 from
+/// -88 down. x must not be above 88. Each step waits for the last, so several at once are quicker.
+template <int kCount>
+HWY_INLINE void exponentiate(Floats (&x)[kCount]) {
   // Adding this rounds to an integer, and leaves that power of two's exponent in the low bits.
   const Floats magic = splat(0x1.8p23F + 127);
   const Floats log2e = splat(1.44269504F);
-  x = hn::Max(splat(-88), x);
-  const Floats shifted = hn::MulAdd(x, log2e, magic);
-  const Floats fraction = hn::MulAdd(x, log2e, magic - shifted);
-  Floats power = splat(0.00132647273F);
+  Floats shifted[kCount];
+  Floats power[kCount];
+  LOCKSTEP_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    x[i] = hn::Max(splat(-88), x[i]);
+    shifted[i] = hn::MulAdd(x[i], log2e, magic);
+    power[i] = splat(0.00132647273F);
+  }
+  LOCKSTEP_UNROLL
+  for (int i = 0; i < kCount; ++i) x[i] = hn::MulAdd(x[i], log2e, magic - shifted[i]);
   LOCKSTEP_UNROLL
   for (const float coefficient :
        {0.00967151305F, 0.0555073375F, 0.240222421F, 0.693146978F, 1.0F}) {
-    power = hn::MulAdd(power, fraction, splat(coefficient));
+    LOCKSTEP_UNROLL
+    for (int i = 0; i < kCount; ++i) power[i] = hn::MulAdd(power[i], x[i], splat(coefficient));
   }
-  return power * from_bits(hn::ShiftLeft<23>(bits_of(shifted)));
+  LOCKSTEP_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    x[i] = power[i] * from_bits(hn::ShiftLeft<23>(bits_of(shifted[i])));
+  }
+}
+
+HWY_INLINE Floats exponential(Floats x) {
+  Floats one[] = {x};
+  exponentiate(one);
+  return one[0];
 }
 
 }  // namespace lockstep::cpu::LOCKSTEP_ISA
