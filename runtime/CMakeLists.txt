@@ -1,4 +1,5 @@
 add_subdirectory(chat)
+add_subdirectory(grammar)
 
 lockstep_part(scheduling
   SOURCES scheduling/block_tables.cc scheduling/sampler_state.cc scheduling/scheduler.cc
@@ -17,9 +18,9 @@ lockstep_part(runtime
   SOURCES admission.cc capacity.cc collective_checks.cc device.cc doctor.cc engine.cc
           engine_core.cc engine_driver.cc executor.cc generation.cc host_input.cc
           device_name.cc job.cc rank.cc rank_group.cc ranks.cc
-          grammar_pending.cc request_checks.cc runner.cc settings.cc step_inputs.cc worker.cc
-  LINK lockstep_check lockstep_cpu lockstep_cuda_loader lockstep_models lockstep_monitoring
-       lockstep_scheduling lockstep_text)
+          request_checks.cc runner.cc settings.cc step_inputs.cc worker.cc
+  LINK lockstep_check lockstep_cpu lockstep_cuda_loader lockstep_grammar lockstep_models
+       lockstep_monitoring lockstep_scheduling lockstep_text)
 
 # The shared library. Its parts are compiled with hidden visibility, so it exports the public API.
 add_library(lockstep SHARED $<TARGET_OBJECTS:lockstep_runtime> $<TARGET_OBJECTS:lockstep_operators>)

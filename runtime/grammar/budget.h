@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <ctime>
+#include <string>
+#include <utility>
+
+#include "core/fail.h"
+
+namespace lockstep::grammar {
+
+template <typename... Args>
+[[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) {
+  reject_field("structured_outputs", "structured_outputs: {}",
+               fmt::format(format, std::forward<Args>(args)...));
+}
+
+// Bounds a compile. It counts steps, so that a constraint passes or fails alike on every machine.
+// A step is a few nanoseconds or one byte allocated. The clock only backs up those estimates.
+class Budget {
+ public:
+  explicit Budget(int64_t steps) : left_(steps), deadline_(cpu_seconds() + max_seconds) {}
+
+  void spend(int64_t steps) {
+    left_ -= steps;
+    if (left_ < 0) overrun();
+    if ((unchecked_ += steps) < 1'000'000) return;
+    unchecked_ = 0;
+    if (cpu_seconds() > deadline_) overrun();
+  }
+
+  [[noreturn]] void overrun() const {
+    refuse("{} is past the compile budget; simplify it, or lower its counts and lengths", subject);
+  }
+
+  // Names what is being compiled, while it lives.
+  class Subject {
+   public:
+    Subject(Budget& budget, std::string name)
+        : budget_(budget), outer_(std::exchange(budget.subject, std::move(name))) {}
+    Subject(const Subject&) = delete;
+    ~Subject() { budget_.subject = std::move(outer_); }
+
+   private:
+    Budget& budget_;
+    std::string outer_;
+  };
+
+  // What is being compiled, for errors: `"pattern" at #/properties/code`.
+  std::string subject = "the constraint";
+
+ private:
+  static constexpr int max_seconds = 20;
+
+  static time_t cpu_seconds() {
+    timespec now{};
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return now.tv_sec;
+  }
+
+  int64_t left_;
+  int64_t unchecked_ = 0;
+  time_t deadline_;
+};
+
+}  // namespace lockstep::grammar

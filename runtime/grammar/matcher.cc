@@ -1,0 +1,118 @@
+#include "runtime/grammar/matcher.h"
+
+#include <xgrammar/matcher.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "runtime/grammar/marker.h"
+
+namespace lockstep::grammar {
+namespace {
+
+void fill(xgrammar::GrammarMatcher& parser, std::span<uint32_t> words) {
+  auto size = static_cast<int64_t>(words.size());
+  DLTensor tensor{.data = words.data(),
+                  .device = {kDLCPU, 0},
+                  .ndim = 1,
+                  .dtype = xgrammar::GetBitmaskDLType(),
+                  .shape = &size};
+  parser.FillNextTokenBitmask(&tensor);
+}
+
+struct MaskedGrammar final : Grammar, std::enable_shared_from_this<MaskedGrammar> {
+  MaskedGrammar(Masks compiled, std::string_view after, std::shared_ptr<const Vocabulary> tokens)
+      : vocabulary(std::move(tokens)), masks(std::move(compiled)), first_mask(vocabulary->words()) {
+    xgrammar::GrammarMatcher parser(masks.grammar);
+    const auto may_begin = [&](std::string_view bytes) {
+      if (!parser.AcceptString(std::string(bytes))) return false;
+      parser.Rollback();
+      return true;
+    };
+    if (!after.empty()) marker.emplace(after, *vocabulary, may_begin);
+    fill(parser, first_mask);
+    for (const auto& [token, bytes] : vocabulary->at_start) {
+      set_bit(first_mask, token, may_begin(bytes));
+    }
+  }
+
+  std::unique_ptr<Matcher> start(std::span<const TokenId> end_tokens,
+                                 bool begins_text) const override;
+
+  std::shared_ptr<const Vocabulary> vocabulary;
+  Masks masks;
+  std::optional<Marker> marker;
+  std::vector<uint32_t> first_mask;  // At the start of a text, with no marker.
+};
+
+class ParsingMatcher final : public Matcher {
+ public:
+  ParsingMatcher(std::shared_ptr<const MaskedGrammar> grammar, std::span<const TokenId> end_tokens,
+                 bool begins_text)
+      : grammar_(std::move(grammar)),
+        vocabulary_(*grammar_->vocabulary),
+        parser_(grammar_->masks.grammar),
+        end_tokens_(end_tokens.begin(), end_tokens.end()),
+        at_start_(begins_text && !grammar_->marker) {}
+
+  void fill_mask(std::span<uint32_t> words) override {
+    if (is_free()) {
+      std::ranges::copy(grammar_->marker->mask(marker_state_), words.begin());
+    } else if (at_start_) {
+      std::ranges::copy(grammar_->first_mask, words.begin());
+    } else {
+      fill(parser_, words);
+    }
+    if (const int used = vocabulary_.size() % 32) words.back() &= (1U << used) - 1;
+    const bool may_end = complete();
+    for (const TokenId token : end_tokens_) {
+      if (is_known(token)) set_bit(words, token, may_end);
+    }
+  }
+
+  bool accept(TokenId token) override {
+    if (!is_known(token)) return false;
+    if (std::ranges::binary_search(end_tokens_, token)) return complete();
+    const std::string& bytes = vocabulary_.bytes[token];
+    if (is_free()) {
+      if (!(grammar_->marker->mask(marker_state_)[token / 32] >> token % 32 & 1)) return false;
+      return parser_.AcceptString(std::string(grammar_->marker->advance(marker_state_, bytes)));
+    }
+    if (bytes.empty() || vocabulary_.special[token]) return false;
+    const auto respelled =
+        at_start_ ? vocabulary_.at_start.find(token) : vocabulary_.at_start.end();
+    if (!parser_.AcceptString(respelled == vocabulary_.at_start.end() ? bytes
+                                                                      : respelled->second)) {
+      return false;
+    }
+    at_start_ = false;
+    return true;
+  }
+
+  bool complete() const override { return !is_free() && parser_.IsCompleted(); }
+
+ private:
+  bool is_known(TokenId token) const { return token >= 0 && token < vocabulary_.size(); }
+  bool is_free() const { return grammar_->marker && !grammar_->marker->is_found(marker_state_); }
+
+  std::shared_ptr<const MaskedGrammar> grammar_;
+  const Vocabulary& vocabulary_;
+  xgrammar::GrammarMatcher parser_;
+  std::vector<TokenId> end_tokens_;
+  bool at_start_;
+  int marker_state_ = 0;
+};
+
+std::unique_ptr<Matcher> MaskedGrammar::start(std::span<const TokenId> end_tokens,
+                                              bool begins_text) const {
+  return std::make_unique<ParsingMatcher>(shared_from_this(), end_tokens, begins_text);
+}
+
+}  // namespace
+
+std::shared_ptr<const Grammar> make_grammar(Masks masks, std::string_view after,
+                                            std::shared_ptr<const Vocabulary> vocabulary) {
+  return std::make_shared<MaskedGrammar>(std::move(masks), after, std::move(vocabulary));
+}
+
+}  // namespace lockstep::grammar

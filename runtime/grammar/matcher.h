@@ -1,0 +1,15 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "runtime/grammar/grammar.h"
+#include "runtime/grammar/masks.h"
+
+namespace lockstep::grammar {
+
+// If `after` is not empty, the masks apply only once that text has come.
+std::shared_ptr<const Grammar> make_grammar(Masks masks, std::string_view after,
+                                            std::shared_ptr<const Vocabulary> vocabulary);
+
+}  // namespace lockstep::grammar
