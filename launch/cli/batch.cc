@@ -35,11 +35,12 @@ struct BatchFiles {
 /// Keeps the engine supplied with a bounded number of lines, and writes each result as it comes.
 class BatchRun {
  public:
-  BatchRun(Session& session, Engine& engine, BatchFiles& files)
+  BatchRun(Session& session, Engine& engine, const ChatParsers& parsers, BatchFiles& files)
       : session_(session),
         engine_(engine),
+        model_(openai::model_of(engine, parsers)),
         files_(files),
-        recorder_(engine.info()),
+        recorder_(engine.info(), parsers),
         total_(files.unfinished.size()) {}
 
   void run() {
@@ -85,10 +86,11 @@ class BatchRun {
     }
     try {
       auto call = std::make_unique<openai::Call>(
-          engine_, *request->body,
+          engine_, model_, *request->body,
           openai::CallOptions{.route = request->route,
                               .request_id = ticket.request.hex(),
                               .on_ready = [this, line = ticket.line] { ready_.send(line); }});
+      call->submit();
       running_.emplace(ticket.line, Running{ticket, request->bytes, std::move(call)});
       running_bytes_ += request->bytes;
     } catch (const std::exception& error) {
@@ -159,6 +161,7 @@ class BatchRun {
 
   Session& session_;
   Engine& engine_;
+  const openai::Model model_;
   BatchFiles& files_;
   const Recorder recorder_;
   Channel<uint64_t> ready_;  // Outlives the calls that send to it.
@@ -184,7 +187,7 @@ void batch(Session& session, const EngineOptions& engine, const BatchOptions& op
     if (options.enable_metrics) {
       metrics.emplace(loaded, options.host, options.port, session.log_sink());
     }
-    BatchRun(session, loaded, *files).run();
+    BatchRun(session, loaded, options.parsers, *files).run();
   };
   session.run(engine, {.prepare = [&] { files.emplace(options, session.log()); }, .work = work});
 }

@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/fail.h"
-#include "launch/openai/fields.h"
+#include "core/fields.h"
 
 namespace lockstep::cli {
 namespace {
@@ -82,14 +82,13 @@ void BatchInput::parse(const Line& line, BatchRequest& request) {
   const auto json = std::make_shared<const Json>(parse_line(line.text));
   if (!json->is_object()) {
     reject("the line is {}, but must be an object with custom_id, method, url and body",
-           openai::describe(*json));
+           describe(*json));
   }
-  const openai::Fields fields(*json);
+  const Fields fields(*json);
 
   const Json* id = fields.find("custom_id");
-  if (!id) openai::reject_missing("custom_id");
-  if (!id->is_string() && !id->is_number_integer())
-    openai::reject_type("custom_id", *id, "a string");
+  if (!id) reject_missing("custom_id");
+  if (!id->is_string() && !id->is_number_integer()) reject_type("custom_id", *id, "a string");
   const std::string& custom_id = request.ticket.custom_id = to_text(*id);
   const uint64_t first = first_lines_.try_emplace(Digest::of(custom_id), line.number).first->second;
   if (first != line.number) {
@@ -99,17 +98,17 @@ void BatchInput::parse(const Line& line, BatchRequest& request) {
 
   const std::string method = fields.text("method").value_or("POST");
   if (method != "POST" && method != "post") {
-    reject_field("method", "method is {}, but must be POST", openai::describe(method));
+    reject_field("method", "method is {}, but must be POST", describe(method));
   }
   const std::optional<std::string> url = fields.text("url");
-  if (!url) openai::reject_missing("url");
+  if (!url) reject_missing("url");
   const std::optional<openai::Route> route = openai::route_of(*url);
   if (!route) {
     reject_field("url", "url is {}, but must be /v1/completions or /v1/chat/completions",
-                 openai::describe(*url));
+                 describe(*url));
   }
-  const std::optional<openai::Fields> body = fields.object("body");
-  if (!body) openai::reject_missing("body");
+  const std::optional<Fields> body = fields.object("body");
+  if (!body) reject_missing("body");
 
   request.route = *route;
   request.body = {json, &body->json()};

@@ -57,8 +57,11 @@ Record Record::parse(std::string_view line) {
   }
 }
 
-Recorder::Recorder(const ModelInfo& model)
-    : fingerprint_(model.fingerprint), limits_(limits_of(model)) {}
+Recorder::Recorder(const ModelInfo& model, const ChatParsers& parsers)
+    : fingerprint_(model.fingerprint), limits_(limits_of(model)) {
+  if (parsers.tool_call_parser.empty() && parsers.reasoning_parser.empty()) return;
+  fingerprint_ += fmt::format("\n{}\n{}", parsers.tool_call_parser, parsers.reasoning_parser);
+}
 
 std::string Recorder::line(const Ticket& ticket, const openai::Reply& reply) const {
   return fmt::format(

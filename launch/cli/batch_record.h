@@ -3,6 +3,7 @@
 // One line of a batch's output. This is a stored format: docs/command-line.md describes it, and
 // every later version must still read it.
 
+#include <lockstep/chat.h>
 #include <lockstep/engine.h>
 
 #include <cstdint>
@@ -34,7 +35,7 @@ struct Record {
 /// Writes results so that their `id` tells which request they answer, and under what conditions.
 class Recorder {
  public:
-  explicit Recorder(const ModelInfo& model);
+  Recorder(const ModelInfo& model, const ChatParsers& parsers);
 
   /// With its newline.
   std::string line(const Ticket& ticket, const openai::Reply& reply) const;

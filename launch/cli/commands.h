@@ -46,6 +46,7 @@ void generate(Session& session, const EngineOptions& engine, const GenerateOptio
 struct BatchOptions {
   std::string input;
   std::string output;
+  ChatParsers parsers;
   bool enable_metrics = false;
   std::string host = "127.0.0.1";
   uint16_t port = 8000;

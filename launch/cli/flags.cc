@@ -1,200 +1,18 @@
-// The only file that includes CLI11, which is slow to compile.
-
 #include "launch/cli/flags.h"
 
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
 #include <algorithm>
-#include <climits>
 #include <map>
 #include <span>
 
 #include "core/fail.h"
 #include "launch/cli/commands.h"
-#include "launch/cli/quantity.h"
+#include "launch/cli/shared_flags.h"
 
 namespace lockstep::cli {
 namespace {
-
-/// Adds flags to a command, under one heading of its help.
-class Flags {
- public:
-  explicit Flags(CLI::App& command, std::string heading = "Options")
-      : command_(command), heading_(std::move(heading)) {}
-
-  /// A flag such as "--port N", whose value goes to `set`.
-  template <typename T>
-  CLI::Option* call(const std::string& usage, const std::function<void(const T&)>& set,
-                    const std::string& help) const {
-    const size_t space = usage.find(' ');
-    return command_.add_option_function<T>(usage.substr(0, space), set, help)
-        ->type_name(usage.substr(space + 1))
-        ->group(heading_);
-  }
-
-  template <typename T>
-  CLI::Option* value(const std::string& usage, T& field, const std::string& help) const {
-    return call<T>(usage, [&field](const T& given) { field = given; }, help);
-  }
-
-  template <typename T>
-  CLI::Option* value(const std::string& usage, std::optional<T>& field,
-                     const std::string& help) const {
-    return call<T>(usage, [&field](const T& given) { field = given; }, help);
-  }
-
-  /// A positive whole number, perhaps with a suffix such as K or G.
-  template <typename T>
-  CLI::Option* count(const std::string& usage, T& field, const std::string& help) const {
-    const auto set = [&field,
-                      name = usage.substr(0, usage.find_first_of(", "))](const std::string& given) {
-      field = static_cast<T>(parse_quantity(name, given, sizeof(T) == 4 ? INT_MAX : INT64_MAX));
-    };
-    return call<std::string>(usage, set, help);
-  }
-
-  CLI::Option* toggle(const std::string& names, bool& field, const std::string& help) const {
-    return command_.add_flag(names, field, help)->group(heading_);
-  }
-
- private:
-  CLI::App& command_;
-  std::string heading_;
-};
-
-void add_model_flags(CLI::App& command, EngineOptions& engine) {
-  command.add_option("MODEL,--model", engine.model, "A Hugging Face folder or hub name")
-      ->type_name("")
-      ->group("Model");
-  const Flags flags(command, "Model");
-  flags.value("--revision NAME", engine.revision, "A branch, tag or commit on the hub [main]");
-  flags.value("--dtype TYPE", engine.dtype, "Weights: bfloat16, float16 or float32 [auto]");
-  flags.value("--load-format FORMAT", engine.load_format, "dummy makes up random weights [auto]");
-  flags.toggle("--skip-tokenizer-init", engine.skip_tokenizer_init, "Token ids in and out");
-  flags.value("--chat-template FILE", engine.chat_template, "Replaces the model's own template");
-  flags.value("--served-model-name NAME", engine.served_model_name, "Its name in requests [MODEL]");
-  flags.value("--metrics-prefix TEXT", engine.metrics_prefix, "vllm: gives vLLM's [lockstep_]");
-}
-
-void add_rank_flags(CLI::App& command, EngineOptions& engine) {
-  const Flags flags(command, "Ranks");
-  flags.count("--tensor-parallel-size N", engine.tensor_parallel_size,
-              "Or -tp N. Ranks in this process; under mpirun, its -np [1]");
-  flags.value("--device DEVICE", engine.device, "cpu or cuda; auto takes a GPU if it can [auto]");
-  flags.count("--threads N", engine.threads, "CPU threads a rank [its share of the cores]");
-  flags.toggle("--enforce-eager", engine.enforce_eager, "Use no CUDA graphs");
-}
-
-void add_cache_flags(CLI::App& command, EngineOptions& engine) {
-  const Flags flags(command, "Cache and scheduling");
-  flags.count("--max-model-len N", engine.max_model_len, "Tokens in prompt and answer together");
-  flags.count("--max-num-seqs N", engine.max_num_seqs, "Sequences that run at once");
-  flags.count("--max-num-batched-tokens N", engine.max_num_batched_tokens, "Tokens in one step");
-  flags.count("--max-queued-requests N", engine.max_queued_requests,
-              "Past this, serve answers 429 [4096]");
-  flags.value("--quantization TYPE", engine.quantization, "int8 or int4, applied while loading");
-  flags.value("--kv-cache-dtype TYPE", engine.kv_cache_dtype,
-              "float32, float16, bfloat16, fp8_e4m3 or fp8_e5m2 [auto]");
-  flags.count("--block-size N", engine.block_size, "Tokens in a block: 16, 32, ... 256");
-  flags.count("--num-blocks,--num-gpu-blocks-override N", engine.num_blocks, "Blocks in the pool");
-  flags.count("--kv-cache-memory-bytes SIZE", engine.kv_cache_memory_bytes,
-              "Each rank's pool, such as 4G");
-  flags.value("--gpu-memory-utilization F", engine.gpu_memory_utilization,
-              "The share of a device's memory to use [0.9]");
-  flags.toggle("--enable-prefix-caching,!--no-enable-prefix-caching", engine.enable_prefix_caching,
-               "Reuse the blocks of prompts that start alike [on]");
-}
-
-void add_engine_flags(CLI::App& command, EngineOptions& engine) {
-  add_model_flags(command, engine);
-  add_rank_flags(command, engine);
-  add_cache_flags(command, engine);
-  for (const char* name :
-       {"--trust-remote-code", "--enable-chunked-prefill", "--enable-auto-tool-choice"}) {
-    command.add_flag(name)->group("Accepted for vLLM's scripts, and ignored");
-  }
-}
-
-std::pair<TokenId, float> parse_bias(const std::string& text) {
-  std::pair<TokenId, float> bias;
-  char equals = 0;
-  std::istringstream stream(text);
-  if (!(stream >> bias.first >> equals >> bias.second) || equals != '=' || !stream.eof()) {
-    reject("--logit-bias is '{}', but must be a token id and a bias, such as 42=-1.5", text);
-  }
-  return bias;
-}
-
-/// Flags that each replace one field of the model's own sampling settings.
-class SamplingEditor {
- public:
-  SamplingEditor(CLI::App& command, SamplingFlags& sampling)
-      : flags_(command, "Sampling (left out, as the model's generation_config.json says)"),
-        sampling_(sampling) {}
-
-  template <typename T, typename Field>
-  CLI::Option* value(const std::string& usage, Field SamplingParams::* field,
-                     const std::string& help) const {
-    return flags_.call<T>(usage, setter<T>(field), help);
-  }
-
-  void biases(const std::string& usage, const std::string& help) const {
-    const auto set = [edit = setter<std::map<TokenId, float>>(&SamplingParams::logit_bias)](
-                         const std::vector<std::string>& texts) {
-      std::map<TokenId, float> biases;
-      for (const std::string& text : texts) biases.insert(parse_bias(text));
-      edit(biases);
-    };
-    repeated(flags_.call<std::vector<std::string>>(usage, set, help))->delimiter(',');
-  }
-
-  void toggle(const std::string& names, bool SamplingParams::* field,
-              const std::string& help) const {
-    const auto given = std::make_shared<bool>(SamplingParams().*field);
-    flags_.toggle(names, *given, help);
-    sampling_.edits.emplace_back([=](SamplingParams& params) { params.*field = *given; });
-  }
-
-  /// One value each time that the flag is given, so that it cannot swallow MODEL.
-  static CLI::Option* repeated(CLI::Option* option) {
-    return option->allow_extra_args(false)->take_all();
-  }
-
- private:
-  template <typename T, typename Field>
-  std::function<void(const T&)> setter(Field SamplingParams::* field) const {
-    return [&edits = sampling_.edits, field](const T& given) {
-      edits.emplace_back([=](SamplingParams& params) { params.*field = given; });
-    };
-  }
-
-  Flags flags_;
-  SamplingFlags& sampling_;
-};
-
-void add_sampling_flags(const SamplingEditor& flags, const std::string& default_length) {
-  using P = SamplingParams;
-  flags.value<int>("--max-tokens N", &P::max_tokens, "The longest answer [" + default_length + "]");
-  flags.value<int>("--min-tokens N", &P::min_tokens, "The shortest answer");
-  flags.value<float>("--temperature T", &P::temperature, "0 always takes the likeliest token");
-  flags.value<int>("--top-k K", &P::top_k, "Keep the K likeliest tokens");
-  flags.value<float>("--top-p P", &P::top_p, "Keep the likeliest tokens that add up to P");
-  flags.value<float>("--min-p P", &P::min_p, "Keep tokens at least P times as likely as the best");
-  flags.value<int64_t>("--seed N", &P::seed, "The same seed gives the same answer");
-  flags.value<float>("--presence-penalty X", &P::presence_penalty, "For a token already used");
-  flags.value<float>("--frequency-penalty X", &P::frequency_penalty, "For each use of a token");
-  flags.value<float>("--repetition-penalty X", &P::repetition_penalty, "A factor; 1 is none");
-  flags.biases("--logit-bias ID=BIAS", "Add to a token's logit");
-  SamplingEditor::repeated(
-      flags.value<std::vector<std::string>>("--stop TEXT", &P::stop, "End before this text"));
-  SamplingEditor::repeated(flags.value<std::vector<TokenId>>("--stop-token-ids ID,ID",
-                                                             &P::stop_token_ids, "End at these"))
-      ->delimiter(',');
-  flags.toggle("--ignore-eos", &P::ignore_eos, "Go on past the model's end token");
-  flags.toggle("--skip-special-tokens,!--no-skip-special-tokens", &P::skip_special_tokens,
-               "Leave special tokens out of the text [on]");
-}
 
 std::vector<CLI::Option*> add_conversation_flags(const Flags& flags, ChatOptions& options) {
   return {flags.value("--system-prompt TEXT", options.system_prompt, "The first message of a chat"),
@@ -344,13 +162,9 @@ class CommandLine {
     CLI::Option* chat = flags.toggle("--chat", generate_.chat, "Apply the chat template");
     for (CLI::Option* option : add_conversation_flags(flags, generate_)) option->needs(chat);
 
-    const SamplingEditor sampling(command, generate_.sampling);
-    add_sampling_flags(sampling, std::to_string(GenerateOptions::kDefaultMaxTokens));
-    sampling.value<int>("-n,--n N", &SamplingParams::n, "Answers to print, one after another");
-    sampling.value<int>("--logprobs N", &SamplingParams::logprobs,
-                        "Print each token as JSON, with the N likeliest");
-    sampling.value<int>("--prompt-logprobs N", &SamplingParams::prompt_logprobs,
-                        "The same for the prompt's tokens");
+    add_sampling_flags(command, generate_.sampling,
+                       std::to_string(GenerateOptions::kDefaultMaxTokens));
+    add_choice_flags(command, generate_.sampling);
     add_engine_flags(command, engine_);
   }
 
@@ -358,7 +172,7 @@ class CommandLine {
     CLI::App& command = add_command("chat", "Hold a conversation in the terminal",
                                     [this] { chat(session_, engine(), chat_); });
     add_conversation_flags(Flags(command), chat_);
-    add_sampling_flags(SamplingEditor(command, chat_.sampling), "the rest of the context");
+    add_sampling_flags(command, chat_.sampling, "the rest of the context");
     add_engine_flags(command, engine_);
     command.footer("Each line is a turn. /clear starts afresh, and /exit or Ctrl-D leaves.");
   }
@@ -374,6 +188,7 @@ class CommandLine {
     flags.toggle("--enable-metrics", batch_.enable_metrics, "Serve /metrics and /dashboard");
     flags.value("--host ADDRESS", batch_.host, "Where to serve them [127.0.0.1]");
     flags.value("--port N", batch_.port, "0 takes a free one [8000]");
+    add_parser_flags(command, batch_.parsers);
     add_engine_flags(command, engine_);
     command.footer("Run again with the same output file, it keeps what is finished.");
   }
@@ -388,11 +203,14 @@ class CommandLine {
         ->take_all()
         ->envname("LOCKSTEP_API_KEY");
     flags.count("--max-connections N", serve_.max_connections, "More are refused [8192]");
+    flags.count("--max-total-body-bytes SIZE", serve_.max_total_body_bytes,
+                "Of all open requests; more are refused [1G]");
     flags.value("--idle-timeout SECONDS", serve_.idle_seconds, "Ends a silent connection [75]")
         ->check(CLI::Range(0.001, 1e9).description(""));
     flags
         .value("--step-timeout SECONDS", serve_.stall_seconds, "A longer step fails /health [300]")
         ->check(CLI::PositiveNumber.description(""));
+    add_parser_flags(command, serve_.parsers);
     add_engine_flags(command, engine_);
   }
 

@@ -1,3 +1,4 @@
 lockstep_part(openai
-  SOURCES call.cc fields.cc mailbox.cc prompt.cc queries.cc reply.cc reply_writer.cc request.cc
+  SOURCES answer_form.cc call.cc mailbox.cc model.cc prompt.cc queries.cc reply.cc reply_writer.cc
+          request.cc
   LINK lockstep lockstep_core)

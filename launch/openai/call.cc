@@ -1,6 +1,8 @@
 #include "launch/openai/call.h"
 
+#include <algorithm>
 #include <random>
+#include <utility>
 
 #include "core/fail.h"
 #include "launch/openai/mailbox.h"
@@ -30,10 +32,12 @@ std::vector<Request> engine_requests(const ParsedRequest& parsed,
   std::vector<Request> requests;
   requests.reserve(parsed.prompts.size());
   for (size_t i = 0; i < parsed.prompts.size(); ++i) {
+    if (parsed.prompts[i].finished) continue;
     requests.push_back({.prompt = parsed.prompts[i].tokens,
                         .sampling = parsed.sampling,
                         .priority = parsed.priority,
-                        .cache_salt = parsed.cache_salt});
+                        .cache_salt = parsed.cache_salt,
+                        .resume = parsed.prompts[i].resume});
     requests.back().on_output = [mailbox, i](Output output) { mailbox->put(i, std::move(output)); };
   }
   return requests;
@@ -52,15 +56,25 @@ std::string new_request_id() {
   return fmt::format("{:08x}{:08x}{:08x}{:08x}", random(), random(), random(), random());
 }
 
+Model model_of(const Engine& engine, const ChatParsers& parsers) {
+  Model model{.info = engine.info(), .tokenizer = engine.tokenizer()};
+  if (model.tokenizer) model.chat.emplace(model.tokenizer, parsers);
+  model.room_to_answer = [&engine](size_t tokens) { return engine.room_to_answer(tokens); };
+  return model;
+}
+
 struct Call::State {
-  State(Engine& engine, const Fields& body, CallOptions options)
+  State(Engine& engine, const Model& model, const Fields& body, CallOptions options)
       : engine(engine),
-        request(parse_request(engine, options.route, body)),
-        writer(engine, request, options.request_id),
-        mailbox(std::make_shared<Mailbox>(request.prompts.size(), request.stream,
-                                          std::move(options.on_ready))) {}
+        body(body),
+        request(parse_request(model, options.route, body)),
+        writer(model, request, options.request_id),
+        mailbox(
+            std::make_shared<Mailbox>(std::ranges::count(request.prompts, false, &Prompt::finished),
+                                      request.stream, std::move(options.on_ready))) {}
 
   Engine& engine;
+  std::optional<Fields> body;  ///< Until the request is submitted.
   ParsedRequest request;
   ReplyWriter writer;
   std::shared_ptr<Mailbox> mailbox;  ///< The engine holds it until each prompt's last output.
@@ -69,17 +83,25 @@ struct Call::State {
   std::optional<int> stream_status;
 };
 
-Call::Call(Engine& engine, const Json& body, CallOptions options) {
+Call::Call(Engine& engine, const Model& model, const Json& body, CallOptions options) {
   const Fields fields(body);
   if (!options.allow_stream && fields.flag("stream").value_or(false)) {
     reject_field("stream", "stream is true, but a batch cannot stream; leave it out");
   }
-  state_ = std::make_unique<State>(engine, fields, std::move(options));
+  state_ = std::make_unique<State>(engine, model, fields, std::move(options));
+}
+
+bool Call::constrained() const {
+  const StructuredOutputs& form = state_->request.sampling.structured_outputs;
+  return !form.json.empty() || form.json_object || !form.regex.empty() || !form.choice.empty();
+}
+
+void Call::submit() {
+  const Fields body = std::exchange(state_->body, std::nullopt).value();
   try {
-    state_->submitted = engine.submit(engine_requests(state_->request, state_->mailbox));
+    state_->submitted = state_->engine.submit(engine_requests(state_->request, state_->mailbox));
   } catch (const Error& error) {
-    throw Error(error.code(), error.what(),
-                field_behind(error.param(), state_->request.route, fields));
+    throw as_sent(error, state_->request.route, body);
   }
 }
 

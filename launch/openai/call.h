@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "core/json.h"
+#include "launch/openai/model.h"
 #include "launch/openai/reply.h"
 
 namespace lockstep::openai {
@@ -21,12 +22,15 @@ std::optional<Route> route_of(std::string_view path);
 /// 32 random hexadecimal digits.
 std::string new_request_id();
 
+/// The engine must outlive the result.
+Model model_of(const Engine& engine, const ChatParsers& parsers);
+
 struct CallOptions {
   Route route = Route::completions;
   std::string request_id;     ///< The reply's `id` is this, after "cmpl-" or "chatcmpl-".
   bool allow_stream = false;  ///< If not, `"stream": true` is refused.
   /// Runs once when an unstreamed call has finished, and whenever a stream has new events. It runs
-  /// on the engine's thread, perhaps before the constructor returns, and never after the
+  /// on the engine's thread, perhaps before `submit` returns, and never after the
   /// destructor has. It should only wake another thread, and must not use the call.
   std::function<void()> on_ready;
 };
@@ -40,12 +44,17 @@ struct Usage {
 /// One completion or chat request, from its body to its reply. One thread at a time may use it.
 class Call {
  public:
-  /// Checks, tokenizes and submits the request. Give what it throws to `error_reply`.
-  Call(Engine& engine, const Json& body, CallOptions options);
+  /// Checks and tokenizes the request. Give what this or `submit` throws to `error_reply`. The
+  /// body must last until then.
+  Call(Engine& engine, const Model& model, const Json& body, CallOptions options);
   /// Cancels what is unfinished.
   ~Call();
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
+
+  /// Whether `submit` may have a grammar to compile, which can take seconds.
+  bool constrained() const;
+  void submit();
 
   bool streams() const;
   /// Whether the reply repeats or scores the prompt, so that even one event may be large.

@@ -14,6 +14,7 @@ void append(std::vector<T>& to, std::vector<T>& from) {
 void extend(Output& whole, Output part) {
   whole.choice = part.choice;
   whole.text += part.text;
+  whole.resumed_text += part.resumed_text;
   append(whole.tokens, part.tokens);
   append(whole.logprobs, part.logprobs);
   append(whole.prompt_logprobs, part.prompt_logprobs);

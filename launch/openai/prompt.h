@@ -1,28 +1,31 @@
 #pragma once
 
-#include <lockstep/engine.h>
-
-#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "launch/openai/fields.h"
+#include "core/fields.h"
+#include "launch/openai/model.h"
 
 namespace lockstep::openai {
 
 struct Prompt {
   std::vector<TokenId> tokens;
   std::optional<std::string> echo_text;  ///< What `echo` repeats, unless it is the tokens' text.
+  std::vector<ResumedChoice> resume;     ///< If not empty, only these choices run.
+  bool finished = false;                 ///< The client has all of its choices already.
 };
 
 /// Reads and tokenizes `prompt`: a string, token ids, or a list of either.
-std::vector<Prompt> read_prompts(const Engine& engine, const Fields& body);
+std::vector<Prompt> read_prompts(const Model& model, const Fields& body);
 
-/// Reads `messages`, renders them with the chat template, and tokenizes the result.
-Prompt read_conversation(const Engine& engine, const Fields& body);
+/// Reads `messages` and the tools, renders them with the chat template, and tokenizes the result.
+PreparedChat read_conversation(const Model& model, const Fields& body, SamplingParams sampling);
 
-/// The engine's tokenizer. Without one it throws, and blames `field` for needing it.
-std::shared_ptr<const Tokenizer> tokenizer_for(const Engine& engine, const std::string& field);
+/// As in vLLM, a chat echoes only the message that the answer continues.
+std::string read_chat_echo(const Fields& body);
+
+/// Shares out `resume_token_ids` among the prompts, which have `n` choices each.
+void read_resume(const Fields& body, int n, std::vector<Prompt>& prompts);
 
 }  // namespace lockstep::openai

@@ -1,19 +1,19 @@
 #pragma once
 
-#include <lockstep/engine.h>
-
 #include <cstdint>
 #include <string>
 #include <string_view>
+
+#include "launch/openai/model.h"
 
 // The JSON replies of the routes that need no step of the model. Each takes a request's body as
 // text, and throws `Error` if it is at fault.
 namespace lockstep::openai {
 
-std::string tokenize(const Engine& engine, std::string_view body);
-std::string detokenize(const Engine& engine, std::string_view body);
-std::string tokenizer_info(const Engine& engine);
+std::string tokenize(const Model& model, std::string_view body);
+std::string detokenize(const Model& model, std::string_view body);
+std::string tokenizer_info(const Model& model);
 /// `root` is the folder or hub name that was loaded, and `created` the Unix time at which it was.
-std::string list_models(const Engine& engine, const std::string& root, int64_t created);
+std::string list_models(const Model& model, const std::string& root, int64_t created);
 
 }  // namespace lockstep::openai

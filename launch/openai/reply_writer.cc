@@ -17,6 +17,10 @@ double finite(float logprob) { return std::isfinite(logprob) ? logprob : -9999.0
 
 bool starts_character(char byte) { return (static_cast<unsigned char>(byte) & 0xc0) != 0x80; }
 
+size_t count_characters(std::string_view bytes) {
+  return std::ranges::count_if(bytes, starts_character);
+}
+
 /// For a slice of UTF-8 text: whether it was cut between characters at both ends.
 bool holds_whole_characters(std::string_view bytes) {
   int missing = 0;
@@ -89,9 +93,22 @@ Json prompt_logprobs(const Tokenizer* tokenizer, const Output& output, int count
   return result;
 }
 
-Json finish_reason(const Output& output) {
+Json finish_reason(const Output& output, const ChatParser& parser) {
   if (output.finish_reason == FinishReason::none) return nullptr;
-  return output.finish_reason == FinishReason::stop ? "stop" : "length";
+  if (output.finish_reason != FinishReason::stop) return "length";
+  return parser.called() ? "tool_calls" : "stop";
+}
+
+Json call_json(const ToolCall& call, bool streams) {
+  Json result;
+  if (streams) result["index"] = call.index;
+  if (!call.id.empty()) {
+    result["id"] = call.id;
+    result["type"] = "function";
+    result["function"]["name"] = call.name;
+  }
+  result["function"]["arguments"] = call.arguments;
+  return result;
 }
 
 Json stop_reason(const Output& output) {
@@ -111,11 +128,11 @@ Json usage_json(const Usage& usage) {
 
 }  // namespace
 
-ReplyWriter::ReplyWriter(const Engine& engine, const ParsedRequest& request,
+ReplyWriter::ReplyWriter(const Model& model, const ParsedRequest& request,
                          const std::string& request_id)
     : request_(request),
-      tokenizer_(engine.tokenizer()),
-      model_(engine.info().name),
+      tokenizer_(model.tokenizer),
+      model_(model.info.name),
       id_((request.route == Route::chat ? "chatcmpl-" : "cmpl-") + request_id),
       created_(std::time(nullptr)) {}
 
@@ -154,13 +171,32 @@ ReplyWriter::Piece ReplyWriter::admit(const Delivery& delivery) {
   const Prompt& prompt = request_.prompts[delivery.prompt];
   const Output& output = delivery.output;
   const int index = static_cast<int>(delivery.prompt) * request_.sampling.n + output.choice;
-  const auto [entry, opens] = text_offsets_.try_emplace(index);
+  const auto [entry, opens] = choices_.try_emplace(index);
+  Choice& choice = entry->second;
+  if (opens) {
+    choice.parser = request_.parser;
+    catch_up(choice, prompt, output);
+  }
   usage_.completion_tokens += static_cast<int>(output.tokens.size());
-  if (opens && output.choice == 0) {
+  const bool first =
+      opens && output.choice == (prompt.resume.empty() ? 0 : prompt.resume.front().choice);
+  if (first) {
     usage_.prompt_tokens += static_cast<int>(prompt.tokens.size());
     usage_.cached_tokens += output.cached_tokens;
   }
-  return {prompt, output, index, opens, entry->second};
+  return {prompt, output, index, opens, first, choice};
+}
+
+void ReplyWriter::catch_up(Choice& choice, const Prompt& prompt, const Output& output) const {
+  const auto resumed = std::ranges::find(prompt.resume, output.choice, &ResumedChoice::choice);
+  if (resumed == prompt.resume.end()) return;
+  // With no new token, the client had the end too, and so whatever the parser would hold back.
+  choice.parser.push(output.resumed_text,
+                     output.tokens.empty() ? output.finish_reason : FinishReason::none);
+  if (request_.route == Route::chat || !request_.sampling.logprobs) return;
+  for (const TokenId token : resumed->tokens) {
+    choice.text_offset += count_characters(spell(tokenizer_.get(), token).bytes);
+  }
 }
 
 void ReplyWriter::add_choice(Json& reply, const Piece& piece) const {
@@ -168,17 +204,15 @@ void ReplyWriter::add_choice(Json& reply, const Piece& piece) const {
   Json choice;
   choice["index"] = piece.index;
   if (request_.route == Route::chat) {
-    Json& message = choice[request_.stream ? "delta" : "message"];
-    if (piece.opens) message["role"] = "assistant";
-    message["content"] = text_of(piece);
+    choice[request_.stream ? "delta" : "message"] = message(piece);
     choice["logprobs"] = has_logprobs ? chat_logprobs(tokenizer_.get(), piece.output) : Json();
-    if (piece.opens && piece.index == 0) add_prompt_details(reply, piece);
+    if (piece.first) add_prompt_details(reply, piece);
   } else {
-    choice["text"] = text_of(piece);
+    choice["text"] = echo_of(piece) + piece.output.text;
     choice["logprobs"] = has_logprobs ? completion_logprobs(piece) : Json();
     if (piece.opens) add_prompt_details(choice, piece);
   }
-  choice["finish_reason"] = finish_reason(piece.output);
+  choice["finish_reason"] = finish_reason(piece.output, piece.choice.parser);
   choice["stop_reason"] = stop_reason(piece.output);
   if (request_.return_token_ids) choice["token_ids"] = piece.output.tokens;
   reply["choices"].push_back(std::move(choice));
@@ -191,10 +225,27 @@ void ReplyWriter::add_prompt_details(Json& to, const Piece& piece) const {
   }
 }
 
-std::string ReplyWriter::text_of(const Piece& piece) const {
-  if (!request_.echo || !piece.opens || !tokenizer_) return piece.output.text;
-  if (piece.prompt.echo_text) return *piece.prompt.echo_text + piece.output.text;
-  return tokenizer_->decode(piece.prompt.tokens, /*skip_special_tokens=*/false) + piece.output.text;
+std::string ReplyWriter::echo_of(const Piece& piece) const {
+  if (!request_.echo || !piece.opens || !tokenizer_) return {};
+  if (piece.prompt.echo_text) return *piece.prompt.echo_text;
+  return tokenizer_->decode(piece.prompt.tokens, /*skip_special_tokens=*/false);
+}
+
+Json ReplyWriter::message(const Piece& piece) const {
+  const ChatDelta delta = piece.choice.parser.push(piece.output.text, piece.output.finish_reason);
+  const std::string content = echo_of(piece) + delta.content;
+  Json result;
+  if (piece.opens) result["role"] = "assistant";
+  result["content"] = content.empty() && !delta.tool_calls.empty() ? Json() : Json(content);
+  if (!delta.reasoning.empty() && request_.include_reasoning) {
+    // vLLM renamed the field, and clients read either.
+    result["reasoning"] = delta.reasoning;
+    result["reasoning_content"] = delta.reasoning;
+  }
+  for (const ToolCall& call : delta.tool_calls) {
+    result["tool_calls"].push_back(call_json(call, request_.stream));
+  }
+  return result;
 }
 
 Json ReplyWriter::completion_logprobs(const Piece& piece) const {
@@ -205,8 +256,8 @@ Json ReplyWriter::completion_logprobs(const Piece& piece) const {
   const auto add_token = [&](TokenId token) {
     const Spelling spelling = spell(tokenizer_.get(), token);
     tokens.push_back(spelling.text);
-    offsets.push_back(piece.text_offset);
-    piece.text_offset += std::ranges::count_if(spelling.bytes, starts_character);
+    offsets.push_back(piece.choice.text_offset);
+    piece.choice.text_offset += count_characters(spelling.bytes);
   };
   const auto add_position = [&](const PositionLogprobs& position) {
     add_token(position.chosen.token);

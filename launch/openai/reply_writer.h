@@ -1,7 +1,5 @@
 #pragma once
 
-#include <lockstep/engine.h>
-
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -18,7 +16,7 @@ namespace lockstep::openai {
 class ReplyWriter {
  public:
   /// The request must outlive the writer.
-  ReplyWriter(const Engine& engine, const ParsedRequest& request, const std::string& request_id);
+  ReplyWriter(const Model& model, const ParsedRequest& request, const std::string& request_id);
 
   /// An unstreamed reply, from one delivery for each choice.
   std::string whole(std::span<const Delivery> choices);
@@ -28,19 +26,29 @@ class ReplyWriter {
   const Usage& usage() const { return usage_; }
 
  private:
+  /// A choice that has begun.
+  struct Choice {
+    ChatParser parser;
+    size_t text_offset = 0;  ///< In characters.
+  };
+
   /// One choice's share of a reply or a chunk.
   struct Piece {
     const Prompt& prompt;
     const Output& output;
     int index;
-    bool opens;           ///< Nothing of this choice has been written before.
-    size_t& text_offset;  ///< In characters.
+    bool opens;  ///< Nothing of this choice has been written before.
+    bool first;  ///< It opens the first of its prompt's choices.
+    Choice& choice;
   };
 
   Piece admit(const Delivery& delivery);
+  /// Brings a resumed choice to where the client's earlier stream had left it.
+  void catch_up(Choice& choice, const Prompt& prompt, const Output& output) const;
   void add_choice(Json& reply, const Piece& piece) const;
   void add_prompt_details(Json& to, const Piece& piece) const;
-  std::string text_of(const Piece& piece) const;
+  std::string echo_of(const Piece& piece) const;
+  Json message(const Piece& piece) const;
   Json completion_logprobs(const Piece& piece) const;
   Json envelope() const;
 
@@ -49,7 +57,7 @@ class ReplyWriter {
   std::string model_;
   std::string id_;
   int64_t created_;
-  std::map<int, size_t> text_offsets_;  ///< Of each choice that has begun.
+  std::map<int, Choice> choices_;
   Usage usage_;
 };
 

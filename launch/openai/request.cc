@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/fail.h"
+#include "launch/openai/answer_form.h"
 
 namespace lockstep::openai {
 namespace {
@@ -13,9 +14,7 @@ constexpr int kDefaultCompletionTokens = 16;
 
 /// OpenAI's and vLLM's fields that we lack, each with the values that ask for nothing.
 constexpr std::string_view kUnsupportedFields = R"({
-  "tools": [[]], "tool_choice": ["none", "auto"], "parallel_tool_calls": [true, false],
-  "functions": [[]], "function_call": ["none", "auto"],
-  "response_format": [{"type": "text"}], "structured_outputs": [{}], "structural_tag": [],
+  "functions": [[]], "function_call": ["none", "auto"], "structural_tag": [],
   "guided_json": [], "guided_regex": [], "guided_choice": [], "guided_grammar": [],
   "use_beam_search": [false], "num_beams": [1], "length_penalty": [1], "early_stopping": [false],
   "typical_p": [1], "no_repeat_ngram_size": [0], "logits_processors": [[]],
@@ -24,6 +23,18 @@ constexpr std::string_view kUnsupportedFields = R"({
   "return_tokens_as_token_ids": [false], "chat_template": [], "documents": [[]],
   "modalities": [["text"]], "audio": [], "reasoning_effort": [], "web_search_options": []
 })";
+
+/// What only a chat can do.
+constexpr std::string_view kChatFields = R"({"tools": [[]], "tool_choice": ["none", "auto"]})";
+
+void refuse_fields(const Fields& body, const Json& table, std::string_view where) {
+  for (const auto& [name, neutral] : table.get_ref<const Json::object_t&>()) {
+    const Json* value = body.find(name);
+    if (!value || std::find(neutral.begin(), neutral.end(), *value) != neutral.end()) continue;
+    reject_field(name, "{} is {}, which is not supported{}; leave it out{}", name, describe(*value),
+                 where, neutral.empty() ? "" : ", or send " + to_text(neutral.front()));
+  }
+}
 
 template <typename T>
 void overlay(T& setting, const std::optional<T>& given) {
@@ -66,6 +77,7 @@ SamplingParams read_sampling(const Fields& body, SamplingParams sampling) {
   overlay(sampling.stop_token_ids, body.token_ids("stop_token_ids"));
   overlay(sampling.ignore_eos, body.flag("ignore_eos"));
   overlay(sampling.skip_special_tokens, body.flag("skip_special_tokens"));
+  sampling.structured_outputs = read_answer_form(body);
   return sampling;
 }
 
@@ -88,6 +100,7 @@ void read_reply_shape(const Fields& body, ParsedRequest& request) {
     overlay(request.include_usage, options->flag("include_usage"));
   }
   overlay(request.echo, body.flag("echo"));
+  overlay(request.include_reasoning, body.flag("include_reasoning"));
   overlay(request.return_token_ids, body.flag("return_token_ids"));
 
   SamplingParams& sampling = request.sampling;
@@ -101,92 +114,148 @@ void read_reply_shape(const Fields& body, ParsedRequest& request) {
   }
 }
 
-void check_consistency(const Fields& body, const ParsedRequest& request) {
-  const SamplingParams& sampling = request.sampling;
-  if (sampling.max_tokens == 0 && !request.echo && !request.prompt_logprobs) {
-    const std::string field = field_behind("max_tokens", request.route, body);
-    reject_field(field, "{} is 0, which leaves nothing to return; raise it, or set echo", field);
-  }
-  if (const auto best_of = body.integer("best_of"); best_of > 1 && best_of != sampling.n) {
-    reject_field("best_of", "best_of is {}, but only a value equal to n is supported", *best_of);
-  }
-}
-
-/// Each prompt gets its own copy of the settings, so a small body could ask for gigabytes.
-void check_size(const ParsedRequest& request) {
-  constexpr size_t kMaxBytes = size_t{64} << 20;
-  constexpr size_t kEntryBytes = 48;
-  const SamplingParams& sampling = request.sampling;
-  size_t bytes = request.cache_salt.size() + sampling.logit_bias.size() * kEntryBytes +
-                 sampling.stop_token_ids.size() * sizeof(TokenId);
-  for (const std::string& stop : sampling.stop) bytes += kEntryBytes + stop.size();
-  if (bytes * (request.prompts.size() - 1) > kMaxBytes) {
-    reject_field("prompt",
-                 "prompt lists {} prompts, too many for so large a logit_bias, stop, "
-                 "stop_token_ids or cache_salt; split the request",
-                 request.prompts.size());
-  }
-}
-
-/// The default gives way to a prompt that nearly fills the context or the pool, and to
-/// `min_tokens`.
-int default_max_tokens(const Engine& engine, const ParsedRequest& request) {
-  size_t longest = 0;
-  for (const Prompt& prompt : request.prompts) longest = std::max(longest, prompt.tokens.size());
-  const int room = engine.room_to_answer(longest);
-  const bool nearly_full = room > 0 && room < kDefaultCompletionTokens;
-  return std::max(nearly_full ? room : kDefaultCompletionTokens, request.sampling.min_tokens);
-}
-
-}  // namespace
-
-void check_model(const Engine& engine, const Fields& body) {
-  const std::string model = body.text("model").value_or("");
-  if (model.empty() || model == engine.info().name) return;
-  throw Refusal(404, "model_not_found",
-                fmt::format("the model {} is not served here; ask for {}, or leave model out",
-                            describe(model), to_text(engine.info().name)),
-                "model");
-}
-
-void check_unsupported(const Fields& body) {
-  static const Json fields = parse_json(kUnsupportedFields, "the table of unsupported fields");
-  for (const auto& [name, neutral] : fields.get_ref<const Json::object_t&>()) {
-    const Json* value = body.find(name);
-    if (!value || std::find(neutral.begin(), neutral.end(), *value) != neutral.end()) continue;
-    reject_field(name, "{} is {}, which is not supported; leave it out{}", name, describe(*value),
-                 neutral.empty() ? "" : ", or send " + to_text(neutral.front()));
-  }
-}
-
+/// The field of the body that stands behind one that the engine names.
 std::string field_behind(const std::string& param, Route route, const Fields& body) {
   if (param == "max_tokens" && body.find("max_completion_tokens")) return "max_completion_tokens";
+  if (param == "structured_outputs") return field_behind_form(body);
+  if (param == "resume") return "resume_token_ids";
   if (param == "prompt_logprobs" && !body.find(param)) return "logprobs";
   if (route == Route::chat && param == "prompt") return "messages";
   if (route == Route::chat && param == "logprobs") return "top_logprobs";
   return param;
 }
 
-ParsedRequest parse_request(const Engine& engine, Route route, const Fields& body) {
-  check_model(engine, body);
-  check_unsupported(body);
+void check_consistency(const Fields& body, const ParsedRequest& request) {
+  const SamplingParams& sampling = request.sampling;
+  if (sampling.max_tokens == 0 && !request.echo && !request.prompt_logprobs) {
+    const std::string field = field_behind("max_tokens", request.route, body);
+    reject_field(field, "{} is 0, which leaves nothing to return; raise it, or set echo", field);
+  }
+  if (const Json* resume = body.find("resume_token_ids");
+      resume && !resume->empty() && (request.echo || request.prompt_logprobs)) {
+    reject_field("resume_token_ids",
+                 "resume_token_ids goes on after the prompt; leave out echo and prompt_logprobs");
+  }
+  if (const auto best_of = body.integer("best_of"); best_of > 1 && best_of != sampling.n) {
+    reject_field("best_of", "best_of is {}, but only a value equal to n is supported", *best_of);
+  }
+}
+
+/// Each prompt gets its own copy of the settings, and each choice of `logit_bias`, so a small body
+/// could ask for gigabytes.
+void check_copies(const ParsedRequest& request, size_t choices) {
+  constexpr size_t kMaxBytes = size_t{64} << 20;
+  constexpr size_t kEntryBytes = 48;
+  const SamplingParams& sampling = request.sampling;
+  const StructuredOutputs& form = sampling.structured_outputs;
+  size_t bytes = request.cache_salt.size() + form.json.size() + form.regex.size();
+  for (const std::string& text : sampling.stop) bytes += kEntryBytes + text.size();
+  for (const std::string& text : form.choice) bytes += kEntryBytes + text.size();
+  const size_t entries = sampling.logit_bias.size() + sampling.stop_token_ids.size();
+  if (bytes * (request.prompts.size() - 1) + entries * kEntryBytes * (choices - 1) > kMaxBytes) {
+    const std::string field = request.prompts.size() > 1 ? "prompt" : "n";
+    reject_field(field,
+                 "{} asks for {} choices, too many for so large a logit_bias, stop, "
+                 "stop_token_ids, schema or cache_salt; split the request",
+                 field, choices);
+  }
+}
+
+/// A prompt is computed once, but the reply may repeat it for each choice.
+void check_repeats(const ParsedRequest& request, size_t n) {
+  constexpr size_t kMaxValues = size_t{1} << 23;
+  const std::optional<int> top = request.sampling.prompt_logprobs;
+  if (!request.echo && !request.return_token_ids && !top) return;
+  size_t tokens = 0;
+  for (const Prompt& prompt : request.prompts) tokens += prompt.tokens.size();
+  // The engine refuses more than 20 alternatives, and in better words.
+  const size_t each = top ? 2 + std::clamp(*top, 0, 20) : 1;
+  const bool repeats = request.route == Route::completions || top;
+  const size_t values = tokens * each * (repeats ? n : 1);
+  if (values > kMaxValues) {
+    reject_field(
+        n > 1 ? "n" : "prompt",
+        "the reply would hold {} tokens and log-probabilities of the prompt, but the limit "
+        "is {}; split the request, or lower n or logprobs",
+        values, kMaxValues);
+  }
+}
+
+void check_size(const ParsedRequest& request) {
+  constexpr size_t kMaxChoices = 16384;
+  const size_t n = std::max(request.sampling.n, 1);
+  const size_t choices = n * request.prompts.size();
+  if (choices > kMaxChoices && request.prompts.size() > 1) {
+    reject_field("n",
+                 "n is {} for each of {} prompts, but the limit is {} choices; split the request",
+                 n, request.prompts.size(), kMaxChoices);
+  }
+  check_copies(request, choices);
+  check_repeats(request, n);
+}
+
+/// The default gives way to a prompt that nearly fills the context or the pool, and to
+/// `min_tokens`.
+int default_max_tokens(const Model& model, const ParsedRequest& request) {
+  size_t longest = 0;
+  for (const Prompt& prompt : request.prompts) longest = std::max(longest, prompt.tokens.size());
+  const int room = model.room_to_answer(longest);
+  const bool nearly_full = room > 0 && room < kDefaultCompletionTokens;
+  return std::max(nearly_full ? room : kDefaultCompletionTokens, request.sampling.min_tokens);
+}
+
+}  // namespace
+
+void check_model(const Model& model, const Fields& body) {
+  const std::string name = body.text("model").value_or("");
+  if (name.empty() || name == model.info.name) return;
+  throw Refusal(404, "model_not_found",
+                fmt::format("the model {} is not served here; ask for {}, or leave model out",
+                            describe(name), to_text(model.info.name)),
+                "model");
+}
+
+void check_unsupported(const Fields& body, Route route) {
+  static const Json everywhere = parse_json(kUnsupportedFields, "a table of fields");
+  static const Json chat_only = parse_json(kChatFields, "a table of fields");
+  refuse_fields(body, everywhere, "");
+  if (route != Route::chat) refuse_fields(body, chat_only, " outside a chat");
+}
+
+Error as_sent(const Error& error, Route route, const Fields& body) {
+  const std::string field = field_behind(error.param(), route, body);
+  std::string message = error.what();
+  if (error.param() == "structured_outputs" || error.param() == "resume") {
+    if (message.starts_with(error.param())) message.replace(0, error.param().size(), field);
+  }
+  return {error.code(), message, field};
+}
+
+ParsedRequest parse_request(const Model& model, Route route, const Fields& body) {
+  check_model(model, body);
+  check_unsupported(body, route);
   ParsedRequest request{.route = route,
-                        .sampling = read_sampling(body, engine.info().default_sampling),
+                        .sampling = read_sampling(body, model.info.default_sampling),
                         .priority = body.integer("priority").value_or(0),
                         .cache_salt = body.text("cache_salt").value_or("")};
   read_reply_shape(body, request);
   check_consistency(body, request);
   // Without a tokenizer the ids are all the answer that there is.
-  if (!engine.tokenizer()) request.return_token_ids = true;
+  if (!model.tokenizer) request.return_token_ids = true;
 
   if (route == Route::chat) {
-    request.prompts.push_back(read_conversation(engine, body));
-    return request;
+    PreparedChat chat = read_conversation(model, body, std::move(request.sampling));
+    request.prompts.push_back({.tokens = std::move(chat.request.prompt)});
+    if (request.echo) request.prompts.back().echo_text = read_chat_echo(body);
+    request.sampling = std::move(chat.request.sampling);
+    request.parser = chat.parser;
+  } else {
+    request.prompts = read_prompts(model, body);
   }
-  request.prompts = read_prompts(engine, body);
   check_size(request);
-  if (!request.sampling.max_tokens) {
-    request.sampling.max_tokens = default_max_tokens(engine, request);
+  read_resume(body, request.sampling.n, request.prompts);
+  if (route == Route::completions && !request.sampling.max_tokens) {
+    request.sampling.max_tokens = default_max_tokens(model, request);
   }
   return request;
 }

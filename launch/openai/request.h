@@ -1,13 +1,11 @@
 #pragma once
 
-#include <lockstep/engine.h>
-
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "core/fields.h"
 #include "launch/openai/call.h"
-#include "launch/openai/fields.h"
 #include "launch/openai/prompt.h"
 
 namespace lockstep::openai {
@@ -20,23 +18,26 @@ struct ParsedRequest {
   int priority = 0;
   std::string cache_salt;
 
+  ChatParser parser;  ///< A chat copies it for each choice.
+
   bool stream = false;
   bool include_usage = false;
+  bool include_reasoning = true;
   bool echo = false;
   bool return_token_ids = false;
   /// The field of this name. `sampling` may ask for more, on behalf of `echo`.
   std::optional<int> prompt_logprobs;
 };
 
-ParsedRequest parse_request(const Engine& engine, Route route, const Fields& body);
+ParsedRequest parse_request(const Model& model, Route route, const Fields& body);
 
 /// Throws a 404 if the body names a model other than the served one.
-void check_model(const Engine& engine, const Fields& body);
+void check_model(const Model& model, const Fields& body);
 
 /// Throws if a field that would change the answer is set, and is not one that we support.
-void check_unsupported(const Fields& body);
+void check_unsupported(const Fields& body, Route route);
 
-/// The field of the body that stands behind one that the engine names.
-std::string field_behind(const std::string& param, Route route, const Fields& body);
+/// The engine's refusal, with the name of the field that the client sent.
+Error as_sent(const Error& error, Route route, const Fields& body);
 
 }  // namespace lockstep::openai

@@ -64,6 +64,11 @@ std::string_view bearer_token(std::string_view authorization) {
 
 Api::Api(ApiOptions options) : options_(std::move(options)), started_(std::time(nullptr)) {}
 
+void Api::attach(Engine& engine) {
+  model_ = openai::model_of(engine, options_.parsers);
+  engine_ = &engine;
+}
+
 std::optional<HttpReply> Api::screen(const HttpRequest& request) {
   try {
     admit(request);
@@ -115,9 +120,14 @@ Engine& Api::engine() const {
   return *engine;
 }
 
+const openai::Model& Api::model() const {
+  std::ignore = engine();
+  return model_;
+}
+
 std::unique_ptr<Exchange> Api::open(HttpRequest request, std::function<void()> wake) {
   if (openai::route_of(request.path)) {
-    return call_exchange(engine(), std::move(request), std::move(wake), options_.log);
+    return call_exchange(engine(), model(), std::move(request), std::move(wake), options_.log);
   }
   // Probes never queue behind the workers.
   const Pace pace = endpoint_of(request).probe ? Pace::quick : Pace::slow;
@@ -129,11 +139,11 @@ HttpReply Api::answer(const HttpRequest& request) const {
   if (path == "/health") return health();
   if (path == "/metrics") return metrics_reply(engine());
   if (path == "/dashboard") return dashboard_reply();
-  if (path == "/tokenize") return {.body = openai::tokenize(engine(), request.body)};
-  if (path == "/detokenize") return {.body = openai::detokenize(engine(), request.body)};
-  if (path == "/tokenizer_info") return {.body = openai::tokenizer_info(engine())};
+  if (path == "/tokenize") return {.body = openai::tokenize(model(), request.body)};
+  if (path == "/detokenize") return {.body = openai::detokenize(model(), request.body)};
+  if (path == "/tokenizer_info") return {.body = openai::tokenizer_info(model())};
   if (path == "/version") return {.body = R"({"version":")" LOCKSTEP_VERSION R"("})"};
-  return {.body = openai::list_models(engine(), options_.model, started_)};
+  return {.body = openai::list_models(model(), options_.model, started_)};
 }
 
 HttpReply Api::health() const {

@@ -8,12 +8,14 @@
 #include <vector>
 
 #include "core/logger.h"
+#include "launch/openai/model.h"
 #include "launch/server/http.h"
 
 namespace lockstep {
 
 struct ApiOptions {
   std::string model;  ///< The folder or hub name.
+  ChatParsers parsers;
   std::vector<std::string> api_keys;
   double stall_seconds = 0;
   Logger log;
@@ -25,7 +27,7 @@ class Api final : public HttpService {
   explicit Api(ApiOptions options);
 
   /// Until this, the model counts as loading. The engine must outlive every exchange.
-  void attach(Engine& engine) { engine_ = &engine; }
+  void attach(Engine& engine);
   /// Fails `/health` and refuses new work. What has passed `screen` is still served.
   void drain() { draining_ = true; }
 
@@ -38,11 +40,13 @@ class Api final : public HttpService {
   void check_accepting() const;
   HttpReply health() const;
   HttpReply answer(const HttpRequest& request) const;
-  /// Throws while the model is loading.
+  /// These throw while the model is loading.
   Engine& engine() const;
+  const openai::Model& model() const;
 
   const ApiOptions options_;
   const int64_t started_;
+  openai::Model model_;  ///< Set before `engine_` is.
   std::atomic<Engine*> engine_ = nullptr;
   std::atomic<bool> draining_ = false;
 };

@@ -27,6 +27,9 @@ using Parser = http::request_parser<http::string_body>;
 
 constexpr size_t kMaxHeaderBytes = size_t{32} << 10;
 constexpr size_t kMaxBodyBytes = size_t{16} << 20;
+/// The limit on connections bounds the total of these, so large bodies cannot crowd them out.
+constexpr size_t kSmallBodyBytes = size_t{64} << 10;
+constexpr size_t kSlowestBytesPerSecond = 8192;
 constexpr size_t kMaxIdLength = 256;
 constexpr size_t kHeaderReadBytes = 4096;
 constexpr size_t kBodyReadBytes = 65536;
@@ -46,6 +49,34 @@ class Tally {
 
  private:
   std::atomic<int>& count_;
+};
+
+/// One request's share of the limit on all bodies. It lasts until the reply is sent, since what is
+/// made from a body does.
+class BodyClaim {
+ public:
+  explicit BodyClaim(Connections& all) : all_(all) {}
+  ~BodyClaim() { all_.body_bytes -= bytes_; }
+  BodyClaim(const BodyClaim&) = delete;
+  BodyClaim& operator=(const BodyClaim&) = delete;
+
+  void raise_to(uint64_t bytes) {
+    if (bytes <= std::max<uint64_t>(bytes_, kSmallBodyBytes)) return;
+    const uint64_t others = all_.body_bytes - bytes_;
+    // One that is alone passes, since trying again could not help it.
+    if (others > 0 && others + bytes > all_.body_limit) {
+      throw openai::Refusal(503, "too_many_bodies",
+                            fmt::format("the open requests' bodies have {} bytes, and "
+                                        "--max-total-body-bytes is {}; try again",
+                                        others, all_.body_limit));
+    }
+    all_.body_bytes = others + bytes;
+    bytes_ = bytes;
+  }
+
+ private:
+  Connections& all_;
+  uint64_t bytes_ = 0;
 };
 
 [[noreturn]] void refuse(const error_code& error) {
@@ -158,7 +189,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
       co_await send(framing_.whole(*reply));
       co_return;
     }
-    co_await read_body(parser);
+    BodyClaim claim(all_);
+    co_await read_body(parser, claim);
     request.body = std::move(parser.get().body());
     const std::unique_ptr<Exchange> exchange = all_.service.open(std::move(request), waker());
     co_await answer(*exchange);
@@ -180,14 +212,23 @@ class Connection : public std::enable_shared_from_this<Connection> {
     return request;
   }
 
-  awaitable<void> read_body(Parser& parser) {
+  awaitable<void> read_body(Parser& parser, BodyClaim& claim) {
+    claim.raise_to(parser.content_length().value_or(0));
     const bool waits = boost::beast::iequals(parser.get()[http::field::expect], "100-continue");
     if (waits && framing_.chunked && !parser.is_done()) {
       co_await send("HTTP/1.1 100 Continue\r\n\r\n");
     }
+    const auto start = std::chrono::steady_clock::now();
     while (!parser.is_done()) {
-      if (parse(parser)) continue;
-      set_deadline(patience_);
+      const bool parsed = parse(parser);
+      const size_t received = parser.get().body().size();
+      claim.raise_to(received);
+      if (parsed) continue;
+      // A body earns time as it comes, so that a byte now and then cannot hold its claim.
+      const auto behind = std::chrono::duration_cast<std::chrono::milliseconds>(
+          std::chrono::steady_clock::now() - start -
+          std::chrono::milliseconds(received * 1000 / kSlowestBytesPerSecond));
+      set_deadline(std::min(patience_, patience_ - behind));
       co_await receive(kBodyReadBytes);
     }
     buffer_.shrink_to_fit();
@@ -227,8 +268,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
       if (!socket_.is_open()) throw ClientGone();
       if (!exchange.ready()) {
         co_await wakeup_.async_wait(kNoThrow);
-      } else if (exchange.slow()) {
-        reply = co_await asio::co_spawn(all_.workers, advance(exchange), asio::use_awaitable);
+      } else if (const Pace pace = exchange.pace(); pace != Pace::quick) {
+        asio::thread_pool& pool = pace == Pace::slow ? all_.workers : all_.compilers;
+        reply = co_await asio::co_spawn(pool, advance(exchange), asio::use_awaitable);
       } else {
         reply = exchange.advance();
       }

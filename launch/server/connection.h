@@ -20,10 +20,13 @@ namespace lockstep {
 struct Connections {
   HttpService& service;
   boost::asio::thread_pool& workers;
+  boost::asio::thread_pool& compilers;
   std::chrono::milliseconds idle_limit;
   int limit;
+  uint64_t body_limit;  ///< Of the bytes in the large bodies of all open requests.
 
   int within_limit = 0;
+  uint64_t body_bytes = 0;
   std::atomic<int> open_requests = 0;
   std::list<std::function<void()>> closers;  ///< One for each connection, which it ends.
   bool closed = false;

@@ -14,7 +14,7 @@ class SimpleExchange final : public Exchange {
   SimpleExchange(Pace pace, std::function<HttpReply()> make)
       : pace_(pace), make_(std::move(make)) {}
 
-  bool slow() const override { return pace_ == Pace::slow; }
+  Pace pace() const override { return pace_; }
 
   std::optional<HttpReply> advance() override {
     try {
@@ -37,8 +37,13 @@ std::string describe(const openai::Usage& usage) {
 
 class CallExchange final : public Exchange {
  public:
-  CallExchange(Engine& engine, HttpRequest request, std::function<void()> wake, const Logger& log)
-      : engine_(engine), log_(log), request_(std::move(request)), wake_(std::move(wake)) {}
+  CallExchange(Engine& engine, const openai::Model& model, HttpRequest request,
+               std::function<void()> wake, const Logger& log)
+      : engine_(engine),
+        model_(model),
+        log_(log),
+        request_(std::move(request)),
+        wake_(std::move(wake)) {}
 
   ~CallExchange() override {
     const std::chrono::duration<double> elapsed = Clock::now() - arrival_;
@@ -47,11 +52,15 @@ class CallExchange final : public Exchange {
               describe(call_ ? call_->usage() : openai::Usage()));
   }
 
-  bool ready() const override { return !call_ || call_->ready(); }
-  bool slow() const override { return !call_ || !call_->streams() || call_->carries_prompt(); }
+  bool ready() const override { return !submitted_ || call_->ready(); }
+
+  Pace pace() const override {
+    if (!submitted_) return call_ ? Pace::compile : Pace::slow;
+    return call_->streams() && !call_->carries_prompt() ? Pace::quick : Pace::slow;
+  }
 
   std::optional<HttpReply> advance() override {
-    if (!call_) return start();
+    if (!submitted_) return start();
     if (call_->streams()) {
       std::string events = call_->next_events();
       status_ = call_->stream_status();
@@ -67,16 +76,25 @@ class CallExchange final : public Exchange {
 
   std::optional<HttpReply> start() {
     try {
-      call_.emplace(engine_, parse_json(std::exchange(request_.body, {}), "the request body"),
-                    openai::CallOptions{.route = openai::route_of(request_.path).value(),
-                                        .request_id = request_.id,
-                                        .allow_stream = true,
-                                        .on_ready = std::move(wake_)});
+      if (!call_) {
+        body_ = parse_json(std::exchange(request_.body, {}), "the request body");
+        call_.emplace(engine_, model_, body_,
+                      openai::CallOptions{.route = openai::route_of(request_.path).value(),
+                                          .request_id = request_.id,
+                                          .allow_stream = true,
+                                          .on_ready = std::move(wake_)});
+        if (call_->constrained()) return std::nullopt;
+      }
+      call_->submit();
     } catch (const std::exception& error) {
+      call_.reset();
+      body_ = nullptr;  // Here, since freeing a large one would hold up the sockets.
       HttpReply reply = http_error(error);
       status_ = reply.status;
       return reply;
     }
+    submitted_ = true;
+    body_ = nullptr;
     if (!call_->streams()) return std::nullopt;
     // The second header keeps nginx from holding events back.
     return HttpReply{.content_type = "text/event-stream; charset=utf-8",
@@ -85,11 +103,14 @@ class CallExchange final : public Exchange {
   }
 
   Engine& engine_;
+  const openai::Model& model_;
   const Logger& log_;
   HttpRequest request_;
   std::function<void()> wake_;
   const Clock::time_point arrival_ = Clock::now();
+  Json body_;
   std::optional<openai::Call> call_;
+  bool submitted_ = false;
   std::optional<int> status_;  ///< Set once the reply is complete.
 };
 
@@ -99,9 +120,10 @@ std::unique_ptr<Exchange> simple_exchange(Pace pace, std::function<HttpReply()> 
   return std::make_unique<SimpleExchange>(pace, std::move(make));
 }
 
-std::unique_ptr<Exchange> call_exchange(Engine& engine, HttpRequest request,
-                                        std::function<void()> wake, const Logger& log) {
-  return std::make_unique<CallExchange>(engine, std::move(request), std::move(wake), log);
+std::unique_ptr<Exchange> call_exchange(Engine& engine, const openai::Model& model,
+                                        HttpRequest request, std::function<void()> wake,
+                                        const Logger& log) {
+  return std::make_unique<CallExchange>(engine, model, std::move(request), std::move(wake), log);
 }
 
 HttpReply metrics_reply(const Engine& engine) {

@@ -6,18 +6,18 @@
 #include <memory>
 
 #include "core/logger.h"
+#include "launch/openai/model.h"
 #include "launch/server/http.h"
 
 namespace lockstep {
-
-enum class Pace { quick, slow };
 
 /// An exchange whose whole reply is what `make` returns or throws.
 std::unique_ptr<Exchange> simple_exchange(Pace pace, std::function<HttpReply()> make);
 
 /// An exchange for a completion or chat request. It logs one line, however it ends.
-std::unique_ptr<Exchange> call_exchange(Engine& engine, HttpRequest request,
-                                        std::function<void()> wake, const Logger& log);
+std::unique_ptr<Exchange> call_exchange(Engine& engine, const openai::Model& model,
+                                        HttpRequest request, std::function<void()> wake,
+                                        const Logger& log);
 
 HttpReply metrics_reply(const Engine& engine);
 HttpReply dashboard_reply();

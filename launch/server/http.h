@@ -31,6 +31,13 @@ struct HttpReply {
 /// The error in OpenAI's form, with the headers that its status calls for.
 HttpReply http_error(const std::exception& error);
 
+/// How long some work may take, which decides the threads that do it.
+enum class Pace {
+  quick,    ///< The thread of the sockets.
+  slow,     ///< In step with the size of a request or reply.
+  compile,  ///< Up to seconds. These have their own threads, so that slow work is not held up.
+};
+
 /// The making of one reply. The server destroys it once the reply is sent or the client has gone,
 /// and never uses it from two threads at once.
 class Exchange {
@@ -39,8 +46,8 @@ class Exchange {
 
   /// Whether `advance` has something to do. If not, the server waits to be woken.
   virtual bool ready() const { return true; }
-  /// Whether the next `advance` may take long, and so must stay off the thread of the sockets.
-  virtual bool slow() const { return false; }
+  /// Of the next `advance`.
+  virtual Pace pace() const = 0;
   /// Gives the next part of the reply, if there is one yet.
   virtual std::optional<HttpReply> advance() = 0;
 };

@@ -66,11 +66,14 @@ class HttpServer::Impl {
         acceptor_(listen_on(io_, options.host, options.port)),
         url_(url_of(acceptor_.local_endpoint())),
         workers_(options.workers),
+        compilers_(options.compilers),
         connections_{.service = service,
                      .workers = workers_,
+                     .compilers = compilers_,
                      .idle_limit = std::chrono::duration_cast<std::chrono::milliseconds>(
                          std::chrono::duration<double>(options.idle_seconds)),
-                     .limit = make_room_for(options.max_connections, log_)} {
+                     .limit = make_room_for(options.max_connections, log_),
+                     .body_limit = options.max_total_body_bytes} {
     spawn(accept());
     thread_ = std::thread([this] { io_.run(); });
   }
@@ -123,6 +126,7 @@ class HttpServer::Impl {
   tcp::acceptor acceptor_;
   const std::string url_;
   asio::thread_pool workers_;
+  asio::thread_pool compilers_;
   Connections connections_;
   std::thread thread_;
 };

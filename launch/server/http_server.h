@@ -14,7 +14,9 @@ struct HttpOptions {
   uint16_t port = 0;
   int max_connections = 0;  ///< Lowered if the process may not open that many files.
   double idle_seconds = 0;
-  int workers = 1;  ///< Threads for slow exchanges.
+  uint64_t max_total_body_bytes = 0;
+  int workers = 1;  ///< Threads for each `Pace` but the quick one.
+  int compilers = 1;
   Logger log;
 };
 

@@ -27,7 +27,10 @@ HttpOptions http_options(const ServeOptions& options, const Logger& log) {
           .port = options.port,
           .max_connections = options.max_connections,
           .idle_seconds = options.idle_seconds,
+          .max_total_body_bytes = options.max_total_body_bytes,
           .workers = std::clamp(cores / 2, 4, 16),
+          // More than the cores, so that a schema that is cached seldom waits behind new ones.
+          .compilers = 16,
           .log = log};
 }
 
@@ -36,6 +39,7 @@ HttpOptions http_options(const ServeOptions& options, const Logger& log) {
 Server::Server(const std::string& model, const ServeOptions& options, Logger log)
     : log_(std::move(log)),
       api_(std::make_unique<Api>(ApiOptions{.model = model,
+                                            .parsers = options.parsers,
                                             .api_keys = options.api_keys,
                                             .stall_seconds = options.stall_seconds,
                                             .log = log_})),

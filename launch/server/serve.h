@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/chat.h>
 #include <lockstep/engine.h>
 
 #include <cstdint>
@@ -18,7 +19,9 @@ struct ServeOptions {
   std::string host = "127.0.0.1";
   uint16_t port = 8000;               ///< 0 takes a free port, and logs it.
   std::vector<std::string> api_keys;  ///< With none, every client is let in.
+  ChatParsers parsers;
   int max_connections = 8192;
+  uint64_t max_total_body_bytes = uint64_t{1} << 30;
   double idle_seconds = 75;    ///< How long a client may stay silent, or leave a reply unread.
   double stall_seconds = 300;  ///< `/health` fails while a step has run for longer.
 };

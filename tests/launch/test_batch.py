@@ -182,6 +182,9 @@ def test_another_model_finishes_nothing_and_a_moved_one_does(job, tmp_path):
     job.mark()
     job.run("--dtype", "float32")
     assert job.kept() == set()
+    job.mark()
+    job.run("--dtype", "float32", "--reasoning-parser", "qwen3")
+    assert job.kept() == set()
 
 
 def test_a_longer_context_lifts_a_refusal(job):

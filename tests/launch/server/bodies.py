@@ -19,3 +19,27 @@ def random_prompt(seed, length):
 
 def token_ids(chunks):
     return [token for chunk in chunks for c in chunk["choices"] for token in c["token_ids"]]
+
+
+def tool(name, parameters=None, **more):
+    function = {"name": name, **({"parameters": parameters} if parameters else {}), **more}
+    return {"type": "function", "function": function}
+
+
+def named(name):
+    return {"type": "function", "function": {"name": name}}
+
+
+def gist(pieces):
+    """What one choice says, from its whole form or from its chunks' pieces. Ids are left out."""
+    said = {"content": "", "reasoning": "", "calls": [], "finish": pieces[-1]["finish_reason"]}
+    for piece in pieces:
+        message = piece.get("message") or piece["delta"]
+        assert message.get("reasoning") == message.get("reasoning_content")
+        for key in ("content", "reasoning"):
+            said[key] += message.get(key) or ""
+        for call in message.get("tool_calls", []):
+            if "id" in call:
+                said["calls"].append([call["function"]["name"], ""])
+            said["calls"][call.get("index", -1)][1] += call["function"]["arguments"]
+    return said

@@ -3,11 +3,12 @@
 import openai
 import pytest
 
-from tests.launch.server.bodies import CHAT, COMPLETIONS, EXACT, HELLO, token_ids
+from tests.launch.server.bodies import CHAT, COMPLETIONS, EXACT, HELLO, named, token_ids, tool
 from tests.support.checkpoints import write_llama
 from tests.support.server import Server
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+ANY_OBJECT = {"type": "json_object"}
 
 # Each of these is sent, with a prompt that is otherwise good, to both routes.
 BAD_FIELDS = {
@@ -37,12 +38,20 @@ BAD_FIELDS = {
     "best_of": [2],
     "num_beams": [4],
     "suffix": ["end"],
-    "tools": [[{"type": "function", "function": {"name": "f"}}]],
-    "tool_choice": ["required"],
-    "response_format": [{"type": "json_object"}],
-    "structured_outputs": [{"regex": "a"}],
+    "tools": [5, {"type": "function"}],
+    "tool_choice": ["required", "any", 5],
+    "functions": [[{"name": "f"}]],
+    "response_format": ["json"],
+    "structured_outputs": ["a", {"regex": "a", "choice": ["a"]}],
+    "resume_token_ids": [5, ["a"], [[5], [6]], [None]],
 }
 BAD_PROMPTS = [None, 5, [], [[]], [-1], [419], [2**40], [1.5], [5, "a"], ["a", 5], [5] * 9000]
+
+
+def having_called(calls):
+    return {"messages": [{"role": "assistant", "tool_calls": calls}]}
+
+
 BAD_CHATS = [
     ("messages", {"messages": None}),
     ("messages", {"messages": []}),
@@ -52,7 +61,25 @@ BAD_CHATS = [
     ("messages[0].role", {"messages": [{"content": "Hello"}]}),
     ("messages[1].content", {"messages": [*HELLO, {"role": "user"}]}),
     ("messages[0].content[0].type", {"messages": [{"role": "user", "content": [IMAGE]}]}),
-    ("messages[0].tool_calls", {"messages": [{"role": "assistant", "tool_calls": [{}]}]}),
+    ("messages[0].tool_calls", having_called(5)),
+    ("messages[0].tool_calls[0].function", having_called([{}])),
+    ("messages[0].tool_calls[0].function.arguments", having_called([tool("f", arguments="{")])),
+    ("messages[0].tool_calls[0].function.arguments", having_called([tool("f", arguments="[]")])),
+    ("tools", {"tools": [tool(f"f{index}") for index in range(1025)]}),
+    ("tools[0].type", {"tools": [{"type": "web_search"}]}),
+    ("tools[0].function.name", {"tools": [tool("")]}),
+    ("tools[0].function.name", {"tools": [tool("f" * 257)]}),
+    ("tools[1].function.name", {"tools": [tool("f"), tool("f")]}),
+    ("tools[0].function.parameters.type", {"tools": [tool("f", {"type": "string"})]}),
+    ("tool_choice", {"tools": [tool("f")], "tool_choice": named("g")}),
+    ("tool_choice", {"tools": [tool("f")], "structured_outputs": {"regex": "a"}}),
+    ("tool_choice.type", {"tools": [tool("f")], "tool_choice": {"type": "allowed_tools"}}),
+    ("response_format.type", {"response_format": {"type": "xml"}}),
+    ("response_format.json_schema", {"response_format": {"type": "json_schema"}}),
+    ("structured_outputs", {"response_format": ANY_OBJECT, "structured_outputs": {"regex": "a"}}),
+    ("structured_outputs.json", {"structured_outputs": {"json": "{"}}),
+    ("structured_outputs.choice", {"structured_outputs": {"choice": []}}),
+    ("structured_outputs.grammar", {"structured_outputs": {"grammar": "root ::= [a]"}}),
     ("top_logprobs", {"top_logprobs": 2}),
     ("top_logprobs", {"top_logprobs": 21, "logprobs": True}),
     ("chat_template_kwargs", {"chat_template_kwargs": []}),
@@ -73,6 +100,7 @@ def bad_requests():
     yield COMPLETIONS, {"prompt": [[5], [419]], "stream": True}, "prompt"
     yield COMPLETIONS, {"prompt": [[5]] * 2049}, "prompt"
     yield COMPLETIONS, {"prompt": [[5]] * 2048, "cache_salt": "s" * 10**5}, "prompt"
+    yield COMPLETIONS, {"prompt": "Hello", "tools": [tool("f")]}, "tools"
     yield "/tokenize", {}, "prompt"
     yield "/detokenize", {"tokens": [419]}, "tokens"
 
@@ -145,17 +173,42 @@ def test_api_keys(tiny_model, flags, env):
         assert "secret" not in server.log
 
 
-def test_a_request_that_fails_while_running_fails_alone(tmp_path):
-    def spoil_token_9(tensors):
-        tensors["model.embed_tokens.weight"][9] = float("nan")
+def spoil_with_nan(tensors):
+    tensors["model.embed_tokens.weight"][9] = float("nan")
 
-    with Server(write_llama(tmp_path, edit=spoil_token_9)) as server:
+
+def spoil_with_infinity(tensors):
+    """Only token 9 has a first coordinate, and one logit overflows on that."""
+    for name, weight in tensors.items():
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            weight[0] = 0
+    tensors["model.embed_tokens.weight"][:, 0] = 0
+    tensors["model.embed_tokens.weight"][9, 0] = 1000
+    tensors["lm_head.weight"][7, 0] = 3e38
+
+
+@pytest.mark.parametrize("spoil", [spoil_with_nan, spoil_with_infinity])
+def test_a_request_that_fails_while_running_fails_alone(tmp_path, spoil):
+    with Server(
+        write_llama(tmp_path, edit=spoil), "--num-blocks", 64, "--block-size", 16
+    ) as server:
         doomed = {"prompt": [5], "logit_bias": {9: 100}, **EXACT}
-        assert server.json(COMPLETIONS, doomed, status=500)["error"]["type"] == "server_error"
+        good = doomed | {"logit_bias": {9: -100}, "max_tokens": 500}
+        alone = server.complete(**good)["choices"]
+        bystander = server.request(COMPLETIONS, good | {"stream": True})
+
+        scored = {"prompt": [5, 9, 6], "max_tokens": 0, "echo": True, "logprobs": 1}
+        for body in [doomed, doomed | {"temperature": 1, "logprobs": None}, scored]:
+            error = server.json(COMPLETIONS, body, status=500)["error"]
+            assert (error["type"], "NaN or infinite" in error["message"]) == ("server_error", True)
         token, failure = server.request(COMPLETIONS, doomed | {"stream": True}).events()
         assert token_ids([token]) == [9]
-        assert "NaN" in failure["error"]["message"]
+        assert "NaN or infinite" in failure["error"]["message"]
         with pytest.raises(openai.APIError, match="NaN"):
             list(server.client().completions.create(model="", prompt=[9], stream=True))
-        assert server.complete(**doomed | {"logit_bias": {9: -100}})["choices"]
+        assert token_ids(bystander.events()) == alone[0]["token_ids"]
+
+        # What this leaves in every block of the pool lies in slots that the next does not own.
+        server.json(COMPLETIONS, {"prompt": [9] * 1020, "max_tokens": 1}, status=500)
+        assert server.complete(**good)["choices"] == alone
         assert server.request("/health").status == 200
