@@ -40,4 +40,5 @@ target_link_options(lockstep PRIVATE LINKER:--no-undefined LINKER:--version-scri
 set_target_properties(lockstep PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION 1 LINK_DEPENDS ${exports})
 
+lockstep_part(answers SOURCES answers.cc LINK lockstep_runtime)
 add_subdirectory(python)

@@ -20,8 +20,13 @@ endif()
 
 set(package ${PROJECT_BINARY_DIR}/python/lockstep)
 nanobind_add_module(lockstep_python NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN lockstep
-  arguments.cc module.cc operators.cc)
-target_link_libraries(lockstep_python PRIVATE lockstep_operators)
+  arguments.cc engine.cc module.cc operators.cc requests.cc)
+target_link_libraries(lockstep_python PRIVATE lockstep_answers lockstep_chat lockstep_operators)
+if(LOCKSTEP_MPI)
+  # Its ranks are threads, so it does not load the MPI that the rest of the build uses.
+  target_sources(lockstep_python PRIVATE ${PROJECT_SOURCE_DIR}/parallel/mpi/absent.cc)
+  target_link_options(lockstep_python PRIVATE LINKER:--as-needed)
+endif()
 # Another copy of Lockstep in the process must not take over this one's symbols.
 target_link_options(lockstep_python PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(lockstep_python PROPERTIES
@@ -29,6 +34,7 @@ set_target_properties(lockstep_python PROPERTIES
 
 if(SKBUILD)
   install(TARGETS lockstep_python LIBRARY DESTINATION lockstep COMPONENT python)
+  lockstep_install_notices(lockstep/third-party COMPONENT python)
   if(TARGET lockstep_cuda)
     add_dependencies(lockstep_python lockstep_cuda)
     install(TARGETS lockstep_cuda LIBRARY DESTINATION lockstep COMPONENT python)

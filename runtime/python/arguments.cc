@@ -58,17 +58,33 @@ int device_of(const char* name, const nb::ndarray<nb::ro>& array) {
       fmt::format("{} must be {}, but is of type {}", name, wanted, kind.c_str()).c_str());
 }
 
-int integer_of(const char* name, nb::handle value) {
+template <typename Integer = int>
+Integer integer_of(const char* name, nb::handle value) {
   const nb::object index = nb::steal(PyNumber_Index(value.ptr()));
   if (!index.is_valid()) {
     PyErr_Clear();
     wrong_kind(name, value, "an integer");
   }
-  int number = 0;
+  Integer number = 0;
   if (!nb::try_cast(index, number)) {
-    reject_field(name, "{} is {}, but must fit in 32 bits", name, nb::str(index).c_str());
+    reject_field(name, "{} is {}, but must {}fit in {} bits", name, nb::str(index).c_str(),
+                 std::is_signed_v<Integer> ? "" : "be 0 or more and ", 8 * sizeof(Integer));
   }
   return number;
+}
+
+double real_of(const char* name, nb::handle value) {
+  double number = 0;
+  if (!nb::try_cast(value, number)) wrong_kind(name, value, "a number");
+  return number;
+}
+
+std::string text_of(const char* name, nb::handle value) {
+  if (!nb::isinstance<nb::str>(value)) wrong_kind(name, value, "a string");
+  Py_ssize_t size = 0;
+  const char* text = PyUnicode_AsUTF8AndSize(value.ptr(), &size);
+  if (text == nullptr) throw nb::python_error();
+  return {text, static_cast<size_t>(size)};
 }
 
 }  // namespace
@@ -140,11 +156,11 @@ bool Arguments::is_integer(const char* name) const { return nb::isinstance<nb::i
 
 int Arguments::integer(const char* name) const { return integer_of(name, get(name)); }
 
-float Arguments::real(const char* name) const {
-  double number = 0;
-  if (!nb::try_cast(get(name), number)) wrong_kind(name, get(name), "a number");
-  return static_cast<float>(number);
+uint64_t Arguments::unsigned64(const char* name) const {
+  return integer_of<uint64_t>(name, get(name));
 }
+
+double Arguments::real64(const char* name) const { return real_of(name, get(name)); }
 
 bool Arguments::flag(const char* name) const { return static_cast<bool>(nb::bool_(get(name))); }
 
@@ -154,6 +170,41 @@ Window Arguments::window(const char* name) const {
     wrong_kind(name, pair, "a pair (left, right)");
   }
   return {integer_of(name, pair[0]), integer_of(name, pair[1])};
+}
+
+std::string Arguments::text(const char* name) const {
+  return has(name) ? text_of(name, get(name)) : "";
+}
+
+nb::list Arguments::list(const char* name) const {
+  if (!has(name)) return {};
+  const nb::handle items = get(name);
+  if (nb::isinstance<nb::str>(items) || !PySequence_Check(items.ptr())) {
+    wrong_kind(name, items, "a list");
+  }
+  return nb::list(items);
+}
+
+std::vector<std::string> Arguments::texts(const char* name) const {
+  std::vector<std::string> all;
+  for (const nb::handle item : list(name)) all.push_back(text_of(name, item));
+  return all;
+}
+
+std::vector<int> Arguments::integers(const char* name) const {
+  std::vector<int> all;
+  for (const nb::handle item : list(name)) all.push_back(integer_of(name, item));
+  return all;
+}
+
+std::map<int, float> Arguments::reals_by_integer(const char* name) const {
+  std::map<int, float> all;
+  if (!has(name)) return all;
+  if (!nb::isinstance<nb::dict>(get(name))) wrong_kind(name, get(name), "a dict");
+  for (const auto [key, value] : nb::borrow<nb::dict>(get(name))) {
+    all[integer_of(name, key)] = static_cast<float>(real_of(name, value));
+  }
+  return all;
 }
 
 }  // namespace lockstep::python

@@ -4,7 +4,9 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <map>
 #include <optional>
+#include <string>
 #include <vector>
 
 namespace lockstep::python {
@@ -26,12 +28,21 @@ class Arguments {
   TensorView cache(const char* name, Access access);
 
   int integer(const char* name) const;
-  float real(const char* name) const;
+  uint64_t unsigned64(const char* name) const;
+  float real(const char* name) const { return static_cast<float>(real64(name)); }
+  double real64(const char* name) const;
   bool flag(const char* name) const;
   Window window(const char* name) const;
 
+  /// For these, None is empty.
+  std::string text(const char* name) const;
+  std::vector<std::string> texts(const char* name) const;
+  std::vector<int> integers(const char* name) const;
+  std::map<int, float> reals_by_integer(const char* name) const;
+
  private:
   nanobind::handle get(const char* name) const;
+  nanobind::list list(const char* name) const;
   TensorView view_of(const char* name, nanobind::handle value, Access access);
 
   nanobind::dict values_;

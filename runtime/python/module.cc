@@ -1,6 +1,7 @@
 #include <lockstep/error.h>
 #include <nanobind/nanobind.h>
 
+#include "runtime/python/engine.h"
 #include "runtime/python/operators.h"
 
 namespace {
@@ -22,5 +23,6 @@ NB_MODULE(_core, module) {
   nanobind::set_leak_warnings(false);
   nanobind::register_exception_translator(translate);
   module.attr("__version__") = LOCKSTEP_VERSION;
+  lockstep::python::bind_engine(module);
   lockstep::python::bind_operators(module);
 }

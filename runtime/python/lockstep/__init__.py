@@ -1,12 +1,26 @@
-"""Lockstep's attention operators, on the CPU and on CUDA."""
+"""Language models and attention operators, on the CPU and on CUDA."""
 
 from lockstep._cache import copy_blocks, merge_attention_states, reshape_and_cache, swap_blocks
 from lockstep._core import __version__
 from lockstep._dispatch import check_indices, set_num_threads
 from lockstep._flash import flash_attn_varlen_func, flash_attn_with_kvcache
+from lockstep._llm import LLM
 from lockstep._paged import paged_attention, paged_attention_v1, paged_attention_v2
+from lockstep.inputs import EmbedsPrompt, TextPrompt, TokensPrompt
+from lockstep.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
+from lockstep.sampling_params import SamplingParams, StructuredOutputsParams
 
 __all__ = [
+    "LLM",
+    "CompletionOutput",
+    "EmbedsPrompt",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
+    "ToolCall",
     "__version__",
     "check_indices",
     "copy_blocks",

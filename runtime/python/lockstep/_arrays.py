@@ -95,3 +95,14 @@ def export(name: str, value: Any) -> object:
     except (BufferError, RuntimeError) as error:
         raise ValueError(f"{name} cannot pass through DLPack: {error}") from error
     return value
+
+
+def as_host_float32(value: Any) -> object:
+    """A tensor of any type and device, as the engine reads it. This may copy."""
+    if torch := _torch_of(value):
+        value = value.detach().to("cpu", torch.float32)
+    elif _cupy_of(value):
+        value = value.get()
+    if numpy := _library_of(value, "numpy", "ndarray"):
+        value = value.astype(numpy.float32, copy=False)
+    return export("prompt_embeds", value)

@@ -17,7 +17,8 @@ def examples(language):
 def test_the_manual_has_a_working_example_of_every_operator(lockstep):
     script = "\n".join(examples("python"))
     exec(script, {})
-    unused = {name for name in lockstep.__all__ if f"lockstep.{name}(" not in script}
+    operators = [name for name in lockstep.__all__ if name.islower()]
+    unused = {name for name in operators if f"lockstep.{name}(" not in script}
     assert unused == {"__version__", "set_num_threads"}
 
 
