@@ -41,4 +41,5 @@ set_target_properties(lockstep PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION 1 LINK_DEPENDS ${exports})
 
 lockstep_part(answers SOURCES answers.cc LINK lockstep_runtime)
+add_subdirectory(c)
 add_subdirectory(python)

@@ -15,7 +15,8 @@
 namespace lockstep {
 
 /// Keeps outputs until they are polled. Safe to use from many threads.
-class Outbox {
+template <typename Item>
+class BasicOutbox {
  public:
   /// From now until its last output, or `forget`, there is something to wait for.
   void expect(RequestId request) {
@@ -29,7 +30,7 @@ class Outbox {
     arrived_.notify_all();
   }
 
-  void put(Output output) {
+  void put(Item output) {
     const std::scoped_lock lock(mutex_);
     if (output.last) expected_.erase(output.request);
     outputs_[output.request].push_back(std::move(output));
@@ -37,7 +38,7 @@ class Outbox {
   }
 
   /// Those of one request, or of all.
-  std::vector<Output> take(std::optional<RequestId> request, std::chrono::milliseconds timeout) {
+  std::vector<Item> take(std::optional<RequestId> request, std::chrono::milliseconds timeout) {
     // Much more would overflow the clock.
     constexpr std::chrono::milliseconds kLongest = std::chrono::years(100);
     std::unique_lock lock(mutex_);
@@ -48,7 +49,7 @@ class Outbox {
     if (timeout.count() > 0) arrived_.wait_for(lock, std::min(timeout, kLongest), ready);
     const auto [first, end] =
         request ? outputs_.equal_range(*request) : std::pair(outputs_.begin(), outputs_.end());
-    std::vector<Output> taken;
+    std::vector<Item> taken;
     for (auto each = first; each != end; ++each) {
       std::ranges::move(each->second, std::back_inserter(taken));
     }
@@ -59,8 +60,10 @@ class Outbox {
  private:
   std::mutex mutex_;
   std::condition_variable arrived_;
-  std::map<RequestId, std::vector<Output>> outputs_;
+  std::map<RequestId, std::vector<Item>> outputs_;
   std::set<RequestId> expected_;
 };
+
+using Outbox = BasicOutbox<Output>;
 
 }  // namespace lockstep

@@ -57,11 +57,16 @@ def exports():
     return by_version
 
 
+def test_the_library_exports_exactly_the_c_api():
+    header = PUBLIC["lockstep/lockstep.h"].read_text()
+    assert exports()["LOCKSTEP_1"] == set(re.findall(r"LOCKSTEP_API [^(]*?(\w+)\(", header))
+
+
 def test_the_library_exports_nothing_else_but_the_cpp_api():
     major_minor = re.search(r"Lockstep VERSION (\d+\.\d+)", (ROOT / "CMakeLists.txt").read_text())
     version = f"LOCKSTEP_CXX_{major_minor[1]}"
     by_version = exports()
-    assert by_version.keys() == {version}
+    assert by_version.keys() == {"LOCKSTEP_1", version}
     headers = "".join(path.read_text() for path in PUBLIC.values())
     classes = "|".join(re.findall(r"(?:class|struct) LOCKSTEP_API (\w+)", headers))
     functions = "|".join(re.findall(r"^LOCKSTEP_API [^(]*?(\w+)\(", headers, re.MULTILINE))
