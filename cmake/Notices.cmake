@@ -1,11 +1,21 @@
 # lockstep_install_notices(FOLDER [COMPONENT NAME]): installs the licences of the code that is
 # compiled in, from the copies that it was built from. docs/installing.md lists that code.
 function(lockstep_install_notices folder)
+  # picojson's is the comment that opens its one file.
+  file(READ ${LOCKSTEP_XGRAMMAR_DIR}/3rdparty/picojson/picojson.h text LIMIT 4096)
+  string(REGEX REPLACE "\\*/.*" "*/" text "${text}")
+  set(picojson ${PROJECT_BINARY_DIR}/install/picojson.txt)
+  file(WRITE ${picojson} "${text}\n")
+
   set(debian /usr/share/doc)
   set(notices
     Highway ${debian}/libhwy-dev/copyright
     nlohmann-json ${debian}/nlohmann-json3-dev/copyright
-    fmt ${debian}/libfmt-dev/copyright)
+    fmt ${debian}/libfmt-dev/copyright
+    XGrammar ${LOCKSTEP_XGRAMMAR_DIR}/LICENSE
+    XGrammar-NOTICE ${LOCKSTEP_XGRAMMAR_DIR}/NOTICE
+    DLPack ${LOCKSTEP_XGRAMMAR_DIR}/3rdparty/dlpack/LICENSE
+    picojson ${picojson})
   if(TARGET lockstep_program)
     list(APPEND notices
       Boost ${debian}/libboost1.81-dev/copyright

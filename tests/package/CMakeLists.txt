@@ -1,4 +1,10 @@
 # Never built. It puts the examples in compile_commands.json, where clang-tidy finds them.
 set(examples ${PROJECT_SOURCE_DIR}/examples)
-add_library(examples OBJECT EXCLUDE_FROM_ALL ${examples}/block_tables.cc)
+add_library(examples OBJECT EXCLUDE_FROM_ALL ${examples}/block_tables.cc ${examples}/hello.c)
 target_link_libraries(examples PRIVATE lockstep)
+if(LOCKSTEP_MPI)
+  find_package(MPI REQUIRED COMPONENTS C)
+  target_sources(examples PRIVATE ${examples}/scheduler.cc)
+  target_compile_definitions(examples PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+  target_link_libraries(examples PRIVATE MPI::MPI_C)
+endif()

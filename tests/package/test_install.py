@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from tests.support.greedy import greedy_text
-from tests.support.program import BUILD, ROOT
+from tests.support.greedy import greedy_text, tokenizer
+from tests.support.program import BUILD, MPIRUN, ROOT
 
 # The examples keep the default 16-bit cache, so the oracle's choices must be clear ones.
 MARGIN = 0.004
@@ -57,7 +57,7 @@ def test_the_tree_is_whole_and_names_no_folder_that_it_came_from(prefix):
     files = {path.name: path for path in prefix.rglob("*") if path.is_file()}
     wanted = {path.name for path in ROOT.glob("*/include/lockstep/*.h")}
     wanted |= {path.name for path in BUILD.glob("lib/liblockstep_cuda.so")}
-    wanted |= {"lockstep", "liblockstep.so.1", "grafana.json", "alerts.yml", "Highway.txt"}
+    wanted |= {"lockstep", "liblockstep.so.1", "grafana.json", "alerts.yml", "XGrammar.txt"}
     assert wanted - files.keys() == set()
     for name, path in files.items():
         if name.endswith((".cmake", ".pc")) or name == "lockstep" or ".so" in name:
@@ -73,9 +73,96 @@ def test_the_program_runs_on_its_own_library(prefix, tiny_model):
     assert run(program, "generate", tiny_model, *flags).strip() == answer(tiny_model, FOX).strip()
 
 
+def test_hello(examples, tiny_model, tmp_path):
+    assert run(examples / "hello", tiny_model, FOX) == answer(tiny_model, FOX) + "\n"
+    assert "config.json" in run(examples / "hello", tmp_path, FOX, status=1)
+
+
 def test_block_tables(examples, tiny_model):
     prompts = ["Hello there", RANKS, FOX]
     printed = run(examples / "block_tables", tiny_model, *prompts)
     lines = [f"{prompt}{answer(tiny_model, prompt)}\n" for prompt in prompts]
     assert all(line in printed for line in lines)
     assert len(printed) == sum(map(len, lines))
+
+
+@pytest.mark.skipif("LOCKSTEP_MPI:BOOL=ON" not in CACHE, reason="the build has no MPI")
+def test_scheduler_routes_by_prefix_and_then_by_free_blocks(examples, tiny_model):
+    def shared(first, second):
+        common = os.path.commonprefix([tokenizer(tiny_model).encode(p) for p in (first, second)])
+        assert len(common) >= 16
+        return len(common) // 16 * 16
+
+    # By the third prompt engine 1 has more blocks free, so only the prefix sends it to engine 0.
+    routes = [(FOX, 0, 0), (RANKS, 1, 0)]
+    routes += [(FOX + "Hello", 0, shared(FOX, FOX + "Hello"))]
+    routes += [(RANKS + "Hello", 1, shared(RANKS, RANKS + "Hello"))]
+    prompts = [prompt for prompt, _, _ in routes]
+    printed = run(*MPIRUN, "-np", 4, examples / "scheduler", tiny_model, *prompts)
+    for prompt, engine, cached in routes:
+        assert (
+            f"engine {engine}, {cached} cached: {prompt}{answer(tiny_model, prompt)}\n" in printed
+        )
+
+
+def test_a_project_without_cpp_finds_the_package_by_version(prefix, tiny_model, tmp_path):
+    version = re.search(r"CMAKE_PROJECT_VERSION:STATIC=(.*)", CACHE)[1]
+    shutil.copy(ROOT / "examples/hello.c", tmp_path)
+    (tmp_path / "CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.16)
+        project(Host C)
+        find_package(Lockstep 99 QUIET)
+        if(Lockstep_FOUND)
+          message(FATAL_ERROR "the version was not checked")
+        endif()
+        find_package(Lockstep {version} REQUIRED)
+        add_executable(hello hello.c)
+        target_link_libraries(hello PRIVATE Lockstep::lockstep)""")
+    assert run(build(tmp_path, prefix) / "hello", tiny_model, FOX) == answer(tiny_model, FOX) + "\n"
+
+
+def test_pkg_config_builds_the_manuals_programs_as_c99(prefix, tiny_model, tmp_path):
+    (found,) = prefix.rglob("lockstep.pc")
+    flags = run("pkg-config", "--cflags", "--libs", "lockstep", PKG_CONFIG_PATH=found.parent)
+    manual = (ROOT / "docs/c-api.md").read_text()
+    source = "".join(re.findall(r"```c\n(.*?)```", manual, re.DOTALL))
+    (tmp_path / "manual.c").write_text(
+        source
+        + """int main(int argc, char** argv) {
+          lockstep_engine* engine = load(argv[argc - 2]);
+          int failed = !engine || stream(engine, argv[argc - 1]) || ask_with_tools(engine);
+          lockstep_engine_destroy(engine);
+          return failed;
+        }"""
+    )
+    program = tmp_path / "manual"
+    run("cc", "-std=c99", *WARNINGS.split(), tmp_path / "manual.c", "-o", program, *flags.split())
+    printed = run(program, tiny_model, FOX, LD_LIBRARY_PATH=found.parents[1])
+    assert printed.startswith(answer(tiny_model, FOX) + "\nset_light {")
+
+
+def test_as_a_subdirectory_it_leaves_the_host_project_alone(tmp_path):
+    """tests/package/check-installs builds it this way too, which takes too long for every run."""
+    shutil.copy(ROOT / "examples/hello.c", tmp_path)
+    (tmp_path / "CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.24)
+        project(Host C)
+        add_subdirectory({ROOT} lockstep)
+        add_executable(hello hello.c)
+        target_link_libraries(hello PRIVATE Lockstep::lockstep)
+        foreach(name product examples PkgConfig::xxhash fmt::fmt)
+          if(TARGET ${{name}})
+            message(FATAL_ERROR "${{name}} is taken")
+          endif()
+        endforeach()""")
+    out = tmp_path / "out"
+    run("cmake", "-GNinja", tmp_path, "-B", out, "-DLOCKSTEP_CUDA=OFF")
+    assert "CMAKE_BUILD_TYPE:STRING=\n" in (out / "CMakeCache.txt").read_text()
+    left = ["compile_commands.json", "CPackConfig.cmake", "CTestTestfile.cmake", "lockstep/tests"]
+    assert not any((out / name).exists() for name in left)
+    run("cmake", "--install", out, "--prefix", tmp_path / "prefix")
+    assert not (tmp_path / "prefix").exists()
+    commands = run("ninja", "-C", out, "-t", "commands", "hello").splitlines()
+    (own,) = [command for command in commands if command.endswith("/hello.c")]
+    assert not re.search(r" -[OWf]", own)
+    assert all(" -O" in command for command in commands if command.endswith(".cc"))
