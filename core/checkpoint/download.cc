@@ -71,7 +71,7 @@ class Downloader {
  private:
   bool finished() const {
     std::error_code absent;
-    return fs::file_size(file_.blob, absent) == file_.size;
+    return fs::file_size(file_.blob, absent) == file_.size && !absent;
   }
 
   bool still_mine() const { return ::access(mine_.c_str(), F_OK) == 0; }
@@ -143,9 +143,13 @@ class Downloader {
     };
     for (uint64_t had = partial.size(); had < file_.size; had = partial.size()) {
       report(had);
-      HubReply reply = client_.get(file_.url, had, sink);
+      HubReply reply = client_.get(file_.url, had, file_.size, sink);
       if (!still_mine()) return false;
-      if (too_long) fail("{} is longer than the {} bytes announced", file_.url, file_.size);
+      if (too_long) {
+        fs::remove(mine_);  // It is some other file, which nobody should resume.
+        fail("{} is longer than the {} bytes announced; check the mirror or proxy", file_.url,
+             file_.size);
+      }
       if (partial.size() == file_.size) break;
       if (partial.size() > had) backoff_.reset();
       if (reply.ok()) reply = {.failure = "the transfer ended early", .transient = true};

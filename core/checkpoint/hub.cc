@@ -40,8 +40,8 @@ std::optional<std::string> first_missing(const ModelRequest& request, const fs::
   obtain("generation_config.json");
   if (!obtain(kConfigFile)) return kConfigFile;
   if (request.tokenizer) {
-    for (const char* file :
-         {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"}) {
+    for (const char* file : {"tokenizer_config.json", "special_tokens_map.json",
+                             "chat_template.jinja", "additional_chat_templates/tool_use.jinja"}) {
       obtain(file);
     }
     if (!obtain(kTokenizerFile)) return kTokenizerFile;
@@ -176,6 +176,10 @@ class HubModel {
           model, settings_.endpoint, revision_, reply.failure, file, login);
     }
     if (fallback_) fail("{}: {}", settings_.endpoint, reply.failure);
+    if (reply.status == 429) {
+      fail("{} is getting too many requests ({} for {}); wait a few minutes{}", settings_.endpoint,
+           reply.failure, file, settings_.token.empty() ? ", or set HF_TOKEN" : "");
+    }
     fail(
         "there is no folder {}, and its {} cannot be fetched from {}: {}; check the network, or "
         "give a model folder",

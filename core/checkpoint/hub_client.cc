@@ -49,6 +49,15 @@ std::string origin_of(const std::string& url) {
   return fmt::format("{}://{}:{}", scheme, part(CURLUPART_HOST), part(CURLUPART_PORT));
 }
 
+std::optional<uint64_t> number_after(std::string_view text, std::string_view mark) {
+  const size_t at = text.find(mark);
+  if (at == text.npos) return std::nullopt;
+  uint64_t value = 0;
+  const auto read =
+      std::from_chars(text.data() + at + mark.size(), text.data() + text.size(), value);
+  return read.ec == std::errc() ? std::optional(value) : std::nullopt;
+}
+
 bool is_transient(CURLcode code) {
   return code != CURLE_PEER_FAILED_VERIFICATION && code != CURLE_SSL_CACERT_BADFILE &&
          code != CURLE_URL_MALFORMAT && code != CURLE_UNSUPPORTED_PROTOCOL;
@@ -74,12 +83,26 @@ std::optional<uint64_t> HubReply::number(const std::string& name) const {
 struct HubClient::Transfer {
   const BodySink* sink = nullptr;  ///< Null for HEAD.
   uint64_t offset = 0;
+  uint64_t size = 0;
   long timeout_seconds = 0;
 
   CURL* curl = nullptr;
   uint64_t received = 0;
   HubReply reply;
   std::exception_ptr thrown;
+  bool misfit = false;
+
+  /// Where the body starts in the file. Nothing, if it is not of this file or would leave a gap.
+  std::optional<uint64_t> body_start() const {
+    if (reply.status == 200) {
+      return reply.number("content-length").value_or(size) == size ? std::optional<uint64_t>(0)
+                                                                   : std::nullopt;
+    }
+    const std::string range = reply.header("content-range");  // bytes FIRST-LAST/SIZE
+    const std::optional<uint64_t> first = number_after(range, "bytes ");
+    const bool fits = first && *first <= offset && number_after(range, "/").value_or(size) == size;
+    return fits ? first : std::nullopt;
+  }
 
   static size_t on_header(char* data, size_t /*one*/, size_t size, void* self) {
     auto& headers = static_cast<Transfer*>(self)->reply.headers;
@@ -98,7 +121,10 @@ struct HubClient::Transfer {
     Transfer& transfer = *static_cast<Transfer*>(self);
     curl_easy_getinfo(transfer.curl, CURLINFO_RESPONSE_CODE, &transfer.reply.status);
     if (!transfer.reply.ok()) return size;
-    const uint64_t at = (transfer.reply.status == 206 ? transfer.offset : 0) + transfer.received;
+    const std::optional<uint64_t> start = transfer.body_start();
+    transfer.misfit = !start;
+    if (!start) return 0;
+    const uint64_t at = *start + transfer.received;
     transfer.received += size;
     try {
       return (*transfer.sink)(at, {data, size}) ? size : 0;
@@ -144,8 +170,9 @@ HubReply HubClient::head(const std::string& url, long timeout_seconds) {
   return follow(url, {.timeout_seconds = timeout_seconds});
 }
 
-HubReply HubClient::get(const std::string& url, uint64_t offset, const BodySink& sink) {
-  return follow(url, {.sink = &sink, .offset = offset});
+HubReply HubClient::get(const std::string& url, uint64_t offset, uint64_t size,
+                        const BodySink& sink) {
+  return follow(url, {.sink = &sink, .offset = offset, .size = size});
 }
 
 HubReply HubClient::follow(std::string url, const Transfer& blank) {
@@ -190,7 +217,9 @@ void HubClient::perform(const std::string& url, Transfer& transfer) {
   if (transfer.thrown) std::rethrow_exception(transfer.thrown);
   HubReply& reply = transfer.reply;
   if (code != CURLE_OK) {
-    reply = {.failure = curl_easy_strerror(code), .transient = is_transient(code)};
+    reply = {.failure = transfer.misfit ? "the reply is not the part of the file that was asked for"
+                                        : curl_easy_strerror(code),
+             .transient = is_transient(code)};
     return;
   }
   curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &reply.status);
@@ -203,7 +232,10 @@ bool Backoff::wait(const HubReply& reply, std::string_view file) {
   constexpr double kFirstSeconds = 0.25;
   constexpr double kMaxSeconds = 60;
   if (!reply.transient || tries_ == kMaxRetries) return false;
-  const auto asked = static_cast<double>(reply.number("retry-after").value_or(0));
+  // The hub itself gives the time in a header such as `RateLimit: "resolvers";r=0;t=55`.
+  const uint64_t reset =
+      reply.status == 429 ? number_after(reply.header("ratelimit"), ";t=").value_or(0) : 0;
+  const auto asked = static_cast<double>(reply.number("retry-after").value_or(reset));
   const double seconds = std::clamp(asked, kFirstSeconds * (1 << tries_++), kMaxSeconds);
   log_.warn("fetching {}: {}; trying again in {} s", file, reply.failure, seconds);
   std::this_thread::sleep_for(std::chrono::duration<double>(seconds));

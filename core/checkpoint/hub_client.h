@@ -39,8 +39,9 @@ class HubClient {
   /// Asks about a file. A redirect to where a large file is stored counts as a 200, since it is
   /// the reply that describes the file. A `timeout_seconds` of 0 waits while there is hope.
   HubReply head(const std::string& url, long timeout_seconds = 0);
-  /// Fetches a file from `offset` on. A server without ranges starts again at 0.
-  HubReply get(const std::string& url, uint64_t offset, const BodySink& sink);
+  /// Fetches a file from `offset` on. A server without ranges starts again at 0. A reply that says
+  /// it is of a file of another size, as a proxy's error page does, is a failure.
+  HubReply get(const std::string& url, uint64_t offset, uint64_t size, const BodySink& sink);
 
  private:
   struct Transfer;

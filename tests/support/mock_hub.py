@@ -56,7 +56,9 @@ class Handler(BaseHTTPRequestHandler):
         if hub.silent:
             hub.go_on.wait()
         elif hub.statuses:
-            self.answer(hub.statuses.pop(0), {"Retry-After": 0})
+            self.answer(hub.statuses.pop(0), hub.status_headers)
+        elif at_hub and hub.moved_to:
+            self.answer(307, {"Location": hub.moved_to + self.path})
         elif model == "org/old-name":
             self.answer(307, {"Location": self.path.replace(model, MODEL)})
         elif model != MODEL:
@@ -68,7 +70,8 @@ class Handler(BaseHTTPRequestHandler):
         elif data is None:
             self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         elif at_hub and is_large(file):
-            described = {"X-Linked-Etag": f'"{etag_of(file, data)}"', "X-Linked-Size": len(data)}
+            etag = hub.large_etag or f'"{etag_of(file, data)}"'
+            described = {"X-Linked-Etag": etag, "X-Linked-Size": len(data)}
             location = hub.storage_url + self.path
             self.answer(302, {**described, "X-Repo-Commit": commit, "Location": location})
         else:
@@ -78,6 +81,15 @@ class Handler(BaseHTTPRequestHandler):
 
     def send_file(self, file, data, start, commit):
         hub = self.server.hub
+        fault = None
+        if hub.faults and is_large(file) and self.command == "GET":
+            fault = hub.faults.pop(0)
+        if isinstance(fault, int):
+            self.answer(fault)
+            return
+        if fault == "page":
+            data, start = b"<html>Sign in to this network</html>", 0
+        start += {"early": -100, "late": 100}.get(fault, 0)
         headers = {"Content-Length": len(data) - start, "X-Repo-Commit": commit}
         headers["ETag"] = hub.etag or f'"{etag_of(file, data)}"'
         if start:
@@ -85,7 +97,6 @@ class Handler(BaseHTTPRequestHandler):
         self.answer(206 if start else 200, headers)
         if self.command == "HEAD":
             return
-        fault = hub.faults.pop(0) if hub.faults and is_large(file) else None
         body = data[start:-1] + bytes([data[-1] ^ (fault == "corrupt")])
         self.wfile.write(body[: len(body) // 2])
         if fault == "pause":
@@ -107,16 +118,21 @@ class MockHub:
         self.commits, self.refs, self.seen = {}, {}, []
         self.token = None  # What a client must send, if anything.
         self.statuses = []  # The answers to the next requests.
-        self.faults = []  # For the next large transfers: "drop", "pause" half way, or "corrupt".
+        self.status_headers = {"Retry-After": 0}
+        # For the next large transfers: "drop" or "pause" half way, "corrupt", a status, some other
+        # "page", or a range that starts "early" or "late".
+        self.faults = []
+        self.moved_to = None  # Where the hub sends every request.
         self.ranges = True
         self.etag = None  # Replaces a small file's checksum.
+        self.large_etag = None
         self.silent = False
         self.go_on = threading.Event()  # Ends a pause or a silence.
         self._servers = []
         self.url, self.storage_url = self.listen("hub"), self.listen("storage")
 
-    def listen(self, name, certificate=None):
-        server = Server(("127.0.0.1", 0), Handler)
+    def listen(self, name, certificate=None, host="127.0.0.1", port=0):
+        server = Server((host, port), Handler)
         server.hub, server.name = self, name
         if certificate:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -124,7 +140,7 @@ class MockHub:
             server.socket = context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         self._servers.append(server)
-        return f"{'https' if certificate else 'http'}://127.0.0.1:{server.server_port}"
+        return f"{'https' if certificate else 'http'}://{host}:{server.server_port}"
 
     def close(self):
         self.go_on.set()
@@ -141,7 +157,8 @@ class MockHub:
         """Points a client here, and away from the settings of whoever runs the tests."""
         unset = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]
         unset += ["HF_TOKEN_PATH", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]
-        ours = {"HF_ENDPOINT": self.url, "HF_HOME": self.cache.parent, "no_proxy": "127.0.0.1"}
+        ours = {"HF_ENDPOINT": self.url, "HF_HOME": self.cache.parent}
+        ours["no_proxy"] = "127.0.0.1,127.0.0.2"
         return {name: str(v) for name, v in {**dict.fromkeys(unset, ""), **ours, **more}.items()}
 
     def downloads(self, file=None):

@@ -1,12 +1,16 @@
 """Hub names, through the program and against a mock hub."""
 
+import contextlib
+import itertools
 import json
 import os
+import signal
 import subprocess
 
 import pytest
 
 from tests.support.checkpoints import TINY_LLAMA, llama_tensors, save_safetensors
+from tests.support.file_faults import fault
 from tests.support.mock_hub import MODEL, MockHub
 from tests.support.program import lockstep, started
 from tests.support.server import wait_for
@@ -108,9 +112,11 @@ def test_shards(hub, files, answer, tmp_path):
     hub.publish({**sharded, f"{WEIGHTS}.index.json": json.dumps({"weight_map": places}).encode()})
     assert generate(hub).stdout == answer
 
-    hub.publish({**sharded, f"{WEIGHTS}.index.json": b'{"weight_map": {"a": "../../escaped"}}'})
-    hub.refs["other"] = hub.refs["main"]
-    assert "not a file inside" in generate(hub, "--revision", "other", status=2).stderr
+    for ref, name in {"up": "../../escaped", "absolute": str(tmp_path / "escaped")}.items():
+        index = json.dumps({"weight_map": {"a": name}}).encode()
+        hub.publish({**sharded, f"{WEIGHTS}.index.json": index, name: b"x"}, ref)
+        assert "not a file inside" in generate(hub, "--revision", ref, status=2).stderr
+    assert not list(tmp_path.rglob("escaped"))
 
 
 def test_revisions_and_updates(hub, files):
@@ -168,6 +174,83 @@ def test_retries_and_resumes(hub, files, answer, ranges):
     hub.statuses, hub.faults, hub.ranges = [429, 503], ["drop"], ranges
     assert generate(hub).stdout == answer
     assert [seen.start for seen in hub.downloads(WEIGHTS)] == [0, len(files[WEIGHTS]) // 2]
+
+
+@pytest.mark.parametrize(
+    "faults", [["page"], ["drop", "page"], ["drop", "early"], ["drop", "late"], [429, 503]], ids=str
+)
+def test_a_wrong_reply_never_enters_a_file_that_has_no_checksum(hub, files, answer, faults):
+    hub.large_etag, hub.faults = '"a-mirrors-own"', list(faults)
+    assert generate(hub).stdout == answer
+    assert next(hub.cache.glob(f"*/snapshots/*/{WEIGHTS}")).read_bytes() == files[WEIGHTS]
+
+
+@pytest.mark.parametrize("status", [401, 403, 404])
+def test_a_refusal_is_not_tried_again_or_remembered(hub, answer, status):
+    hub.statuses = [status]
+    assert f"HTTP status {status} for config.json" in generate(hub, status=2).stderr
+    assert len(hub.seen) == 1
+    hub.faults = ["drop", status]
+    assert f"HTTP status {status}; run again" in generate(hub, status=1).stderr
+    generate(hub, status=2, HF_HUB_OFFLINE=1)
+    assert generate(hub).stdout == answer
+    assert hub.downloads(WEIGHTS)[-1].start > 0
+
+
+@pytest.mark.parametrize("header", [{"Retry-After": 1}, {"RateLimit": '"resolvers";r=0;t=1'}])
+def test_a_rate_limit_is_waited_out(hub, header):
+    hub.statuses, hub.status_headers = [429], header
+    assert "429; trying again in 1 s" in lockstep("plan", MODEL, env=hub.env()).stderr
+
+
+def test_a_rate_limit_that_lasts(hub):
+    hub.statuses = [429] * 100
+    assert "too many requests" in generate(hub, status=1).stderr
+    assert len(hub.seen) == 6
+
+
+def test_the_token_does_not_follow_a_redirect_to_another_host(hub, answer):
+    hub.moved_to = hub.listen("other", host="127.0.0.2", port=int(hub.url.rpartition(":")[2]))
+    assert generate(hub, HF_TOKEN="hf_made_up").stdout == answer
+    sent = {(seen.server, seen.authorization) for seen in hub.seen}
+    assert sent == {("hub", "Bearer hf_made_up"), ("other", None)}
+
+
+def test_redirects_that_lead_nowhere(hub, tmp_path):
+    hub.moved_to = hub.url
+    assert "too many redirects" in generate(hub, status=1).stderr
+    hub.moved_to = tmp_path.as_uri()
+    assert "other than HTTP" in generate(hub, status=1).stderr
+
+
+@pytest.mark.parametrize(("kind", "status"), [("kill", -signal.SIGKILL), ("full", 1)])
+def test_a_fault_at_each_change_to_the_cache(hub, files, tmp_path, kind, status):
+    for at in itertools.count(1):
+        env = hub.env(HF_HUB_CACHE=tmp_path / str(at))
+        run = lockstep("plan", MODEL, env=env | fault(kind, tmp_path, at), status=None)
+        if run.returncode == 0:
+            break
+        assert run.returncode == status
+        assert kind == "kill" or "No space left on device" in run.stderr
+        lockstep("plan", MODEL, env=env)
+        [config] = tmp_path.glob(f"{at}/*/snapshots/*/config.json")
+        assert config.read_bytes() == files["config.json"]
+    assert at > 5
+
+
+def test_jobs_that_start_together(hub, files, answer):
+    with contextlib.ExitStack() as stack:
+        start = [started("generate", MODEL, *FLAGS, env=hub.env()) for _ in range(4)]
+        for job in list(map(stack.enter_context, start)):
+            assert job.communicate()[0] == answer
+    assert {path.read_bytes() for path in hub.cache.glob("*/blobs/*")} == set(files.values())
+
+
+def test_the_template_for_tools_is_fetched(hub, files):
+    name = "additional_chat_templates/tool_use.jinja"
+    hub.publish({**files, name: b"tools"})
+    generate(hub)
+    assert next(hub.cache.glob(f"*/snapshots/*/{name}")).read_bytes() == b"tools"
 
 
 def test_a_corrupt_download_never_enters_the_cache(hub, answer):
