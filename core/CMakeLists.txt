@@ -1,5 +1,5 @@
 lockstep_part(core
-  SOURCES dtype.cc fields.cc json.cc
+  SOURCES dtype.cc fields.cc json.cc model_file.cc text_file.cc
   LINK fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
 target_compile_definitions(lockstep_core PUBLIC LOCKSTEP_VERSION="${PROJECT_VERSION}")
 

@@ -1,71 +1,20 @@
 #include "core/json.h"
 
 #include <algorithm>
-#include <cerrno>
-#include <cstdio>
-#include <memory>
 #include <nlohmann/json.hpp>
-#include <system_error>
 #include <unordered_map>
 #include <vector>
 
 #include "core/fail.h"
+#include "core/model_file.h"
+#include "core/text_file.h"
 
 namespace lockstep {
 namespace {
 
 /// Copying, comparing and printing a value all recurse, so its depth bounds their stack.
 constexpr size_t max_depth = 128;
-
-std::string read_bytes(const std::filesystem::path& path) {
-  const auto cannot_read = [&] {
-    reject("cannot read {}: {}", path.string(), std::generic_category().message(errno));
-  };
-  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rbe"), std::fclose);
-  if (!file) cannot_read();
-
-  std::string bytes;
-  std::error_code no_size;  // A pipe has none.
-  if (const auto size = std::filesystem::file_size(path, no_size); !no_size) bytes.reserve(size);
-  char chunk[65536];
-  while (!std::feof(file.get())) {
-    const size_t count = std::fread(chunk, 1, sizeof(chunk), file.get());
-    if (std::ferror(file.get())) cannot_read();
-    bytes.append(chunk, count);
-  }
-  return bytes;
-}
-
-void append_utf8(std::string& text, char32_t code) {
-  const int extra = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-  constexpr unsigned char leads[] = {0x00, 0xC0, 0xE0, 0xF0};
-  text += static_cast<char>(leads[extra] | (code >> (6 * extra)));
-  for (int i = extra - 1; i >= 0; --i) text += static_cast<char>(0x80 | ((code >> (6 * i)) & 0x3F));
-}
-
-/// `bytes` starts with the byte-order mark.
-std::string from_utf16(std::string_view bytes, const std::filesystem::path& path) {
-  const size_t high = bytes[0] == '\xFE' ? 0 : 1;
-  const auto damaged = [&](size_t at) {
-    reject("{} is not valid UTF-16 at byte {}; save it as UTF-8", path.string(), at);
-  };
-  const auto unit = [&](size_t at) -> char32_t {
-    if (at + 2 > bytes.size()) damaged(at);
-    return static_cast<uint8_t>(bytes[at + high]) << 8 | static_cast<uint8_t>(bytes[at + 1 - high]);
-  };
-
-  std::string text;
-  for (size_t at = 2; at < bytes.size(); at += 2) {
-    char32_t code = unit(at);
-    if (code >> 11 == 0xD800 >> 11) {
-      if (code >= 0xDC00 || unit(at + 2) >> 10 != 0xDC00 >> 10) damaged(at);
-      at += 2;
-      code = 0x10000 + ((code & 0x3FF) << 10) + (unit(at) & 0x3FF);
-    }
-    append_utf8(text, code);
-  }
-  return text;
-}
+constexpr size_t max_file_mebibytes = 256;
 
 /// nlohmann's message, less its prefixes and its quotation of the input, which may be huge.
 std::string cause_of(const Json::exception& error) {
@@ -74,6 +23,7 @@ std::string cause_of(const Json::exception& error) {
     cause.resize(quotation);
   }
   if (cause.find("number overflow") != std::string::npos) return "a number is too large";
+  if (cause.ends_with("ill-formed UTF-8 byte")) return "a byte is not UTF-8; save it as UTF-8";
   const size_t prefix = cause.find(" - ");
   return prefix == std::string::npos ? cause : cause.substr(prefix + 3);
 }
@@ -163,12 +113,7 @@ class Builder {
 }  // namespace
 
 std::string read_text_file(const std::filesystem::path& path) {
-  std::string bytes = read_bytes(path);
-  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) {
-    return from_utf16(bytes, path);
-  }
-  if (bytes.starts_with("\xEF\xBB\xBF")) bytes.erase(0, 3);
-  return bytes;
+  return read_text({path, O_RDONLY}, max_file_mebibytes);
 }
 
 Json parse_json(std::string_view text, std::string_view what) {
@@ -185,11 +130,7 @@ Json parse_json(std::string_view text, std::string_view what) {
 }
 
 Json read_json_file(const std::filesystem::path& path) {
-  const std::string text = read_text_file(path);
-  if (text.starts_with("version https://git-lfs")) {
-    reject("{} is a Git LFS pointer, not the file itself; run `git lfs pull`", path.string());
-  }
-  return parse_json(text, path.string());
+  return parse_json(read_model_text(path.parent_path(), path.filename()), path.string());
 }
 
 std::string to_text(const Json& value) {

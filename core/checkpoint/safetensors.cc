@@ -12,9 +12,9 @@
 #include <nlohmann/json.hpp>
 
 #include "core/checkpoint/weight_files.h"
-#include "core/descriptor.h"
 #include "core/fail.h"
 #include "core/json.h"
+#include "core/model_file.h"
 
 namespace lockstep {
 namespace {
@@ -40,10 +40,8 @@ std::optional<DType> dtype_named(std::string_view name) {
 
 class Mapping {
  public:
-  explicit Mapping(const fs::path& path) {
-    const Descriptor file(path, O_RDONLY | O_NONBLOCK);
-    if (!file.is_regular()) reject("{} is not a regular file", path.string());
-    size_ = file.size();
+  explicit Mapping(const Descriptor& file) : size_(file.size()) {
+    const fs::path& path = file.path();
     if (size_ == 0) reject("{} is cut short: it is empty; download it again", path.string());
     data_ = ::mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.get(), 0);
     if (data_ == MAP_FAILED) fail("cannot map {}: {}", path.string(), errno_text());
@@ -104,10 +102,7 @@ class FileParser {
   }
 
   std::string_view header_text() const {
-    if (contents_.starts_with("version https://git-lfs")) {
-      reject("{} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder",
-             path_.string());
-    }
+    refuse_lfs_pointer(path_, contents_);
     require_size(kLengthBytes + 1);
     uint64_t length = 0;
     std::memcpy(&length, contents_.data(), kLengthBytes);
@@ -178,12 +173,6 @@ class FileParser {
   std::string_view contents_;
 };
 
-/// True for a broken link too, so that the error is about that file.
-bool is_listed(const fs::path& path) {
-  std::error_code error;
-  return fs::exists(fs::symlink_status(path, error));
-}
-
 [[noreturn]] void reject_without_weights(const fs::path& folder) {
   for (const char* name : kPickleFiles) {
     if (is_listed(folder / name)) reject_pickled_weights(folder.string());
@@ -210,18 +199,18 @@ struct Checkpoint::Files {
   std::deque<Mapping> mappings;
   Tensors tensors;
 
-  Tensors map(const fs::path& path) {
-    const std::string_view contents = mappings.emplace_back(path).contents();
-    return FileParser(path, contents).parse();
+  Tensors map(const fs::path& folder, const fs::path& name) {
+    const Mapping& mapping = mappings.emplace_back(open_model_file(folder, name));
+    return FileParser(folder / name, mapping.contents()).parse();
   }
 
-  void map_shards(const fs::path& index) {
-    for (const auto& [name, promised] : read_weights_index(index)) {
-      const fs::path shard = index.parent_path() / name;
+  void map_shards(const fs::path& folder) {
+    for (const auto& [name, promised] : read_weights_index(folder / kWeightsIndexFile)) {
+      const fs::path shard = folder / name;
       if (!is_listed(shard)) {
         reject("{} is missing, though {} lists it; download it", shard.string(), kWeightsIndexFile);
       }
-      Tensors found = map(shard);
+      Tensors found = map(folder, name);
       for (const std::string& tensor : promised) {
         if (!found.contains(tensor)) {
           reject("{} lacks the tensor {}, though {} puts it there; download both again",
@@ -236,9 +225,9 @@ struct Checkpoint::Files {
 
 Checkpoint::Checkpoint(const fs::path& folder) : files_(std::make_unique<Files>()) {
   if (is_listed(folder / kWeightsFile)) {
-    files_->tensors = files_->map(folder / kWeightsFile);
+    files_->tensors = files_->map(folder, kWeightsFile);
   } else if (is_listed(folder / kWeightsIndexFile)) {
-    files_->map_shards(folder / kWeightsIndexFile);
+    files_->map_shards(folder);
   } else {
     reject_without_weights(folder);
   }

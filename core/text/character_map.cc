@@ -3,7 +3,9 @@
 #include <utf8proc.h>
 
 #include <array>
+#include <cstring>
 
+#include "core/text/growth.h"
 #include "core/text/utf8.h"
 
 namespace lockstep::text {
@@ -55,6 +57,11 @@ CharacterMap::CharacterMap(const Setting& setting) {
   for (size_t at = 4; at < 4 + trie_bytes; at += 4) trie_.push_back(little_endian_word(bytes, at));
   replacements_ = bytes.substr(4 + trie_bytes);
   if (utf8::valid_size(replacements_) < replacements_.size()) setting.refuse("is damaged");
+  for (size_t at = 0; at < replacements_.size();) {
+    const size_t size = std::strlen(&replacements_[at]);
+    if (size > largest_from(0)) setting.refuse("has a replacement that is too long");
+    at += size + 1;
+  }
 }
 
 std::string CharacterMap::operator()(std::string_view text) const {

@@ -131,7 +131,7 @@ const jinja::Template& ChatTemplates::choose(bool has_tools) const {
   return *found->second.body;
 }
 
-std::string ChatTemplates::render(const Chat& chat) const {
+std::string ChatTemplates::render(const Chat& chat, size_t steps) const {
   Dict variables = defaults_;
   if (!chat.variables_json.empty()) {
     const Value given = value_of(parse_json(chat.variables_json, "the template's variables"));
@@ -149,7 +149,7 @@ std::string ChatTemplates::render(const Chat& chat) const {
   variables.set("messages", std::move(messages));
   variables.set("add_generation_prompt", chat.add_generation_prompt);
 
-  const std::string prompt = chosen.render(variables);
+  const std::string prompt = chosen.render(variables, steps);
   return chat.continue_final_message ? cut_at_open_end(prompt, last_text) : prompt;
 }
 

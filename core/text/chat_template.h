@@ -18,7 +18,7 @@ class ChatTemplates {
                 const std::map<std::string, std::string>& special_tokens);
 
   bool empty() const { return templates_.empty(); }
-  std::string render(const Chat& chat) const;
+  std::string render(const Chat& chat, size_t steps = jinja::max_steps) const;
 
  private:
   struct Parsed {

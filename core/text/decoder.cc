@@ -3,23 +3,31 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/arithmetic.h"
 #include "core/text/byte_level.h"
+#include "core/text/growth.h"
 #include "core/text/metaspace.h"
 #include "core/text/utf8.h"
 
 namespace lockstep::text {
-namespace {
-
-/// Each step calls the next, so their number bounds the stack.
-constexpr size_t max_steps = 256;
-
-}  // namespace
 
 Decoder::Decoder(const Setting& setting) {
   if (setting.is_null()) {
     steps_.push_back({.kind = Step::Kind::separate, .text = " "});
   } else {
     add(setting);
+  }
+  // Checked here, since a stream cannot be refused half way.
+  size_t growth = 1;
+  for (const Step& step : steps_) {
+    if (step.kind != Step::Kind::replace && step.kind != Step::Kind::replace_across) continue;
+    const size_t literal = step.pattern.literal_text().size();
+    // A regular expression may match nothing, on both sides of a byte.
+    growth *= literal > 0 ? std::max<size_t>(ceil_div(step.text.size(), literal), 1)
+                          : 2 * step.text.size() + 1;
+    if (growth > max_growth) {
+      setting.refuse(fmt::format("can make a text more than {} times longer", max_growth));
+    }
   }
 }
 

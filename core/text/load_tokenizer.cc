@@ -1,6 +1,7 @@
 #include "core/text/load_tokenizer.h"
 
 #include "core/fail.h"
+#include "core/model_file.h"
 #include "core/text/folder_tokenizer.h"
 
 namespace lockstep {
@@ -8,7 +9,7 @@ namespace lockstep {
 LoadedTokenizer load_tokenizer(const std::filesystem::path& folder,
                                const std::filesystem::path& chat_template) {
   const std::filesystem::path path = folder / "tokenizer.json";
-  if (std::error_code error; !std::filesystem::exists(path, error) && !error) {
+  if (!is_listed(path)) {
     reject(
         "{} has no tokenizer.json; write one with transformers (AutoTokenizer.from_pretrained, "
         "then save_pretrained), or pass --skip-tokenizer-init and use token ids",

@@ -6,6 +6,7 @@
 
 #include "core/text/byte_level.h"
 #include "core/text/character_map.h"
+#include "core/text/growth.h"
 #include "core/text/pattern.h"
 #include "core/text/utf8.h"
 
@@ -113,6 +114,7 @@ Step make_step(const Setting& setting) {
 
 void Normalizer::add(const Setting& setting) {
   if (setting.is_null()) return;
+  if (steps_.size() >= max_steps) setting.refuse("is one step too many for a normaliser");
   if (setting["type"].text() == "Sequence") {
     for (const Setting& part : setting["normalizers"].items()) add(part);
   } else {
@@ -122,7 +124,10 @@ void Normalizer::add(const Setting& setting) {
 
 std::string Normalizer::operator()(std::string_view text) const {
   std::string result(text);
-  for (const Step& step : steps_) result = step(result);
+  for (const Step& step : steps_) {
+    result = step(result);
+    check_growth(result.size(), largest_from(text.size()));
+  }
   return result;
 }
 

@@ -3,6 +3,7 @@
 #include <pcre2.h>
 
 #include "core/fail.h"
+#include "core/text/growth.h"
 #include "core/text/utf8.h"
 
 namespace lockstep::text {
@@ -154,6 +155,7 @@ std::string Pattern::replace(std::string_view text, std::string_view with) const
   size_t done = 0;
   for_each_match(text, [&](size_t begin, size_t end) {
     result.append(text.substr(done, begin - done)).append(with);
+    check_growth(result.size(), largest_from(text.size()));
     done = end;
   });
   result += text.substr(done);

@@ -10,6 +10,7 @@ namespace {
 
 /// Places in a word are 32-bit, and normalising may lengthen it.
 constexpr size_t max_text_bytes = size_t{1} << 27;
+constexpr size_t max_special_tokens = 1024;
 
 /// Old files do not name their model.
 std::string model_type(const TokenizerFile& file) {
@@ -100,6 +101,9 @@ void Pipeline::add_template(const Setting& setting) {
     const Setting ids = setting["special_tokens"][part["SpecialToken"]["id"].text()]["ids"];
     if (ids.is_null()) ids.refuse("is missing");
     for (const Setting& id : ids.items()) (texts == 0 ? before : suffix_).push_back(id.count());
+    if (prefix_.size() + before.size() + suffix_.size() > max_special_tokens) {
+      setting.refuse(fmt::format("adds more than {} tokens to a text", max_special_tokens));
+    }
   }
   if (texts != 1) setting["single"].refuse("must hold the text exactly once");
   prefix_.insert(prefix_.begin(), before.begin(), before.end());

@@ -1,14 +1,12 @@
 #include "core/text/pre_tokenizer.h"
 
 #include "core/text/byte_level.h"
+#include "core/text/growth.h"
 #include "core/text/metaspace.h"
 #include "core/text/pattern.h"
 
 namespace lockstep::text {
 namespace {
-
-/// Each step calls the next, so their number bounds the stack.
-constexpr size_t max_steps = 256;
 
 constexpr std::string_view gpt2_words =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
@@ -128,10 +126,16 @@ void PreTokenizer::add_metaspace(const Setting& setting) {
   }
 }
 
-void PreTokenizer::run(size_t step, Piece piece, const OnPiece& on_word) const {
+void PreTokenizer::split(Piece piece, const OnPiece& on_word) const {
+  Tally tally{.limit = (steps_.size() + 1) * largest_from(piece.text.size())};
+  run(0, piece, on_word, tally);
+}
+
+void PreTokenizer::run(size_t step, Piece piece, const OnPiece& on_word, Tally& tally) const {
   if (piece.text.empty()) return;
+  check_growth(tally.bytes += piece.text.size(), tally.limit);
   if (step == steps_.size()) return on_word(piece);
-  const auto next = [&](Piece part) { run(step + 1, part, on_word); };
+  const auto next = [&](Piece part) { run(step + 1, part, on_word, tally); };
   steps_[step](piece, std::cref(next));  // By reference, so that a word allocates nothing.
 }
 

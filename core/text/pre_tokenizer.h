@@ -27,13 +27,19 @@ class PreTokenizer {
   explicit PreTokenizer(const Setting& setting) { add(setting); }
 
   /// No word is empty.
-  void split(Piece piece, const OnPiece& on_word) const { run(0, piece, on_word); }
+  void split(Piece piece, const OnPiece& on_word) const;
 
  private:
+  /// What all the steps have been given of one text.
+  struct Tally {
+    size_t bytes = 0;
+    size_t limit = 0;
+  };
+
   void add(const Setting& setting);
   void add_byte_level(const Setting& setting);
   void add_metaspace(const Setting& setting);
-  void run(size_t step, Piece piece, const OnPiece& on_word) const;
+  void run(size_t step, Piece piece, const OnPiece& on_word, Tally& tally) const;
 
   std::vector<std::function<void(Piece, const OnPiece&)>> steps_;
 };

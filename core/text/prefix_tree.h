@@ -6,6 +6,8 @@
 #include <unordered_map>
 #include <vector>
 
+#include "core/fail.h"
+
 namespace lockstep::text {
 
 /// Finds which of some keys a text starts with.
@@ -13,6 +15,10 @@ class PrefixTree {
  public:
   /// `value` is not negative, and replaces any that the key had. An empty key is never found.
   void add(std::string_view key, int32_t value) {
+    if (key.size() > longest_key) {
+      reject("the tokenizer has a token of {} bytes, but one may have at most {}", key.size(),
+             longest_key);
+    }
     uint32_t node = 0;
     for (const unsigned char byte : key) {
       uint32_t& next = node == 0 ? from_root_[byte] : edges_[edge(node, byte)];
@@ -37,6 +43,9 @@ class PrefixTree {
   }
 
  private:
+  /// A search may walk this far from each byte of a text.
+  static constexpr size_t longest_key = 4096;
+
   static uint64_t edge(uint64_t node, unsigned char byte) { return node << 8 | byte; }
 
   std::array<uint32_t, 256> from_root_{};

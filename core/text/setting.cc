@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/fail.h"
+#include "core/model_file.h"
 #include "core/text/utf8.h"
 
 namespace lockstep::text {
@@ -38,9 +39,8 @@ Setting Setting::parse(std::string_view json, const std::string& file) {
 }
 
 Setting Setting::read_if_present(const std::filesystem::path& file) {
-  std::error_code ignored;
-  if (!std::filesystem::exists(std::filesystem::symlink_status(file, ignored))) return {};
-  return parse(read_text_file(file), file.string());
+  if (!is_listed(file)) return {};
+  return parse(read_model_text(file.parent_path(), file.filename()), file.string());
 }
 
 Setting Setting::operator[](std::string_view key) const {

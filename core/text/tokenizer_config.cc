@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 
+#include "core/model_file.h"
 #include "core/text/utf8.h"
 
 namespace lockstep::text {
@@ -79,20 +80,19 @@ std::vector<AddedToken> read_added(const Setting& by_id) {
   return tokens;
 }
 
-std::string read_template(const fs::path& path) {
-  std::string source = read_text_file(path);
+std::string checked(std::string source, const fs::path& path) {
   utf8::require_valid(source, path.string());
   return source;
 }
 
 TextByName read_templates(const fs::path& folder, const Setting& listed) {
   TextByName templates;
-  const auto add_file = [&](const char* name, const fs::path& path) {
-    std::error_code ignored;
-    if (fs::exists(path, ignored)) templates[name] = read_template(path);
+  const auto add_file = [&](const char* name, const char* file) {
+    if (!is_listed(folder / file)) return;
+    templates[name] = checked(read_model_text(folder, file), folder / file);
   };
-  add_file("default", folder / "chat_template.jinja");
-  add_file("tool_use", folder / "additional_chat_templates" / "tool_use.jinja");
+  add_file("default", "chat_template.jinja");
+  add_file("tool_use", "additional_chat_templates/tool_use.jinja");
   if (!templates.empty()) return templates;
 
   if (listed.is_text()) return {{"default", listed.text()}};
@@ -157,9 +157,10 @@ TokenizerConfig TokenizerConfig::read(const fs::path& folder, const TokenizerFil
   read_unnamed(settings, special);
   read_unnamed(old_map, special);
 
-  config.chat_templates = chat_template.empty()
-                              ? read_templates(folder, settings["chat_template"])
-                              : TextByName{{"default", read_template(chat_template)}};
+  config.chat_templates =
+      chat_template.empty()
+          ? read_templates(folder, settings["chat_template"])
+          : TextByName{{"default", checked(read_text_file(chat_template), chat_template)}};
   config.info_json = describe(settings, class_name, config);
   return config;
 }

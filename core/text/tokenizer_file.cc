@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/fail.h"
+#include "core/model_file.h"
 #include "core/text/utf8.h"
 
 namespace lockstep::text {
@@ -33,9 +34,6 @@ class TokenizerFile::Reader {
       : file_(file), name_(std::move(name)), json_(file.json_) {}
 
   Setting read() {
-    if (json_.starts_with("version https://git-lfs")) {
-      reject("{} is a Git LFS pointer, not the file itself; run `git lfs pull`", name_);
-    }
     utf8::require_valid(json_, name_);
     each_member([&](std::string_view key) {
       if (key != "model" || peek() != '{') return skip_value();
@@ -226,7 +224,8 @@ class TokenizerFile::Reader {
   size_t copied_ = 0;
 };
 
-TokenizerFile::TokenizerFile(const std::filesystem::path& path) : json_(read_text_file(path)) {
+TokenizerFile::TokenizerFile(const std::filesystem::path& path)
+    : json_(read_model_text(path.parent_path(), path.filename(), /*max_mebibytes=*/256)) {
   settings_ = Reader(*this, path.string()).read();
 }
 

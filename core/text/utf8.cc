@@ -60,8 +60,9 @@ size_t unfinished_size(std::string_view bytes) {
 
 void require_valid(std::string_view bytes, std::string_view what) {
   if (const size_t size = valid_size(bytes); size < bytes.size()) {
-    reject("{} is not valid UTF-8: byte {} is 0x{:02X}; convert it to UTF-8", what, size,
-           static_cast<unsigned char>(bytes[size]));
+    reject("{} is not valid UTF-8: byte {} is 0x{:02X}, on line {}; convert it to UTF-8", what,
+           size, static_cast<unsigned char>(bytes[size]),
+           std::ranges::count(bytes.substr(0, size), '\n') + 1);
   }
 }
 

@@ -1,84 +1,38 @@
 #include "launch/cli/line_reader.h"
 
-#include <iconv.h>
-
 #include <algorithm>
 #include <string_view>
 
+#include "core/text_file.h"
 #include "launch/openai/call.h"
 
 namespace lockstep::cli {
 namespace {
 
-using namespace std::string_view_literals;
-
 constexpr size_t kChunkBytes = 1 << 16;
 
-/// Null for UTF-8. Without a byte-order mark, the zeros of a first ASCII character give it away.
-const char* wide_encoding(std::string_view start) {
-  if (start.starts_with("\xFF\xFE\0\0"sv)) return "UTF-32LE";
-  if (start.starts_with("\0\0\xFE\xFF"sv)) return "UTF-32BE";
-  if (start.starts_with("\xFF\xFE") || start.starts_with("{\0"sv)) return "UTF-16LE";
-  if (start.starts_with("\xFE\xFF") || start.starts_with("\0{"sv)) return "UTF-16BE";
-  return nullptr;
-}
-
 std::unique_ptr<Descriptor> nameless_file() {
-  const auto path =
-      std::filesystem::temp_directory_path() / ("lockstep-" + openai::new_request_id());
+  std::error_code error;
+  const std::filesystem::path folder = std::filesystem::temp_directory_path(error);
+  if (error) reject("there is no folder for temporary files: {}; set TMPDIR", error.message());
+  const std::filesystem::path path = folder / ("lockstep-" + openai::new_request_id());
   auto file = std::make_unique<Descriptor>(path, O_RDWR | O_CREAT | O_EXCL, 0600);
   std::filesystem::remove(path);
   return file;
-}
-
-/// `pending` is what has already been read.
-void transcode(const Descriptor& from, std::string pending, const char* encoding,
-               const Descriptor& to) {
-  const iconv_t opened = ::iconv_open("UTF-8", encoding);
-  if (reinterpret_cast<intptr_t>(opened) == -1) {
-    reject("{} is in {}, which this system cannot read; save it as UTF-8", from.path().string(),
-           encoding);
-  }
-  const std::unique_ptr<void, int (*)(iconv_t)> converter(opened, ::iconv_close);
-  int64_t line = 1;
-  bool valid = true;
-  do {
-    std::string text(2 * pending.size(), '\0');
-    char* in = pending.data();
-    char* out = text.data();
-    size_t in_left = pending.size();
-    size_t out_left = text.size();
-    // EINVAL is a character that the next chunk completes.
-    valid = ::iconv(opened, &in, &in_left, &out, &out_left) != SIZE_MAX || errno == EINVAL;
-    text.resize(text.size() - out_left);
-    to.write(text);
-    line += std::ranges::count(text, '\n');
-    pending.erase(0, pending.size() - in_left);
-  } while (valid && from.read(pending, kChunkBytes) > 0);
-  if (!pending.empty()) {
-    reject("{} is not valid {} at line {}; save it as UTF-8", from.path().string(), encoding, line);
-  }
 }
 
 }  // namespace
 
 std::unique_ptr<Descriptor> open_as_utf8(const std::filesystem::path& path) {
   auto source = std::make_unique<Descriptor>(path, O_RDONLY);
-  std::string pending;
-  while (pending.size() < 4 && source->read(pending, kChunkBytes) > 0) {
+  if (source->is_regular()) {
+    std::string start;
+    source->read(start, 4);
+    source->seek(0);
+    if (!wide_encoding(start)) return source;
   }
-  const char* encoding = wide_encoding(pending);
-  if (!encoding && source->is_regular()) return source;
-
   std::unique_ptr<Descriptor> copy = nameless_file();
-  if (encoding) {
-    transcode(*source, std::move(pending), encoding, *copy);
-    return copy;
-  }
-  do {
-    copy->write(pending);
-    pending.clear();
-  } while (source->read(pending, kChunkBytes) > 0);
+  read_as_utf8(*source, [&](std::string_view piece) { copy->write(piece); });
   return copy;
 }
 
@@ -91,9 +45,9 @@ std::optional<Line> LineReader::next() {
   while (fill()) {
     Line line = read_line();
     // Files that were joined have a mark on more lines than the first.
-    if (line.text.starts_with("\xEF\xBB\xBF")) line.text.erase(0, 3);
+    if (line.text.starts_with(kByteOrderMark)) line.text.erase(0, kByteOrderMark.size());
     // Some Windows tools end a file with Ctrl-Z.
-    if (line.text.find_first_not_of(" \t\x1A") != std::string::npos) return line;
+    if (line.too_long || line.text.find_first_not_of(" \t\x1A") != std::string::npos) return line;
   }
   return std::nullopt;
 }

@@ -1,5 +1,6 @@
 #include "runtime/models/config.h"
 
+#include <cfloat>
 #include <climits>
 #include <cmath>
 #include <nlohmann/json.hpp>
@@ -43,6 +44,7 @@ double Config::number(const std::string& key, std::optional<double> fallback) co
 double Config::positive(const std::string& key, std::optional<double> fallback) const {
   const double value = number(key, fallback);
   if (!(value > 0)) refuse(key, "it must be above 0");
+  if (value < FLT_MIN || value > FLT_MAX) refuse(key, "it must fit in a float32");
   return value;
 }
 

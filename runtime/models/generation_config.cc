@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 
+#include "core/model_file.h"
 #include "runtime/models/config.h"
 
 namespace lockstep {
@@ -59,7 +60,7 @@ GenerationConfig read_generation_config(const std::filesystem::path& folder, con
   // Older folders keep these settings in the model's own config.
   const Config model(folder / "config.json");
   const std::filesystem::path file = folder / "generation_config.json";
-  const Config config = std::filesystem::exists(file) ? Config(file) : model;
+  const Config config = is_listed(file) ? Config(file) : model;
   const auto tokens = [&](const char* key) {
     return (config.has(key) ? config : model).integers(key);
   };

@@ -150,6 +150,10 @@ RotarySpec read_rotary(const Config& config, const RotaryBasis& basis) {
   } else if (type != "default") {
     scaling.refuse(key, "Lockstep implements default, linear, llama3, yarn and longrope");
   }
+  const auto is_finite = [](float number) { return std::isfinite(number); };
+  if (!is_finite(spec.scale) || !std::ranges::all_of(spec.frequencies, is_finite)) {
+    reject("the RoPE settings in config.json give numbers that are not finite; correct them");
+  }
   return spec;
 }
 

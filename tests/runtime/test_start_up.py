@@ -22,6 +22,11 @@ BAD_MODELS = {
     "unknown scaling": ({"rope_scaling": {"rope_type": "dynamic"}}, ["rope_type", "dynamic"]),
     "quantised": ({"quantization_config": {"quant_method": "awq"}}, ["quant_method", "awq"]),
     "wrong kind": ({"rms_norm_eps": "small"}, ["config.json", "rms_norm_eps", "number"]),
+    "beyond float32": ({"rms_norm_eps": 1e300}, ["rms_norm_eps", "float32"]),
+    "endless RoPE": (
+        {"rope_theta": 1e-30, "rope_scaling": {"type": "linear", "factor": 1e-30}},
+        ["RoPE", "not finite"],
+    ),
     "uneven groups": ({"num_key_value_heads": 4}, ["num_key_value_heads", "divide"]),
     "missing tensor": ({"edit": lambda tensors: tensors.pop(UP)}, [UP]),
     "missing head": ({"edit": lambda tensors: tensors.pop("lm_head.weight")}, ["lm_head.weight"]),

@@ -1,14 +1,31 @@
 #include "core/text/jinja/bounds.h"
 
+#include <ctime>
+
 namespace lockstep::jinja {
 namespace {
 
 [[noreturn]] void too_long() { problem("it makes a text of more than {} bytes", max_text_bytes); }
 
+double thread_seconds() {
+  timespec time{};
+  ::clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
+}
+
 }  // namespace
 
 void throw_problem(fmt::string_view format, fmt::format_args args) {
   throw Problem(fmt::vformat(format, args));
+}
+
+void Budget::spend_and_check(size_t steps) {
+  if (steps > limit_ || spent_ + steps > limit_) problem("it takes more than {} steps", limit_);
+  spent_ += steps;
+  next_check_ = spent_ + steps_between_checks;
+  const double now = thread_seconds();
+  if (!start_) start_ = now;
+  if (now - *start_ > max_seconds) problem("it takes more than {} seconds", max_seconds);
 }
 
 void append(std::string& text, std::string_view more) {

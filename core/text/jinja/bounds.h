@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <cstdint>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -10,6 +11,7 @@
 
 namespace lockstep::jinja {
 
+inline constexpr size_t max_source_bytes = size_t{1} << 20;
 /// Of any one string, and of the output.
 inline constexpr size_t max_text_bytes = size_t{64} << 20;
 /// Of the template's syntax, and of lists and dicts within each other.
@@ -18,6 +20,8 @@ inline constexpr int max_nesting = 200;
 inline constexpr int max_recursion = 800;
 inline constexpr size_t max_steps = 20'000'000;
 inline constexpr size_t bytes_per_step = 64;
+/// Of the thread's own time. Steps differ in cost, and this stops a template made of the dearest.
+inline constexpr int max_seconds = 5;
 
 /// A fault in a template, or in the values that it was given. `Template` adds the line.
 struct Problem : std::runtime_error {
@@ -35,13 +39,22 @@ template <typename... Args>
 /// list, or `bytes_per_step` of text.
 class Budget {
  public:
+  explicit Budget(size_t steps = max_steps) : limit_(steps) {}
+
   void spend(size_t steps) {
-    if (steps > left_) problem("it takes more than {} steps", max_steps);
-    left_ -= steps;
+    if (steps >= next_check_ - spent_) return spend_and_check(steps);
+    spent_ += steps;
   }
 
  private:
-  size_t left_ = max_steps;
+  static constexpr size_t steps_between_checks = 256;
+
+  void spend_and_check(size_t steps);
+
+  size_t limit_;
+  size_t spent_ = 0;
+  size_t next_check_ = steps_between_checks;
+  std::optional<double> start_;  ///< Set by the first check, which a short chat never reaches.
 };
 
 /// Counts one level of recursion for as long as it lives.

@@ -23,6 +23,8 @@ ScopePointer inside(const ScopePointer& outer) {
 /// Runs statements.
 class Renderer {
  public:
+  explicit Renderer(size_t steps) : context_{.budget = Budget(steps)} {}
+
   int line() const { return line_; }
 
   std::string capture(const Block& block, const ScopePointer& scope) {
@@ -207,6 +209,12 @@ Value Renderer::make_macro(const Statement& definition, const ScopePointer& scop
 }  // namespace
 
 Template::Template(std::string_view source) {
+  if (source.size() > max_source_bytes) {
+    reject(
+        "the chat template has {} bytes, but may have at most {}; give another with "
+        "--chat-template",
+        source.size(), max_source_bytes);
+  }
   int line = 1;
   try {
     body_ = parse(source, line);
@@ -216,8 +224,8 @@ Template::Template(std::string_view source) {
   }
 }
 
-std::string Template::render(const Dict& variables) const {
-  Renderer renderer;
+std::string Template::render(const Dict& variables, size_t steps) const {
+  Renderer renderer(steps);
   const auto scope = std::make_shared<Scope>();
   for (const auto& [name, value] : variables.entries()) scope->variables[name.text()] = value;
   try {

@@ -15,7 +15,7 @@ class Template {
   explicit Template(std::string_view source);
 
   /// The keys of `variables` are strings. Any fault, and `raise_exception`, is a rejection.
-  std::string render(const Dict& variables) const;
+  std::string render(const Dict& variables, size_t steps = max_steps) const;
 
  private:
   Block body_;

@@ -3,6 +3,7 @@
 #include <lockstep/error.h>
 
 #include <chrono>
+#include <ctime>
 #include <iostream>
 #include <nlohmann/json.hpp>
 
@@ -30,6 +31,7 @@ class Driver {
     if (call == "read_json") return to_text(read_json_file(request.at("path").get<std::string>()));
     if (call == "load") return load(request);
     if (call == "seconds") return seconds(request);
+    if (call == "cpu_seconds") return cpu_seconds(request.at("request"));
     if (call == "stream") return stream(request);
     if (call == "render") return render(request);
     if (call == "encode") {
@@ -62,6 +64,16 @@ class Driver {
       tokenizer_->encode(text, true);
     }
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+
+  Json cpu_seconds(const Json& request) {
+    const std::clock_t start = std::clock();
+    if (request.at("call") == "encode") {
+      tokenizer_->encode(request.at("text").get_ref<const std::string&>(), true);
+    } else {
+      answer(request);
+    }
+    return static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
   }
 
   Json stream(const Json& request) const {

@@ -11,17 +11,17 @@ class Refused(Exception):
 
 
 class Driver:
-    def __init__(self):
-        self.process = subprocess.Popen(
-            [BUILD / "tests" / "text_driver"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-        )
+    def __init__(self, prefix=()):
+        command = [*prefix, BUILD / "tests" / "text_driver"]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
-        self.process.kill()
-        self.process.communicate()
+    def __exit__(self, error, *_):
+        if error:
+            self.process.kill()
+        self.process.communicate()  # At a normal end, a sanitizer looks for leaks.
 
     def __call__(self, call, **arguments):
         request = json.dumps({"call": call, **arguments}, default=str)

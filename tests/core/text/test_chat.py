@@ -119,7 +119,7 @@ def test_where_a_template_comes_from(driver, tmp_path):
     assert rendered() == ["file", "tools"]
     (tmp_path / "mine.jinja").write_text("mine", encoding="utf-16")
     assert rendered(template=tmp_path / "mine.jinja") == ["mine", "mine"]
-    with pytest.raises(Refused, match=r"cannot read .*absent\.jinja"):
+    with pytest.raises(Refused, match=r"cannot open .*absent\.jinja"):
         rendered(template=tmp_path / "absent.jinja")
 
 

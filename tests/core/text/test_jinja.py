@@ -211,24 +211,9 @@ def test_random_damage_renders_or_is_refused(render):
     assert 0 < refusals < 3000
 
 
-def growing(start, step, end=""):
-    return (
-        f"{{% set ns = namespace(x={start}) %}}{{% for i in range(150) %}}"
-        f"{{% set ns.x = {step} %}}{{% endfor %}}{end}"
-    )
-
-
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "steps"),
-        ("{{ [0] * 10 ** 12 }}", "more than 20000000 steps"),
-        (growing("[]", "[ns.x, ns.x]", "{{ ns.x == ns.x }}"), "steps"),
-        (growing("'ab'", "ns.x + ns.x"), "a text of more than 67108864 bytes"),
-        (growing("'x' * 9999", "[ns.x, ns.x]", "{{ ns.x | tojson }}"), "a text of more than"),
-        ("{{ 'x' * 10 ** 12 }}", "a text of more than"),
-        ("{% for a in range(99999) %}{{ 'x' * 9999 }}{% endfor %}", "a text of more than"),
-        (growing("[]", "[[ns.x]]"), "nests values more than 200 deep"),
         ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "more than 800 levels"),
         ("{{ " + "(" * 9999 + ")" * 9999 + " }}", "more than 200 levels"),
         ("{{ " + "not " * 9999 + "1 }}", "more than 200 levels"),

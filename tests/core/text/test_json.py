@@ -46,7 +46,7 @@ def test_an_error_gives_its_place(driver, text):
         (b" \n", "it is empty"),
         (b"[" * 100_000, "depth of 128 at most"),
         (b"1e999", "a number is too large"),
-        (b'"' + b"x" * 10_000 + b'\xff"', "ill-formed UTF-8 byte"),
+        (b'"' + b"x" * 10_000 + b'\xff"', "a byte is not UTF-8; save it as UTF-8"),
         (b"{}\0junk", "byte 2 is zero"),
     ],
     ids=range(5),
@@ -56,7 +56,7 @@ def test_bad_json_gets_a_short_cause(driver, text, cause):
         driver("parse_json", text=list(text))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
 def test_byte_order_marks(driver, tmp_path, encoding):
     text = compact({"text": "aé한🧪"})
     (tmp_path / "file").write_bytes(("\ufeff" + text).encode(encoding))
@@ -77,7 +77,9 @@ def test_damaged_files(driver, tmp_path, content, cause):
         driver("read_json", path=tmp_path / "file")
 
 
-@pytest.mark.parametrize(("name", "cause"), [("absent", "No such file"), ("", "Is a directory")])
+@pytest.mark.parametrize(
+    ("name", "cause"), [("absent", "No such file"), ("", "not a regular file")]
+)
 def test_files_that_cannot_be_read(driver, tmp_path, name, cause):
-    with pytest.raises(Refused, match=f"cannot read .*: {cause}"):
+    with pytest.raises(Refused, match=cause):
         driver("read_json", path=tmp_path / name)
