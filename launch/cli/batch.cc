@@ -19,13 +19,18 @@ struct BatchFiles {
   BatchOutput output;
 
   BatchFiles(const BatchOptions& options, Logger log)
-      : input(options.input == "-" ? "/dev/stdin" : options.input),
+      : input(input_path(options)),
         unfinished(input.survey()),
         output(output_path(options), std::move(log)) {}
 
+  static std::string input_path(const BatchOptions& options) {
+    return options.input == "-" ? "/dev/stdin" : options.input;
+  }
+
   static std::string output_path(const BatchOptions& options) {
     std::error_code absent;
-    if (std::filesystem::equivalent(options.input, options.output, absent)) {
+    if (std::filesystem::is_regular_file(options.output, absent) &&
+        std::filesystem::equivalent(input_path(options), options.output, absent)) {
       reject("{} is both the input and the output; choose another output file", options.output);
     }
     return options.output;
@@ -57,7 +62,7 @@ class BatchRun {
       }
       show_progress();
     }
-    files_.output.sync();
+    files_.output.finish();
     conclude();
   }
 

@@ -32,10 +32,30 @@ Json parse_line(const std::string& text) {
   }
 }
 
-/// Whether a first line looks like the start of one big JSON value.
-bool opens_document(std::string text) {
+std::string without_spaces(std::string text) {
   std::erase_if(text, [](char c) { return c == ' ' || c == '\t'; });
-  return text == "[" || text == "{" || text.starts_with("[{");
+  return text;
+}
+
+/// Throws for a file whose lines would nearly all get an error that misses the point.
+void check_is_json_lines(const Descriptor& file, const std::string& name, bool has_request) {
+  LineReader lines(file, 64);
+  const std::optional<Line> first = lines.next();
+  if (!first) return;
+  if (!has_request && first->text.find('\0') != std::string::npos) {
+    reject("{} is not text: line {} has a zero byte; unpack it, or save it as UTF-8", name,
+           first->number);
+  }
+  const std::string start = without_spaces(first->text);
+  if (start != "[" && start != "{" && !start.starts_with("[{")) return;
+  // In an array with an item on each line, the last has no comma and passes for a request.
+  std::string end;
+  while (const std::optional<Line> line = lines.next()) end = line->text;
+  if (has_request && (start != "[" || without_spaces(end) != "]")) return;
+  reject(
+      "{} is not JSON Lines: it needs one whole request on each line; "
+      "`jq -c '.[]'` converts an array, and `jq -c .` indented objects",
+      name);
 }
 
 }  // namespace
@@ -49,15 +69,7 @@ Unfinished BatchInput::survey() {
   while (const std::optional<BatchRequest> request = next()) {
     requests.emplace(request->ticket.request, request->ticket.line);
   }
-  if (first_lines_.empty()) {
-    const std::optional<Line> first = LineReader(*file_, 64).next();
-    if (first && opens_document(first->text)) {
-      reject(
-          "{} is not JSON Lines: it needs one whole request on each line; "
-          "`jq -c '.[]'` converts an array, and `jq -c .` indented objects",
-          path_.string());
-    }
-  }
+  check_is_json_lines(*file_, path_.string(), !first_lines_.empty());
   file_->seek(0);
   lines_ = start;
   return requests;

@@ -29,6 +29,51 @@ void lock(const Descriptor& file) {
   }
 }
 
+bool is_at(const Descriptor& file, const fs::path& path) {
+  struct stat opened = {};
+  struct stat named = {};
+  return ::fstat(file.get(), &opened) == 0 && ::stat(path.c_str(), &named) == 0 &&
+         opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
+}
+
+/// The job that held the lock may have replaced or removed the file meanwhile.
+std::unique_ptr<Descriptor> open_locked(const fs::path& path) {
+  for (int tries = 0; tries < 10; ++tries) {
+    auto file = std::make_unique<Descriptor>(path, kAppend);
+    lock(*file);
+    if (is_at(*file, path)) return file;
+  }
+  reject("something keeps replacing {}; choose another output file", path.string());
+}
+
+[[noreturn]] void not_ours(const fs::path& path, uint64_t line) {
+  reject(
+      "{} already exists, and its line {} is not a result of `lockstep batch`; "
+      "choose another output file, or remove this one",
+      path.string(), line);
+}
+
+/// Throws unless the line is ours, or what a crash left of one.
+Record read_record(const fs::path& path, const Line& line, bool first) {
+  Record record = Record::parse(line.text);
+  if (record.kind == Record::Kind::newer) {
+    reject("{} was written by a newer Lockstep; use that, or choose another output file",
+           path.string());
+  }
+  // After a power cut, any bytes may follow the last whole line. Only a last line can be so short
+  // that it does not say whose it is.
+  const bool debris = record.kind == Record::Kind::garbage && !first && !line.ended;
+  const bool torn = record.kind == Record::Kind::torn && (!line.ended || line.text.size() >= 16);
+  if (record.kind != Record::Kind::result && !debris && !torn) not_ours(path, line.number);
+  return record;
+}
+
+/// An answer, or what may be someone's note and not debris.
+bool is_worth_saving(const Record& record, const Line& line) {
+  return record.status == 200 ||
+         (record.kind == Record::Kind::garbage && line.text[0] != '\0' && line.text[0] != '{');
+}
+
 /// Runs `fill`, and removes its file if it throws.
 template <typename Fill>
 void fill_or_remove(const Descriptor& file, Fill fill) {
@@ -40,78 +85,99 @@ void fill_or_remove(const Descriptor& file, Fill fill) {
   }
 }
 
+/// Runs something that writes, and says what to do if it fails.
+template <typename Write>
+void with_advice(Write write) {
+  try {
+    write();
+  } catch (const std::runtime_error& error) {
+    fail("{}; the results so far are safe, so make room and run the same command again",
+         error.what());
+  }
+}
+
 }  // namespace
 
 BatchOutput::BatchOutput(const fs::path& path, Logger log) : path_(path), log_(std::move(log)) {
   if (path == "-" || path == "/dev/stdout") return;
   std::error_code absent;
   const fs::file_status status = fs::status(path, absent);
+  if (fs::is_block_file(status)) reject("{} is a disk; choose an output file", path.string());
   unused_ = !fs::exists(status);
   regular_ = unused_ || fs::is_regular_file(status);
-  file_ = std::make_unique<Descriptor>(path, regular_ ? kAppend : O_WRONLY);
-  if (!regular_) return;
-  lock(*file_);
-  check_is_ours();
+  file_ = regular_ ? open_locked(path) : std::make_unique<Descriptor>(path, O_WRONLY);
+  if (regular_) check_is_ours();
 }
 
 BatchOutput::~BatchOutput() {
   std::error_code ignored;
-  if (unused_) fs::remove(fs::canonical(path_, ignored), ignored);
+  // Another job may have filled it before we had the lock.
+  if (unused_ && is_at(*file_, path_) && fs::is_empty(path_, ignored)) {
+    fs::remove(fs::canonical(path_, ignored), ignored);
+  }
 }
 
 void BatchOutput::check_is_ours() const {
+  // A first look spares the time and memory for a huge line of a file that is not even JSON.
+  std::string start;
+  file_->seek(0);
+  file_->read(start, 4096);
+  const size_t text = start.find_first_not_of(" \t\r\n\xEF\xBB\xBF");
+  if (text != std::string::npos && start[text] != '{') {
+    not_ours(path_, std::count(start.begin(), start.begin() + text, '\n') + 1);
+  }
   LineReader lines(*file_, kMaxLineBytes);
   for (bool first = true; const std::optional<Line> line = lines.next(); first = false) {
-    const Record::Kind kind = Record::parse(line->text).kind;
-    if (kind == Record::Kind::newer) {
-      reject("{} was written by a newer Lockstep; use that, or choose another output file",
-             path_.string());
-    }
-    // After a power cut, any bytes may follow the last whole line. Only a last line can be so short
-    // that it does not say whose it is.
-    const bool debris = kind == Record::Kind::garbage && !first && !line->ended;
-    const bool torn = kind == Record::Kind::torn && (!line->ended || line->text.size() >= 16);
-    if (kind != Record::Kind::result && !debris && !torn) {
-      reject(
-          "{} already exists, and its line {} is not a result of `lockstep batch`; "
-          "choose another output file, or remove this one",
-          path_.string(), line->number);
-    }
+    read_record(path_, *line, first);
   }
 }
 
 void BatchOutput::resume(const Recorder& recorder, Unfinished& unfinished) {
   unused_ = false;
   if (!regular_) return;
+  // Loading the model took a while, and a lock binds only other jobs.
+  if (!is_at(*file_, path_)) file_ = open_locked(path_);
 
   std::vector<Fate> fates;
   std::optional<uint64_t> first_unwanted;
   bool needs_rewrite = false;
   LineReader lines(*file_, kMaxLineBytes);
   while (const std::optional<Line> line = lines.next()) {
-    const Record record = Record::parse(line->text);
+    const Record record = read_record(path_, *line, fates.empty());
     const auto request = unfinished.find(record.request);
     if (request != unfinished.end() && recorder.stands(record, request->second)) {
       unfinished.erase(request);
       fates.push_back(Fate::keep);
       needs_rewrite |= first_unwanted.has_value();
-      if (!line->ended) file_->write("\n");
     } else {
-      fates.push_back(record.status == 200 ? Fate::set_aside : Fate::drop);
+      fates.push_back(is_worth_saving(record, *line) ? Fate::set_aside : Fate::drop);
       if (!first_unwanted) first_unwanted = line->offset;
     }
   }
-  set_aside(fates);
-  if (needs_rewrite) {
-    rewrite(fates);
-  } else if (first_unwanted) {
-    file_->truncate(*first_unwanted);
-  }
+  with_advice([&] {
+    set_aside(fates);
+    if (needs_rewrite) {
+      rewrite(fates);
+    } else if (first_unwanted) {
+      file_->truncate(*first_unwanted);
+    }
+    end_last_line();
+  });
+  size_ = file_->size();
+}
+
+void BatchOutput::end_last_line() const {
+  if (file_->size() == 0) return;
+  std::string last;
+  file_->seek(file_->size() - 1);
+  file_->read(last, 1);
+  if (last != "\n") file_->write("\n");
 }
 
 void BatchOutput::copy_lines(const std::vector<Fate>& fates, Fate wanted,
                              const Descriptor& to) const {
-  fs::permissions(to.path(), fs::status(path_).permissions());
+  std::error_code unsupported;  // As on many network and Windows file systems.
+  fs::permissions(to.path(), fs::status(path_).permissions(), unsupported);
   LineReader lines(*file_, kMaxLineBytes);
   for (const Fate fate : fates) {
     const Line line = lines.next().value();
@@ -129,36 +195,58 @@ void BatchOutput::set_aside(const std::vector<Fate>& fates) const {
   }
   const Descriptor file(aside, O_WRONLY | O_CREAT | O_EXCL);
   fill_or_remove(file, [&] { copy_lines(fates, Fate::set_aside, file); });
-  log_.warn("the request or the model has changed for {} of the results in {}; they are now in {}",
-            count, path_.string(), aside.string());
+  log_.warn(
+      "{} of the lines in {} are not answers to this input from this model; they are now in {}",
+      count, path_.string(), aside.string());
 }
 
 void BatchOutput::rewrite(const std::vector<Fate>& fates) {
   const fs::path target = fs::canonical(path_);
   const fs::path temporary =
       target.parent_path() / fmt::format(".{}.lockstep-new", target.filename().string());
-  {
-    const Descriptor file(temporary, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW);
-    fill_or_remove(file, [&] {
-      copy_lines(fates, Fate::keep, file);
-      fs::rename(temporary, target);
-    });
+  ::unlink(temporary.c_str());  // A job that was killed may have left one.
+  // The lock comes first, so that no job finds the output without one.
+  const Descriptor file(temporary, kAppend | O_EXCL);
+  fill_or_remove(file, [&] {
+    lock(file);
+    copy_lines(fates, Fate::keep, file);
+    fs::rename(temporary, target);
+  });
+  // The same open file, and so the same lock, under the name that messages should give.
+  auto renamed = std::make_unique<Descriptor>(path_, kAppend);
+  if (::dup3(file.get(), renamed->get(), O_CLOEXEC) < 0) {
+    fail("cannot open {}: {}", path_.string(), errno_text());
   }
-  file_ = std::make_unique<Descriptor>(target, kAppend);
-  lock(*file_);
+  file_ = std::move(renamed);
+}
+
+void BatchOutput::check_is_undisturbed() const {
+  if (file_->size() == size_ && is_at(*file_, path_)) return;
+  fail(
+      "something else changed, moved or removed {}; once it has stopped, run the same command "
+      "again",
+      path_.string());
 }
 
 void BatchOutput::append(std::string_view line) {
   if (!file_) return print(line);
-  const uint64_t whole_lines = file_->size();
-  try {
-    file_->write(line);
-  } catch (const Error& error) {
-    if (!regular_) throw;
-    file_->truncate(whole_lines);
-    fail("{}; the results so far are safe, so make room and run the same command again",
-         error.what());
-  }
+  if (!regular_) return file_->write(line);
+  check_is_undisturbed();
+  with_advice([&] {
+    try {
+      file_->write(line);
+    } catch (const Error&) {
+      file_->truncate(size_);
+      throw;
+    }
+  });
+  size_ += line.size();
+}
+
+void BatchOutput::finish() const {
+  if (!regular_) return;
+  with_advice([&] { file_->sync(); });
+  check_is_undisturbed();
 }
 
 }  // namespace lockstep::cli

@@ -27,14 +27,16 @@ class BatchOutput {
   void resume(const Recorder& recorder, Unfinished& unfinished);
 
   void append(std::string_view line);
-  void sync() const {
-    if (regular_) file_->sync();
-  }
+  /// Waits for the disk.
+  void finish() const;
 
  private:
   enum class Fate : char { keep, set_aside, drop };
 
   void check_is_ours() const;
+  /// What stops two jobs where the file system has no locks.
+  void check_is_undisturbed() const;
+  void end_last_line() const;
   void copy_lines(const std::vector<Fate>& fates, Fate wanted, const Descriptor& to) const;
   void set_aside(const std::vector<Fate>& fates) const;
   void rewrite(const std::vector<Fate>& fates);
@@ -44,6 +46,7 @@ class BatchOutput {
   std::unique_ptr<Descriptor> file_;  ///< Null for stdout.
   bool regular_ = false;              ///< A pipe or a device is only written to.
   bool unused_ = false;
+  uint64_t size_ = 0;  ///< As we left it.
 };
 
 }  // namespace lockstep::cli

@@ -1,59 +1,17 @@
 import ctypes
+import gzip
 import json
 import re
-import resource
 import shutil
 import signal
-import subprocess
 import urllib.request
 
 import pytest
 
+from tests.launch.batch_job import Job, request
 from tests.support.checkpoints import write_llama
-from tests.support.program import batch_line, command, lockstep, started
+from tests.support.program import batch_line, lockstep, started
 from tests.support.server import wait_for
-
-
-def request(name, **fields):
-    return batch_line(name, {"prompt": f"Say {name}", "max_tokens": 4, "seed": 1, **fields})
-
-
-class Job:
-    def __init__(self, model, folder):
-        self.model = model
-        self.source, self.target = folder / "mes requêtes.jsonl", folder / "ré sultats.jsonl"
-
-    def write(self, *lines):
-        self.source.write_text("".join(line + "\n" for line in lines))
-
-    def arguments(self):
-        return ["batch", self.model, "-i", self.source, "-o", self.target, "--threads", 1]
-
-    def run(self, *flags, **options):
-        return lockstep(*self.arguments(), *flags, **options)
-
-    def results(self):
-        return [json.loads(line) for line in self.target.read_bytes().splitlines()]
-
-    def texts(self):
-        """By custom_id, of which there must be one each."""
-        results = self.results()
-        texts = {r["custom_id"]: r["response"]["body"]["choices"][0]["text"] for r in results}
-        assert len(texts) == len(results)
-        return texts
-
-    def edit(self, change):
-        results = self.results()
-        for result in results:
-            change(result)
-        self.target.write_text("".join(json.dumps(result) + "\n" for result in results))
-
-    def mark(self):
-        """Marks each result, so that one that is kept can be told from one that is made again."""
-        self.edit(lambda result: result.update(marked=True))
-
-    def kept(self):
-        return {result["custom_id"] for result in self.results() if "marked" in result}
 
 
 @pytest.fixture
@@ -131,6 +89,8 @@ def test_files_as_people_save_them(job):
     ("contents", "words"),
     [
         (json.dumps([json.loads(request("a"))], indent=2).encode(), "not JSON Lines"),
+        (f"[\n{request('a')},\n{request('b')}\n]\n".encode(), "not JSON Lines"),
+        (gzip.compress(request("a").encode(), mtime=0), "not text: line 1 has a zero byte"),
         ("{}\n{}".encode("utf-16")[:-1], "not valid UTF-16LE at line 2"),
         (None, "No such file"),
     ],
@@ -141,6 +101,15 @@ def test_an_unreadable_input_stops_every_rank(job, contents, words):
         job.source.write_bytes(contents)
     assert job.run(status=2, processes=2).stderr.count(words) == 1
     assert not job.target.exists()
+
+
+def test_a_line_in_a_windows_code_page_says_where(job):
+    lines = [request("a"), request("b").replace("Say", "Café"), request("c")]
+    job.source.write_bytes("\r\n".join(lines).encode("cp1252"))
+    job.run()
+    [error] = [result["error"]["message"] for result in job.results() if result["error"]]
+    assert re.fullmatch(r"line 2: .* column \d+: a byte is not UTF-8; save it as UTF-8", error)
+    assert len(job.results()) == 3
 
 
 def test_pipes_and_an_empty_input(job):
@@ -211,66 +180,6 @@ def test_version_1_of_the_format_is_as_documented(job):
     text = '"é"\n/v1/completions\n"max_tokens":1\n"prompt":"Hi"\n"stop":["a","b"]\n'
     start = f'{{"id":"lockstep-1-{xxh3_128(text.encode())}-'
     assert re.match(re.escape(start) + '[0-9a-f]{16}",', job.target.read_text())
-
-
-def test_an_output_cut_anywhere_resumes_to_one_result_each(job):
-    job.run()
-    whole, expected = job.target.read_bytes(), job.texts()
-    end = whole.index(b"\n")
-    cuts = [whole[:size] for size in (0, 1, 12, 40, end - 1, end, end + 1, end + 5, -2, -1)]
-    for cut in [*cuts, whole[: end + 1] + b"\0" * 99, whole[:60] + whole[end:], whole + whole]:
-        job.target.write_bytes(cut)
-        job.run()
-        assert job.texts() == expected
-        assert job.target.read_bytes().endswith(b"}\n")
-
-
-def test_a_killed_job_resumes(job):
-    job.write(*(request(i, max_tokens=40, ignore_eos=True) for i in range(200)))
-    with started(*job.arguments(), "--max-num-seqs", 2) as process:
-        wait_for(lambda: job.target.exists() and job.target.read_bytes().count(b"\n") >= 3)
-        process.kill()
-    finished = job.target.read_bytes().rpartition(b"\n")[0]
-    job.run("-tp", 2)
-    assert job.target.read_bytes().startswith(finished)
-    assert len(job.texts()) == 200
-
-
-def test_a_full_disk_loses_nothing(job):
-    job.write(*map(request, range(20)))
-    full = subprocess.run(
-        command(*job.arguments()),
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000)),
-        capture_output=True,
-        text=True,
-    )
-    assert full.returncode == 1
-    assert f"cannot write {job.target}" in full.stderr
-    finished = set(job.texts())
-    assert 0 < len(finished) < 20
-    job.mark()
-    job.run()
-    assert (job.kept(), len(job.texts())) == (finished, 20)
-
-
-def test_other_files_are_never_overwritten(job):
-    job.run()
-    ours = job.target.read_bytes()
-    theirs = {"id": "vllm-1", "custom_id": "a", "response": {"status_code": 200}, "error": None}
-    for contents, words in [
-        (b"notes", "line 1 is not a result"),
-        (b'{\n  "a": 1\n}\n', "line 1 is not a result"),
-        (job.source.read_bytes(), "line 1 is not a result"),
-        (json.dumps(theirs).encode(), "line 1 is not a result"),
-        (ours + b"notes\n", "line 4 is not a result"),
-        (ours + json.dumps(theirs).encode(), "line 4 is not a result"),
-        (ours.replace(b"lockstep-1-", b"lockstep-2-"), "newer Lockstep"),
-    ]:
-        job.target.write_bytes(contents)
-        assert words in job.run(status=2).stderr
-        assert job.target.read_bytes() == contents
-    job.target = job.source
-    assert "both the input and the output" in job.run(status=2).stderr
 
 
 def test_a_model_that_does_not_load_leaves_no_output(job, tmp_path):
