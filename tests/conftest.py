@@ -3,8 +3,15 @@ from pathlib import Path
 import pytest
 
 from tests.support.checkpoints import REAL_MODEL, write_llama
+from tests.support.sanitizers import reason_to_skip
 
 pytest.register_assert_rewrite("tests.support.program", "tests.support.oracle")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if reason := reason_to_skip(item.nodeid):
+            item.add_marker(pytest.mark.skip(reason=reason))
 
 
 @pytest.fixture(scope="session")

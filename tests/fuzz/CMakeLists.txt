@@ -1,0 +1,41 @@
+# The fuzz targets. They are built only with libFuzzer, which tests/sanitize asks for; otherwise
+# they are declared so that the linter sees them.
+option(LOCKSTEP_FUZZ "Build the fuzz targets; needs Clang" OFF)
+
+add_custom_target(fuzzers)
+
+# lockstep_fuzzer(NAME SOURCES ... LINK ...): the program build/tests/fuzz_NAME.
+function(lockstep_fuzzer name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;LINK" ${ARGN})
+  if(LOCKSTEP_FUZZ)
+    add_executable(fuzz_${name} ${name}.cc ${ARG_SOURCES})
+    target_compile_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+    set_target_properties(fuzz_${name} PROPERTIES
+      RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+    add_dependencies(fuzzers fuzz_${name})
+  else()
+    add_library(fuzz_${name} OBJECT EXCLUDE_FROM_ALL ${name}.cc)
+  endif()
+  target_link_libraries(fuzz_${name} PRIVATE lockstep_settings ${ARG_LINK})
+endfunction()
+
+# Only parsers report coverage, which would make kernels very slow.
+if(LOCKSTEP_FUZZ)
+  foreach(part core checkpoint text)
+    target_compile_options(lockstep_${part} PRIVATE -fsanitize=fuzzer-no-link)
+  endforeach()
+endif()
+
+# Naming these files, and not their parts, spares the build of everything that runs a model.
+set(root ${PROJECT_SOURCE_DIR})
+get_target_property(readers lockstep_models SOURCES)
+list(FILTER readers INCLUDE REGEX "families/|config.cc|model_spec.cc|rotary.cc")
+list(TRANSFORM readers PREPEND ${root}/runtime/)
+
+lockstep_fuzzer(config
+  SOURCES ${readers} ${root}/parallel/shard_plan.cc
+  LINK lockstep_core PkgConfig::xxhash)
+lockstep_fuzzer(safetensors LINK lockstep_checkpoint)
+lockstep_fuzzer(template LINK lockstep_text)
+lockstep_fuzzer(tokenizer LINK lockstep_text)
