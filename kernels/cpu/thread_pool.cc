@@ -16,8 +16,10 @@ namespace lockstep::cpu {
 namespace {
 
 // Spinning covers the gap between two operations, and yielding the gap between two steps.
-constexpr int kSpins = 1024;
+// These are times, since a pause takes 3 cycles on one chip and 140 on another.
+constexpr std::chrono::microseconds kSpinTime{40};
 constexpr std::chrono::microseconds kYieldTime{1000};
+constexpr int kSpinsBetweenClocks = 64;
 
 void futex(std::atomic<uint32_t>& word, int operation, uint32_t value) {
   syscall(SYS_futex, &word, operation, value, nullptr, nullptr, 0);
@@ -27,12 +29,16 @@ void futex(std::atomic<uint32_t>& word, int operation, uint32_t value) {
 
 template <typename Condition>
 void ThreadPool::Bell::wait_until(const Condition& holds) {
-  for (int spin = 0; spin < kSpins; ++spin) {
-    if (holds()) return;
-    hwy::Pause();
-  }
-  const auto deadline = std::chrono::steady_clock::now() + kYieldTime;
-  while (std::chrono::steady_clock::now() < deadline) {
+  if (holds()) return;
+  const auto start = std::chrono::steady_clock::now();
+  const auto waited = [start] { return std::chrono::steady_clock::now() - start; };
+  do {
+    for (int spin = 0; spin < kSpinsBetweenClocks; ++spin) {
+      if (holds()) return;
+      hwy::Pause();
+    }
+  } while (waited() < kSpinTime);
+  while (waited() < kYieldTime) {
     if (holds()) return;
     std::this_thread::yield();
   }
