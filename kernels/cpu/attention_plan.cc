@@ -1,6 +1,7 @@
 #include "kernels/cpu/attention_plan.h"
 
 #include <algorithm>
+#include <atomic>
 #include <limits>
 
 #include "core/arithmetic.h"
@@ -10,7 +11,7 @@
 namespace lockstep::cpu {
 namespace {
 
-constexpr int kDefaultPartitionLen = 512;
+constexpr int kDefaultPartitionLen = 256;
 constexpr int kMinBlockRows = 24;
 constexpr int kTasksPerThread = 4;
 constexpr int kMaxSplitStates = 16384;
@@ -132,12 +133,12 @@ void AttentionPlan::add_blocks(const AttendArgs& args, int sequence, int block_r
 void AttentionPlan::add_tasks(int threads) {
   tasks_.clear();
   tasks_.reserve(kUsualTasks);
-  split_blocks_.clear();
-  split_blocks_.reserve(kUsualTasks);
+  partitions_done_.assign(blocks_.size(), 0);
   split_states_ = 0;
   most_rows_ = 0;
   int64_t total_cost = 0;
   for (const QueryBlock& block : blocks_) total_cost += cost_of(block);
+  int64_t cost_left = total_cost;
   for (int index = 0; index < std::ssize(blocks_); ++index) {
     QueryBlock& block = blocks_[index];
     most_rows_ = std::max(most_rows_, block.rows());
@@ -146,15 +147,26 @@ void AttentionPlan::add_tasks(int threads) {
     if (threads == 1 || !is_long || block.partitions.size() < 2 ||
         split_states_ + states > kMaxSplitStates) {
       tasks_.push_back({index, block.partitions});
+      cost_left -= cost_of(block);
       continue;
     }
     block.first_state = split_states_;
     split_states_ += static_cast<int>(states);
-    split_blocks_.push_back(index);
-    for (int partition = block.partitions.begin; partition < block.partitions.end; ++partition) {
-      tasks_.push_back({index, {partition, partition + 1}});
+    // Long runs stream well, and short ones at the end let the threads finish together.
+    const int64_t each = std::max<int64_t>(1, cost_of(block) / block.partitions.size());
+    for (Range run{0, block.partitions.begin}; run.end < block.partitions.end;) {
+      const int64_t wanted = cost_left / (2 * threads * each);
+      run = {run.end, run.end + static_cast<int>(std::clamp<int64_t>(
+                                    wanted, 1, block.partitions.end - run.end))};
+      tasks_.push_back({index, run});
+      cost_left -= each * run.size();
     }
   }
+}
+
+bool AttentionPlan::completes_block(const AttentionTask& task) {
+  const int done = std::atomic_ref(partitions_done_[task.block]) += task.partitions.size();
+  return done == blocks_[task.block].partitions.size();
 }
 
 KeySet find_kept_keys(const AttendArgs& args, const QueryBlock& block, Range keys, KeySet* rows) {

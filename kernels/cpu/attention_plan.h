@@ -28,7 +28,7 @@ struct QueryBlock {
   Range heads;
   Range keys;  ///< Those in any of its windows.
   Range partitions;
-  /// If not negative, each partition is a task, and their states go here as [partitions, rows].
+  /// If not negative, tasks share its partitions, whose states go here as [partitions, rows].
   int first_state = -1;
 
   int rows() const { return queries.size() * heads.size(); }
@@ -46,8 +46,8 @@ class AttentionPlan {
   int partition_len() const { return partition_len_; }
   const QueryBlock& block(int index) const { return blocks_[index]; }
   std::span<const AttentionTask> tasks() const { return tasks_; }
-  /// The blocks whose partitions are still to be merged once the tasks are done.
-  std::span<const int> split_blocks() const { return split_blocks_; }
+  /// Notes that a task of a split block is done. The last one is told so, and merges them all.
+  bool completes_block(const AttentionTask& task);
   int split_states() const { return split_states_; }
   int most_rows() const { return most_rows_; }
 
@@ -60,7 +60,7 @@ class AttentionPlan {
   int most_rows_ = 0;
   std::vector<QueryBlock> blocks_;
   std::vector<AttentionTask> tasks_;
-  std::vector<int> split_blocks_;
+  std::vector<int> partitions_done_;  ///< For each block.
 };
 
 /// Writes, for each row of the block, which of `keys` it keeps, and returns their union. The keys

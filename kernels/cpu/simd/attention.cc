@@ -23,8 +23,8 @@ struct ScratchLayout {
         state_pitch(SoftmaxState::pitch(width)),
         keys(kGroupRows * kKeyTile),
         values(keys + round_up(width, 4) * kKeyTile),
-        queries(values + width * kKeyTile),
-        partial(queries + round_up(rows * width, 16)),
+        queries(values + round_up(width, kSheet) * kKeyTile),
+        partial(queries + round_up(width, kSheet) * rows),
         merged(partial + rows * state_pitch),
         size(merged + rows * state_pitch) {}
 
@@ -42,7 +42,7 @@ struct ScratchLayout {
 /// What the tasks of one call share.
 struct Call {
   const AttendArgs& args;
-  const AttentionPlan& plan;
+  AttentionPlan& plan;
   ScratchLayout layout;
   float* split_states;
 };
@@ -60,25 +60,25 @@ class BlockWorker {
         scratch_(scratch) {}
 
   template <typename Math>
-  void attend(Range partitions) {
-    load_queries<Math>();
+  void attend(const AttentionTask& task) {
+    const Range partitions = task.partitions;
     const int64_t length = call_.plan.partition_len();
     unread_.begin =
         static_cast<int>(std::max<int64_t>(partitions.begin * length, block_.keys.begin));
     unread_.end = static_cast<int>(std::min<int64_t>(partitions.end * length, block_.keys.end));
     find_tile(*next_);
-    if (block_.first_state >= 0) {
-      attend_partition<Math>(partitions.begin, split_states(partitions.begin));
-      return;
+    loader_.prefetch_whole(*next_);
+    load_queries<Math>();
+    if (block_.first_state < 0) {
+      return merge_and_write([&](int partition) {
+        attend_partition<Math>(partition, scratch_ + layout_.partial);
+        return scratch_ + layout_.partial;
+      });
     }
-    merge_and_write([&](int partition) {
-      attend_partition<Math>(partition, scratch_ + layout_.partial);
-      return scratch_ + layout_.partial;
-    });
-  }
-
-  /// Ends a block whose partitions were tasks of their own.
-  void finish_split() {
+    for (int partition = partitions.begin; partition < partitions.end; ++partition) {
+      attend_partition<Math>(partition, split_states(partition));
+    }
+    if (!call_.plan.completes_block(task)) return;
     merge_and_write([&](int partition) { return split_states(partition); });
   }
 
@@ -105,8 +105,8 @@ class BlockWorker {
     const DType type = Math::kPerWord == 1 ? args_.query.dtype : DType::float32;
     with_format(type, [&]<typename Format>(Format) {
       for (int row = 0; row < rows_; ++row) {
-        widen<Format>(address(args_.query, row), words,
-                      scratch_ + layout_.queries + row * layout_.width);
+        widen_into_sheets<Format>(address(args_.query, row), words, rows_,
+                                  scratch_ + layout_.queries + row * kSheet);
       }
     });
   }
@@ -150,39 +150,44 @@ class BlockWorker {
 
   template <typename Math>
   void score(Range rows, Range keys) const {
-    Product product{.left = scratch_ + layout_.queries + rows.begin * layout_.width,
-                    .left_pitch = static_cast<size_t>(layout_.width),
-                    .out = scratch_ + layout_.scores,
-                    .out_pitch = kKeyTile,
-                    .rows = rows.size(),
-                    .depth = {0, args_.heads.head_dim / Math::kPerWord},
-                    .columns = {keys.begin / kLanes * kLanes, round_up(keys.end, kLanes)}};
+    const auto multiply_by = [&]<typename Used>(Used, auto right) {
+      const int words = args_.heads.head_dim / Math::kPerWord;
+      for (int first = 0; first < words; first += kSheet) {
+        multiply<Used>(
+            {.left = scratch_ + layout_.queries + place_in_sheets(rows_, rows.begin, first),
+             .out = scratch_ + layout_.scores,
+             .out_pitch = kKeyTile,
+             .rows = rows.size(),
+             .depth = {first, std::min(first + kSheet, words)},
+             .columns = {keys.begin / kLanes * kLanes, round_up(keys.end, kLanes)},
+             .resume = first > 0},
+            right);
+      }
+    };
     if (reads_in_place() && loader_.has_key_lanes()) {
-      constexpr int kStrip = kProductVectors * kLanes;
-      product.columns = {keys.begin / kStrip * kStrip, round_up(keys.end, kStrip)};
-      return multiply<FloatMath>(product, CachedKeys<Float16>{{*now_, *next_}});
+      return multiply_by(FloatMath(), CachedKeys<Float16>({*now_, *next_}));
     }
     if (!staged_) loader_.stage_keys<Math>({*now_, *next_}, scratch_ + layout_.keys);
-    multiply<Math>(product, StagedOperand{scratch_ + layout_.keys, kKeyTile});
+    multiply_by(Math(), StagedOperand{scratch_ + layout_.keys});
   }
 
   template <typename Math>
   void add_values(Range rows, Range keys, float* states) const {
-    const Product product{
-        .left = scratch_ + layout_.scores,
-        .left_pitch = kKeyTile,
-        .out = state(states, rows.begin).values(),
-        .out_pitch = layout_.state_pitch,
-        .rows = rows.size(),
-        .depth = {keys.begin / Math::kPerWord, ceil_div(keys.end, Math::kPerWord)},
-        .columns = {0, layout_.width},
-        .resume = true};
-    if (reads_in_place() && layout_.width == args_.heads.head_dim) {
-      return multiply<FloatMath>(product, CachedValues<Float16>{{*now_, *next_}});
+    const Range depth{keys.begin / Math::kPerWord, ceil_div(keys.end, Math::kPerWord)};
+    const Product product{.left = scratch_ + layout_.scores + depth.begin,
+                          .out = state(states, rows.begin).values(),
+                          .out_pitch = layout_.state_pitch,
+                          .rows = rows.size(),
+                          .depth = depth,
+                          .columns = {0, layout_.width},
+                          .resume = true};
+    if (reads_in_place() && loader_.has_value_runs()) {
+      CachedValues<Float16> values({*now_, *next_});
+      return multiply<FloatMath>(product, values);
     }
     if (!staged_) loader_.stage_values<Math>({*now_, *next_}, scratch_ + layout_.values);
-    multiply<Math>(product,
-                   StagedOperand{scratch_ + layout_.values, static_cast<size_t>(layout_.width)});
+    StagedOperand values{scratch_ + layout_.values};
+    multiply<Math>(product, values);
   }
 
   template <typename Math>
@@ -280,13 +285,10 @@ void attend(Context& context, const AttendArgs& args) {
     const AttentionTask& task = plan.tasks()[index];
     BlockWorker worker(call, task.block, scratch + thread * layout.size);
     if (in_pairs) {
-      worker.attend<PairMath>(task.partitions);
+      worker.attend<PairMath>(task);
     } else {
-      worker.attend<FloatMath>(task.partitions);
+      worker.attend<FloatMath>(task);
     }
-  });
-  context.pool.run(static_cast<int>(plan.split_blocks().size()), [&](int index, int thread) {
-    BlockWorker(call, plan.split_blocks()[index], scratch + thread * layout.size).finish_split();
   });
 }
 

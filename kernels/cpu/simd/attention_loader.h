@@ -1,8 +1,8 @@
 #pragma once
 
 // Finds a tile in any cache, and brings it into the form that the products take: keys as
-// [head words, tile] and values as [tile words, width]. Whatever reads a tile prefetches the same
-// part of the next, so that memory stays busy during the arithmetic.
+// [head words, tile] and values as sheets of [tile words, width]. Whatever reads a tile prefetches
+// the next, so that memory stays busy during the arithmetic.
 
 #include <bit>
 
@@ -38,56 +38,105 @@ struct KeyTile {
   }
 };
 
+/// Writes one row of sheets that have `rows`.
+template <typename Format>
+HWY_INLINE void widen_into_sheets(const std::byte* from, int count, int rows, float* to) {
+  const auto* stored = reinterpret_cast<const typename Format::Stored*>(from);
+  for (; count >= kSheet; count -= kSheet, stored += kSheet, to += rows * kSheet) {
+    LOCKSTEP_UNROLL
+    for (int i = 0; i < kSheet; i += kLanes) store(Format::load(stored + i), to + i);
+  }
+  widen<Format>(stored, count, to);
+}
+
 /// The tile to read and the one to prefetch.
 struct TilePair {
   const KeyTile& now;
   const KeyTile& next;
 };
 
-/// An operand that reads keys where they are, in the back end's own layout.
-template <typename Format>
-struct CachedKeys {
-  using Stored = typename Format::Stored;
-  static constexpr int kLeastVectors = kProductVectors;
+/// Prefetches the keys or the values of a tile whose panels are each one run of memory. It goes
+/// through the panels side by side, since one stream would leave the memory bus half idle.
+template <typename Stored>
+class PanelPrefetcher {
+ public:
+  explicit PanelPrefetcher(const std::byte* const* starts) {
+    LOCKSTEP_UNROLL
+    for (int i = 0; i < kPanels; ++i) panels_[i] = starts[i * kKeyPanel];
+  }
 
-  struct Strip {
-    const Stored* now[kProductVectors];
-    const Stored* next[kProductVectors];
+  /// Keeps pace with a product over strips of this width.
+  template <int kVectors>
+  HWY_INLINE void read_ahead() {
+    advance(sizeof(Stored) * kVectors * kLanes * kUnrolledSteps / kPanels);
+  }
 
-    HWY_INLINE Floats load(size_t k, int v) const {
-      if (v * kLanes % kKeyPanel == 0) prefetch(next[v] + k * kKeyPanel);
-      return Format::load(now[v] + k * kKeyPanel);
+  HWY_INLINE void advance(size_t bytes) {
+    for (size_t line = 0; line < bytes; line += kCacheLine) {
+      LOCKSTEP_UNROLL
+      for (const std::byte* panel : panels_) prefetch(panel + offset_ + line);
     }
+    offset_ += bytes;
+  }
+
+ private:
+  static constexpr int kPanels = kKeyTile / kKeyPanel;
+
+  const std::byte* panels_[kPanels];
+  size_t offset_ = 0;
+};
+
+/// An operand that reads keys where they are, in the back end's own layout.
+template <typename Format, typename Stored = typename Format::Stored>
+class CachedKeys : public PanelPrefetcher<Stored> {
+ public:
+  template <int kVectors>
+  struct Strip {
+    const Stored* lanes[kVectors];
+
+    HWY_INLINE Floats load(size_t k, int v) const { return Format::load(lanes[v] + k * kKeyPanel); }
   };
 
-  TilePair tiles;
+  explicit CachedKeys(TilePair tiles)
+      : PanelPrefetcher<Stored>(tiles.next.keys), tile_(&tiles.now) {}
 
-  HWY_INLINE Strip strip(int column) const {
-    Strip strip{};
+  template <int kVectors>
+  HWY_INLINE Strip<kVectors> strip(int column) const {
+    Strip<kVectors> strip{};
     LOCKSTEP_UNROLL
-    for (int v = 0; v < kProductVectors; ++v) {
-      strip.now[v] = tiles.now.key_lanes<Stored>(column + v * kLanes);
-      strip.next[v] = tiles.next.key_lanes<Stored>(column + v * kLanes);
+    for (int v = 0; v < kVectors; ++v) {
+      strip.lanes[v] = tile_->template key_lanes<Stored>(column + v * kLanes);
     }
     return strip;
   }
+
+ private:
+  const KeyTile* tile_;
 };
 
-/// An operand that reads values where they are, in any layout, if the head is whole vectors.
-template <typename Format>
-struct CachedValues {
-  using Stored = typename Format::Stored;
-  static constexpr int kLeastVectors = 1;
+/// An operand that reads values where they are, if the head is whole vectors.
+template <typename Format, typename Stored = typename Format::Stored>
+class CachedValues : public PanelPrefetcher<Stored> {
+ public:
+  struct Strip {
+    const std::byte* const* values;
+    size_t column;
 
-  TilePair tiles;
-  int column = 0;
+    HWY_INLINE Floats load(size_t k, int v) const {
+      return Format::load(reinterpret_cast<const Stored*>(values[k]) + column + v * kLanes);
+    }
+  };
 
-  HWY_INLINE CachedValues strip(int first) const { return {tiles, first}; }
-  HWY_INLINE Floats load(size_t k, int v) const {
-    const size_t offset = (column + v * kLanes) * sizeof(Stored);
-    if (v * kLanes * sizeof(Stored) % kCacheLine == 0) prefetch(tiles.next.values[k] + offset);
-    return Format::load(reinterpret_cast<const Stored*>(tiles.now.values[k] + offset));
+  explicit CachedValues(TilePair tiles)
+      : PanelPrefetcher<Stored>(tiles.next.values), values_(tiles.now.values) {}
+
+  template <int kVectors>
+  HWY_INLINE Strip strip(size_t column) const {
+    return {values_, column};
   }
+
+ private:
+  const std::byte* const* values_;
 };
 
 class TileLoader {
@@ -104,9 +153,25 @@ class TileLoader {
   /// Whether `KeyTile::key_lanes` holds.
   bool has_key_lanes() const { return cache_.packed && first_slot_ % kLanes == 0; }
 
+  /// Whether a head's values lie side by side, in whole vectors.
+  bool has_value_runs() const { return cache_.values.slot_stride == dim_ && width_ == dim_; }
+
+  /// For a tile that follows no other.
+  void prefetch_whole(const KeyTile& tile) const {
+    if (tile.kept == 0 || !has_key_lanes()) return;
+    for (const std::byte* const* starts : {tile.keys, tile.values}) {
+      PanelPrefetcher<std::byte>(starts).advance(element_bytes_ * dim_ * kKeyPanel);
+    }
+  }
+
   /// Sets the addresses of a tile whose range and kept keys are set.
   void locate(KeyTile& tile) const {
-    if (tile.kept != 0) locate_span(tile);
+    if (tile.kept == 0) {
+      std::ranges::fill(tile.keys, kZeros);
+      std::ranges::fill(tile.values, kZeros);
+      return;
+    }
+    locate_span(tile);
     for (KeySet dropped = ~tile.kept; dropped != 0; dropped &= dropped - 1) {
       tile.keys[std::countr_zero(dropped)] = kZeros;
       tile.values[std::countr_zero(dropped)] = kZeros;
@@ -134,13 +199,13 @@ class TileLoader {
       for (int pair = span.begin / 2; 2 * pair < span.end; ++pair) {
         prefetch_head(tiles.next.values[2 * pair]);
         prefetch_head(tiles.next.values[2 * pair + 1]);
-        interleave(tiles.now.values + 2 * pair, to + pair * width_);
+        interleave(tiles.now.values + 2 * pair, to + pair * kSheet);
       }
     } else {
       with_format(cache_.dtype, [&]<typename Format>(Format) {
         for (int key = span.begin; key < span.end; ++key) {
           prefetch_head(tiles.next.values[key]);
-          widen<Format>(tiles.now.values[key], dim_, to + key * width_);
+          widen_into_sheets<Format>(tiles.now.values[key], dim_, kKeyTile, to + key * kSheet);
         }
       });
     }
@@ -246,7 +311,8 @@ class TileLoader {
     const auto* even = reinterpret_cast<const uint16_t*>(rows[0]);
     const auto* odd = reinterpret_cast<const uint16_t*>(rows[1]);
     for (int d = 0, dim = dim_; d < dim; d += kLanes) {
-      store(from_bits(load_bits(even + d) | hn::ShiftLeft<16>(load_bits(odd + d))), to + d);
+      store(from_bits(load_bits(even + d) | hn::ShiftLeft<16>(load_bits(odd + d))),
+            to + place_in_sheets(kKeyTile, 0, d));
     }
   }
 

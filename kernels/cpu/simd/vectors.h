@@ -13,6 +13,8 @@
 /// Unrolls the next loop, so that the arrays that it indexes can live in registers.
 #define LOCKSTEP_UNROLL _Pragma("GCC unroll 32")
 
+#define LOCKSTEP_INLINE_LAMBDA __attribute__((always_inline))
+
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::LOCKSTEP_ISA {
 
@@ -49,6 +51,22 @@ HWY_INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
 template <typename T>
 HWY_INLINE void forget_origin(T*& pointer) {
   asm("" : "+r"(pointer));
+}
+
+/// The same, and no two calls are merged.
+template <typename T>
+HWY_INLINE void forget_origin_anew(T*& pointer) {
+  asm volatile("" : "+r"(pointer));
+}
+
+/// `sum += a * b`, fused. In a loop that fills the registers, GCC would reorder these and move the
+/// sums around, and so spill them.
+HWY_INLINE void add_product(Floats a, Floats b, Floats& sum) {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+#else
+  sum = hn::MulAdd(a, b, sum);
+#endif
 }
 
 /// `kLanes` doubles, rounded to float.
