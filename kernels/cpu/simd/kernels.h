@@ -12,6 +12,8 @@ std::unique_ptr<Matrix> pack(Context& context, const MatrixSource& source, DType
 void embed(Context& context, const EmbedArgs& args);
 void add_norm(Context& context, const AddNormArgs& args);
 void matmul(Context& context, const MatmulArgs& args);
+/// Does nothing, and says so, unless there are few rows and the shape suits.
+bool try_streamed_matmul(Context& context, const MatmulArgs& args);
 void quantized_matmul(Context& context, const MatmulArgs& args);
 void activate(Context& context, const ActivateArgs& args);
 void rotary_angles(Context& context, const RotaryAnglesArgs& args);

@@ -1,6 +1,8 @@
-// A thread copies a block of activations into its core's cache, and streams panels past it.
+// A matmul of many rows. A thread copies a block of activations into its core's cache. It then
+// widens each panel a piece at a time, and runs all the block's tiles over the piece.
 
 #include <atomic>
+#include <climits>
 #include <optional>
 
 #include "kernels/cpu/simd/finish.h"
@@ -11,43 +13,58 @@ HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::LOCKSTEP_ISA {
 namespace {
 
-constexpr int kMostTileSums = kRegisters * kLanes;
-/// Inputs are cut into passes if fewer rows than this would fit in the cache whole.
-constexpr int kLeastBlockRows = 60;
-/// How far ahead a thread reads, over all its streams.
-constexpr size_t kPrefetchBytes = 4096;
+/// A widened piece stays in the first-level cache while activations stream through.
+constexpr int kPieceBytes = 18432;
+/// Inputs are cut into passes so that about this many rows share the cost of widening.
+constexpr int kBlockRows = 132;
+/// The part of a core's cache that a block of activations may fill.
+constexpr int kRoomPercent = 60;
+/// Between passes a claim's sums wait in the thread's scratch memory, since the rows of the output
+/// may be so far apart that they fall in the same cache sets.
+constexpr int kMostClaimPanels = 64;
 /// Less work than this is not worth another thread's time.
 constexpr int64_t kLeastClaimProducts = 32768;
-/// A claim starts with none of its weights in the cache. Up to this much for each thread, that
-/// costs more than uneven finishes do, so each takes one even share.
-constexpr size_t kMostEvenShareBytes = size_t{2} << 20;
+/// A claim may have to copy its activations, which takes about as long as half a panel.
+constexpr int kLeastClaimPanels = 2;
 
-/// How one matmul is cut up. Rows go evenly into tiles, and tiles into blocks.
+/// How one matmul is cut up: rows into blocks, and inputs into passes of whole pieces. With units,
+/// a piece is a unit.
 struct Blocking {
-  int tiles = 0;
-  int blocks = 0;
-  int pass_inputs = 0;
-  size_t block_floats = 0;
-};
+  Blocking(const Context& context, const MatmulArgs& args, int inputs) {
+    const int rows = args.in.count;
+    const auto room =
+        static_cast<int>(context.core_cache_bytes * kRoomPercent / 100 / sizeof(float));
+    const int most_steps = kPieceBytes / (kPanelWidth * sizeof(float));
+    piece = args.unit > 0 ? std::min(args.unit, inputs)
+                          : round_up(ceil_div(inputs, ceil_div(inputs, most_steps)), kRun);
+    blocks = ceil_div(rows, kBlockRows);
+    const int block_rows = ceil_div(rows, blocks);
+    const int pieces = ceil_div(inputs, piece);
+    const int passes = ceil_div(pieces, std::max(1, room / block_rows / piece));
+    const int pass_pieces = ceil_div(pieces, passes);
+    pass = pass_pieces * piece;
+    const bool has_passes = pass < inputs;
+    most_panels = has_passes ? kMostClaimPanels : INT_MAX;
+    sums_pitch = has_passes ? size_t{1} * block_rows * kPanelWidth : 0;
 
-Blocking choose_blocking(const Context& context, const MatmulArgs& args,
-                         const PackedMatrix& matrix) {
-  const int rows = args.in.count;
-  const auto room = static_cast<int>(context.core_cache_bytes / 2 / sizeof(float));
-  // Several tiles share a panel, which must stay in the cache beside the next one.
-  const int panel_room = rows > kTileRows ? static_cast<int>(room / matrix.step_bytes()) : room;
-  const int passes =
-      ceil_div(matrix.inputs, std::min(room / std::min(rows, kLeastBlockRows), panel_room));
-  const int unit = args.unit > 0 ? std::min(args.unit, matrix.inputs) : kChunk;
-  const int pass_inputs = round_up(ceil_div(matrix.inputs, passes), unit);
-  const int tiles = ceil_div(rows, kTileRows);
-  const int blocks = ceil_div(tiles, std::max(1, room / pass_inputs / kTileRows));
-  const int block_rows = std::min(rows, ceil_div(tiles, blocks) * kTileRows);
-  return {.tiles = tiles,
-          .blocks = blocks,
-          .pass_inputs = pass_inputs,
-          .block_floats = static_cast<size_t>(block_rows) * round_up(pass_inputs, kChunk)};
-}
+    constexpr int kLineFloats = kCacheLine / sizeof(float);
+    sums_at = round_up((piece + 2 * kBlockSteps) * kPanelWidth, kLineFloats);
+    activations_at =
+        sums_at + round_up(2 * (sums_pitch * most_panels + block_rows * kPanelWidth), kLineFloats);
+    floats = activations_at +
+             round_up(size_t{1} * block_rows * pass_pieces * round_up(piece, kRun), kLineFloats);
+  }
+
+  int blocks = 0;
+  int piece = 0;
+  int pass = 0;
+  int most_panels = 0;  ///< In a claim.
+  // A thread's scratch memory, which starts with the widened piece.
+  size_t sums_at = 0;
+  size_t sums_pitch = 0;  ///< In sums, from one panel of a claim to the next.
+  size_t activations_at = 0;
+  size_t floats = 0;
+};
 
 struct Claim {
   int block = 0;
@@ -58,17 +75,14 @@ struct Claim {
 /// and short ones let threads of unequal speed finish together.
 class PanelQueue {
  public:
-  PanelQueue(const PackedMatrix& matrix, int rows, int blocks, int threads)
+  PanelQueue(const PackedMatrix& matrix, int rows, const Blocking& blocking, int threads)
       : panels_(matrix.panels()),
-        total_(int64_t{blocks} * panels_),
-        streams_(streams_for(rows)),
-        least_(ceil_div(kLeastClaimProducts, int64_t{rows} * matrix.inputs * kPanelWidth)),
-        threads_(std::min<int64_t>(threads, ceil_div(total_, least_))) {
-    if (blocks == 1 && panels_ * matrix.panel_bytes() <= threads_ * kMostEvenShareBytes) {
-      least_ = ceil_div(total_, threads_);
-      streams_ = 1;
-    }
-  }
+        total_(int64_t{blocking.blocks} * panels_),
+        most_(blocking.most_panels),
+        least_(std::max<int64_t>(
+            ceil_div(kLeastClaimProducts, int64_t{rows} * matrix.inputs * kPanelWidth),
+            blocking.blocks > 1 ? kLeastClaimPanels : 1)),
+        threads_(std::min<int64_t>(threads, ceil_div(total_, least_))) {}
 
   /// How many threads there is work for.
   int threads() const { return static_cast<int>(threads_); }
@@ -76,10 +90,9 @@ class PanelQueue {
   std::optional<Claim> claim() {
     for (int64_t first = next_; first < total_;) {
       const int64_t left = total_ - first;
-      int64_t count = threads_ == 1 ? left : std::max(left / (2 * threads_), least_);
-      if (left >= threads_ * streams_) count = round_up(count, streams_);
+      const int64_t count = threads_ == 1 ? left : std::max(left / (2 * threads_), least_);
       const auto panel = static_cast<int>(first % panels_);
-      const Range run{panel, static_cast<int>(std::min(panel + count, panels_))};
+      const Range run{panel, static_cast<int>(std::min(panel + std::min(count, most_), panels_))};
       if (next_.compare_exchange_weak(first, first + run.size())) {
         return Claim{static_cast<int>(first / panels_), run};
       }
@@ -91,186 +104,166 @@ class PanelQueue {
   alignas(kCacheLine) std::atomic<int64_t> next_ = 0;
   int64_t panels_;
   int64_t total_;
-  int64_t streams_;
+  int64_t most_;
   int64_t least_;
   int64_t threads_;
 };
 
-const TileKernels& kernels_for(DType type) {
-  if (type == DType::bfloat16) return kTileKernels<BFloat16>;
-  return type == DType::float16 ? kTileKernels<Float16> : kTileKernels<Float32>;
-}
+/// Rows dealt evenly into tiles: `tall` of them have one row more than the rest.
+struct Tiling {
+  explicit Tiling(int rows = 1)
+      : tiles(ceil_div(rows, kTileRows)), height(rows / tiles), tall(rows % tiles) {}
 
-template <typename T>
-HWY_INLINE void copy_columns(const T* from, int count, T* to) {
-  if (HWY_UNLIKELY(count < kPanelWidth)) {
-    std::copy_n(from, count, to);
-    return;
-  }
-  const hn::ScalableTag<T> tag;
-  LOCKSTEP_UNROLL
-  for (size_t i = 0; i < kPanelWidth; i += hn::Lanes(tag)) {
-    hn::StoreU(hn::LoadU(tag, from + i), tag, to + i);
-  }
-}
-
-/// The outputs that are in registers together.
-struct Tile {
-  Range rows;
-  int first_panel = 0;
-  int panels = 1;
-  int panel_step = 1;
+  int tiles;
+  int height;
+  int tall;
 };
 
+template <typename Sum>
 class MatmulWorker {
  public:
-  MatmulWorker(const MatmulArgs& args, const Blocking& blocking, float* block)
+  MatmulWorker(const MatmulArgs& args, const Blocking& blocking, float* scratch)
       : args_(args),
         matrix_(static_cast<const PackedMatrix&>(*args.weight)),
-        kernels_(kernels_for(matrix_.dtype)),
         blocking_(blocking),
-        block_(block) {}
+        block_bytes_(matrix_.block_bytes()),
+        scratch_(scratch) {}
 
   void run(const Claim& claim) {
-    panels_ = claim.panels;
-    for (int first = 0; first < matrix_.inputs; first += blocking_.pass_inputs) {
-      hold(share_of(blocking_.tiles, claim.block, blocking_.blocks),
-           {first, std::min(first + blocking_.pass_inputs, matrix_.inputs)});
-      if (tiles_.size() == 1) {
-        stream_panels();
-      } else {
-        for (int panel = panels_.begin; panel < panels_.end; ++panel) reuse_panel(panel);
+    for (int first = 0; first < matrix_.inputs; first += blocking_.pass) {
+      hold(share_of(args_.in.count, claim.block, blocking_.blocks),
+           {first, std::min(first + blocking_.pass, matrix_.inputs)});
+      Sum* sums = reinterpret_cast<Sum*>(scratch_ + blocking_.sums_at);
+      for (int panel = claim.panels.begin; panel < claim.panels.end; ++panel) {
+        multiply(panel, {reinterpret_cast<std::byte*>(sums), kPanelWidth * sizeof(Sum)});
+        sums += blocking_.sums_pitch;
       }
+    }
+    if (!has_finish(args_)) return;
+    const Range columns{claim.panels.begin * kPanelWidth,
+                        std::min(claim.panels.end * kPanelWidth, matrix_.outputs)};
+    for (int row = rows_.begin; row < rows_.end; ++row) {
+      finish(args_, columns, row_of<float>(args_.out, row) + columns.begin);
     }
   }
 
  private:
-  Range rows_of(int tile) const { return share_of(args_.in.count, tile, blocking_.tiles); }
+  alignas(kCacheLine) static inline Sum zeros[kPanelWidth] = {};
 
-  float* activations_of(Range rows) const {
-    return block_ + static_cast<size_t>(rows.begin - rows_of(tiles_.begin).begin) *
-                        round_up(inputs_.size(), kChunk);
+  Range piece_at(int first) const {
+    return {first, std::min(first + blocking_.piece, inputs_.end)};
   }
 
-  const std::byte* weights_of(int panel) const {
-    return matrix_.panel(panel) + inputs_.begin * matrix_.step_bytes();
-  }
-
-  /// Makes `block_` hold these activations, unless it still does.
-  void hold(Range tiles, Range inputs) {
-    if (tiles == tiles_ && inputs == inputs_) return;
-    tiles_ = tiles;
+  /// Makes the scratch memory hold these activations as [pieces, tiles], unless it still does.
+  void hold(Range rows, Range inputs) {
+    if (rows == rows_ && inputs == inputs_) return;
+    rows_ = rows;
     inputs_ = inputs;
-    for (int tile = tiles.begin; tile < tiles.end; ++tile) copy_activations(rows_of(tile));
+    tiling_ = Tiling(rows.size());
+    ahead_step_ = ceil_div(block_bytes_ * (kRun / kBlockSteps), kPrefetchesPerRun * tiling_.tiles);
+    for (int tile = 0, row = 0; tile < tiling_.tiles; ++tile) {
+      const int height = tiling_.height + (tile < tiling_.tall ? 1 : 0);
+      float* to = scratch_ + blocking_.activations_at;
+      for (int first = inputs.begin; first < inputs.end; first += blocking_.piece) {
+        const size_t width = round_up(piece_at(first).size(), kRun);
+        copy_tile(rows.begin + row, height, piece_at(first), to + row * width);
+        to += rows.size() * width;
+      }
+      row += height;
+    }
   }
 
-  void copy_activations(Range rows) const {
-    float* tile = activations_of(rows);
-    const int count = inputs_.size();
-    for (int row = 0; row < rows.size(); ++row) {
-      const float* from = row_of<float>(args_.in, rows.begin + row) + inputs_.begin;
-      for (int i = 0; i < count; i += kLanes) {
-        store(load_some(from + i, count - i),
-              tile + (i / kChunk * rows.size() + row) * kChunk + i % kChunk);
+  void copy_tile(int first_row, int height, Range inputs, float* to) const {
+    const hn::CappedTag<float, kRun> tag;
+    const int64_t stride = args_.in.stride;
+    const float* from = row_of<float>(args_.in, first_row) + inputs.begin;
+    int left = inputs.size();
+    for (; left >= kRun; left -= kRun, from += kRun) {
+      for (int row = 0; row < height; ++row, to += kRun) {
+        prefetch(from + (row + height) * stride);
+        for (size_t i = 0; i < kRun; i += hn::Lanes(tag)) {
+          hn::StoreU(hn::LoadU(tag, from + row * stride + i), tag, to + i);
+        }
       }
     }
-  }
-
-  /// Each weight is used once. The panels are dealt into a few long runs, read side by side.
-  void stream_panels() {
-    const Range rows = rows_of(tiles_.begin);
-    const int streams = streams_for(rows.size());
-    const int run = panels_.size() / streams;
-    const auto stream = [&](const Tile& tile) {
-      multiply(tile, weights_of(tile.first_panel) + kPrefetchBytes / tile.panels,
-               matrix_.step_bytes());
-    };
-    for (int i = 0; i < run; ++i) stream({rows, panels_.begin + i, streams, run});
-    for (int rest = panels_.begin + run * streams; rest < panels_.end; ++rest) stream({rows, rest});
-  }
-
-  /// Every tile uses the panel, and prefetches its part of the next one.
-  void reuse_panel(int panel) {
-    const size_t step = ceil_div(matrix_.step_bytes(), tiles_.size());
-    const size_t part = matrix_.step_bytes() * inputs_.size() / tiles_.size();
-    for (int i = 0; i < tiles_.size(); ++i) {
-      const bool is_last = i + 1 == tiles_.size();
-      prefetch_outputs(rows_of(tiles_.begin + (is_last ? 0 : i + 1)), is_last ? panel + 1 : panel);
-      multiply({rows_of(tiles_.begin + i), panel}, weights_of(panel + 1) + i * part, step);
+    for (int row = 0; left > 0 && row < height; ++row) {
+      std::copy_n(from + row * stride, left, to + row * kRun);
     }
   }
 
-  void prefetch_outputs(Range rows, int panel) const {
-    const size_t size = size_of(args_.out.dtype);
-    for (int row = rows.begin; row < rows.end; ++row) {
-      const std::byte* out = static_cast<const std::byte*>(args_.out.data) +
-                             (row * args_.out.stride + panel * kPanelWidth) * size;
-      for (size_t at = 0; at < kPanelWidth * size; at += kCacheLine) prefetch(out + at);
+  /// One pass of one panel. Until the last piece of the last pass, the sums are in `held`.
+  void multiply(int panel, SumRows held) const {
+    const SumRows out{
+        reinterpret_cast<std::byte*>(row_of<Sum>(args_.out, rows_.begin) + panel * kPanelWidth),
+        args_.out.stride * sizeof(Sum)};
+    const int columns = std::min(kPanelWidth, matrix_.outputs - panel * kPanelWidth);
+    SumRows from = held;
+    if (inputs_.begin == 0 && args_.accumulate) {
+      std::memset(held.data, 0, rows_.size() * held.pitch);
+      copy_sums(out, columns, held);
+    } else if (inputs_.begin == 0) {
+      from = {reinterpret_cast<std::byte*>(zeros), 0};
+    }
+    matrix_.prefetch_escapes(panel + 1);
+    const float* in = scratch_ + blocking_.activations_at;
+    for (int first = inputs_.begin; first < inputs_.end; first += blocking_.piece) {
+      const Range piece = piece_at(first);
+      const bool writes_out = piece.end == matrix_.inputs && columns == kPanelWidth;
+      const bool is_cold = first == inputs_.begin && blocking_.sums_pitch > 0;
+      const SumRows wanted = writes_out ? out : is_cold ? held : SumRows();
+      if (wanted.data != nullptr) prefetch_sums<Sum>(wanted, kTileRows);
+      widen_blocks(matrix_, panel, {first / kBlockSteps, ceil_div(piece.end, kBlockSteps)},
+                   scratch_);
+      TileCursor cursor{.in = in,
+                        .weights = scratch_ + first % kBlockSteps * kPanelWidth,
+                        .steps = piece.size(),
+                        .from = std::exchange(from, held),
+                        .to = writes_out ? out : held,
+                        .wanted = wanted,
+                        .ahead = piece.end == inputs_.end ? weights_at(panel + 1, inputs_.begin)
+                                                          : weights_at(panel, piece.end),
+                        .ahead_step = ahead_step_};
+      if (tiling_.tall > 0) kTileKernels<Sum>[tiling_.height](cursor, tiling_.tall);
+      kTileKernels<Sum>[tiling_.height - 1](cursor, tiling_.tiles - tiling_.tall);
+      in = cursor.in;
+    }
+    if (inputs_.end == matrix_.inputs && columns < kPanelWidth) copy_sums(held, columns, out);
+  }
+
+  const std::byte* weights_at(int panel, int input) const {
+    return matrix_.data.get() +
+           (int64_t{panel} * matrix_.blocks() + input / kBlockSteps) * block_bytes_;
+  }
+
+  void copy_sums(SumRows from, int columns, SumRows to) const {
+    for (int row = 0; row < rows_.size(); ++row) {
+      std::memcpy(to.data + row * to.pitch, from.data + row * from.pitch, columns * sizeof(Sum));
     }
   }
 
-  void multiply(const Tile& tile, const std::byte* ahead, size_t ahead_step) {
-    const bool resume = inputs_.begin > 0 || args_.accumulate;
-    const bool in_units = args_.unit > 0;
-    if (resume) {
-      in_units ? read_outputs(tile, totals_) : read_outputs(tile, sums_);
-    } else if (in_units) {
-      std::fill_n(totals_, tile.panels * tile.rows.size() * kPanelWidth, 0.0);
-    }
-    const TileKernel kernel = kernels_[tile.rows.size() - 1][tile.panels > 1 ? 1 : 0];
-    kernel({.in = activations_of(tile.rows),
-            .weights = weights_of(tile.first_panel),
-            .panel_pitch = tile.panel_step * matrix_.panel_bytes(),
-            .inputs = inputs_.size(),
-            .unit = args_.unit,
-            .resume = resume,
-            .sums = sums_,
-            .totals = totals_,
-            .ahead = ahead,
-            .ahead_step = ahead_step});
-    if (has_finish(args_) && inputs_.end == matrix_.inputs) {
-      for_each_line(tile, sums_, [&](float* line, float*, int column, int count) {
-        finish(args_, {column, column + count}, line);
-      });
-    }
-    in_units ? write_outputs(tile, totals_) : write_outputs(tile, sums_);
-  }
-
-  template <typename T>
-  void read_outputs(const Tile& tile, T* held) const {
-    for_each_line(tile, held,
-                  [](T* line, T* out, int, int count) { copy_columns(out, count, line); });
-  }
-
-  template <typename T>
-  void write_outputs(const Tile& tile, T* held) const {
-    for_each_line(tile, held,
-                  [](T* line, T* out, int, int count) { copy_columns(line, count, out); });
-  }
-
-  /// Calls `visit(held, out, column, count)` for each row of each of the tile's panels.
-  template <typename T, typename Visitor>
-  HWY_INLINE void for_each_line(const Tile& tile, T* held, const Visitor& visit) const {
-    for (int panel = 0; panel < tile.panels; ++panel) {
-      const int column = (tile.first_panel + panel * tile.panel_step) * kPanelWidth;
-      const int count = std::min(kPanelWidth, matrix_.outputs - column);
-      for (int row = tile.rows.begin; row < tile.rows.end; ++row, held += kPanelWidth) {
-        visit(held, row_of<T>(args_.out, row) + column, column, count);
-      }
-    }
-  }
-
-  alignas(kCacheLine) float sums_[kMostTileSums];
-  alignas(kCacheLine) double totals_[kMostTileSums];
   const MatmulArgs& args_;
   const PackedMatrix& matrix_;
-  const TileKernels& kernels_;
   const Blocking& blocking_;
-  Range tiles_;
-  Range panels_;
+  size_t block_bytes_;
+  float* scratch_;
+  Range rows_;
   Range inputs_;  ///< Those of the current pass.
-  float* block_;
+  Tiling tiling_;
+  size_t ahead_step_ = 0;  ///< So that the tiles of one piece prefetch the next between them.
 };
+
+template <typename Sum>
+void multiply_in_tiles(Context& context, const MatmulArgs& args, const PackedMatrix& matrix) {
+  const Blocking blocking(context, args, matrix.inputs);
+  auto* scratch = context.workspace.reserve<float>(context.pool.size() * blocking.floats);
+  PanelQueue queue(matrix, args.in.count, blocking, context.pool.size());
+  context.pool.run(queue.threads(), [&](int /*task*/, int thread) {
+    MatmulWorker<Sum> worker(args, blocking, scratch + thread * blocking.floats);
+    while (const std::optional<Claim> claim = queue.claim()) {
+      worker.run(*claim);
+    }
+  });
+}
 
 void write_empty_sums(const MatmulArgs& args, int outputs) {
   if (args.accumulate) return;
@@ -290,13 +283,8 @@ void matmul(Context& context, const MatmulArgs& args) {
   const auto& matrix = static_cast<const PackedMatrix&>(*args.weight);
   if (args.in.count == 0 || matrix.outputs == 0) return;
   if (matrix.inputs == 0) return write_empty_sums(args, matrix.outputs);
-  const Blocking blocking = choose_blocking(context, args, matrix);
-  auto* blocks = context.workspace.reserve<float>(context.pool.size() * blocking.block_floats);
-  PanelQueue queue(matrix, args.in.count, blocking.blocks, context.pool.size());
-  context.pool.run(queue.threads(), [&](int /*task*/, int thread) {
-    MatmulWorker worker(args, blocking, blocks + thread * blocking.block_floats);
-    while (const std::optional<Claim> claim = queue.claim()) worker.run(*claim);
-  });
+  if (try_streamed_matmul(context, args)) return;
+  (args.unit > 0 ? multiply_in_tiles<double> : multiply_in_tiles<float>)(context, args, matrix);
 }
 
 }  // namespace lockstep::cpu::LOCKSTEP_ISA

@@ -1,5 +1,8 @@
 #include "kernels/cpu/simd/packed_matrix.h"
 
+#include <numeric>
+
+#include "kernels/cpu/simd/block_coder.h"
 #include "kernels/cpu/simd/kernels.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -12,68 +15,130 @@ constexpr size_t kStagingBytes = size_t{256} << 10;
 constexpr int kBatchesPerTask = 16;
 /// `load_transposed` reads this much at a time, and so past the end of a row.
 constexpr size_t kQuadBytes = 16;
+constexpr int kSurveyedPanels = 4;
 
-/// Turns `kPanelWidth` dense rows into a panel.
-void pack_panel(const PackedMatrix& matrix, const std::byte* staged, std::byte* panel) {
-  const size_t size = size_of(matrix.dtype);
-  const size_t row_bytes = matrix.inputs * size;
-  // The rows behind each vector of a 32-bit step, or behind each half of a 16-bit step's lanes.
-  const std::byte* rows[2][kLanes];
-  for (int column = 0; column < kPanelWidth; ++column) {
-    const int place = place_of_column(matrix.dtype, column);
-    (size == 4 ? rows[place / kLanes][place % kLanes] : rows[place % 2][place / 2]) =
-        staged + column * row_bytes;
+/// One thread's way from a source's rows to plain panels.
+class PanelReader {
+ public:
+  PanelReader(const MatrixSource& source, const PackedMatrix& matrix)
+      : source_(source),
+        matrix_(matrix),
+        row_bytes_(matrix.inputs * size_of(matrix.dtype)),
+        panel_bytes_(size_of(matrix.dtype) * matrix.blocks() * kBlockSteps * kPanelWidth) {}
+
+  int batch() const { return static_cast<int>(ceil_div(kStagingBytes, panel_bytes_)); }
+  size_t scratch_bytes() const {
+    return round_up((batch() + 1) * panel_bytes_ + kQuadBytes, kCacheLine);
   }
-  auto* to = reinterpret_cast<float*>(panel);
-  const auto* end = reinterpret_cast<float*>(panel + matrix.panel_bytes());
-  const auto emit = [&](Floats vector) {
-    if (to == end) return;
-    store(vector, to);
-    to += kLanes;
-  };
-  for (size_t offset = 0; offset < row_bytes; offset += kQuadBytes) {
-    Floats first[4];
-    Floats second[4];
-    load_transposed(rows[0], offset, first);
-    load_transposed(rows[1], offset, second);
-    LOCKSTEP_UNROLL
-    for (int c = 0; c < 4; ++c) {
-      const Words a = bits_of(first[c]);
-      const Words b = bits_of(second[c]);
-      emit(from_bits(size == 4 ? a : (a & word(0xffffU)) | hn::ShiftLeft<16>(b)));
-      emit(from_bits(size == 4 ? b : hn::ShiftRight<16>(a) | (b & word(0xffff0000U))));
+
+  /// Reads at most `batch()` panels, and calls `visit(panel, plain)` for each. A plain matrix's go
+  /// straight to their place.
+  template <typename Visitor>
+  void read(Range panels, std::byte* scratch, const Visitor& visit) const {
+    std::byte* rows = scratch + panel_bytes_;
+    const int first_row = panels.begin * kPanelWidth;
+    const int count = std::min(panels.size() * kPanelWidth, matrix_.outputs - first_row);
+    source_.read(first_row, count, rows);
+    for (int i = 0; i < panels.size(); ++i) {
+      const int panel = panels.begin + i;
+      std::byte* to = matrix_.data && !matrix_.coded ? matrix_.panel(panel) : scratch;
+      transpose(rows + row_bytes_ * i * kPanelWidth, count - i * kPanelWidth, to);
+      visit(panel, to);
+    }
+  }
+
+ private:
+  /// The last row stands in for any that are missing, and the last step likewise.
+  void transpose(const std::byte* dense, int count, std::byte* panel) const {
+    const size_t size = size_of(matrix_.dtype);
+    // The rows behind each vector of a 32-bit step, or behind each half of a 16-bit step's lanes.
+    const std::byte* rows[2][kLanes];
+    for (int column = 0; column < kPanelWidth; ++column) {
+      const int place = place_of_column(matrix_.dtype, column);
+      (size == 4 ? rows[place / kLanes][place % kLanes] : rows[place % 2][place / 2]) =
+          dense + std::min(column, count - 1) * row_bytes_;
+    }
+    auto* to = reinterpret_cast<float*>(panel);
+    const auto* end = reinterpret_cast<float*>(panel + row_bytes_ * kPanelWidth);
+    const auto emit = [&](Floats vector) {
+      if (to == end) return;
+      store(vector, to);
+      to += kLanes;
+    };
+    for (size_t offset = 0; offset < row_bytes_; offset += kQuadBytes) {
+      Floats first[4];
+      Floats second[4];
+      load_transposed(rows[0], offset, first);
+      load_transposed(rows[1], offset, second);
+      LOCKSTEP_UNROLL
+      for (int c = 0; c < 4; ++c) {
+        const Words a = bits_of(first[c]);
+        const Words b = bits_of(second[c]);
+        emit(from_bits(size == 4 ? a : (a & word(0xffffU)) | hn::ShiftLeft<16>(b)));
+        emit(from_bits(size == 4 ? b : hn::ShiftRight<16>(a) | (b & word(0xffff0000U))));
+      }
+    }
+    const size_t step_bytes = size * kPanelWidth;
+    for (size_t at = row_bytes_ * kPanelWidth; at < panel_bytes_; at += step_bytes) {
+      std::memcpy(panel + at, panel + at - step_bytes, step_bytes);
+    }
+  }
+
+  const MatrixSource& source_;
+  const PackedMatrix& matrix_;
+  size_t row_bytes_;
+  size_t panel_bytes_;
+};
+
+/// Decides from a few panels whether to code a matrix, and how.
+void choose_code(const PanelReader& reader, std::byte* scratch, PackedMatrix& matrix) {
+  if (matrix.dtype != DType::bfloat16) return;
+  ExponentSurvey survey;
+  const int samples = std::min(kSurveyedPanels, matrix.panels());
+  for (int sample = 0; sample < samples; ++sample) {
+    const int panel = share_of(matrix.panels(), 2 * sample + 1, 2 * samples).begin;
+    reader.read({panel, panel + 1}, scratch,
+                [&](int, const std::byte* plain) { survey.add(plain, matrix.blocks()); });
+  }
+  const std::optional<int> offset = survey.best();
+  if (!offset) return;
+  matrix.coded = true;
+  matrix.exponent_offset = *offset;
+  matrix.first_escapes.resize(matrix.panels() + 1);
+}
+
+void add_row(const PackedMatrix& table, int row, float scale, double* out) {
+  constexpr int kBlocksAtOnce = 16;
+  for (int block = 0; block < table.blocks(); block += kBlocksAtOnce) {
+    alignas(kCacheLine) float wide[kBlocksAtOnce * kBlockSteps * kPanelWidth];
+    widen_blocks(table, row / kPanelWidth, {block, std::min(block + kBlocksAtOnce, table.blocks())},
+                 wide);
+    const int first = block * kBlockSteps;
+    for (int i = 0; i < std::min(kBlocksAtOnce * kBlockSteps, table.inputs - first); ++i) {
+      out[first + i] += wide[i * kPanelWidth + row % kPanelWidth] * scale;
     }
   }
 }
 
-void pack_panels(const MatrixSource& source, const PackedMatrix& matrix, Range panels,
-                 std::byte* staging) {
-  const int first_row = panels.begin * kPanelWidth;
-  const int rows = std::min(panels.size() * kPanelWidth, matrix.outputs - first_row);
-  source.read(first_row, rows, staging);
-  std::fill(staging + size_of(matrix.dtype) * rows * matrix.inputs,
-            staging + panels.size() * matrix.panel_bytes(), std::byte{0});
-  for (int i = 0; i < panels.size(); ++i) {
-    pack_panel(matrix, staging + i * matrix.panel_bytes(), matrix.panel(panels.begin + i));
-  }
-}
-
-template <typename Format>
-void add_row(const PackedMatrix& table, int row, float scale, double* out) {
-  using Stored = typename Format::Stored;
-  const Stored* column = reinterpret_cast<const Stored*>(table.panel(row / kPanelWidth)) +
-                         place_of_column(table.dtype, row % kPanelWidth);
-  for (int first = 0; first < table.inputs; first += kLanes) {
-    const int count = std::min(kLanes, table.inputs - first);
-    Stored gathered[kLanes] = {};
-    for (int i = 0; i < count; ++i) gathered[i] = column[(first + i) * kPanelWidth];
-    float wide[kLanes];
-    store(Format::load(gathered) * splat(scale), wide);
-    for (int i = 0; i < count; ++i) out[first + i] += wide[i];
-  }
-}
-
 }  // namespace
+
+void widen_blocks(const PackedMatrix& matrix, int panel, Range blocks, float* to) {
+  with_blocks(matrix, [&]<typename Blocks>(std::type_identity<Blocks>) {
+    const Floats shrinkage = splat(matrix.shrinkage());
+    const Escape* escapes = matrix.escapes_of(panel);
+    const std::byte* block = matrix.panel(panel) + blocks.begin * Blocks::kBytes;
+    float* wide = to;
+    for (int left = blocks.size(); left > 0; --left) {
+      Blocks::read(block, escapes,
+                   [=](int step, Floats low, Floats high, bool shrunk) LOCKSTEP_INLINE_LAMBDA {
+                     store(shrunk ? low * shrinkage : low, wide + step * kPanelWidth);
+                     store(shrunk ? high * shrinkage : high, wide + step * kPanelWidth + kLanes);
+                   });
+      block += Blocks::kBytes;
+      wide += kBlockSteps * kPanelWidth;
+    }
+  });
+}
 
 std::unique_ptr<Matrix> pack(Context& context, const MatrixSource& source, DType type) {
   auto matrix = std::make_unique<PackedMatrix>();
@@ -82,19 +147,38 @@ std::unique_ptr<Matrix> pack(Context& context, const MatrixSource& source, DType
   matrix->inputs = source.inputs;
   const int panels = matrix->panels();
   if (panels == 0 || source.inputs == 0) return matrix;
-  matrix->data = context.weights.take(panels * matrix->panel_bytes());
 
+  const PanelReader reader(source, *matrix);
   const int threads = context.pool.size();
-  const auto batch = static_cast<int>(ceil_div(kStagingBytes, matrix->panel_bytes()));
-  const size_t pitch = round_up(batch * matrix->panel_bytes() + kQuadBytes, kCacheLine);
-  auto* staging = context.workspace.reserve<std::byte>(threads * pitch);
+  auto* scratch = context.workspace.reserve<std::byte>(threads * reader.scratch_bytes());
+  choose_code(reader, scratch, *matrix);
+  // `CodedBlocks` reads a little before its first block.
+  const auto memory = context.weights.take(kCacheLine + panels * matrix->panel_bytes());
+  matrix->data = {memory, memory.get() + kCacheLine};
+
+  const int batch = reader.batch();
   const int tasks = std::min(panels, round_up(ceil_div(panels, batch * kBatchesPerTask), threads));
+  std::vector<std::vector<Escape>> escapes(tasks);
   context.pool.run(tasks, [&](int task, int thread) {
+    const auto code = [&](int panel, const std::byte* plain) {
+      if (!matrix->coded) return;
+      const size_t before = escapes[task].size();
+      code_panel(*matrix, plain, matrix->panel(panel), escapes[task]);
+      matrix->first_escapes[panel + 1] = escapes[task].size() - before;
+    };
     const auto [begin, end] = share_of(panels, task, tasks);
     for (int first = begin; first < end; first += batch) {
-      pack_panels(source, *matrix, {first, std::min(first + batch, end)}, staging + thread * pitch);
+      reader.read({first, std::min(first + batch, end)}, scratch + thread * reader.scratch_bytes(),
+                  code);
     }
   });
+  if (!matrix->coded) return matrix;
+  std::vector<size_t>& firsts = matrix->first_escapes;
+  std::partial_sum(firsts.begin(), firsts.end(), firsts.begin());
+  matrix->escapes.reserve(firsts.back());
+  for (const auto& part : escapes) {
+    matrix->escapes.insert(matrix->escapes.end(), part.begin(), part.end());
+  }
   return matrix;
 }
 
@@ -105,9 +189,7 @@ void embed(Context& context, const EmbedArgs& args) {
     const int row = (entry < 0 ? args.previous_tokens[-1 - entry] : entry) - args.first_token;
     auto* out = row_of<double>(args.out, index);
     if (!args.accumulate) std::fill_n(out, args.out.width, 0.0);
-    if (row < 0 || row >= table.outputs) return;
-    with_format(table.dtype,
-                [&]<typename Format>(Format) { add_row<Format>(table, row, args.scale, out); });
+    if (row >= 0 && row < table.outputs) add_row(table, row, args.scale, out);
   });
 }
 

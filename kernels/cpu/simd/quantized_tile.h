@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "kernels/cpu/simd/byte_dot.h"
-#include "kernels/cpu/simd/matmul_tile.h"
+#include "kernels/cpu/simd/grid.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::LOCKSTEP_ISA {

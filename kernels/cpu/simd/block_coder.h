@@ -1,0 +1,104 @@
+#pragma once
+
+// Makes `CodedBlocks` from plain ones.
+
+#include <optional>
+
+#include "kernels/cpu/simd/packed_matrix.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lockstep::cpu::LOCKSTEP_ISA {
+
+#if HWY_TARGET != HWY_SCALAR
+inline constexpr int kMantissaBits = 7;
+
+/// Finds the `exponent_offset` with which the most blocks can be coded.
+class ExponentSurvey {
+ public:
+  void add(const std::byte* plain, int blocks) {
+    const auto* weights = reinterpret_cast<const uint16_t*>(plain);
+    for (int block = 0; block < blocks; ++block, weights += kBlockSteps * kPanelWidth) {
+      int16_t least = INT16_MAX;
+      int16_t most = 0;
+      for (int i = 0; i < kBlockSteps * kPanelWidth; ++i) {
+        const auto magnitude = static_cast<int16_t>(weights[i] & INT16_MAX);
+        least = std::min<int16_t>(least, magnitude == 0 ? INT16_MAX : magnitude);
+        most = std::max(most, magnitude);
+      }
+      for (int offset = std::max((most >> kMantissaBits) - CodedBlocks::kExponents, 0);
+           offset < std::min(least >> kMantissaBits, kOffsets); ++offset) {
+        ++coded_[offset];
+      }
+    }
+    blocks_ += blocks;
+  }
+
+  /// None if so many blocks would escape that coding does not pay.
+  std::optional<int> best() const {
+    const auto* most = std::ranges::max_element(coded_);
+    if (*most * 8 < blocks_ * 7) return std::nullopt;
+    return static_cast<int>(most - coded_.data());
+  }
+
+ private:
+  /// With a larger offset, ordinary inputs would overflow when they make up for it.
+  static constexpr int kOffsets = 119;
+
+  std::array<int64_t, kOffsets> coded_ = {};
+  int64_t blocks_ = 0;
+};
+
+/// False, with the block in any state, if a weight does not fit.
+HWY_INLINE bool code_block(const std::byte* plain, int exponent_offset, std::byte* block) {
+  const auto all = [](int bits) { return hn::Set(kSlots, static_cast<int16_t>(bits)); };
+  const auto put = [&](int step, Slots slots) {
+    hn::StoreU(slots, kSlots, reinterpret_cast<int16_t*>(block + step * kVectorBytes));
+  };
+  Slots codes[kBlockSteps];
+  auto misfits = hn::FirstN(kSlots, 0);
+  LOCKSTEP_UNROLL
+  for (int step = 0; step < kBlockSteps; ++step) {
+    const Slots weights = load_slots(plain + step * kVectorBytes);
+    const Slots magnitudes = weights & all(INT16_MAX);
+    const auto is_zero = magnitudes == all(0);
+    const Slots shrunk = magnitudes - all(exponent_offset << kMantissaBits);
+    const auto is_outside = hn::Or(shrunk<all(1 << kMantissaBits), shrunk> all(
+        ((CodedBlocks::kExponents + 1) << kMantissaBits) - 1));
+    misfits = hn::Or(misfits, hn::AndNot(is_zero, is_outside));
+    codes[step] = (weights ^ magnitudes) | hn::IfThenZeroElse(is_zero, shrunk);
+    if (step < 3) put(step, codes[step]);
+  }
+  const Slots wanted = (hn::ShiftRight<1>(codes[3]) & all(0x4000)) | hn::ShiftLeft<3>(codes[3]);
+  const Slots wrong = wanted ^ CodedBlocks::fourth_step(block);
+  const Slots spare = all(CodedBlocks::kSpareBits);
+  put(0, codes[0] | (hn::ShiftLeft<8>(wrong) & spare));
+  put(1, codes[1] | (wrong & spare));
+  put(2, codes[2] | (hn::ShiftLeft<4>(wrong) & spare));
+  return hn::AllFalse(kSlots, misfits);
+}
+
+/// Codes one panel, and appends its escapes.
+inline void code_panel(const PackedMatrix& matrix, const std::byte* plain, std::byte* to,
+                       std::vector<Escape>& escapes) {
+  const int offset = matrix.exponent_offset;
+  uint32_t escaped = 0;
+  for (int left = matrix.blocks(); left > 0; --left) {
+    if (HWY_UNLIKELY(!code_block(plain, offset, to))) {
+      const uint32_t header[] = {CodedBlocks::kEscaped, escaped++};
+      std::memcpy(to, header, sizeof(header));
+      std::memcpy(escapes.emplace_back().bytes, plain, sizeof(Escape::bytes));
+    }
+    plain += PlainBlocks<BFloat16>::kBytes;
+    to += CodedBlocks::kBytes;
+  }
+}
+#else
+struct ExponentSurvey {
+  static void add(const std::byte* /*plain*/, int /*blocks*/) {}
+  static std::optional<int> best() { return std::nullopt; }
+};
+inline void code_panel(const PackedMatrix&, const std::byte*, std::byte*, std::vector<Escape>&) {}
+#endif
+
+}  // namespace lockstep::cpu::LOCKSTEP_ISA
+HWY_AFTER_NAMESPACE();
