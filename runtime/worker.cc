@@ -110,6 +110,9 @@ void Worker::submit(const StepPlan& plan) {
   const int padded_size = replay_size(plan);
   StagedPlan staged = inputs_.stage(plan, submitted_, padded_size);
   staged.decoder.previous_tokens = staged.encoder.previous_tokens = as_tokens(previous_tokens_);
+  if (padded_size == 0 && Stack::can_keep(plan.logit_rows.size(), plan.tokens.size())) {
+    staged.decoder.kept.emplace(std::exchange(staged.logit_rows, nullptr), plan.logit_rows.size());
+  }
   pool_->copy(staged.copies, static_cast<int>(plan.copies.size()));
   stage_embeddings(plan);
   if (staged.encoder.count > 0) model_.encode(staged.encoder, encoder_runs_, *pool_);
@@ -188,7 +191,7 @@ StepResult Worker::sample(const StepPlan& plan, const int32_t* logit_rows) {
   const int most = rank_.backend.traits().max_logit_rows;
   const auto drawn = static_cast<int>(plan.samples.size());
   for (int done = 0; done < total; done += most) {
-    const Rows logits = model_.logits(logit_rows + done, std::min(total - done, most));
+    const Rows logits = model_.logits(logit_rows, {done, std::min(total - done, most)});
     if (!samples) continue;
     args.count = std::clamp(drawn - done, 0, logits.count);
     if (args.count < logits.count) {

@@ -39,15 +39,16 @@ void Model::decode(const StackInput& input, EmbeddedRuns given, const BlockPool&
   run(decoder_, input, given, pool);
 }
 
-Rows Model::logits(const int32_t* rows, int count) const {
+Rows Model::logits(const int32_t* rows, Range part) const {
   const Rows all = space_.normed.first(0);
-  const Rows picked = picked_.first(count);
-  rank_.backend.copy_rows({.from = all.data,
+  const Rows picked = picked_.first(part.count);
+  const size_t skipped = rows != nullptr ? 0 : part.first * pitch_of(all);
+  rank_.backend.copy_rows({.from = static_cast<const std::byte*>(all.data) + skipped,
                            .from_pitch = pitch_of(all),
-                           .index = rows,
+                           .index = rows != nullptr ? rows + part.first : nullptr,
                            .to = picked.data,
                            .to_pitch = pitch_of(picked),
-                           .count = count,
+                           .count = part.count,
                            .bytes = picked.width * size_of(picked.dtype)});
   return vocabulary_.logits(rank_, picked);
 }

@@ -25,8 +25,9 @@ class Model {
   void encode(const StackInput& input, EmbeddedRuns given, const BlockPool& pool) const;
   /// Queues the decoder, and keeps each token's final hidden state.
   void decode(const StackInput& input, EmbeddedRuns given, const BlockPool& pool) const;
-  /// Queues the logits of the tokens at `rows` (device memory), at most `max_logit_rows` of them.
-  Rows logits(const int32_t* rows, int count) const;
+  /// Queues the logits of a `part` of `rows` (device memory), at most `max_logit_rows` long. With
+  /// null they are the tokens that `decode` was told to keep.
+  Rows logits(const int32_t* rows, Range part) const;
 
  private:
   void run(const Stack& stack, const StackInput& input, EmbeddedRuns given,

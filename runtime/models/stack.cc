@@ -27,20 +27,54 @@ CacheView view_in_place(const Rows& qkv, const HeadLayout& heads) {
 }  // namespace
 
 void Stack::forward(const StackInput& input, const BlockPool& pool) const {
-  const Rows sum = space_.sum.first(input.count);
-  const Rows normed = space_.normed.first(input.count);
+  int count = input.count;
   prepare_positions(input);
-  all_reduce(rank_, sum);
+  all_reduce(rank_, space_.sum.first(count));
   bool first = true;
   for (const Block& block : blocks_) {
-    for (const Join& join : block.joins) apply(join, input.count, std::exchange(first, false));
-    const Rows projected = space_.expanded.first(input.count, block.in.outputs());
-    block.in.apply(rank_, normed, projected);
-    const Rows mixed =
+    for (const Join& join : block.joins) apply(join, count, std::exchange(first, false));
+    const Rows projected = space_.expanded.first(count, block.in.outputs());
+    block.in.apply(rank_, space_.normed.first(count), projected);
+    Rows mixed =
         block.kind == BlockKind::mlp ? mlp(projected) : attention(block, projected, input, pool);
-    block.out.apply(rank_, mixed, sum);
+    // After the last attention, which only an MLP follows, no token affects another.
+    if (input.kept && &block == &blocks_.back() - 1) {
+      if (input.kept->empty()) return;
+      mixed = keep(*input.kept, mixed);
+      count = mixed.count;
+    }
+    block.out.apply(rank_, mixed, space_.sum.first(count));
   }
-  apply(last_, input.count, false);
+  apply(last_, count, false);
+}
+
+/// Moves these tokens' rows to the front of all that is live after an attention. They go by way of
+/// memory that is not, since a device may copy rows in any order.
+Rows Stack::keep(std::span<const int32_t> kept, const Rows& attended) const {
+  const auto count = static_cast<int>(kept.size());
+  const auto gather = [&](Rows rows, const Activations& spare) {
+    const size_t bytes = rows.width * size_of(rows.dtype);
+    void* gathered = spare.first(0).data;
+    rank_.backend.copy_rows({.from = rows.data,
+                             .from_pitch = pitch_of(rows),
+                             .index = kept.data(),
+                             .to = gathered,
+                             .to_pitch = bytes,
+                             .count = count,
+                             .bytes = bytes});
+    rank_.backend.copy_rows({.from = gathered,
+                             .from_pitch = bytes,
+                             .to = rows.data,
+                             .to_pitch = pitch_of(rows),
+                             .count = count,
+                             .bytes = bytes});
+    rows.count = count;
+    return rows;
+  };
+  // Even 16-bit sums have room for half of the tokens in float32.
+  gather(space_.residual.first(0), space_.sum);
+  if (blocks_.back().joins.empty()) gather(space_.normed.first(0), space_.sum);
+  return gather(attended, space_.expanded);
 }
 
 void Stack::prepare_positions(const StackInput& input) const {

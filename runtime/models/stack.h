@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "kvcache/block_pool.h"
@@ -20,6 +21,8 @@ struct StackInput {
   const int64_t* slots = nullptr;
   SequenceBatch batch;
   SequenceBatch cross;  ///< The same queries, over the encoder's keys.
+  /// If set, only these tokens get final hidden states, side by side. See `Stack::can_keep`.
+  std::optional<std::span<const int32_t>> kept;
 };
 
 /// One rank's share of a decoder's or an encoder's layers.
@@ -32,6 +35,8 @@ class Stack {
   /// From this rank's part of the embeddings, in the workspace's sum, to the final hidden states,
   /// in its normalised stream.
   void forward(const StackInput& input, const BlockPool& pool) const;
+  /// Whether `StackInput::kept` may have this many of `count` tokens.
+  static bool can_keep(size_t kept, size_t count) { return 2 * kept <= count; }
   /// Turns the encoder's final hidden states into keys and values for cross-attention.
   void store_memory(const StackInput& encoded, const BlockPool& pool) const;
 
@@ -67,6 +72,7 @@ class Stack {
   void apply(const Join& join, int count, bool first) const;
   Rows attention(const Block& block, const Rows& projected, const StackInput& input,
                  const BlockPool& pool) const;
+  Rows keep(std::span<const int32_t> kept, const Rows& attended) const;
   Rows mlp(const Rows& projected) const;
   ScoreOptions score_options(const Block& block) const;
   CacheView cache_of(const Block& block, const BlockPool& pool) const;
