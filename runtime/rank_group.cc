@@ -6,12 +6,27 @@
 #include "core/fail.h"
 
 namespace lockstep {
+namespace {
+
+/// Block tables grow as sequences decode. With room for this many entries, that allocates nothing.
+size_t most_table_entries(const Settings& settings) {
+  const size_t tables = settings.max_encoder_tokens > 0 ? 2 : 1;
+  return tables * settings.max_sequences * ceil_div(settings.max_model_len, settings.block_size);
+}
+
+}  // namespace
 
 RankGroup::RankGroup(Rank& rank)
     : rank_(rank),
       host_(*rank.links().control),
       header_(2 + 2 * host_.size()),
-      figures_(host_.size()) {}
+      figures_(host_.size()) {
+  // The rest of a decode's plan is smaller than this for each sequence.
+  constexpr size_t kSequenceBytes = 256;
+  if (host_.size() == 1) return;
+  message_.reserve(most_table_entries(rank.settings()) * sizeof(int32_t) +
+                   rank.settings().max_sequences * kSequenceBytes);
+}
 
 RankGroup::~RankGroup() {
   try {
@@ -65,6 +80,7 @@ void RankGroup::follow() {
   Worker& worker = rank_.worker();
   StepPlan plan;
   try {
+    plan.block_tables.reserve(most_table_entries(rank_.settings()));
     for (Order order{}; (order = exchange(Order::stop)) != Order::stop;) {
       if (order == Order::measure) {
         measure();

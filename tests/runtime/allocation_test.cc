@@ -1,0 +1,120 @@
+// Counts the allocations of every thread while ranks decode.
+
+#include <gtest/gtest.h>
+#include <sys/types.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <new>
+#include <numeric>
+#include <vector>
+
+#include "runtime/rank_group.h"
+#include "runtime/ranks.h"
+#include "tests/runtime/tiny_model.h"
+
+namespace {
+std::atomic<int64_t> allocations = 0;
+
+void* counted(void* memory) {
+  ++allocations;
+  return memory;
+}
+
+void* allocate(size_t bytes, size_t alignment) {
+  void* memory = nullptr;
+  if (posix_memalign(&memory, std::max(alignment, sizeof(void*)), bytes) != 0) {
+    throw std::bad_alloc();
+  }
+  return counted(memory);
+}
+}  // namespace
+
+// The other forms of `new` and `delete` call these.
+void* operator new(size_t bytes) { return allocate(bytes, alignof(std::max_align_t)); }
+void* operator new(size_t bytes, std::align_val_t to) {
+  return allocate(bytes, static_cast<size_t>(to));
+}
+void operator delete(void* memory) noexcept { std::free(memory); }
+void operator delete(void* memory, size_t /*bytes*/) noexcept { std::free(memory); }
+void operator delete(void* memory, std::align_val_t /*to*/) noexcept { std::free(memory); }
+void operator delete(void* memory, size_t /*bytes*/, std::align_val_t /*to*/) noexcept {
+  std::free(memory);
+}
+
+// The back end's own memory comes from these, which the linker diverts.
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" {
+void* __real_aligned_alloc(size_t alignment, size_t bytes);
+void* __wrap_aligned_alloc(size_t alignment, size_t bytes) {
+  return counted(__real_aligned_alloc(alignment, bytes));
+}
+void* __real_mmap(void* at, size_t bytes, int access, int flags, int file, off_t offset);
+void* __wrap_mmap(void* at, size_t bytes, int access, int flags, int file, off_t offset) {
+  return counted(__real_mmap(at, bytes, access, flags, file, offset));
+}
+}
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
+
+namespace lockstep {
+namespace {
+
+constexpr int kBlockSize = 16;
+constexpr int kBlocksEach = 20;  // Enough for attention to split a sequence.
+constexpr int kFirstSteps = 2;
+
+/// Decodes sequences from their first token to their last block, and counts what all but the first
+/// steps allocate, with the plan's journey to the other ranks.
+int64_t allocations_while_decoding(EngineOptions options, int sequences) {
+  options.threads = 2;
+  options.block_size = kBlockSize;
+  options.num_blocks = sequences * kBlocksEach;
+  std::vector<BlockId> blocks(options.num_blocks);
+  std::iota(blocks.begin(), blocks.end(), 0);
+  std::vector<TokenId> tokens(sequences, 1);
+  StepPlan plan;
+  plan.block_tables.reserve(blocks.size());
+
+  const int64_t at_start = allocations;
+  const Ranks ranks(options, [&](const Links& links) {
+    Rank follower(options, links);
+    RankGroup(follower).follow();
+  });
+  Rank rank(options, ranks.own());
+  RankGroup group(rank);
+  EXPECT_GT(allocations, at_start) << "the counter does not work";
+
+  int64_t before = 0;
+  for (int position = 0; position < kBlocksEach * kBlockSize; ++position) {
+    if (position == kFirstSteps) before = allocations;
+    plan.clear();
+    for (int i = 0; i < sequences; ++i) {
+      const int row = plan.add_chunk({.tokens = std::span(tokens).subspan(i, 1),
+                                      .position = position,
+                                      .blocks = std::span(blocks).subspan(i * kBlocksEach)},
+                                     kBlockSize);
+      const SampleRow drawn{.uniform = 0.4, .temperature = 1, .top_p = 0.9F, .top_count = 5};
+      plan.add_sample(row, i % 2 == 0 ? drawn : SampleRow());
+    }
+    group.submit(plan);
+    const StepResult result = group.wait();
+    for (int i = 0; i < sequences; ++i) tokens[i] = result.chosen[i].token;
+  }
+  return allocations - before;
+}
+
+TEST(SteadyDecode, AllocatesNothing) {
+  const TinyModel model;
+  EXPECT_EQ(allocations_while_decoding(model.options(1), 1), 0);
+  EXPECT_EQ(allocations_while_decoding(model.options(2), 10), 0);
+}
+
+TEST(SteadyDecode, AllocatesNothingWithQuantizedWeightsAndAWindow) {
+  const TinyModel model(TinyModel::Kind::windowed);
+  EngineOptions options = model.options(2);
+  options.quantization = "int8";
+  EXPECT_EQ(allocations_while_decoding(options, 3), 0);
+}
+
+}  // namespace
+}  // namespace lockstep
