@@ -15,8 +15,8 @@ constexpr size_t kPrefetchBytes = 2048;
 /// Less work than this is not worth another thread's time.
 constexpr int64_t kLeastTaskProducts = 65536;
 /// Above this many, threads take several tasks each, so that uneven speeds even out.
-constexpr int64_t kAmpleTaskProducts = int64_t{4} << 20;
-constexpr int kMostTasksPerThread = 8;
+constexpr int64_t kAmpleTaskProducts = int64_t{512} << 10;
+constexpr int kMostTasksPerThread = 16;
 
 /// Each group has its own scale, so an outlier coarsens only its neighbours. If the group is not
 /// finite its scale is NaN, and so is every output that it feeds.
