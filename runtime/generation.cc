@@ -108,7 +108,8 @@ void Generation::write_text(Choice& choice, Output& output) const {
   if (!choice.detokenizer) {
     const auto before =
         std::span(task_.prompt).first(task_.begins_text() ? 0 : task_.prompt.size());
-    choice.detokenizer.emplace(*tokenizer_, before, task_.sampling.skip_special_tokens);
+    choice.detokenizer.emplace(*tokenizer_, before, task_.sampling.skip_special_tokens,
+                               /*verbatim=*/task_.grammar != nullptr);
   }
   // An end token has no text, and a grammar may end with no token at all.
   const bool end_token = output.finish_reason == FinishReason::stop;
@@ -123,7 +124,10 @@ void Generation::write_text(Choice& choice, Output& output) const {
     piece += choice.detokenizer->finish();
   }
   output.stop_string = choice.stops.push(piece, may_stop, output.text);
-  if (output.stop_string) output.finish_reason = FinishReason::stop;
+  if (output.stop_string) {
+    // `stop` promises that the answer fits its constraint, and one that is cut may not.
+    output.finish_reason = task_.grammar ? FinishReason::length : FinishReason::stop;
+  }
   if (ends) output.text += choice.stops.held();
 }
 

@@ -9,24 +9,24 @@ namespace {
 /// Enough of a prompt to tell that the text has begun, and to hold an unfinished character.
 constexpr int context_tokens = 8;
 
-const text::Pipeline& pipeline_of(const Tokenizer& tokenizer) {
+}  // namespace
+
+const text::Pipeline& text::pipeline_of(const Tokenizer& tokenizer) {
   const auto* loaded = dynamic_cast<const text::FolderTokenizer*>(&tokenizer);
   if (!loaded) fail("a Detokenizer needs a tokenizer from load_tokenizer");
   return loaded->pipeline();
 }
 
-}  // namespace
-
 Detokenizer::Detokenizer(const Tokenizer& tokenizer, std::span<const TokenId> prompt,
-                         bool skip_special_tokens)
-    : pipeline_(&pipeline_of(tokenizer)),
-      stream_(pipeline_->decoder()),
+                         bool skip_special_tokens, bool verbatim)
+    : pipeline_(&text::pipeline_of(tokenizer)),
+      stream_(pipeline_->decoder(verbatim)),
       skip_special_tokens_(skip_special_tokens) {
   size_t start = prompt.size();
   for (int seen = 0; start > 0 && seen < context_tokens;) {
-    if (pipeline_->spelling(prompt[--start], skip_special_tokens)) ++seen;
+    if (pipeline_->spelling(prompt[--start], skip_special_tokens && !verbatim)) ++seen;
   }
-  for (const TokenId token : prompt.subspan(start)) push(token);
+  for (const TokenId token : prompt.subspan(start)) push(token, /*show=*/verbatim);
   stream_.forget();
 }
 

@@ -11,15 +11,18 @@
 namespace lockstep {
 namespace text {
 class Pipeline;
-}
+/// `tokenizer` must come from `load_tokenizer`.
+const Pipeline& pipeline_of(const Tokenizer& tokenizer);
+}  // namespace text
 
 /// Turns a stream of tokens into text. Every piece is valid UTF-8, and the pieces join to what
 /// the tokens add to the prompt's text.
 class Detokenizer {
  public:
-  /// `tokenizer` comes from `load_tokenizer`, and must outlive this.
-  Detokenizer(const Tokenizer& tokenizer, std::span<const TokenId> prompt,
-              bool skip_special_tokens);
+  /// `tokenizer` comes from `load_tokenizer`, and must outlive this. With `verbatim` no space is
+  /// dropped, unless it is the first and there is no prompt.
+  Detokenizer(const Tokenizer& tokenizer, std::span<const TokenId> prompt, bool skip_special_tokens,
+              bool verbatim = false);
 
   /// The text that `token` settles. What a later token could change is held back: part of a
   /// character, a run of byte-fallback tokens, or a space that punctuation would close up.

@@ -34,7 +34,10 @@ class Pipeline {
   std::optional<TokenId> find(const std::string& spelling) const;
   /// What the decoder is given for an id. Nothing, if it is unknown or skipped.
   std::optional<std::string_view> spelling(TokenId id, bool skip_special_tokens) const;
-  const Decoder& decoder() const { return decoder_; }
+  /// The verbatim one does not clean up spaces.
+  const Decoder& decoder(bool verbatim = false) const {
+    return verbatim ? verbatim_decoder_ : decoder_;
+  }
 
  private:
   void add_tokens(const Setting& listed, const Amendments& amendments);
@@ -45,6 +48,7 @@ class Pipeline {
   Normalizer normalizer_;
   PreTokenizer pre_tokenizer_;
   Decoder decoder_;
+  Decoder verbatim_decoder_ = decoder_;
 
   std::unordered_map<std::string, TokenId> added_ids_;
   std::unordered_map<TokenId, AddedToken> added_;

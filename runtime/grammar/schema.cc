@@ -146,6 +146,7 @@ class Schema::Reader {
     if (const Json* other = subschema("not")) {
       if (is_wide()) cannot("not", R"(it is inside a "not" or a "oneOf"; move it out)");
       result = excluding(std::move(result), *other, "not");
+      if (result.empty()) cannot("not", "no value is sure to be left; remove it");
     }
     return result;
   }

@@ -2,21 +2,29 @@
 
 #include <algorithm>
 
+#include "core/text/detokenizer.h"
+#include "core/text/pipeline.h"
 #include "core/text/utf8.h"
 
 namespace lockstep::grammar {
 
 Vocabulary::Vocabulary(const Tokenizer& tokenizer, int size) : bytes(size), special(size) {
   std::vector<std::string> ordinary(size);
+  const text::Pipeline& pipeline = text::pipeline_of(tokenizer);
+  const text::Decoder& decoder = pipeline.decoder(/*verbatim=*/true);
   for (TokenId token = 0; token < size; ++token) {
-    bytes[token] = tokenizer.token_bytes(token);
-    if (utf8::valid_size(bytes[token]) == bytes[token].size()) {
-      std::string alone = tokenizer.decode({&token, 1}, /*skip_special_tokens=*/true);
-      special[token] = alone.empty() && !tokenizer.decode({&token, 1}, false).empty();
-      if (special[token]) continue;
-      if (alone != bytes[token]) at_start.emplace(token, std::move(alone));
-    }
+    const auto spelling = pipeline.spelling(token, /*skip_special_tokens=*/false);
+    if (!spelling) continue;
+    bytes[token] = decoder.bytes_of(*spelling);
+    special[token] = !pipeline.spelling(token, /*skip_special_tokens=*/true);
+    if (special[token]) continue;
     ordinary[token] = bytes[token];
+    if (utf8::valid_size(bytes[token]) < bytes[token].size()) continue;
+    text::DecoderStream stream(decoder);
+    stream.push(*spelling);
+    stream.finish();
+    if (std::string first = stream.take(); first != bytes[token])
+      at_start.emplace(token, std::move(first));
   }
   index = xgrammar::TokenizerInfo(ordinary, xgrammar::VocabType::RAW, size, std::vector<TokenId>());
 

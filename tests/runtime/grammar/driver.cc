@@ -119,9 +119,12 @@ class Driver {
   Json walk(int steps, bool audits) {
     const auto matcher = grammar_->start(end_, begins_text_);
     Tokens tokens;
+    std::vector<double> seconds;
     std::string ending = "length";
     while (std::ssize(tokens) < steps && ending == "length") {
+      const double start = cpu_seconds();
       matcher->fill_mask(mask_);
+      seconds.push_back(cpu_seconds() - start);
       if (audits) audit(*matcher, tokens);
       const TokenId token = pick();
       if (token < 0 || !matcher->accept(token)) {
@@ -132,7 +135,7 @@ class Driver {
         tokens.push_back(token);
       }
     }
-    return {{"ending", ending}, {"tokens", tokens}};
+    return {{"ending", ending}, {"tokens", tokens}, {"mask_seconds", seconds}};
   }
 
   LoadedTokenizer loaded_;

@@ -94,6 +94,15 @@ def test_exactly_the_valid_values_are_offered(tiny, schema):
     assert all(is_valid(schema, text) for text in tiny.answers(schema, audits=2))
 
 
+def test_the_patterns_of_pydantics_decimals(tiny):
+    bounded = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)"
+    for pattern in (r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$", bounded):
+        schema = {"type": "string", "pattern": pattern}
+        texts = ['"12.50"', '"-."', '""', '"x"', '"+007"']
+        assert tiny.offered(texts, schema) == [text for text in texts if is_valid(schema, text)]
+        assert all(is_valid(schema, text) for text in tiny.answers(schema))
+
+
 def test_draft_4_spellings(tiny):
     bounded = {"type": "integer", "minimum": 1, "exclusiveMinimum": True}
     schema = {"type": "array", "items": [bounded], "additionalItems": {"type": "string"}}
