@@ -204,6 +204,15 @@ int default_max_tokens(const Model& model, const ParsedRequest& request) {
   return std::max(nearly_full ? room : kDefaultCompletionTokens, request.sampling.min_tokens);
 }
 
+PreparedChat prepare_chat(const Model& model, const Fields& body, SamplingParams sampling) {
+  try {
+    return read_conversation(model, body, std::move(sampling));
+  } catch (const Error& error) {
+    if (error.param() != "structured_outputs") throw;
+    throw as_sent(error, Route::chat, body);
+  }
+}
+
 }  // namespace
 
 void check_model(const Model& model, const Fields& body) {
@@ -244,7 +253,7 @@ ParsedRequest parse_request(const Model& model, Route route, const Fields& body)
   if (!model.tokenizer) request.return_token_ids = true;
 
   if (route == Route::chat) {
-    PreparedChat chat = read_conversation(model, body, std::move(request.sampling));
+    PreparedChat chat = prepare_chat(model, body, std::move(request.sampling));
     request.prompts.push_back({.tokens = std::move(chat.request.prompt)});
     if (request.echo) request.prompts.back().echo_text = read_chat_echo(body);
     request.sampling = std::move(chat.request.sampling);

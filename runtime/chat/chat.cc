@@ -52,6 +52,23 @@ std::optional<Start> start_after(std::string_view prompt, const Chat& chat, cons
   return is_open ? Start::thinking : Start::answering;
 }
 
+/// A value takes hundreds of bytes on its way through a template, and as few as two of the text, so
+/// they are counted before any is made. Each but the first follows a comma or an opening bracket.
+void check_value_count(std::string_view json, const std::string& field) {
+  constexpr size_t kMaxValues = 500'000;
+  size_t values = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < json.size(); ++i) {
+    const char c = json[i];
+    if (c == '\\') ++i;
+    if (c == '"') in_string = !in_string;
+    if (!in_string && (c == ',' || c == '[' || c == '{') && ++values > kMaxValues) {
+      reject_field(field, "{} has more than {} JSON values, which is the limit; shorten it", field,
+                   kMaxValues);
+    }
+  }
+}
+
 std::string with_tools(const std::string& variables_json, const Json& tools) {
   Json variables = Json::object();
   if (!variables_json.empty()) variables = parse_json_field(variables_json, "chat_template_kwargs");
@@ -73,6 +90,7 @@ chat::CallParser constrain(const Tools& tools, const CallSyntax& native, Structu
                  "a regex or a choice leaves the model no way to call tools; set tool_choice to "
                  "\"none\", or use a JSON schema");
   }
+  check_value_count(form.json, "structured_outputs");
   const Json answer = form.json_object ? Json{{"type", "object"}}
                                        : parse_json_field(form.json, "structured_outputs");
   form = {.json = tools.call_or_answer_schema(native, answer)};
@@ -129,6 +147,7 @@ struct ChatFormat::State {
       chat.variables_json = with_tools(chat.variables_json, tools.given());
     }
     chat.messages_json = to_text(messages);
+    check_value_count(chat.messages_json, "messages");  // Arguments in strings have been opened.
     try {
       return tokenizer->render_chat(chat);
     } catch (const Error& error) {
@@ -157,6 +176,9 @@ ChatFormat::ChatFormat(std::shared_ptr<const Tokenizer> tokenizer, const ChatPar
 
 PreparedChat ChatFormat::prepare(const ChatRequest& request, SamplingParams sampling) const {
   const State& model = *state_;
+  check_value_count(request.chat.messages_json, "messages");
+  check_value_count(request.chat.variables_json, "chat_template_kwargs");
+  check_value_count(request.tools_json, "tools");
   const Tools tools(request);
   Json messages = chat::read_messages(request.chat.messages_json, model.traits, model.syntax());
   const std::string prompt = model.render(request.chat, messages, tools);

@@ -11,6 +11,8 @@ from tests.support.server import Response, Server, http_bytes, wait_for
 
 MIB = 1 << 20
 SHORT = {"prompt": [5, 6, 7], "max_tokens": 1}
+MANY = {"examples": [0] * 500_000}
+FORMAT = {"type": "json_schema", "json_schema": {"schema": MANY}}
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +45,18 @@ TOO_MUCH = {
     ),
     "tools": (lambda: {"messages": HELLO, "tools": [tool("f")] * 10**5}, "tools", "1024"),
     "messages": (lambda: {"messages": HELLO * 10**5}, "messages", "8192"),
+    "message-values": (lambda: {"messages": [{}] * 10**6}, "messages", "500000"),
+    "tool-values": (lambda: {"messages": HELLO, "tools": [tool("f", MANY)]}, "tools", "500000"),
+    "variable-values": (
+        lambda: {"messages": HELLO, "chat_template_kwargs": MANY},
+        "chat_template_kwargs",
+        "500000",
+    ),
+    "schema-values": (
+        lambda: {"messages": HELLO, "tools": [tool("f")], "response_format": FORMAT},
+        "response_format",
+        "500000",
+    ),
     "depth": (lambda: {"messages": HELLO, "x": json.loads("[" * 128 + "]" * 128)}, None, "128"),
 }
 
@@ -63,6 +77,8 @@ def test_what_is_at_the_limits_is_served(capped):
     assert len(capped.complete(prompt=[[5]] * 2048, max_tokens=1)["choices"]) == 2048
     assert capped.complete(**SHORT, stop=[f"{index:1024}" for index in range(256)])["choices"]
     assert capped.complete(**SHORT, x=json.loads("[" * 127 + "]" * 127))["choices"]
+    commas = [{"role": "user", "content": '",\\' * 600_000}]
+    assert capped.json("/tokenize", {"messages": commas})["count"] > 600_000
     tools = [tool(f"{index:0256}") for index in range(1024)]
     assert capped.json("/tokenize", {"messages": HELLO, "tools": tools})["count"] > 1024
 

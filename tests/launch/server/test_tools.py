@@ -116,6 +116,11 @@ def test_a_template_that_ignores_tools_does_not_hide_them(server):
     assert unused == prompt_of(server, messages=HELLO)
 
 
+def test_arguments_in_a_string_count_towards_the_limit_on_values(qwen):
+    body = {"messages": history(json.dumps({"x": [0] * 500_000}))}
+    assert "500000 JSON values" in qwen.json(CHAT, body, status=400)["error"]["message"]
+
+
 def test_calls_in_a_form_that_cannot_be_parsed_are_refused(serve):
     error = serve("mistral").json(CHAT, {"messages": HELLO, "tools": TOOLS}, status=400)["error"]
     assert error["param"] == "tool_choice"
