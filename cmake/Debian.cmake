@@ -12,7 +12,7 @@ set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS ON)
 # Every library that the files link to becomes a dependency, with its least version.
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 set(CPACK_DEBIAN_PACKAGE_DEPENDS ca-certificates)
-if(MPI_C_LIBRARIES MATCHES openmpi)
+if(LOCKSTEP_MPI AND MPI_C_HEADER_DIR MATCHES "^/usr/lib/.*/openmpi/")
   string(APPEND CPACK_DEBIAN_PACKAGE_DEPENDS ", openmpi-bin")
 endif()
 if(TARGET lockstep_cuda)

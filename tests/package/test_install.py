@@ -141,6 +141,22 @@ def test_pkg_config_builds_the_manuals_programs_as_c99(prefix, tiny_model, tmp_p
     assert printed.startswith(answer(tiny_model, FOX) + "\nset_light {")
 
 
+def test_the_deb_declares_what_it_needs(tmp_path):
+    """tests/package/check-installs installs one too, which needs root."""
+    run("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", tmp_path)
+    (package,) = tmp_path.glob("lockstep_*.deb")
+    depends = run("dpkg-deb", "--field", package, "Depends")
+    wanted = {"ca-certificates", "libstdc++6", "libcurl4", "libpcre2-8-0", "libxxhash0"}
+    if "libmpi.so.40" in run("readelf", "--dynamic", BUILD / "lib/liblockstep.so"):
+        wanted |= {"libopenmpi3", "openmpi-bin"}
+    assert wanted - {each.split()[0] for each in depends.split(",")} == set()
+    contents = run("dpkg-deb", "--contents", package)
+    assert "./usr/bin/lockstep\n" in contents
+    has_module = "/liblockstep_cuda.so\n" in contents
+    assert has_module == (BUILD / "lib/liblockstep_cuda.so").exists()
+    assert has_module == ("libcublas" in run("dpkg-deb", "--field", package, "Suggests"))
+
+
 def test_as_a_subdirectory_it_leaves_the_host_project_alone(tmp_path):
     """tests/package/check-installs builds it this way too, which takes too long for every run."""
     shutil.copy(ROOT / "examples/hello.c", tmp_path)
