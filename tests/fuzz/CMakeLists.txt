@@ -22,7 +22,7 @@ endfunction()
 
 # Only parsers report coverage, which would make kernels very slow.
 if(LOCKSTEP_FUZZ)
-  foreach(part core checkpoint text)
+  foreach(part core checkpoint text chat)
     target_compile_options(lockstep_${part} PRIVATE -fsanitize=fuzzer-no-link)
   endforeach()
 endif()
@@ -32,10 +32,13 @@ set(root ${PROJECT_SOURCE_DIR})
 get_target_property(readers lockstep_models SOURCES)
 list(FILTER readers INCLUDE REGEX "families/|config.cc|model_spec.cc|rotary.cc")
 list(TRANSFORM readers PREPEND ${root}/runtime/)
+set(bodies answer_form.cc model.cc prompt.cc queries.cc reply_writer.cc request.cc)
+list(TRANSFORM bodies PREPEND ${root}/launch/openai/)
 
 lockstep_fuzzer(config
   SOURCES ${readers} ${root}/parallel/shard_plan.cc
   LINK lockstep_core PkgConfig::xxhash)
+lockstep_fuzzer(request SOURCES ${bodies} LINK lockstep_chat lockstep_text)
 lockstep_fuzzer(safetensors LINK lockstep_checkpoint)
 lockstep_fuzzer(template LINK lockstep_text)
 lockstep_fuzzer(tokenizer LINK lockstep_text)

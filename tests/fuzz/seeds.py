@@ -55,6 +55,31 @@ def template():
     yield parts("{{ messages }}", [{"role": "user", "content": [{"text": "a "}], "thinking": "b"}])
 
 
+def request():
+    from tests.launch.server.bodies import EXACT, HELLO, named, tool
+    from tests.launch.server.test_refusals import bad_requests
+
+    yield from (parts(body) for _, body, _ in bad_requests() if len(str(body)) < 400)
+    yield parts({"prompt": ["aé", [1, 2]], "n": 2, "echo": True, "stop": ["a"], **EXACT}, "é")
+    yield parts({"prompt": [1], "n": 2, "resume_token_ids": [[1], None], "tokens": [2], **EXACT})
+
+    schema = {"properties": {"x": {"$ref": "#/$defs/X"}}, "$defs": {"X": {"enum": [1]}}}
+    calls = [tool("f", arguments='{"x": 1}') | {"id": name} for name in "ab"]
+    result = {"role": "tool", "tool_call_id": "b", "content": [{"type": "text", "text": "a"}]}
+    chat = {"messages": [*HELLO, {"role": "assistant", "tool_calls": calls}, result]}
+    chat["tools"] = [tool("f", schema), tool("g")]
+    call = '{"name": "f", "arguments": {"x": ["\\"}"]}}'
+    for fields, answer in [
+        ({}, f"So <tool_call>\n{call}\n</tool_call>"),
+        ({"stream": True, "logprobs": True}, f"<think>a</think><|python_tag|>{call}; {call}"),
+        ({"tool_choice": "required"}, f"[{call}, {call}]"),
+        ({"tool_choice": named("f"), "chat_template_kwargs": {"think": 1}}, f"a</think>{call}"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}, call),
+        ({"continue_final_message": True, "echo": True, "parallel_tool_calls": False}, call * 2),
+    ]:
+        yield parts(chat | fields, answer)
+
+
 def character_map():
     """The smallest `Precompiled` normaliser that does something: U+0001 becomes "é"."""
     trie = struct.pack("<4I", 0, 1 << 10 | 0x100 | 1, 0, 0)
