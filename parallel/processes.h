@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 
 #include "parallel/communicator.h"
+#include "parallel/watch/lifeline.h"
 
 namespace lockstep {
 
@@ -13,8 +15,16 @@ class Processes {
   virtual ~Processes() = default;
   virtual int rank() const = 0;
   virtual int size() const = 0;
-  /// A new host communicator among them. All call this together, and it must not outlive them.
-  virtual std::unique_ptr<Communicator> connect() = 0;
+
+  // All call these two together, and what they return must not outlive this.
+
+  /// A new host communicator among them. A long wait calls `poll`, which may throw.
+  virtual std::unique_ptr<Communicator> connect(std::function<void()> poll) = 0;
+  /// Null if they share no memory, and MPI lets no second thread call it.
+  virtual std::unique_ptr<Lifeline> connect_lifeline() = 0;
+
+  /// Notes that a rank has failed, so that nothing here waits for all of them again.
+  virtual void abandon() = 0;
   /// Throws if MPI's thread level is too low for an engine with or without a thread of its own.
   virtual void check_thread_level(bool own_thread) const = 0;
 };

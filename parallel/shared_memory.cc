@@ -44,12 +44,14 @@ void futex(std::atomic<uint32_t>& word, int operation, uint32_t value, const tim
 
 class SharedMemoryCommunicator final : public Communicator {
  public:
-  SharedMemoryCommunicator(std::shared_ptr<void> region, int rank, int size)
+  SharedMemoryCommunicator(std::shared_ptr<void> region, int rank, int size,
+                           std::function<void()> poll)
       : region_(std::move(region)),
         header_(static_cast<Header*>(region_.get())),
         mailboxes_(reinterpret_cast<Mailbox*>(header_ + 1)),
         rank_(rank),
-        size_(size) {}
+        size_(size),
+        poll_(std::move(poll)) {}
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }
@@ -128,6 +130,7 @@ class SharedMemoryCommunicator final : public Communicator {
     if (mailbox.rounds != behind) return;
     for (Patience patience; mailbox.rounds == behind;) {
       if (patience.linger()) continue;
+      poll_();
       check();
       // The timeout covers an abort that comes between the check and the sleep.
       constexpr timespec kRecheck{.tv_sec = 0, .tv_nsec = 250'000'000};
@@ -166,6 +169,7 @@ class SharedMemoryCommunicator final : public Communicator {
   Mailbox* mailboxes_;
   int rank_;
   int size_;
+  std::function<void()> poll_;
   uint32_t round_ = 0;
   double seconds_ = 0;
 };
@@ -174,8 +178,7 @@ class SharedMemoryCommunicator final : public Communicator {
 
 size_t shared_region_bytes(int ranks) { return sizeof(Header) + ranks * sizeof(Mailbox); }
 
-std::shared_ptr<void> map_shared_region(int descriptor, int ranks) {
-  const size_t bytes = shared_region_bytes(ranks);
+std::shared_ptr<void> map_shared_region(int descriptor, size_t bytes) {
   const int flags = descriptor < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, descriptor, 0);
   if (data == MAP_FAILED) return nullptr;
@@ -183,17 +186,20 @@ std::shared_ptr<void> map_shared_region(int descriptor, int ranks) {
 }
 
 std::unique_ptr<Communicator> make_shared_memory_communicator(std::shared_ptr<void> region,
-                                                              int rank, int size) {
-  return std::make_unique<SharedMemoryCommunicator>(std::move(region), rank, size);
+                                                              int rank, int size,
+                                                              std::function<void()> poll) {
+  return std::make_unique<SharedMemoryCommunicator>(std::move(region), rank, size, std::move(poll));
 }
 
-std::vector<std::unique_ptr<Communicator>> make_thread_communicators(int ranks) {
-  const std::shared_ptr<void> region = map_shared_region(-1, ranks);
+std::vector<std::unique_ptr<Communicator>> make_thread_communicators(
+    int ranks, const std::function<void(int rank)>& poll) {
+  const std::shared_ptr<void> region = map_shared_region(-1, shared_region_bytes(ranks));
   if (!region) fail("there is not enough memory to join {} ranks", ranks);
   std::vector<std::unique_ptr<Communicator>> communicators;
   communicators.reserve(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
-    communicators.push_back(make_shared_memory_communicator(region, rank, ranks));
+    communicators.push_back(
+        make_shared_memory_communicator(region, rank, ranks, [poll, rank] { poll(rank); }));
   }
   return communicators;
 }

@@ -86,7 +86,10 @@ const DeviceModule* choose_module(const EngineOptions& options, const Logger& lo
 
 Device::Device(const EngineOptions& options, const Links& links, const DeviceModule* module,
                DType weight_type, const Logger& log)
-    : collectives_(links.data.get()), utilization_(options.gpu_memory_utilization) {
+    : vitals_(*links.vitals),
+      activity_(module ? Activity::waiting : Activity::computing),
+      collectives_(links.data.get()),
+      utilization_(options.gpu_memory_utilization) {
   Communicator& host = *links.control;
   const Placement placement = find_placement(host, neighbours_of(options.job.get()));
   if (!module) {
@@ -107,6 +110,7 @@ Device::Device(const EngineOptions& options, const Links& links, const DeviceMod
   if (processes_of(options.job.get()) == nullptr) {
     device_communicator_ = make_paced_communicator(std::move(device_communicator_), host);
   }
+  device_communicator_ = watched(std::move(device_communicator_), vitals_);
   collectives_ = device_communicator_.get();
 }
 

@@ -25,7 +25,12 @@ class Device {
   /// What this rank may still take for its cache.
   size_t spare_bytes() const { return backend_->spare_bytes(utilization_); }
 
+  /// While the result lives, the watchdog expects progress. Throws if a rank has failed.
+  Vitals::Stage busy() const { return {vitals_, activity_}; }
+
  private:
+  Vitals& vitals_;
+  Activity activity_;  ///< A GPU's host spins while it waits, so its CPU time proves nothing.
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Communicator> device_communicator_;
   Communicator* collectives_;

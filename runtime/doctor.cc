@@ -99,19 +99,17 @@ class Examination {
       if (first) note_ranks(rank.backend);
       // After a kernel has faulted, a GPU runs nothing more.
       if (!record(name, type, check_kernels(rank.backend)) && module != nullptr) return;
-      if (host_.size() > 1) record(name, type, collectives_or_abort(rank));
+      if (host_.size() > 1) record(name, type, collectives_or_abort(*device));
     }
   }
 
-  std::vector<CheckResult> collectives_or_abort(RankContext rank) {
+  std::vector<CheckResult> collectives_or_abort(const Device& device) {
+    const RankContext rank = device.context();
     try {
+      const Vitals::Stage stage = device.busy();
       return check_collectives(rank);
     } catch (const std::exception& error) {
-      const std::string_view cause = error.what();
-      const std::string reason = cause.starts_with("rank ")
-                                     ? std::string(cause)
-                                     : fmt::format("rank {}: {}", host_.rank(), cause);
-      links_.abort(reason);
+      const std::string reason = links_.abort(error);
       rank.ranks.abort(reason);
       fail("{}", reason);
     }
@@ -158,7 +156,7 @@ Diagnosis diagnose(const EngineOptions& options) {
   EngineOptions checked = options;
   checked.model = "none";
   check_options(checked);
-  const auto examine = [&](const Links& links) { return Examination(options, links).run(); };
+  const auto examine = [options](const Links& links) { return Examination(options, links).run(); };
   const Ranks ranks(options, examine);
   return examine(ranks.own());
 }

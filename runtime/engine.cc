@@ -1,5 +1,7 @@
 #include <lockstep/engine.h>
 
+#include <tuple>
+
 #include "core/fail.h"
 #include "runtime/admission.h"
 #include "runtime/engine_driver.h"
@@ -67,6 +69,7 @@ class Engine::Impl {
                                      .log = log,
                                      .on_cache_events = options.on_cache_events},
                    options);
+    executor.ranks().notify([this](const std::string& failure) { driver->fail_with(failure); });
   }
 };
 
@@ -74,7 +77,15 @@ Engine::Engine(const EngineOptions& options) : impl_(std::make_unique<Impl>(opti
 
 Engine::~Engine() {
   // The last callbacks may still call this engine, so they run while all of it stands.
-  if (impl_->driver) impl_->driver->stop();
+  if (!impl_->driver) return;
+  if (impl_->driver->stop()) {
+    impl_->executor.dismiss();
+    return;
+  }
+  // A stuck thread may wake at any time, so it keeps all but what is the host's.
+  impl_->executor.ranks().notify_nobody();
+  impl_->metrics.reset();
+  std::ignore = impl_.release();
 }
 
 void Engine::follow() { impl_->executor.follow(); }

@@ -41,7 +41,11 @@ void EngineCore::step(std::unique_lock<std::mutex>& held) {
     note_start(*next);
     unlocked(held, [&] { parts_.ranks.submit(*next); });
   }
-  if (parts_.ranks.busy()) commit(unlocked(held, [&] { return parts_.ranks.wait(); }));
+  if (parts_.ranks.busy()) {
+    const StepResult result = unlocked(held, [&] { return parts_.ranks.wait(); });
+    parts_.ranks.check();  // A step that hung may end after the host has gone.
+    commit(result);
+  }
   deliver();
 }
 

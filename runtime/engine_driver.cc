@@ -1,5 +1,7 @@
 #include "runtime/engine_driver.h"
 
+#include <pthread.h>
+
 #include <future>
 #include <utility>
 
@@ -20,17 +22,24 @@ EngineDriver::EngineDriver(Rank& rank, const SchedulerConfig& config, EngineCore
   if (own_thread_) thread_ = std::thread([this] { run(); });
 }
 
-void EngineDriver::stop() {
-  {
-    const std::scoped_lock lock(mutex_);
-    if (std::exchange(stopping_, true)) return;
-  }
+bool EngineDriver::stop() {
+  std::unique_lock lock(mutex_);
+  if (std::exchange(stopping_, true)) return true;
   wake_.notify_one();
+  // The watchdog closes the engine if the turn hangs.
+  idle_.wait(lock, [&] { return !turn_start_ || closed_; });
+  const auto turn_is_over = [&] { return !turn_start_; };
+  if (!failure_.empty() && !idle_.wait_for(lock, kTimeToUnwind, turn_is_over)) {
+    if (own_thread_) thread_.detach();
+    return false;
+  }
+  lock.unlock();
   if (own_thread_) {
     thread_.join();
   } else {
     take_turn(false);
   }
+  return true;
 }
 
 EngineCore::Parts EngineDriver::watched(EngineCore::Parts parts) {
@@ -42,20 +51,28 @@ EngineCore::Parts EngineDriver::watched(EngineCore::Parts parts) {
 }
 
 void EngineDriver::run() {
+  pthread_setname_np(pthread_self(), "lockstep-r0");
   do {
     std::unique_lock lock(mutex_);
     wake_.wait(lock, [&] { return has_work_ || stopped() || !inbox_.empty(); });
   } while (take_turn(true));
 }
 
+/// Waits for the turn. False if the engine closes first, as it does when a turn hangs.
+bool EngineDriver::claim_turn() {
+  std::unique_lock lock(mutex_);
+  idle_.wait(lock, [&] { return !turn_start_ || closed_; });
+  if (!closed_) turn_start_ = Clock::now();
+  return !closed_;
+}
+
 /// Takes in what was asked for, and may run a step. False once the engine has stopped.
 bool EngineDriver::take_turn(bool steps) {
-  const std::scoped_lock turn(turn_);
+  if (!claim_turn()) return false;
   std::unique_lock core_lock(core_mutex_);
   turn_holder_ = std::this_thread::get_id();
   std::unique_lock lock(mutex_);
   const bool goes_on = !stopped();
-  turn_start_ = Clock::now();
   Inbox inbox = goes_on ? take_inbox() : Inbox();
   lock.unlock();
   try {
@@ -74,7 +91,7 @@ bool EngineDriver::take_turn(bool steps) {
   lock.lock();
   has_work_ = core_.has_work();
   turn_start_.reset();
-  if (!has_work_) idle_.notify_all();
+  if (!has_work_ || !own_thread_ || stopped()) idle_.notify_all();
   return !closed_;
 }
 
@@ -196,10 +213,15 @@ auto EngineDriver::between_steps(const char* call, Errand errand) {
   }
   if (!own_thread_) take_turn(false);
   try {
-    return result.get();
-  } catch (const std::future_error&) {
-    fail("the engine stopped during {}: {}", call, stats().failure);
+    // An errand that hangs neither keeps its promise nor breaks it.
+    for (bool failed = false; !failed;) {
+      failed = !stats().failure.empty();
+      const auto status = result.wait_for(std::chrono::milliseconds(100));
+      if (status == std::future_status::ready) return result.get();
+    }
+  } catch (const std::future_error&) {  // NOLINT(bugprone-empty-catch): reported below.
   }
+  fail("the engine stopped during {}: {}", call, stats().failure);
 }
 
 std::optional<Request> EngineDriver::extract(RequestId request) {
@@ -212,7 +234,9 @@ std::optional<Request> EngineDriver::extract(RequestId request) {
 
 DeviceLimits EngineDriver::measure_limits() {
   return between_steps("measure_roofline", [this](auto& core_lock) {
-    return unlocked(core_lock, [&] { return ranks_.measure_limits(); });
+    const DeviceLimits limits = unlocked(core_lock, [&] { return ranks_.measure_limits(); });
+    ranks_.check();
+    return limits;
   });
 }
 

@@ -22,8 +22,9 @@ class EngineDriver {
                const EngineOptions& options);
   ~EngineDriver() { stop(); }
 
-  /// Cancels what is unfinished, and waits for the thread.
-  void stop();
+  /// Cancels what is unfinished, and waits for the thread. False if a turn is stuck in the ranks
+  /// after a failure: then this object must never be destroyed, but it calls the host no more.
+  bool stop();
   /// Ends every request with this error, from any thread, even while a turn hangs in the ranks.
   void fail_with(const std::string& failure);
 
@@ -50,6 +51,7 @@ class EngineDriver {
 
   EngineCore::Parts watched(EngineCore::Parts parts);
   void run();
+  bool claim_turn();
   bool take_turn(bool steps);
   Inbox take_inbox();
   void close(const std::string& failure);
@@ -67,8 +69,7 @@ class EngineDriver {
   size_t max_queued_;
   bool own_thread_;
 
-  // The three locks are taken in this order.
-  std::mutex turn_;
+  // The two locks are taken in this order.
   std::atomic<std::thread::id> turn_holder_;
   std::mutex core_mutex_;
   EngineCore core_;
@@ -79,8 +80,8 @@ class EngineDriver {
   Inbox inbox_;
   RequestId last_id_ = 0;
   SchedulerFigures figures_;
-  std::optional<Clock::time_point> turn_start_;
-  bool has_work_ = false;  ///< Whether the core had any after the last turn.
+  std::optional<Clock::time_point> turn_start_;  ///< Whoever sets it has the turn.
+  bool has_work_ = false;                        ///< Whether the core had any after the last turn.
   bool draining_ = false;
   bool stopping_ = false;
   bool closed_ = false;  ///< Every request has had its last output.

@@ -52,11 +52,11 @@ EngineOptions checked(const EngineOptions& options) {
 
 Executor::Executor(const EngineOptions& options)
     : ranks_(checked(options), [options](const Links& links) { run_follower(options, links); }),
-      rank_(options, ranks_.own(),
-            [&](const std::filesystem::path& folder) {
-              if (leads()) language_ = read_language(options, folder);
-            }),
-      group_(rank_),
+      rank_(std::make_unique<Rank>(options, ranks_.own(),
+                                   [&](const std::filesystem::path& folder) {
+                                     if (leads()) language_ = read_language(options, folder);
+                                   })),
+      group_(std::in_place, *rank_),
       info_(describe(options)) {
   if (!leads()) return;
   fit_to_model(language_.generation, info_);
@@ -65,24 +65,39 @@ Executor::Executor(const EngineOptions& options)
   info_.end_tokens.erase(std::ranges::unique(info_.end_tokens).begin(), info_.end_tokens.end());
   if (info_.encoder_decoder) info_.decoder_start_token = *language_.generation.decoder_start;
   Logger(options.log)
-      .info("{} on {} rank{} of {}: {} of {} blocks ({} tokens)", rank_.spec().family, info_.ranks,
-            info_.ranks == 1 ? "" : "s", info_.device, describe_formats(rank_.settings()),
+      .info("{} on {} rank{} of {}: {} of {} blocks ({} tokens)", rank_->spec().family, info_.ranks,
+            info_.ranks == 1 ? "" : "s", info_.device, describe_formats(rank_->settings()),
             info_.num_blocks, int64_t{info_.num_blocks} * info_.block_size);
 }
 
+Executor::~Executor() {
+  dismiss();
+  if (!ranks_.failed()) return;
+  // Freeing a GPU's memory waits for its kernels, which may be what hangs.
+  try {
+    ranks_.spawn([rank = std::shared_ptr<Rank>(std::move(rank_))]() mutable { rank.reset(); });
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): then it was freed here.
+  }
+}
+
+void Executor::dismiss() {
+  group_.reset();
+  ranks_.stop_watching();
+}
+
 ModelInfo Executor::describe(const EngineOptions& options) {
-  const ModelSpec& spec = rank_.spec();
-  const Settings& settings = rank_.settings();
+  const ModelSpec& spec = rank_->spec();
+  const Settings& settings = rank_->settings();
   return {.name = options.served_model_name.empty() ? options.model : options.served_model_name,
-          .device = rank_.backend().traits().description,
-          .fingerprint = fmt::format("{}-{:016x}", rank_.fingerprint(), language_.fingerprint),
+          .device = rank_->backend().traits().description,
+          .fingerprint = fmt::format("{}-{:016x}", rank_->fingerprint(), language_.fingerprint),
           .ranks = ranks_.own().control->size(),
           .vocab_size = spec.decoder.shape.vocab_size,
           .encoder_decoder = spec.encoder.has_value(),
           .max_model_len = settings.max_model_len,
           .max_num_seqs = settings.max_sequences,
           .block_size = settings.block_size,
-          .num_blocks = rank_.worker().pool().num_blocks(),
+          .num_blocks = rank_->worker().pool().num_blocks(),
           .default_sampling = language_.generation.sampling,
           .hidden_size = spec.hidden_size,
           .max_num_batched_tokens = settings.max_batched_tokens,
@@ -95,7 +110,8 @@ void Executor::require_leader() const {
 
 void Executor::follow() {
   if (leads()) reject("rank 0 takes requests; only the other ranks call follow()");
-  group_.follow();
+  group_->follow();
+  ranks_.stop_watching();
 }
 
 }  // namespace lockstep

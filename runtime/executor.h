@@ -4,6 +4,7 @@
 #include <lockstep/options.h>
 
 #include <memory>
+#include <optional>
 
 #include "runtime/models/generation_config.h"
 #include "runtime/rank_group.h"
@@ -22,23 +23,27 @@ struct Language {
 class Executor {
  public:
   explicit Executor(const EngineOptions& options);
+  ~Executor();
 
   bool leads() const { return ranks_.own().control->rank() == 0; }
   void require_leader() const;
   void follow();
+  /// Lets the other ranks go, and ends the watch over them. `group` is gone afterwards.
+  void dismiss();
 
   const ModelInfo& info() const { return info_; }
   const Language& language() const { return language_; }
-  Rank& rank() { return rank_; }
-  RankGroup& group() { return group_; }
+  Ranks& ranks() { return ranks_; }
+  Rank& rank() { return *rank_; }
+  RankGroup& group() { return *group_; }
 
  private:
   ModelInfo describe(const EngineOptions& options);
 
   Language language_;
   Ranks ranks_;
-  Rank rank_;
-  RankGroup group_;
+  std::unique_ptr<Rank> rank_;
+  std::optional<RankGroup> group_;
   ModelInfo info_;
 };
 

@@ -99,6 +99,7 @@ void Rank::make_pool(const EngineOptions& options) {
   Communicator& host = *links_.control;
   if (backend().traits().needs_warm_up) {
     together(host, [&] { worker_->make_pool(worker_->warm_up_blocks()); });
+    const Vitals::Stage stage = busy();
     worker_->warm_up();
   }
   int blocks = 0;
@@ -111,13 +112,7 @@ void Rank::make_pool(const EngineOptions& options) {
 }
 
 std::string Rank::abort(const std::exception& error) const {
-  Communicator& host = *links_.control;
-  std::string reason = error.what();
-  // An error that came from another rank already names it.
-  if (host.size() > 1 && !reason.starts_with("rank ")) {
-    reason = fmt::format("rank {}: {}", host.rank(), reason);
-  }
-  links_.abort(reason);
+  std::string reason = links_.abort(error);
   if (device_) device_->context().ranks.abort(reason);
   return reason;
 }

@@ -31,6 +31,8 @@ class Rank {
   /// The size of each rank's pool.
   std::span<const uint64_t> cache_bytes() const { return cache_bytes_; }
 
+  /// See `Device::busy`.
+  Vitals::Stage busy() const { return device_->busy(); }
   /// Tells all ranks that this one has failed, and returns the message that they get.
   std::string abort(const std::exception& error) const;
 

@@ -31,6 +31,7 @@ RankGroup::RankGroup(Rank& rank)
 RankGroup::~RankGroup() {
   try {
     if (host_.rank() == 0) {
+      const Vitals::Stage stage = rank_.busy();
       message_.clear();
       exchange(Order::stop);
     } else if (!released_) {
@@ -63,6 +64,7 @@ RankGroup::Order RankGroup::exchange(Order order) {
 }
 
 void RankGroup::submit(const StepPlan& plan) {
+  const Vitals::Stage stage = rank_.busy();
   if (host_.size() > 1) {
     plan.write(message_);
     exchange(Order::step);
@@ -71,6 +73,7 @@ void RankGroup::submit(const StepPlan& plan) {
 }
 
 StepResult RankGroup::wait() {
+  const Vitals::Stage stage = rank_.busy();
   const StepResult result = rank_.worker().wait();
   figures_[0] = rank_.worker().figures();
   return result;
@@ -82,6 +85,7 @@ void RankGroup::follow() {
   try {
     plan.block_tables.reserve(most_table_entries(rank_.settings()));
     for (Order order{}; (order = exchange(Order::stop)) != Order::stop;) {
+      const Vitals::Stage stage = rank_.busy();
       if (order == Order::measure) {
         measure();
         continue;
@@ -97,6 +101,7 @@ void RankGroup::follow() {
 }
 
 DeviceLimits RankGroup::measure_limits() {
+  const Vitals::Stage stage = rank_.busy();
   message_.clear();
   exchange(Order::measure);
   return measure();

@@ -23,6 +23,8 @@ class RankGroup {
   bool busy() const { return rank_.worker().in_flight() > 0; }
   void submit(const StepPlan& plan);
   StepResult wait();
+  /// Throws if a rank is known to have failed.
+  void check() const { rank_.links().vitals->alarm().check(); }
   /// Summed over the ranks.
   DeviceLimits measure_limits();
   /// Each rank's totals. Those of the others are as of the latest order.

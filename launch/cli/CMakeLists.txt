@@ -3,8 +3,8 @@ find_package(CLI11 REQUIRED)
 lockstep_part(cli
   SOURCES
     answer.cc batch.cc batch_input.cc batch_output.cc batch_record.cc bench.cc bench_timing.cc
-    bench_url.cc chat.cc console.cc doctor.cc flags.cc generate.cc line_reader.cc plan.cc
-    quantity.cc serve.cc session.cc shared_flags.cc
+    bench_url.cc chat.cc console.cc doctor.cc exit_timer.cc flags.cc generate.cc line_reader.cc
+    plan.cc quantity.cc serve.cc session.cc shared_flags.cc
   LINK lockstep lockstep_core lockstep_load lockstep_openai lockstep_server
     CLI11::CLI11 PkgConfig::xxhash)
 # Flags are parsed once, and CLI11 compiles in half the time without the optimiser.

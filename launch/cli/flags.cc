@@ -207,9 +207,6 @@ class CommandLine {
                 "Of all open requests; more are refused [1G]");
     flags.value("--idle-timeout SECONDS", serve_.idle_seconds, "Ends a silent connection [75]")
         ->check(CLI::Range(0.001, 1e9).description(""));
-    flags
-        .value("--step-timeout SECONDS", serve_.stall_seconds, "A longer step fails /health [300]")
-        ->check(CLI::PositiveNumber.description(""));
     add_parser_flags(command, serve_.parsers);
     add_engine_flags(command, engine_);
   }

@@ -2,8 +2,15 @@
 
 #include <utility>
 
+#include "core/fail.h"
+#include "launch/cli/exit_timer.h"
+
 namespace lockstep::cli {
 namespace {
+
+// Time for the open requests to get their errors, and for the usual way out.
+constexpr int kSecondsAfterFailure = 5;
+constexpr int kSecondsToLeave = 60;
 
 /// The other ranks are already loading the model, and would wait for this one for ever. A rank
 /// that fails to load makes all of them give up, so this one tries with no model.
@@ -32,6 +39,9 @@ EngineOptions Session::attach(EngineOptions options) {
     console_.progress(static_cast<double>(done) / static_cast<double>(total),
                       fmt::format("{}, {} of {}", file, in_bytes(done), in_bytes(total)));
   };
+  options.on_failure = [rank = job_->rank()](std::string_view reason) {
+    exit_within(kSecondsAfterFailure, rank, std::string(reason));
+  };
   return options;
 }
 
@@ -44,12 +54,28 @@ void Session::run(EngineOptions options, const Steps& steps) {
     if (processes() > 1) call_off_loading(options);
     throw;
   }
-  Engine engine(options);
-  following_ = !leads();
-  if (following_) {
-    engine.follow();
-  } else {
-    steps.work(engine);
+  std::string failure;  // The library's thread writes it, and has ended when the engine is gone.
+  options.on_failure = [&failure, exit = options.on_failure](std::string_view reason) {
+    failure = reason;
+    exit(reason);
+  };
+  try {
+    Engine engine(options);
+    following_ = !leads();
+    if (following_) {
+      engine.follow();
+    } else {
+      steps.work(engine);
+    }
+  } catch (...) {
+    // Rank 0 may be the one that is gone, and then it cannot say so.
+    following_ |= !leads() && failure.starts_with("rank 0 ");
+    throw;
+  }
+  if (!failure.empty()) fail("{}", failure);
+  // Leaving the job waits for the others, and no watchdog is left.
+  if (processes() > 1) {
+    exit_within(kSecondsToLeave, job_->rank(), "the work is done, but another rank does not exit");
   }
 }
 

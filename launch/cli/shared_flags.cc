@@ -140,6 +140,10 @@ void add_rank_flags(CLI::App& command, EngineOptions& engine) {
               "Or -tp N. Ranks in this process; under mpirun, its -np [1]");
   flags.value("--device DEVICE", engine.device, "cpu or cuda; auto takes a GPU if it can [auto]");
   flags.count("--threads N", engine.threads, "CPU threads a rank [its share of the cores]");
+  flags
+      .value("--step-timeout SECONDS", engine.step_timeout,
+             "A rank with no progress for so long fails the job [60]")
+      ->check(CLI::PositiveNumber.description(""));
   flags.toggle("--enforce-eager", engine.enforce_eager, "Use no CUDA graphs");
 }
 

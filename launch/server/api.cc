@@ -148,13 +148,11 @@ HttpReply Api::answer(const HttpRequest& request) const {
 
 HttpReply Api::health() const {
   const EngineStats stats = engine().stats();
-  if (!stats.failure.empty()) throw Refusal(503, "failed", stats.failure);
-  check_accepting();
-  if (stats.step_seconds > options_.stall_seconds) {
-    throw Refusal(503, "stalled",
-                  fmt::format("the current step has run for {:.1f} s, and --step-timeout is {}",
-                              stats.step_seconds, options_.stall_seconds));
+  if (!stats.failure.empty()) {
+    const bool stalled = stats.failure.find("--step-timeout") != std::string::npos;
+    throw Refusal(503, stalled ? "stalled" : "failed", stats.failure);
   }
+  check_accepting();
   return {.body = R"({"status":"ok"})"};
 }
 

@@ -17,7 +17,6 @@ struct ApiOptions {
   std::string model;  ///< The folder or hub name.
   ChatParsers parsers;
   std::vector<std::string> api_keys;
-  double stall_seconds = 0;
   Logger log;
 };
 

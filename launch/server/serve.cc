@@ -38,11 +38,8 @@ HttpOptions http_options(const ServeOptions& options, const Logger& log) {
 
 Server::Server(const std::string& model, const ServeOptions& options, Logger log)
     : log_(std::move(log)),
-      api_(std::make_unique<Api>(ApiOptions{.model = model,
-                                            .parsers = options.parsers,
-                                            .api_keys = options.api_keys,
-                                            .stall_seconds = options.stall_seconds,
-                                            .log = log_})),
+      api_(std::make_unique<Api>(ApiOptions{
+          .model = model, .parsers = options.parsers, .api_keys = options.api_keys, .log = log_})),
       http_(std::make_unique<HttpServer>(*api_, http_options(options, log_))) {
   log_.info("listening on {}, and loading the model", http_->url());
 }
@@ -67,8 +64,10 @@ void Server::run(Engine& engine) {
   wait_until([&] { return failed() || answered() || stop_signals_caught() > 1; });
 
   if (failed()) {
-    // The open requests have their errors, and need only a moment to be sent them.
+    // The open requests have their errors, and need only a moment to be sent them. In that
+    // moment `/health` gives the cause.
     const auto deadline = std::chrono::steady_clock::now() + 2s;
+    std::this_thread::sleep_for(1s);
     wait_until([&] { return answered() || std::chrono::steady_clock::now() > deadline; });
     fail("{}", engine.stats().failure);
   }

@@ -22,8 +22,7 @@ struct ServeOptions {
   ChatParsers parsers;
   int max_connections = 8192;
   uint64_t max_total_body_bytes = uint64_t{1} << 30;
-  double idle_seconds = 75;    ///< How long a client may stay silent, or leave a reply unread.
-  double stall_seconds = 300;  ///< `/health` fails while a step has run for longer.
+  double idle_seconds = 75;  ///< How long a client may stay silent, or leave a reply unread.
 };
 
 /// The life of rank 0's server: loading, serving, draining.

@@ -2,18 +2,14 @@
 
 #include <mpi.h>
 
-#include <atomic>
+#include <functional>
 #include <memory>
 
 #include "parallel/communicator.h"
 
 namespace lockstep {
 
-/// Throws if an MPI call did not succeed.
-void check_mpi(int status, const char* call);
-
-/// A host communicator over a duplicate of `parent`. It sets `abandoned` if it leaves a collective
-/// unfinished, after which MPI cannot be finalised.
-std::unique_ptr<Communicator> make_mpi_communicator(MPI_Comm parent, std::atomic<bool>& abandoned);
+/// A host communicator over a duplicate of `parent`. A long wait calls `poll`, which may throw.
+std::unique_ptr<Communicator> make_mpi_communicator(MPI_Comm parent, std::function<void()> poll);
 
 }  // namespace lockstep

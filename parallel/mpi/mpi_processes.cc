@@ -3,48 +3,46 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <optional>
 #include <random>
 #include <string_view>
 
 #include "core/fail.h"
 #include "parallel/agreement.h"
+#include "parallel/mpi/mpi_calls.h"
 #include "parallel/mpi/mpi_communicator.h"
+#include "parallel/mpi/mpi_lifeline.h"
 #include "parallel/processes.h"
 #include "parallel/shared_memory.h"
 
 namespace lockstep {
 namespace {
 
-std::shared_ptr<void> open_region(const std::string& name, bool create, int ranks) {
+std::shared_ptr<void> open_region(const std::string& name, bool create, size_t bytes) {
   const char* wanted = std::getenv("LOCKSTEP_SHARED_MEMORY");
   if (wanted && std::string_view(wanted) == "0") return nullptr;
   const int descriptor = shm_open(name.c_str(), create ? O_RDWR | O_CREAT | O_EXCL : O_RDWR, 0600);
   if (descriptor < 0) return nullptr;
   // Reserving the pages turns a full /dev/shm into an error here, and not a SIGBUS later.
-  const bool reserved =
-      posix_fallocate(descriptor, 0, static_cast<off_t>(shared_region_bytes(ranks))) == 0;
-  auto region = reserved ? map_shared_region(descriptor, ranks) : nullptr;
+  const bool reserved = posix_fallocate(descriptor, 0, static_cast<off_t>(bytes)) == 0;
+  auto region = reserved ? map_shared_region(descriptor, bytes) : nullptr;
   close(descriptor);
   return region;
 }
 
-/// A region that every rank has mapped, or null if one could not, as on another host.
-std::shared_ptr<void> share_region(Communicator& mpi) {
+/// A region that every rank has mapped, or null if one could not, as on another host. Its file has
+/// a name only while all ranks are in this function.
+std::shared_ptr<void> share_region(Communicator& mpi, size_t bytes) {
   const bool first = mpi.rank() == 0;
   std::string name = fmt::format("/lockstep-{}-{:x}", getpid(), std::random_device()());
-  std::shared_ptr<void> region = first ? open_region(name, true, mpi.size()) : nullptr;
+  const auto unlink = [](const std::string* file) { shm_unlink(file->c_str()); };
+  const std::unique_ptr<const std::string, decltype(unlink)> guard(first ? &name : nullptr, unlink);
+  std::shared_ptr<void> region = first ? open_region(name, true, bytes) : nullptr;
   broadcast_text(mpi, name);
-  if (!first) region = open_region(name, false, mpi.size());
+  if (!first) region = open_region(name, false, bytes);
   double missing = region ? 0 : 1;
   mpi.all_reduce(&missing, 1, DType::float64);
-  if (first) shm_unlink(name.c_str());
   return missing == 0 ? region : nullptr;
-}
-
-bool finalised() {
-  int ended = 0;
-  MPI_Finalized(&ended);
-  return ended != 0;
 }
 
 int thread_level() {
@@ -69,26 +67,28 @@ void require_usable_mpi() {
 /// The processes of a communicator, of which it keeps a duplicate.
 class MpiProcesses : public Processes {
  public:
-  explicit MpiProcesses(MPI_Comm parent) {
-    check_mpi(MPI_Comm_dup(parent, &comm_), "MPI_Comm_dup");
-    MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN);
-    MPI_Comm_rank(comm_, &rank_);
-    MPI_Comm_size(comm_, &size_);
-  }
-  MpiProcesses(const MpiProcesses&) = delete;
-  ~MpiProcesses() override {
-    if (!finalised()) MPI_Comm_free(&comm_);
-  }
+  explicit MpiProcesses(MPI_Comm parent) : comm_(std::in_place, parent) {}
 
-  int rank() const override { return rank_; }
-  int size() const override { return size_; }
+  int rank() const override { return comm_->rank(); }
+  int size() const override { return comm_->size(); }
+  void abandon() override { comm_->abandon(); }
 
-  std::unique_ptr<Communicator> connect() override {
+  std::unique_ptr<Communicator> connect(std::function<void()> poll) override {
     require_usable_mpi();
-    auto mpi = make_mpi_communicator(comm_, abandoned_);
-    auto region = share_region(*mpi);
+    auto mpi = make_mpi_communicator(comm_->get(), poll);
+    auto region = share_region(*mpi, shared_region_bytes(size()));
     if (!region) return mpi;
-    return make_shared_memory_communicator(std::move(region), rank_, size_);
+    return make_shared_memory_communicator(std::move(region), rank(), size(), std::move(poll));
+  }
+
+  std::unique_ptr<Lifeline> connect_lifeline() override {
+    require_usable_mpi();
+    const auto mpi = make_mpi_communicator(comm_->get(), [] {});
+    if (auto region = share_region(*mpi, lifeline_region_bytes(size()))) {
+      return make_shared_lifeline(std::move(region), rank());
+    }
+    if (std::ranges::min(all_gather(*mpi, thread_level())) < MPI_THREAD_MULTIPLE) return nullptr;
+    return make_mpi_lifeline(comm_->get());
   }
 
   void check_thread_level(bool own_thread) const override {
@@ -106,12 +106,7 @@ class MpiProcesses : public Processes {
   }
 
  protected:
-  MPI_Comm comm_ = MPI_COMM_NULL;
-  std::atomic<bool> abandoned_ = false;
-
- private:
-  int rank_ = 0;
-  int size_ = 1;
+  std::optional<OwnComm> comm_;
 };
 
 /// All the processes of a program that leaves MPI to us.
@@ -129,11 +124,20 @@ class LaunchedProcesses final : public MpiProcesses {
     }
   }
   ~LaunchedProcesses() override {
-    if (abandoned_ || finalised()) return;
+    if (finalised()) return;
     // MPI_Finalize need not wait for the others, and the launcher ends the job as soon as one
-    // process exits with an error: perhaps before rank 0 has said why.
-    MPI_Barrier(comm_);
-    MPI_Comm_free(&comm_);
+    // process exits with an error: perhaps before rank 0 has said why, or answered its clients.
+    constexpr double kSecondsAfterFailure = 2;
+    const bool failed = comm_->abandoned();
+    MPI_Request barrier = MPI_REQUEST_NULL;
+    MPI_Ibarrier(comm_->get(), &barrier);
+    const auto passed = [&] {
+      int done = 0;
+      return MPI_Test(&barrier, &done, MPI_STATUS_IGNORE) != MPI_SUCCESS || done != 0;
+    };
+    nap_until(passed, [&](double waited) { return !failed || waited < kSecondsAfterFailure; });
+    if (failed) return;
+    comm_.reset();
     MPI_Finalize();
   }
 

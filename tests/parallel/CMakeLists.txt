@@ -1,4 +1,5 @@
 lockstep_test(parallel SOURCES parallel_test.cc LINK lockstep_parallel)
+lockstep_test(watch SOURCES watch_test.cc LINK lockstep_host_ranks)
 
 if(LOCKSTEP_MPI)
   find_package(MPI REQUIRED COMPONENTS C)

@@ -5,6 +5,7 @@
 #include <lockstep/mpi.h>
 #include <malloc.h>
 #include <mpi.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <filesystem>
@@ -150,12 +151,38 @@ void mistakes(EngineOptions options) {
   attempt("stepping", [&] { run_engine(options, world, 1); });
 }
 
+/// Rank 0 stops rank 1, and lets it go on once its own engine is gone.
+void stop(EngineOptions options) {
+  pid_t second = getpid();
+  MPI_Bcast(&second, sizeof(second), MPI_BYTE, 1, MPI_COMM_WORLD);
+  int level = 0;
+  MPI_Query_thread(&level);
+  options.own_thread = level == MPI_THREAD_MULTIPLE;
+  options.step_timeout = 2;
+  int failures = 0;
+  options.on_failure = [&](std::string_view reason) {
+    report("on_failure", reason);
+    ++failures;
+  };
+  options.job = job_from_mpi(MPI_COMM_WORLD);
+  if (Engine engine(options); world_rank() == 0) {
+    attempt("working", [&] { generate(engine, 2, !options.own_thread); });
+    kill(second, SIGSTOP);
+    attempt("stopped", [&] { generate(engine, 4000, !options.own_thread); });
+  } else {
+    attempt("follow", [&] { engine.follow(); });
+  }
+  if (world_rank() == 0) kill(second, SIGCONT);
+  attempt("afresh", [&] { run_engine(options, MPI_COMM_WORLD, 2); });
+  report("failures", failures);
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
   if (argc != 4) return 2;
   const std::map<std::string, std::function<void(EngineOptions)>> scenarios = {
-      {"cycles", cycles}, {"pairs", pairs}, {"mistakes", mistakes}};
+      {"cycles", cycles}, {"pairs", pairs}, {"mistakes", mistakes}, {"stop", stop}};
   const std::map<std::string, int> levels = {{"single", MPI_THREAD_SINGLE},
                                              {"funneled", MPI_THREAD_FUNNELED},
                                              {"multiple", MPI_THREAD_MULTIPLE}};

@@ -6,9 +6,8 @@ from collections import defaultdict
 
 import pytest
 
+from tests.support.faults import TRANSPORTS
 from tests.support.program import BUILD, MPIRUN, batch
-
-TRANSPORTS = {"shared memory": {}, "MPI": {"LOCKSTEP_SHARED_MEMORY": "0"}}
 
 
 def host(scenario, model, level="multiple", processes=2, env=None, status=0):
@@ -80,3 +79,17 @@ def test_a_mistake_is_an_error_and_the_host_goes_on(tiny_model, level, own_threa
     for rank in host("mistakes", tiny_model, level, env=TRANSPORTS["MPI"]):
         for name, words in expected.items():
             assert rank[name] == "ok" if words == "ok" else words in rank[name], (name, rank[name])
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("level", ["multiple", "funneled"])
+def test_the_host_keeps_its_process_when_a_rank_stops(tiny_model, level, transport):
+    first, second = host("stop", tiny_model, level, env=TRANSPORTS[transport])
+    sees_the_others = (level, transport) != ("funneled", "MPI")
+    words = "rank 1 gives no sign of life" if sees_the_others else "rank 0 waits in vain for rank 1"
+    assert first["working"] == "ok"
+    assert words in first["stopped"]
+    assert words in second["follow"]
+    for rank in (first, second):
+        assert words in rank["on_failure"]
+        assert (rank["failures"], rank["afresh"], rank["finalize"]) == ("1", "ok", "0")

@@ -12,3 +12,4 @@ lockstep_test(allocation SOURCES allocation_test.cc tiny_model.cc LINK lockstep_
 target_link_options(allocation_test PRIVATE LINKER:--wrap=aligned_alloc,--wrap=mmap)
 add_subdirectory(chat)
 add_subdirectory(grammar)
+lockstep_test(hang SOURCES hang_test.cc tiny_model.cc LINK lockstep)

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from tests.launch.server.bodies import COMPLETIONS, ENDLESS, EXACT, token_ids
+from tests.support.faults import TRANSPORTS
 from tests.support.program import lockstep
 from tests.support.server import Response, Server, alive, http_bytes, wait_for
 
@@ -64,17 +65,19 @@ def test_bad_flags(tiny_model, flag):
     assert flag[0] in lockstep("serve", tiny_model, "--port", 0, *flag, status=2).stderr
 
 
-def test_idle_ranks_use_under_two_percent_of_a_core(server):
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_idle_ranks_use_under_two_percent_of_a_core(tiny_model, transport):
     def seconds():
         return [sum(rank.cpu_times()[:2]) for rank in server.ranks]
 
-    server.complete(prompt="Hello")
-    time.sleep(0.5)
-    before = seconds()
-    time.sleep(3)
-    assert len(before) == 2
-    assert all(now - then < 0.02 * 3 for then, now in zip(before, seconds(), strict=True))
-    assert server.complete(prompt="Hello")["choices"]
+    with Server(tiny_model, env=TRANSPORTS[transport]) as server:
+        server.complete(prompt="Hello")
+        time.sleep(0.5)
+        before = seconds()
+        time.sleep(3)
+        assert len(before) == 2
+        assert all(now - then < 0.02 * 3 for then, now in zip(before, seconds(), strict=True))
+        assert server.complete(prompt="Hello")["choices"]
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1"])
@@ -112,14 +115,9 @@ def test_a_second_signal_stops_at_once(tiny_model):
         assert "stopped by a second signal" in server.log
 
 
-def test_health_fails_while_a_rank_stalls_and_a_killed_rank_ends_the_job(tiny_model):
-    with Server(tiny_model, "--step-timeout", 1) as server:
+def test_a_killed_rank_ends_the_job(tiny_model):
+    with Server(tiny_model) as server:
         events = endless_stream(server)
-        server.ranks[1].suspend()
-        wait_for(lambda: health(server) == "stalled")
-        server.ranks[1].resume()
-        wait_for(lambda: health(server) == "ok")
-
         server.ranks[1].kill()
         wait_for(lambda: not any(map(alive, server.ranks)), timeout=10)
         assert ends_badly(events)
@@ -127,7 +125,9 @@ def test_health_fails_while_a_rank_stalls_and_a_killed_rank_ends_the_job(tiny_mo
 
 
 def test_an_engine_that_fails_answers_and_exits_with_1(tiny_model):
-    with Server(tiny_model) as server:
+    # So that no spare memory is at hand when the plans grow.
+    env = {"MALLOC_MMAP_THRESHOLD_": "4096", "MALLOC_TOP_PAD_": "0", "MALLOC_ARENA_MAX": "1"}
+    with Server(tiny_model, env=env) as server:
         server.ranks[1].rlimit(psutil.RLIMIT_DATA, (4096, 4096))
         body = {"prompt": [[token] * 3000 for token in range(5, 9)], "n": 64}
         assert "rank 1" in server.json(COMPLETIONS, body, status=500)["error"]["message"]
