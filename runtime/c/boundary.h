@@ -63,7 +63,7 @@ std::pair<A&, B&> results(A* first, const char* first_name, B* second, const cha
 /// Null is allowed if there are none.
 template <typename T>
 std::span<const T> view(const T* items, size_t count, const char* name) {
-  check_array(items, count, name);
+  check_array(static_cast<const void*>(items), count, name);
   return {items, count};
 }
 

@@ -18,7 +18,8 @@ LOCKSTEP_API std::shared_ptr<Job> job_from_mpi(const void* comm, size_t bytes);
 /// neither starts nor ends MPI: destroy its engines, and then it, before `MPI_Finalize`.
 template <typename Comm>
 std::shared_ptr<Job> job_from_mpi(Comm comm) {
-  return job_from_mpi(&comm, sizeof(Comm));  // NOLINT(bugprone-sizeof-expression): a handle.
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): a handle.
+  return job_from_mpi(static_cast<const void*>(&comm), sizeof(Comm));
 }
 
 /// The same, from a communicator's Fortran handle, as `MPI_Comm_c2f` or mpi4py's `py2f` gives it.
