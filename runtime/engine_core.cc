@@ -83,7 +83,8 @@ void EngineCore::commit(const StepResult& result) {
   for (const RequestId request : failed) {
     end(request, FinishReason::error,
         "no token could be chosen: the model's logits were NaN or infinite, or every token was "
-        "forbidden; check the weights, or try --dtype bfloat16 or float32");
+        "forbidden, as by a constraint that the vocabulary cannot spell; check the weights, or try "
+        "--dtype bfloat16 or float32");
   }
 }
 

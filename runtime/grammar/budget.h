@@ -24,7 +24,8 @@ class Budget {
   void spend(int64_t steps) {
     left_ -= steps;
     if (left_ < 0) overrun();
-    if ((unchecked_ += steps) < 1'000'000) return;
+    unchecked_ += steps;
+    if (unchecked_ < 1'000'000) return;
     unchecked_ = 0;
     if (cpu_seconds() > deadline_) overrun();
   }

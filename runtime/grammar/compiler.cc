@@ -41,7 +41,8 @@ std::string checked_key(const StructuredOutputs& outputs) {
   add("the text that comes before the answer", outputs.after, grammar::Marker::max_bytes);
   size_t choice_bytes = 0;
   for (const std::string& choice : outputs.choice) {
-    if ((choice_bytes += choice.size() + 1) > max_source_bytes) {
+    choice_bytes += choice.size() + 1;
+    if (choice_bytes > max_source_bytes) {
       refuse("the choices pass the limit of {} bytes in all; list fewer", max_source_bytes);
     }
     add("a choice", choice, max_source_bytes);

@@ -396,7 +396,11 @@ class Writer {
     // By how many members have come, the state in which the next key may start.
     std::map<int64_t, int> ready{{0, opened}};
     const int64_t enough = count.max == unlimited ? std::max<int64_t>(count.min, 1) : count.max;
+    int64_t skippable = 0;
     for (const std::string& key : keys) {
+      // The mask for each comma will try every key that could come next.
+      budget_.spend(200 * skippable * std::ssize(ready));
+      skippable = is_required(key) ? 0 : skippable + 1;
       const std::string spelled =
           texts_of(as_json_strings(one_of({&key, 1}, budget_), budget_), budget_)[0];
       const int rule = value(shape.member(key, Reading::narrow));

@@ -31,9 +31,13 @@ struct MaskedGrammar final : Grammar, std::enable_shared_from_this<MaskedGrammar
     };
     if (!after.empty()) marker.emplace(after, *vocabulary, may_begin);
     fill(parser, first_mask);
+    bool can_begin = parser.IsCompleted() || std::ranges::any_of(first_mask, std::identity());
     for (const auto& [token, bytes] : vocabulary->at_start) {
-      set_bit(first_mask, token, may_begin(bytes));
+      const bool allowed = may_begin(bytes);
+      set_bit(first_mask, token, allowed);
+      can_begin = can_begin || (allowed && !bytes.empty());
     }
+    if (!can_begin) refuse("this model has no token that could begin such an answer; use another");
   }
 
   std::unique_ptr<Matcher> start(std::span<const TokenId> end_tokens,

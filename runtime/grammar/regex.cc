@@ -80,7 +80,8 @@ class Nfa {
       std::map<int, int> open;
       for (size_t i = 0; i + 1 < changes.size(); ++i) {
         const auto [first, change, to] = changes[i];
-        if ((open[to] += change) == 0) open.erase(to);
+        open[to] += change;
+        if (open[to] == 0) open.erase(to);
         const char32_t end = std::get<0>(changes[i + 1]);
         if (end == first || open.empty()) continue;
         std::vector<int> targets;

@@ -302,7 +302,8 @@ class Parser {
   char32_t hexadecimal(std::string_view digits) const {
     uint32_t value = 0;
     const char* end = digits.data() + digits.size();
-    const auto [stop, error] = std::from_chars(digits.data(), end, value, 16);
+    const auto [stop, error] =
+        std::from_chars(digits.data(), digits.data() + digits.size(), value, 16);
     if (error != std::errc() || stop != end || value > last_character) malformed("a bad escape");
     return value;
   }

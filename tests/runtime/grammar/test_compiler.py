@@ -78,6 +78,7 @@ def doubling(levels):
         ({"regex": "(" * 100 + ")" * 100}, "64 deep"),
         ({"regex": "((a{1000}){1000}){1000}"}, "the regex is past the compile budget"),
         ({"schema": {"pattern": "a[ab]{40}$"}}, '"pattern" at # is past the compile budget'),
+        ({"schema": {"properties": dict.fromkeys(range(5000), True)}}, "past the compile budget"),
         ({"schema": doubling(40)}, "the schema is past the compile budget"),
     ],
     ids=lambda value: str(value)[:40],

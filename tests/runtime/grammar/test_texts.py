@@ -91,3 +91,10 @@ def test_an_answer_that_begins_a_text_loses_no_space(tmp_path, style):
         choices = ["the fox", " a", "x"]
         answers = driver.answers(choice=choices, walks=100, audits=5, begins_text=True)
     assert set(answers) == set(choices)
+
+
+def test_an_answer_that_the_vocabulary_cannot_begin(tmp_path):
+    with Driver(write_folder(tmp_path, trained("t5"), eos_token="</s>")) as driver:
+        assert driver.tokenizer.token_to_id("青") is None
+        with pytest.raises(Refused, match="no token that could begin"):
+            driver(choice=["青"])
