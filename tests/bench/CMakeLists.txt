@@ -15,3 +15,5 @@ endif()
 
 add_executable(scheduler_bench EXCLUDE_FROM_ALL scheduler_bench.cc)
 target_link_libraries(scheduler_bench PRIVATE lockstep_scheduling)
+add_executable(overhead_bench EXCLUDE_FROM_ALL overhead_bench.cc)
+target_link_libraries(overhead_bench PRIVATE lockstep fmt::fmt)
