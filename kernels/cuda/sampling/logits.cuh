@@ -65,13 +65,29 @@ __device__ __forceinline__ float logit_of(uint32_t key) {
 
 /// A token's part in a selection.
 struct Entry {
-  uint32_t key = 0;
+  uint32_t key = 0;  ///< 0 is quicker, for a token that is known to fall below the cut.
   Weight weight = 0;
 };
 
 struct Best {
   int token = 0;
-  float logit = 0;  ///< Plus infinity if any logit is NaN.
+  float logit = -kInfinity;  ///< Plus infinity if any logit is NaN.
+
+  /// Tokens come in order, so the lowest among equals stays.
+  __device__ __forceinline__ void see(int next, float value) {
+    if (!(value <= logit)) *this = {next, value < kInfinity ? value : kInfinity};
+  }
+
+  __device__ __forceinline__ Best of_block() const {
+    const uint64_t packed =
+        across_block(uint64_t{order_key(logit)} << 32 | ~static_cast<uint32_t>(token), Largest{});
+    return {static_cast<int>(~static_cast<uint32_t>(packed)), logit_of(packed >> 32)};
+  }
+
+  /// A logit that the block's `count` best all reach: each thread has one that does.
+  __device__ __forceinline__ float floor_of_block(int count) const {
+    return count > kSampleThreads ? -kInfinity : -across_block(-logit, Largest{});
+  }
 };
 
 struct Logits {
@@ -109,15 +125,11 @@ struct Logits {
     return across_block(total, Sum{});
   }
 
-  /// The lowest token among equals.
-  __device__ __forceinline__ Best best() const {
-    Best own{.token = count, .logit = -kInfinity};
-    for_each([&](int token, float logit) {
-      if (!(logit <= own.logit)) own = {token, logit < kInfinity ? logit : kInfinity};
-    });
-    const uint64_t packed = across_block(
-        uint64_t{order_key(own.logit)} << 32 | ~static_cast<uint32_t>(own.token), Largest{});
-    return {static_cast<int>(~static_cast<uint32_t>(packed)), logit_of(packed >> 32)};
+  /// Of this thread's tokens alone.
+  __device__ __forceinline__ Best own_best() const {
+    Best own;
+    for_each([&](int token, float logit) { own.see(token, logit); });
+    return own;
   }
 
   /// The largest key at which the weight, summed from the largest key down, reaches what `goal`
@@ -134,11 +146,19 @@ struct Logits {
       Bin* own = own_bins();
       own[0] = own[1] = {};
       __syncthreads();
+      // Additions to one bin take turns, so those that cannot matter are made together.
+      Weight lowest = 0;
       for_each([&](int token, float logit) {
         const Entry entry = make_entry(token, logit);
         if (entry.weight == 0 || (entry.key & known) != cut.key) return;
-        shared.bins[(entry.key & ~known) >> shift].add(entry.weight);
+        if (entry.key == 0) {
+          lowest += entry.weight;
+        } else {
+          shared.bins[(entry.key & ~known) >> shift].add(entry.weight);
+        }
       });
+      lowest = warp_reduce(lowest, Sum{});
+      if (lane_index() == 0 && lowest > 0) shared.bins[0].add(lowest);
       __syncthreads();
       const RunningSum before = sum_before(own[0].total() + own[1].total());
       if (unknown == 32) target = goal(before.total);

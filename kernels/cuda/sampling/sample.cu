@@ -24,21 +24,10 @@ __device__ __forceinline__ float adjusted(float logit, const SampleRow& row,
   return adjustment.generated > 0 ? logit - row.presence_penalty : logit;
 }
 
-/// Applies the mask, biases and penalties: to a copy, if the model's own logits are needed later.
-__device__ __forceinline__ Logits adjust(const SampleParams& params, const SampleRow& row,
-                                         Logits logits) {
+/// Applies the biases and penalties.
+__device__ __forceinline__ void adjust(const SampleParams& params, const SampleRow& row,
+                                       const Logits& logits) {
   const int pending = row.pending < 0 ? kNoToken : params.args.previous_tokens[row.pending];
-  if (row.top_count >= 0 || row.first_mask >= 0) {
-    const uint32_t* mask = row.first_mask < 0 ? nullptr : params.args.masks + row.first_mask;
-    float* to =
-        row.top_count < 0 ? logits.data : params.copies + int64_t{blockIdx.x} * logits.count;
-    logits.for_each([&](int token, float logit) {
-      const bool allowed = mask == nullptr || (__ldg(mask + token / 32) >> token % 32 & 1) != 0;
-      to[token] = allowed ? logit : -kInfinity;
-    });
-    logits.data = to;
-    __syncthreads();
-  }
   bool listed = false;
   for (int i = thread_index(); i < row.adjustment_count; i += kSampleThreads) {
     TokenAdjustment adjustment = params.args.adjustments[row.first_adjustment + i];
@@ -52,7 +41,6 @@ __device__ __forceinline__ Logits adjust(const SampleParams& params, const Sampl
     logits.data[pending] = adjusted(logits.data[pending], row, {.generated = 1});
   }
   __syncthreads();
-  return logits;
 }
 
 /// The tokens that are still kept, with their likelihoods. Each filter only raises a floor.
@@ -66,16 +54,23 @@ class Candidates {
         min_p_(row.min_p) {}
 
   // min_p and top_k both keep a run from the top, so their order does not matter.
-  __device__ __forceinline__ void keep_top_k(int count) {
+  __device__ __forceinline__ void keep_top_k(int count, const Best& own_best) {
+    const float floor = own_best.floor_of_block(count);
     const auto entry = [&](int, float logit) {
-      return Entry{order_key(logit), weight(logit) > 0 ? 1U : 0U};
+      return Entry{logit < floor ? 0 : order_key(logit), weight(logit) > 0 ? 1U : 0U};
     };
     raise_floor(logits_.select(
         entry, [=](Weight total) { return min(total, static_cast<Weight>(count)); }));
   }
 
   __device__ __forceinline__ void keep_top_p(float share) {
-    const auto entry = [&](int, float logit) { return Entry{order_key(logit), weight(logit)}; };
+    // A whole row of these would not make up what is left out, even beside the best token alone.
+    const auto slight =
+        static_cast<Weight>((1 - share) * 0x1p39F / static_cast<float>(logits_.count));
+    const auto entry = [&](int, float logit) {
+      const Weight own = weight(logit);
+      return Entry{own < slight ? 0 : order_key(logit), own};
+    };
     raise_floor(logits_.select(entry, [=](Weight total) {
       const auto goal = static_cast<Weight>(ceil(static_cast<double>(total) * share));
       return min(max(goal, Weight{1}), total);
@@ -133,11 +128,11 @@ __device__ __forceinline__ bool is_usable(const Best& best) {
 }
 
 __device__ __forceinline__ int choose(const SampleRow& row, const Logits& logits,
-                                      const Best& best) {
+                                      const Best& own_best, const Best& best) {
   if (!is_usable(best)) return kNoToken;
   if (row.temperature == 0) return best.token;
   Candidates candidates(logits, best.logit, row);
-  if (row.top_k > 0 && row.top_k < logits.count) candidates.keep_top_k(row.top_k);
+  if (row.top_k > 0 && row.top_k < logits.count) candidates.keep_top_k(row.top_k, own_best);
   if (row.top_p < 1) candidates.keep_top_p(row.top_p);
   return candidates.draw(row.uniform);
 }
@@ -149,12 +144,37 @@ __global__ void __launch_bounds__(kSampleThreads)
   const SampleRow& row = args.rows[index];
   const Logits logits{args.logits + index * args.stride, args.vocabulary};
 
-  const Best best = logits.best();
+  const bool chooses = row.forced_token < 0;
+  const bool adjusts = chooses && (row.adjustment_count > 0 || row.pending >= 0);
+  const bool masks = chooses && row.first_mask >= 0;
+
+  // One pass reads the row and masks it: into a copy, if the model's own logits are needed later.
+  const bool copies = row.top_count >= 0 && (masks || adjusts);
+  Logits changed = logits;
+  if (copies) changed.data = params.copies + int64_t{blockIdx.x} * logits.count;
+  Best own_best;
+  Best own_allowed;
+  if (masks || copies) {
+    logits.for_each([&](int token, float logit) {
+      own_best.see(token, logit);
+      const bool allowed =
+          !masks || (__ldg(args.masks + row.first_mask + token / 32) >> token % 32 & 1) != 0;
+      if (allowed) own_allowed.see(token, logit);
+      if (copies || !allowed) changed.data[token] = allowed ? logit : -kInfinity;
+    });
+  } else {
+    own_allowed = own_best = logits.own_best();
+  }
+  const Best best = own_best.of_block();
+
   ScoredToken chosen{.token = is_usable(best) ? row.forced_token : kNoToken};
-  if (is_usable(best) && row.forced_token < 0) {
-    const bool plain = row.adjustment_count == 0 && row.pending < 0 && row.first_mask < 0;
-    const Logits changed = plain ? logits : adjust(params, row, logits);
-    chosen.token = choose(row, changed, plain ? best : changed.best());
+  if (is_usable(best) && chooses) {
+    if (adjusts) {
+      adjust(params, row, changed);
+      own_allowed = changed.own_best();
+    }
+    chosen.token =
+        choose(row, changed, own_allowed, masks || adjusts ? own_allowed.of_block() : best);
   }
   const bool scored = chosen.token != kNoToken && row.top_count >= 0;
   if (scored) {
@@ -162,8 +182,9 @@ __global__ void __launch_bounds__(kSampleThreads)
     const float own = logits.data[chosen.token];
     chosen.logprob = normaliser.logprob(own);
     chosen.rank = 1 + logits.sum<int>([=](float logit) { return logit > own ? 1 : 0; });
-    if (row.top_count > 0)
-      TopTokens(args.top + row.first_top, row.top_count).fill(logits, normaliser);
+    if (row.top_count > 0) {
+      TopTokens(args.top + row.first_top, row.top_count).fill(logits, own_best, normaliser);
+    }
   }
   if (thread_index() != 0) return;
   args.tokens[index] = args.chosen[index].token = chosen.token;

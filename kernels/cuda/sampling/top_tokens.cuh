@@ -24,8 +24,9 @@ class TopTokens {
  public:
   __device__ TopTokens(ScoredToken* list, int count) : list_(list), count_(count) {}
 
-  __device__ __forceinline__ void fill(const Logits& logits, const Normaliser& normaliser) const {
-    gather(logits);
+  __device__ __forceinline__ void fill(const Logits& logits, const Best& own_best,
+                                       const Normaliser& normaliser) const {
+    gather(logits, own_best.floor_of_block(count_));
     sort();
     for (int i = thread_index(); i < count_; i += kSampleThreads) list_[i].rank = rank_at(i);
     __syncthreads();
@@ -35,12 +36,13 @@ class TopTokens {
   }
 
  private:
-  __device__ __forceinline__ void gather(const Logits& logits) const {
+  __device__ __forceinline__ void gather(const Logits& logits, float floor) const {
     uint32_t& listed = sample_shared().listed;
     if (thread_index() == 0) listed = 0;
     const auto wanted = static_cast<Weight>(count_);
-    const Cut cut = logits.select([](int, float logit) { return Entry{order_key(logit), 1}; },
-                                  [&](Weight) { return wanted; });
+    const Cut cut = logits.select(
+        [=](int, float logit) { return Entry{logit < floor ? 0 : order_key(logit), 1}; },
+        [&](Weight) { return wanted; });
     // Among tokens that tie for the last places, a second selection finds the lowest.
     uint32_t last_tied = ~0U;
     if (cut.above + cut.equal > wanted) {
