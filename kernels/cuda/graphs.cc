@@ -72,7 +72,10 @@ Graphs::Graph Graphs::record(const std::function<void()>& work) const {
   const Capture::Result recorded = capture.finish();
   cudaGraphExec_t graph = nullptr;
   check(cudaGraphInstantiateWithFlags(&graph, recorded.get(), 0), "cudaGraphInstantiateWithFlags");
-  return Graph(graph);
+  Graph made(graph);
+  // Otherwise its first launch would, in the middle of a step.
+  check(cudaGraphUpload(graph, queue_.stream()), "cudaGraphUpload");
+  return made;
 }
 
 }  // namespace lockstep::cuda

@@ -83,6 +83,8 @@ Queue::Queue(int device) : Queue(device, nullptr) {
   check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
   own_stream_.reset(stream_);
   own_scratch_ = allocate_device(device, scratch_bytes());
+  own_counters_ = allocate_device(device, counter_bytes());
+  check(cudaMemsetAsync(own_counters_.get(), 0, counter_bytes(), stream_), "cudaMemsetAsync");
 }
 
 int Queue::resident_blocks(int shared_bytes, int most) const {
@@ -98,6 +100,22 @@ size_t Queue::scratch_bytes() const { return static_cast<size_t>(multiprocessors
 Buffer Queue::scratch(size_t bytes) const {
   if (bytes == 0) return {};
   if (own_scratch_ && bytes <= scratch_bytes()) return {own_scratch_.get(), [](std::byte*) {}};
+  return allocate_in_order(bytes);
+}
+
+// Work is split only until it fills the chip, so a few for each resident block are enough.
+size_t Queue::counter_bytes() const { return size_t{16} * multiprocessors_ * sizeof(unsigned); }
+
+Buffer Queue::counters(size_t count) const {
+  const size_t bytes = count * sizeof(unsigned);
+  if (bytes == 0) return {};
+  if (own_counters_ && bytes <= counter_bytes()) return {own_counters_.get(), [](std::byte*) {}};
+  Buffer fresh = allocate_in_order(bytes);
+  check(cudaMemsetAsync(fresh.get(), 0, bytes, stream_), "cudaMemsetAsync");
+  return fresh;
+}
+
+Buffer Queue::allocate_in_order(size_t bytes) const {
   void* data = nullptr;
   const cudaError_t status = cudaMallocAsync(&data, bytes, stream_);
   if (status == cudaErrorMemoryAllocation) {

@@ -61,15 +61,22 @@ class Queue {
   /// Up to this size, a queue with its own scratch memory allocates none.
   size_t scratch_bytes() const;
 
+  /// `count` words for `arrives_last`, which are 0 when the next work runs.
+  Buffer counters(size_t count) const;
+
   bool capturing() const;
 
  private:
+  Buffer allocate_in_order(size_t bytes) const;
+  size_t counter_bytes() const;
+
   int device_;
   cudaStream_t stream_;
   int multiprocessors_;
   int shared_per_multiprocessor_;
   Handle<cudaStream_t, cudaStreamDestroy> own_stream_;
   Buffer own_scratch_;
+  Buffer own_counters_;
 };
 
 class CudaEvent final : public Event {

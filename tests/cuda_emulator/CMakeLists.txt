@@ -13,13 +13,13 @@ find_package(Boost REQUIRED CONFIG COMPONENTS context)
 
 lockstep_part(cuda_emulator
   SOURCES
-    settings.cc
+    settings.cc trace.cc
     device/device.cc device/memory.cc device/queue.cc device/stream.cc
     libraries/cublaslt.cc libraries/gemm.cc libraries/link.cc libraries/nccl.cc
     libraries/runtime_devices.cc libraries/runtime_memory.cc libraries/runtime_streams.cc
     simt/access.cc simt/instructions.cc simt/multiprocessor.cc simt/race_detector.cc
-    simt/signals.cc
-  LINK Boost::context fmt::fmt Threads::Threads)
+    simt/signals.cc simt/traffic.cc
+  LINK Boost::context fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
 target_include_directories(lockstep_cuda_emulator SYSTEM PUBLIC ${LOCKSTEP_CUDA_INCLUDE_DIRS})
 target_compile_options(lockstep_cuda_emulator PUBLIC -fno-strict-aliasing)
 set_source_files_properties(libraries/gemm.cc simt/instructions.cc PROPERTIES COMPILE_OPTIONS -O3)

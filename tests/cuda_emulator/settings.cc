@@ -92,4 +92,6 @@ std::optional<int64_t> operations_before_failure(int rank) {
   return parse(failing) == rank ? std::optional(count) : std::nullopt;
 }
 
+bool breaks_silently() { return variable("LOCKSTEP_EMULATOR_NCCL_SILENT") == "1"; }
+
 }  // namespace lockstep::emulator

@@ -38,11 +38,14 @@ struct SourceLine {
   uint32_t line = 0;
 };
 
-/// `LOCKSTEP_EMULATOR_DROP=FILE:LINE` plants a fault: the barrier or the wait for copies on that
-/// line does nothing, as if it were deleted.
+/// `LOCKSTEP_EMULATOR_DROP=FILE:LINE` plants a fault: the barrier, fence or wait for copies on
+/// that line does nothing, as if it were deleted.
 SourceLine dropped_wait();
 
 /// `LOCKSTEP_EMULATOR_NCCL_FAILURE=RANK:N`: that rank's link breaks after N operations.
 std::optional<int64_t> operations_before_failure(int rank);
+
+/// `LOCKSTEP_EMULATOR_NCCL_SILENT=1`: that break reports no error, and only hangs.
+bool breaks_silently();
 
 }  // namespace lockstep::emulator

@@ -1,14 +1,13 @@
 """Reads what nvcc made of the kernels, which is as near to a GPU as a machine without one gets."""
 
-import os
 import re
-import subprocess
 from functools import cache
 from importlib import metadata
 
 import pytest
 
-from tests.support.cuda import MODULE, needs_module
+from tests.bench import cuda_counts
+from tests.support.cuda import needs_module
 
 pytestmark = needs_module
 
@@ -18,17 +17,11 @@ ATTENTION = re.compile(r"prefill_kernel|decode_kernel")
 NOT_HOT = re.compile(r"angles_kernel")
 
 
-def nvidia_tool(name):
-    try:
-        files = metadata.files(f"nvidia-cuda-{name}")
-    except metadata.PackageNotFoundError:
-        pytest.skip(f"nvidia-cuda-{name} is not installed")
-    return next(file.locate() for file in files if file.name == name)
-
-
 def cuobjdump(*flags):
-    env = {**os.environ, "NVDISASM_PATH": str(nvidia_tool("nvdisasm").parent)}
-    return subprocess.check_output([nvidia_tool("cuobjdump"), *flags, MODULE], text=True, env=env)
+    try:
+        return cuda_counts.cuobjdump(*flags)
+    except metadata.PackageNotFoundError as error:
+        pytest.skip(f"{error.name} is not installed")
 
 
 def by_kernel(dump, heading):

@@ -1,4 +1,4 @@
-"""Drops each barrier and each wait for copies from the real kernels, one at a time."""
+"""Drops each barrier, fence and wait for copies from the real kernels, one at a time."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from tests.support.program import BUILD, ROOT
 
 pytestmark = needs_emulator
 
-WAIT = re.compile(r"^\s*(__syncthreads|__syncwarp|ptx::wait_copies<.+>)\(\);")
+WAIT = re.compile(r"^\s*(__syncthreads|__syncwarp|__threadfence|ptx::wait_copies<.+>)\(\);")
 WAITS = [
     f"{source.relative_to(ROOT)}:{number}"
     for source in sorted((ROOT / "kernels" / "cuda").rglob("*.cu*"))
@@ -24,6 +24,8 @@ def suite_tests_for(path):
     """The part of the operator suite that reaches a file's kernels."""
     if "attention/" in path:
         return ["Attention.MixedBatch"]
+    if "handover" in path:
+        return ["Attention.MixedBatch", "Quantized.Matmul"]
     if "quantized/" in path:
         return ["Quantized.Matmul"]
     if "operator_kernels" in path:

@@ -2,6 +2,7 @@
 
 #include "core/arithmetic.h"
 #include "kernels/cuda/attention/split.cuh"
+#include "kernels/cuda/handover.cuh"
 
 namespace lockstep::cuda {
 namespace {
@@ -74,6 +75,20 @@ __device__ __forceinline__ void finish_part(const DecodeParams& params, const Wo
   }
 }
 
+template <typename Shape>
+__device__ __forceinline__ void merge_parts(const DecodeParams& params, const Work& work, int count,
+                                            int first_result) {
+  const AttendArgs& args = params.attention.args;
+#pragma unroll 1
+  for (int index = warp_index(); index < kMmaSize; index += Shape::kWarps) {
+    const Row row = work.row(params.attention, index);
+    if (!row.real) continue;
+    MergedRow<Shape::kDim>(params.result(first_result, row), count, params.part_floats(),
+                           args.heads.head_dim)
+        .template store_output<typename Shape::Element>(args, work, row);
+  }
+}
+
 /// Sequences of one part store no result. Each other has at most twice as many parts as it adds to
 /// the count beyond one a sequence, so the results' size need not grow with the batch.
 __device__ __forceinline__ int place_results(int sequences_before, int parts_before) {
@@ -91,11 +106,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
   const Item part =
       find_item(params, item, [&](const SequenceSpan& span) { return splitter.count_parts(span); });
   if (part.sequence < 0) return;
-  const int list = part.sequence - params.first_sequence;
-  const int first_result = place_results(list, item - part.index);
-  if (decode.lists != nullptr && tile == 0 && part.index == 0 && thread_index() == 0) {
-    decode.lists[list] = {first_result, part.count};
-  }
+  const int first_result = place_results(part.sequence - params.first_sequence, item - part.index);
   Work own = make_work(params, {.sequence = part.sequence,
                                 .kv_head = tile / decode.row_tiles,
                                 .first_row = tile % decode.row_tiles * kMmaSize,
@@ -114,25 +125,9 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
   stage_results(attention, ring);
   __syncthreads();
   finish_part<Shape>(decode, work, part, first_result);
-}
-
-constexpr int kMergeWarps = 4;
-
-/// A warp for each row. The grid is (sequences, rows / kMergeWarps).
-template <typename T, int kDim>
-__global__ void __launch_bounds__(kMergeWarps* kWarpSize)
-    merge_kernel(const __grid_constant__ DecodeParams decode) {
-  const PartList list = decode.lists[blockIdx.x];
-  if (list.count == 1) return;
-  const AttendArgs& args = decode.attention.args;
-  const int sequence = decode.attention.first_sequence + static_cast<int>(blockIdx.x);
-  const Work work{.sequence = sequence, .span = args.batch.sequences[sequence]};
-  const int index = static_cast<int>(blockIdx.y) * kMergeWarps + warp_index();
-  const Row row{.query = index / args.heads.query_heads, .head = index % args.heads.query_heads};
-  if (row.query >= work.span.query_len) return;
-  MergedRow<kDim>(decode.result(list.first, row), list.count, decode.part_floats(),
-                  args.heads.head_dim)
-      .template store_output<T>(args, work, row);
+  if (part.count > 1 && arrives_last(decode.arrivals + first_result * tiles + tile, part.count)) {
+    merge_parts<Shape>(decode, work, part.count, first_result);
+  }
 }
 
 /// Sets how the keys are cut, and returns the most parts that the batch has beyond one a sequence.
@@ -165,24 +160,14 @@ void launch_decode(const AttentionParams& params, const Queue& queue) {
       plan_parts(decode, queue.resident_blocks(kSharedBytes, Shape::kResidentBlocks));
   const int64_t parts = params.sequences + extra_parts;
 
-  Buffer scratch;
-  if (extra_parts > 0) {
-    const size_t list_bytes = round_up(params.sequences * sizeof(PartList), 256);
-    const size_t floats = std::min(parts, 2 * extra_parts) * decode.part_floats();
-    scratch = queue.scratch(list_bytes + floats * sizeof(float));
-    decode.lists = reinterpret_cast<PartList*>(scratch.get());
-    decode.results = reinterpret_cast<float*>(scratch.get() + list_bytes);
-  }
+  const int64_t stored_parts = std::min(parts, 2 * extra_parts);
+  const int tiles = heads.kv_heads * decode.row_tiles;
+  const Buffer results = queue.scratch(stored_parts * decode.part_floats() * sizeof(float));
+  const Buffer arrivals = queue.counters(stored_parts * tiles);
+  decode.results = reinterpret_cast<float*>(results.get());
+  decode.arrivals = reinterpret_cast<unsigned*>(arrivals.get());
   launch(decode_kernel<Shape>,
-         {.grid = dim3(parts * heads.kv_heads * decode.row_tiles),
-          .threads = Shape::kThreads,
-          .shared_bytes = kSharedBytes},
-         queue.stream(), decode);
-  if (extra_parts == 0) return;
-  const int rows = params.max_query_len * heads.query_heads;
-  launch(merge_kernel<T, kDim>,
-         {.grid = dim3(params.sequences, ceil_div(rows, kMergeWarps)),
-          .threads = kMergeWarps * kWarpSize},
+         {.grid = dim3(parts * tiles), .threads = Shape::kThreads, .shared_bytes = kSharedBytes},
          queue.stream(), decode);
 }
 

@@ -15,20 +15,15 @@ inline constexpr int kMostParts = 128;
 /// the weighted sum of the values.
 inline constexpr int kResultHeader = 8;
 
-/// Where the results of a sequence's parts are.
-struct PartList {
-  int first = 0;
-  int count = 0;  ///< With 1, the output is already written.
-};
-
 struct DecodeParams {
   AttentionParams attention;
   int row_tiles = 0;  ///< For each sequence and KV head.
   /// Above 0, the caller's length of a part. Otherwise the batch is cut into about `even_parts`.
   int part_keys = 0;
   int even_parts = 0;
-  PartList* lists = nullptr;  ///< [sequences], or null if none is long enough to cut.
-  float* results = nullptr;   ///< [parts, queries, heads, result_floats]
+  /// [parts, queries, heads, result_floats], or null if no sequence is long enough to cut.
+  float* results = nullptr;
+  unsigned* arrivals = nullptr;  ///< [parts, tiles]. A sequence uses those of its first part.
   int result_floats = 0;
 
   __host__ __device__ int64_t part_floats() const {
@@ -46,7 +41,7 @@ class Splitter {
  public:
   /// A whole warp calls this.
   __device__ __forceinline__ explicit Splitter(const DecodeParams& params) : params_(params) {
-    if (params.lists == nullptr || params.part_keys > 0) return;
+    if (params.results == nullptr || params.part_keys > 0) return;
     const AttentionParams& attention = params.attention;
     int total = 0;
 #pragma unroll 4
@@ -60,7 +55,7 @@ class Splitter {
 
   /// At least 1. Rounding down keeps a batch of equal sequences within one wave of blocks.
   __device__ __forceinline__ int count_parts(const SequenceSpan& span) const {
-    if (params_.lists == nullptr) return 1;
+    if (params_.results == nullptr) return 1;
     const KeyRange keys = kept_keys(span);
     if (params_.part_keys > 0) return max(divide_up(keys.end, params_.part_keys), 1);
     return min(max(tiles_in(keys) / part_tiles_, 1), kMostParts);

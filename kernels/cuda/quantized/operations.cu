@@ -1,3 +1,4 @@
+#include "kernels/cuda/handover.cuh"
 #include "kernels/cuda/quantized/operations.h"
 #include "kernels/cuda/quantized/product.cuh"
 
@@ -13,6 +14,8 @@ constexpr int kFewRows = 16;
 constexpr int kMostResidentBlocks = 4;
 /// A shorter split would spend its time filling its pipeline.
 constexpr int kLeastSplitStages = 4;
+/// A tile's last block joins its rows one after another, so more are quicker with their own launch.
+constexpr int kMostRowsJoinedInPlace = 4;
 
 struct LookUpParams {
   EmbedArgs args;
@@ -66,6 +69,14 @@ __device__ __forceinline__ float& part_of(const ProductParams& params, int split
   return params.parts[(split * out.count + row) * out.width + output];
 }
 
+template <typename T>
+__device__ __forceinline__ void join(const ProductParams& params, int splits, int row, int output) {
+  float sum = 0;
+#pragma unroll 8
+  for (int split = 0; split < splits; ++split) sum += part_of(params, split, row, output);
+  write_sum<T>(params.args, row, output, sum);
+}
+
 template <typename T, typename Format, int kRows>
 __global__ void __launch_bounds__(kProductThreads)
     quantized_matmul_kernel(const __grid_constant__ ProductParams params) {
@@ -78,6 +89,13 @@ __global__ void __launch_bounds__(kProductThreads)
     if (params.parts == nullptr) return write_sum<T>(params.args, row, output, sum);
     part_of(params, split, row, output) = sum;
   });
+  if (kRows != kFewRows || params.arrivals == nullptr) return;
+  const auto splits = static_cast<int>(gridDim.z);
+  const int output = static_cast<int>(blockIdx.y) * kProductOutputs + thread_index();
+  if (!arrives_last(params.arrivals + blockIdx.y, splits)) return;
+  if (output >= params.args.out.width) return;
+#pragma unroll 1
+  for (int row = 0; row < params.args.out.count; ++row) join<T>(params, splits, row, output);
 }
 
 struct JoinParams {
@@ -88,14 +106,8 @@ struct JoinParams {
 template <typename T>
 __global__ void __launch_bounds__(kRowThreads)
     join_splits_kernel(const __grid_constant__ JoinParams params) {
-  const MatmulArgs& args = params.product.args;
-  for_own_items(args.out.width, [&](int output) {
-    float sum = 0;
-    for (int split = 0; split < params.splits; ++split) {
-      sum += part_of(params.product, split, row_index(), output);
-    }
-    write_sum<T>(args, row_index(), output, sum);
-  });
+  for_own_items(params.product.args.out.width,
+                [&](int output) { join<T>(params.product, params.splits, row_index(), output); });
 }
 
 template <typename T, typename Format, int kRows>
@@ -111,10 +123,13 @@ void multiply(ProductParams params, const Queue& queue) {
   const Buffer parts =
       queue.scratch(splits > 1 ? sizeof(float) * splits * out.count * out.width : 0);
   params.parts = reinterpret_cast<float*>(parts.get());
+  const bool joins_in_place = splits > 1 && out.count <= kMostRowsJoinedInPlace;
+  const Buffer arrivals = queue.counters(joins_in_place ? grid.y : 0);
+  params.arrivals = reinterpret_cast<unsigned*>(arrivals.get());
   grid.z = splits;
   launch(quantized_matmul_kernel<T, Format, kRows>, {grid, kProductThreads, kSharedBytes},
          queue.stream(), params);
-  if (splits == 1) return;
+  if (splits == 1 || joins_in_place) return;
   launch(join_splits_kernel<T>, row_shape(out.count, out.width), queue.stream(),
          JoinParams{params, splits});
 }

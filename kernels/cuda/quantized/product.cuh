@@ -29,6 +29,8 @@ struct ProductParams {
   /// sums go to `parts`, [splits, rows, outputs].
   int split_stages = 0;
   float* parts = nullptr;
+  /// With them, the last block of each tile adds the parts up. Without, another kernel does.
+  unsigned* arrivals = nullptr;
 };
 
 template <typename T, typename Format, int kRows>

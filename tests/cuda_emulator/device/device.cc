@@ -9,7 +9,7 @@
 namespace lockstep::emulator {
 namespace {
 
-thread_local int current_ordinal = 0;
+thread_local int selected = 0;
 
 }  // namespace
 
@@ -26,9 +26,11 @@ Device& Device::at(int ordinal) {
   return *devices[ordinal];
 }
 
-Device& Device::current() { return at(current_ordinal); }
+Device& Device::current() { return at(selected); }
 
-void Device::make_current() const { current_ordinal = ordinal_; }
+int Device::current_ordinal() { return selected; }
+
+void Device::make_current() const { selected = ordinal_; }
 
 int Device::physical_index() const { return visible_devices().at(ordinal_); }
 

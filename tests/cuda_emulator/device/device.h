@@ -19,6 +19,7 @@ class Device {
   static Device& at(int ordinal);
   /// The calling thread's.
   static Device& current();
+  static int current_ordinal();
   void make_current() const;
 
   int ordinal() const { return ordinal_; }

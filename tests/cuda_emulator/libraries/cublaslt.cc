@@ -268,8 +268,13 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t context, cublasLtMatmulDesc_t des
                        layouts[2],
                        layouts[3]};
     const auto ranges = checked_operands(gemm, algorithm);
-    Queue::on_current_device(stream)->submit({[=] {
-      for (const AddressRange& range : ranges) require_live(range.start, range.size);
+    Queue::on_current_device(stream)->submit({[=, device = Device::current_ordinal()] {
+      size_t bytes = 0;
+      for (const AddressRange& range : ranges) {
+        require_live(range.start, range.size);
+        bytes += range.size;
+      }
+      trace_work(device, "matmul", bytes);
       require_live(workspace, workspace_bytes);
       std::fill_n(static_cast<uint8_t*>(workspace), algorithm.workspace_bytes, kPoison);
       multiply(gemm);

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "tests/cuda_emulator/failure.h"
+#include "tests/cuda_emulator/trace.h"
 
 namespace lockstep::emulator {
 
@@ -18,6 +19,7 @@ Status library_call(std::source_location site, Status on_cuda_error, Body body) 
   name = name.substr(name.rfind(' ') + 1);
   try {
     body();
+    trace_call(name);
     return Status{};
   } catch (const std::exception& error) {
     report(name, error.what());

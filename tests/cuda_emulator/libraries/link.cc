@@ -190,7 +190,9 @@ bool Link::advance(const Transfer& transfer, size_t& done) {
 
 bool Link::exchange(std::span<const Transfer> transfers) {
   if (aborted_) return false;
-  if (operations_left_ && (*operations_left_)-- == 0) return hang(ncclRemoteError);
+  if (operations_left_ && (*operations_left_)-- == 0) {
+    return hang(breaks_silently() ? ncclSuccess : ncclRemoteError);
+  }
   for (const Transfer& transfer : transfers) {
     ++channel(rank_, transfer.peer).started;
     board_->seats[transfer.peer].wanted.ring();

@@ -89,9 +89,12 @@ void submit(
   for (const Transfer& transfer : transfers) peers.push_back(transfer.peer);
   queue->submit({.run =
                      [=] {
+                       size_t bytes = 0;
                        for (const Transfer& transfer : transfers) {
                          require_live(transfer.data.data(), transfer.data.size());
+                         bytes += transfer.data.size();
                        }
+                       trace_work(link->device().ordinal(), "collective", bytes);
                        if (link->exchange(transfers)) finish();
                      },
                  .on_queued = [=, hold = link->hold()](

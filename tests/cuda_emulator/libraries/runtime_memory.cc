@@ -66,6 +66,13 @@ void queue_copy(Copy copy, cudaMemcpyKind kind, cudaStream_t stream) {
   const auto queue = Queue::of(stream);
   check_sides(copy, kind, queue->device().ordinal());
   if (copy.extent.span(copy.to_pitch) == 0) return;
+  const auto traced = [device = queue->device().ordinal(), kind](const Copy& made) {
+    made();
+    const char* name = kind == cudaMemcpyHostToDevice   ? "upload"
+                       : kind == cudaMemcpyDeviceToHost ? "download"
+                                                        : "copy";
+    trace_work(device, name, made.extent.bytes * made.extent.count);
+  };
   if (pageable(copy.from)) {
     // The driver stages pageable memory before it returns.
     queue->refuse_under_capture("a copy from pageable memory");
@@ -74,11 +81,11 @@ void queue_copy(Copy copy, cudaMemcpyKind kind, cudaStream_t stream) {
     Copy{staged->data(), row_bytes, copy.from, copy.from_pitch, copy.extent}();
     copy.from = staged->data();
     copy.from_pitch = row_bytes;
-    queue->submit({[copy, staged] { copy(); }});
+    queue->submit({[traced, copy, staged] { traced(copy); }});
     return;
   }
   if (pageable(copy.to)) queue->refuse_under_capture("a copy to pageable memory");
-  queue->submit({copy});
+  queue->submit({[traced, copy] { traced(copy); }});
   if (pageable(copy.to)) {
     queue->end().wait();
     queue->device().throw_if_faulted();
@@ -89,8 +96,9 @@ void queue_fill(void* to, size_t pitch, int value, Extent extent, cudaStream_t s
   const auto queue = Queue::of(stream);
   require_memory(to, extent.span(pitch), queue->device().ordinal(), "the destination");
   if (extent.span(pitch) == 0) return;
-  queue->submit({[=] {
+  queue->submit({[=, device = queue->device().ordinal()] {
     require_live(to, extent.span(pitch));
+    trace_work(device, "memset", extent.bytes * extent.count);
     for (size_t row = 0; row < extent.count; ++row) {
       std::memset(static_cast<std::byte*>(to) + row * pitch, value, extent.bytes);
     }

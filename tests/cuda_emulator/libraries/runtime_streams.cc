@@ -63,6 +63,7 @@ void record(cudaEvent_t handle, cudaStream_t stream, bool external) {
                        const std::lock_guard lock(event->mutex);
                        event->time = Clock::now();
                        ++event->reached;
+                       trace_work(event->device.ordinal(), "event", 0);
                      },
                  .on_queued =
                      [event](const Milestone& milestone) {
@@ -217,6 +218,13 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
   return runtime_call([&] { Executables::remove(executable); });
 }
 
+cudaError_t cudaGraphUpload(cudaGraphExec_t executable, cudaStream_t stream) {
+  return runtime_call([&] {
+    Executables::get(executable);
+    Queue::of(stream)->refuse_under_capture("uploading a graph");
+  });
+}
+
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   return runtime_call([&] {
     const auto graph = Executables::get(executable);
@@ -225,6 +233,9 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
     require(&graph->device == &queue->device(), cudaErrorInvalidValue,
             "the graph was captured on device {}, and the stream is on device {}",
             graph->device.ordinal(), queue->device().ordinal());
+    const int device = graph->device.ordinal();
+    if (tracing()) queue->submit({[device] { trace_work(device, "graph", 0); }});
     for (const Operation& operation : graph->operations) queue->submit(operation);
+    if (tracing()) queue->submit({[device] { trace_work(device, "end of graph", 0); }});
   });
 }

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/cuda/handover.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx.cuh"
 #include "tests/cuda_emulator/self_test/probe.cuh"
@@ -139,6 +140,26 @@ TEST(Simt, ARaceInGlobalMemoryIsFound) {
   expect_fault(same_word, {"race on 4 bytes", "a write by thread"});
   expect_report([&] { run_probe(same_word, {.grid = dim3(2), .threads = 1}); },
                 {"a write by another block"});
+}
+
+TEST(Simt, OnlyFencesHandDataFromBlockToBlock) {
+  const LaunchShape blocks = {.grid = dim3(3), .threads = 32};
+  const Kernel fenced = [](Words* words) {
+    words->at[32 + 32 * blockIdx.x + threadIdx.x] = static_cast<int>(blockIdx.x) + 1;
+    if (!arrives_last(reinterpret_cast<unsigned*>(words->at), 3) || threadIdx.x != 5) return;
+    words->at[1] = words->at[32] + words->at[64] + words->at[96];
+  };
+  const Words words = run_probe(fenced, blocks);
+  EXPECT_EQ(words.at[0], 0);
+  EXPECT_EQ(words.at[1], 6);
+
+  const Kernel unfenced = [](Words* words) {
+    words->at[32 + 32 * blockIdx.x + threadIdx.x] = 1;
+    __syncthreads();
+    if (__syncthreads_or(threadIdx.x == 0 && atomicAdd(words->at, 1) == 2) == 0) return;
+    if (threadIdx.x == 5) words->at[1] = words->at[64];
+  };
+  expect_report([&] { run_probe(unfenced, blocks); }, {"a write by another block"});
 }
 
 TEST(Simt, NeighbouringBytesAndAtomicsDoNotRace) {

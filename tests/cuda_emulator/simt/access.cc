@@ -68,6 +68,7 @@ void Multiprocessor::check_lane_access(int lane, const void* address, size_t byt
                          launch_->shared_bytes);
     });
   }
+  if (traffic_ && kind == Access::atomic) traffic_->note_shared_atomic();
   if (const auto earlier = races_.note_shared(thread, kind, offset, bytes)) {
     fault(cudaErrorLaunchFailure, [&] {
       return fmt::format("race at offset {} of shared memory: {}", offset,
@@ -78,6 +79,7 @@ void Multiprocessor::check_lane_access(int lane, const void* address, size_t byt
 
 [[gnu::noinline]] void Multiprocessor::check_global_race(const void* address, size_t bytes,
                                                          Access kind) {
+  if (traffic_) traffic_->note(address, bytes, kind);
   if (const auto earlier = races_.note_global(thread_->id, kind, address)) {
     fault(cudaErrorLaunchFailure, [&] {
       return fmt::format("race on {}: {}", memory_.describe(address, bytes),

@@ -145,6 +145,10 @@ void sync_warp(uint32_t mask, Site site) {
   running().converge(mask, site, nullptr, [](void* const*, uint32_t) { running().fence_warp(); });
 }
 
+void fence_device(Site site) {
+  if (!dropped(site)) running().fence_device();
+}
+
 uint64_t shuffle(uint32_t mask, uint64_t bits, int source, Site site) {
   struct Exchange {
     uint64_t sent;

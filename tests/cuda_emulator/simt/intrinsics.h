@@ -37,6 +37,8 @@ inline void __syncwarp(unsigned mask = kFullWarp, Site site = Site::current()) {
   sync_warp(mask, site);
 }
 
+inline void __threadfence(Site site = Site::current()) { fence_device(site); }
+
 inline unsigned __ballot_sync(unsigned mask, int predicate, Site site = Site::current()) {
   return ballot(mask, predicate != 0, site);
 }
@@ -95,6 +97,9 @@ template <typename T, typename Update>
 template <typename T>
 T atomicAdd(T* address, std::type_identity_t<T> value) {
   return update_atomically(address, [=](T old) { return old + value; });
+}
+inline unsigned atomicInc(unsigned* address, unsigned last) {
+  return update_atomically(address, [=](unsigned old) { return old >= last ? 0 : old + 1; });
 }
 template <typename T>
 T atomicMin(T* address, std::type_identity_t<T> value) {

@@ -1,5 +1,7 @@
 #include "tests/cuda_emulator/simt/multiprocessor.h"
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstring>
@@ -8,6 +10,7 @@
 #include "core/arithmetic.h"
 #include "tests/cuda_emulator/failure.h"
 #include "tests/cuda_emulator/simt/signals.h"
+#include "tests/cuda_emulator/trace.h"
 
 namespace lockstep::emulator {
 namespace {
@@ -42,6 +45,7 @@ void Multiprocessor::run(const Launch& launch, Order order) {
   self.reverse_ = order == Order::reverse;
   self.status_ = cudaSuccess;
   self.races_.start_launch();
+  if (tracing()) self.traffic_.emplace();
   self.prepare_threads(static_cast<int>(volume(launch.block)));
   const uint64_t blocks = volume(launch.grid);
   for (uint64_t i = 0; i < blocks; ++i) {
@@ -53,6 +57,19 @@ void Multiprocessor::run(const Launch& launch, Order order) {
            self.block_index_.z, to_string(launch.kernel.launched_at),
            launch.kernel.launched_at.function_name());
   }
+  if (tracing()) self.trace_launch();
+}
+
+// A kernel has no name at run time, so the trace gives its place in the module's file.
+void Multiprocessor::trace_launch() const {
+  Dl_info module{};
+  dladdr(launch_->kernel.entry, &module);
+  trace_work(launch_->device, "kernel", traffic_->moved_bytes(),
+             fmt::format(R"(, "least": {}, "shared_atomics": {}, "entry": {}, "blocks": {})"
+                         R"(, "threads": {}, "shared": {})",
+                         traffic_->least_bytes(), traffic_->shared_atomics(),
+                         AddressRange{module.dli_fbase}.offset_of(launch_->kernel.entry),
+                         volume(launch_->grid), thread_count_, launch_->shared_bytes));
 }
 
 void Multiprocessor::prepare_threads(int count) {
@@ -77,6 +94,7 @@ void Multiprocessor::prepare_threads(int count) {
 void Multiprocessor::run_block() {
   std::memset(shared_memory(), kPoison, launch_->shared_bytes);
   races_.start_block(launch_->shared_bytes);
+  if (traffic_) traffic_->start_stretch();
   for (Warp& warp : warps_) warp.runnable = warp.lanes;
   for (Thread& thread : std::span(threads_).first(thread_count_)) {
     thread.exited = false;
@@ -144,6 +162,7 @@ int Multiprocessor::sync_block(bool predicate, Site site) {
   if (barrier_.arrived == thread_count_) {
     barrier_ = {.result = barrier_.votes};
     races_.block_barrier();
+    if (traffic_) traffic_->start_stretch();
     for (Warp& warp : warps_) warp.runnable = warp.lanes;
   }
   yield();

@@ -3,6 +3,7 @@
 #include <driver_types.h>
 
 #include <array>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,6 +13,7 @@
 #include "tests/cuda_emulator/simt/fiber.h"
 #include "tests/cuda_emulator/simt/kernel.h"
 #include "tests/cuda_emulator/simt/race_detector.h"
+#include "tests/cuda_emulator/simt/traffic.h"
 
 namespace lockstep::emulator {
 
@@ -68,6 +70,8 @@ class Multiprocessor {
   /// Orders the running warp's accesses to shared memory so far before its later ones.
   void fence_warp() { races_.warp_barrier(thread_->id / kWarpSize); }
 
+  void fence_device() { races_.device_fence(thread_->id); }
+
   void check_access(const void* address, size_t bytes, Access kind);
   /// Checks an access to shared memory that an instruction makes for another lane of this warp.
   void check_lane_access(int lane, const void* address, size_t bytes, Access kind);
@@ -98,6 +102,7 @@ class Multiprocessor {
   static void thread_main();
   void prepare_threads(int count);
   void run_block();
+  void trace_launch() const;
   Thread* next_thread();
   void yield();
   [[noreturn]] void fault_on_deadlock();
@@ -112,6 +117,7 @@ class Multiprocessor {
   Mapping signal_stack_;
   int usable_stacks_ = 0;
   RaceDetector races_;
+  std::optional<Traffic> traffic_;  ///< Only while tracing.
 
   const Launch* launch_ = nullptr;
   bool reverse_ = false;

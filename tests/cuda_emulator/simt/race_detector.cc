@@ -6,7 +6,40 @@
 
 namespace lockstep::emulator {
 
+void RaceDetector::start_launch() {
+  launch_time_ = ++now_;
+  handovers_.clear();
+}
+
+void RaceDetector::block_barrier() {
+  block_time_ = ++now_;
+  taken_by_all_ = taken_.size();
+}
+
+void RaceDetector::device_fence(int thread) {
+  fenced_thread_ = thread;
+  fenced_until_ = block_time_;
+  if (thread != atomic_thread_) return;
+  for (const Handover& handover : handovers_) {
+    if (handover.word == atomic_word_) taken_.push_back(handover.stretch);
+  }
+}
+
+void RaceDetector::note_atomic(int thread, const void* word) {
+  atomic_thread_ = thread;
+  atomic_word_ = word;
+  if (thread == fenced_thread_) handovers_.push_back({word, {block_start_time_, fenced_until_}});
+}
+
+bool RaceDetector::taken_over(const Trace& trace) const {
+  return std::any_of(taken_.data(), taken_.data() + taken_by_all_, [&](const Stretch& stretch) {
+    return trace.time >= stretch.begin && trace.time < stretch.end;
+  });
+}
+
 void RaceDetector::start_block(size_t shared_bytes) {
+  fenced_thread_ = atomic_thread_ = -1;
+  taken_.clear();
   lines_.resize(std::max(lines_.size(), ceil_div(shared_bytes, kLineBytes)));
   bytes_.resize(lines_.size() * kLineBytes);
   block_barrier();
@@ -28,7 +61,7 @@ inline std::optional<RaceDetector::Conflict> RaceDetector::note(int thread, Acce
   for (const Access earlier : {Access::read, Access::write, Access::atomic}) {
     if (earlier == kind && kind != Access::write) continue;
     const Trace& trace = cell[static_cast<int>(earlier)];
-    if (trace.time >= since && trace.time < block_start_time_) {
+    if (trace.time >= since && trace.time < block_start_time_ && !taken_over(trace)) {
       return Conflict{earlier, std::nullopt, true};
     }
     if (by_other_warp(trace, thread) || by_other_lane(trace, thread)) {
@@ -70,6 +103,7 @@ std::optional<RaceDetector::Conflict> RaceDetector::note_shared(int thread, Acce
 
 std::optional<RaceDetector::Conflict> RaceDetector::note_global(int thread, Access kind,
                                                                 const void* address) {
+  if (kind == Access::atomic) note_atomic(thread, address);
   const uint64_t hash = reinterpret_cast<uintptr_t>(address) * 0x9E3779B97F4A7C15ULL;
   GlobalSlot& slot = global_[hash >> (64 - kGlobalSlotBits)];
   if (slot.address != address) slot = {.address = address};

@@ -20,10 +20,13 @@ class RaceDetector {
     bool other_block = false;
   };
 
-  void start_launch() { launch_time_ = ++now_; }
+  void start_launch();
   void start_block(size_t shared_bytes);
-  void block_barrier() { block_time_ = ++now_; }
+  void block_barrier();
   void warp_barrier(int warp) { warp_times_[warp] = ++now_; }
+  /// A barrier, a fence and an atomic update hand a block's accesses over. Another block takes them
+  /// with an atomic update of the same word, a fence and a barrier.
+  void device_fence(int thread);
 
   /// Notes an access, and returns an earlier one that races with it.
   std::optional<Conflict> note_shared(int thread, Access kind, size_t offset, size_t bytes);
@@ -55,6 +58,19 @@ class RaceDetector {
     Cell cell;
   };
 
+  /// The accesses of one block, up to one of its barriers.
+  struct Stretch {
+    uint64_t begin;
+    uint64_t end;
+  };
+
+  struct Handover {
+    const void* word;
+    Stretch stretch;
+  };
+
+  void note_atomic(int thread, const void* word);
+  bool taken_over(const Trace& trace) const;
   bool by_other_warp(const Trace& trace, int thread) const;
   bool by_other_lane(const Trace& trace, int thread) const;
   /// Traces from before `since` are of other memory, or of an earlier launch.
@@ -65,6 +81,14 @@ class RaceDetector {
   uint64_t block_start_time_ = 0;
   uint64_t block_time_ = 0;  ///< Of its latest barrier.
   std::array<uint64_t, kMaxBlockThreads / kWarpSize> warp_times_{};
+  std::vector<Handover> handovers_;
+  // Of the running block: its latest fence and atomic update, and what it has taken over.
+  int fenced_thread_ = -1;
+  uint64_t fenced_until_ = 0;
+  int atomic_thread_ = -1;
+  const void* atomic_word_ = nullptr;
+  std::vector<Stretch> taken_;
+  size_t taken_by_all_ = 0;  ///< How many of them a barrier has followed.
   std::vector<Line> lines_;
   std::vector<Cell> bytes_;
   std::vector<GlobalSlot> global_ = std::vector<GlobalSlot>(size_t{1} << kGlobalSlotBits);

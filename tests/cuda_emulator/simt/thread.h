@@ -27,6 +27,7 @@ using Site = std::source_location;
 /// Returns how many of the block's threads passed true.
 int sync_block(bool predicate, Site site);
 void sync_warp(uint32_t mask, Site site);
+void fence_device(Site site);
 /// Returns the bits that lane `source` passed, or NaN if that lane takes no part.
 uint64_t shuffle(uint32_t mask, uint64_t bits, int source, Site site);
 uint32_t ballot(uint32_t mask, bool predicate, Site site);

@@ -1,0 +1,47 @@
+"""Pins what a step asks of a GPU, so that a stray launch, copy or wait shows without one."""
+
+import pytest
+
+from tests.bench.cuda_counts import LAYERS, trace_request
+from tests.support.cuda import needs_emulator
+
+pytestmark = needs_emulator
+
+# Two norms, four products, rotary, attention and the activation.
+LAYER = 9
+# The embedding, the rotary angles and the last norm.
+AROUND_LAYERS = 3
+# Picking the rows, the logits, sampling, and keeping the tokens for the next step.
+AFTER_GRAPH = 4
+# A kernel reads the clock before it, and another after.
+TIMED_COLLECTIVE = 3
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags"),
+    [(1, []), (2, []), (1, ["--quantization", "int4"])],
+    ids=["1 rank", "2 ranks", "int4"],
+)
+def test_a_decode_step(ranks, flags):
+    step = trace_request(ranks, flags, prompt=8).decode
+    inside, outside = LAYERS * LAYER + AROUND_LAYERS, AFTER_GRAPH
+    if ranks > 1:
+        # Ranks add up the embedding, which is timed, and each half of a layer.
+        inside += TIMED_COLLECTIVE + 2 * LAYERS
+        # They gather the logits, which rank 0 joins share by share, and the tokens go back to all.
+        outside += 2 * TIMED_COLLECTIVE + ranks
+    expected = {
+        "launches": inside + outside,
+        "launches outside a graph": outside,
+        "host waits": 1,
+        "allocations": 0,
+        "uploads": 2,
+        "downloads": 1,
+    }
+    counts = step.counts()
+    assert {name: counts[name] for name in expected} == expected
+    assert counts["bytes in uploads"] + counts["bytes in downloads"] < 512
+    assert step.calls.count("cudaGraphLaunch") == 1
+    assert len(step.kernels("decode_kernel")) == LAYERS
+    for kernel in step.kernels("decode_kernel") + step.kernels("quantized_matmul_kernel"):
+        assert kernel["bytes"] < 1.1 * kernel["least"], kernel
