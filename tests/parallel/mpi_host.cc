@@ -137,7 +137,7 @@ void mistakes(EngineOptions options) {
   MPI_Intercomm_create(MPI_COMM_SELF, 0, world, 1 - world_rank(), 0, &bridge);
   attempt("null", [] { job_from_mpi(MPI_COMM_NULL); });
   attempt("no address", [] { job_from_mpi(nullptr, 8); });
-  attempt("another MPI", [&] { job_from_mpi(&world, 4); });
+  attempt("another MPI", [&] { job_from_mpi(static_cast<const void*>(&world), 4); });
   attempt("unknown handle", [] { job_from_fortran(4000); });
   attempt("intercommunicator", [&] { job_from_mpi(bridge); });
   attempt("join", [] { Job::join(); });
