@@ -17,7 +17,7 @@ namespace lockstep {
 namespace {
 
 double timeout_of(const EngineOptions& options) {
-  constexpr double kDefault = 60;
+  constexpr double kDefault = 300;
   constexpr double kShortest = 0.01;
   constexpr double kAsGoodAsNever = 1e9;
   if (options.step_timeout == 0) return kDefault;

@@ -142,7 +142,7 @@ void add_rank_flags(CLI::App& command, EngineOptions& engine) {
   flags.count("--threads N", engine.threads, "CPU threads a rank [its share of the cores]");
   flags
       .value("--step-timeout SECONDS", engine.step_timeout,
-             "A rank with no progress for so long fails the job [60]")
+             "A rank with no progress for so long fails the job [300]")
       ->check(CLI::PositiveNumber.description(""));
   flags.toggle("--enforce-eager", engine.enforce_eager, "Use no CUDA graphs");
 }

@@ -52,7 +52,7 @@ struct EngineOptions {
   LogSink log;
   ProgressSink progress;
 
-  /// The seconds that a rank may go without progress before the engine fails. 0 means 60.
+  /// The seconds that a rank may go without progress before the engine fails. 0 means 300.
   double step_timeout = 0;
   /// If false, the engine starts no thread to run on, and the host calls `Engine::step`.
   bool own_thread = true;
