@@ -17,14 +17,14 @@ TOKENS = 48
 TARGET = 0.05
 
 
-class Book(BaseModel):
+class Book(BaseModel):  # type: ignore[misc]
     title: str = Field(max_length=60)
     author: str
     year: int = Field(ge=1400, le=2100)
     rating: float | None = Field(ge=0, le=5)
 
 
-class Shelf(BaseModel):
+class Shelf(BaseModel):  # type: ignore[misc]
     # So many that no answer ends early.
     books: list[Book] = Field(min_length=8)
 
@@ -50,7 +50,10 @@ def seconds_per_token(server: Server, body: dict[str, Any]) -> float:
 def bench(server: Server, batch_size: int, rounds: int) -> bool:
     free: list[float] = []
     bound: list[float] = []
-    sides = [(free, {"ignore_eos": True}), (bound, {"response_format": FORMAT})]
+    sides: list[tuple[list[float], dict[str, Any]]] = [
+        (free, {"ignore_eos": True}),
+        (bound, {"response_format": FORMAT}),
+    ]
     for _ in range(rounds):
         for times, fields in sides:
             times.append(seconds_per_token(server, BODY | fields | {"n": batch_size}))
