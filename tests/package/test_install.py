@@ -59,6 +59,7 @@ def test_the_tree_is_whole_and_names_no_folder_that_it_came_from(prefix):
     wanted |= {path.name for path in BUILD.glob("lib/liblockstep_cuda.so")}
     wanted |= {"lockstep", "liblockstep.so.1", "grafana.json", "alerts.yml", "XGrammar.txt"}
     assert wanted - files.keys() == set()
+    assert all(os.access(files[name], os.X_OK) for name in ("multi-node", "serve.sbatch"))
     for name, path in files.items():
         if name.endswith((".cmake", ".pc")) or name == "lockstep" or ".so" in name:
             elf = path.read_bytes().startswith(b"\x7fELF")

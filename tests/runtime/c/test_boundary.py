@@ -120,6 +120,7 @@ def test_null_inside_an_array_or_a_chat(engine, tiny_model):
         *[(name, -1) for name in ("tensor_parallel_size", "threads", "block_size", "num_blocks")],
         *[(name, -1) for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens")],
         ("max_queued_requests", -1),
+        ("step_timeout", -1),
         ("gpu_memory_utilization", float("nan")),
         ("kv_cache_memory_bytes", 1),
         ("model", None),
