@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
@@ -26,6 +27,19 @@ std::string cause_of(const Json::exception& error) {
   if (cause.ends_with("ill-formed UTF-8 byte")) return "a byte is not UTF-8; save it as UTF-8";
   const size_t prefix = cause.find(" - ");
   return prefix == std::string::npos ? cause : cause.substr(prefix + 3);
+}
+
+/// Names what people write that JSON lacks, given the text on each side of where parsing stopped.
+std::optional<std::string> usual_slip(std::string_view before, std::string_view rest) {
+  const auto starts = [&](auto... words) { return (rest.starts_with(words) || ...); };
+  if (starts("//", "/*", "#")) return "JSON has no comments";
+  if (starts("```")) return "remove the Markdown fence";
+  if (starts("NaN", "Infinity")) return "JSON has no NaN or Infinity; write a number or null";
+  if (starts("True", "False", "None")) return "JSON writes true, false and null";
+  if (starts("'", "“")) return "a string needs straight double quotes";
+  before = before.substr(0, before.find_last_not_of(" \t\r\n") + 1);
+  if (starts("}", "]") && before.ends_with(',')) return "remove the comma after the last item";
+  return std::nullopt;
 }
 
 /// Builds a document from the parser's events. `Json`'s own builder searches all of an object's
@@ -78,9 +92,11 @@ class Builder {
     const std::string_view before = text_.substr(0, std::max<size_t>(bytes_read, 1) - 1);
     const std::string_view line = before.substr(before.rfind('\n') + 1);
     const auto starts_character = [](char byte) { return (byte & 0xC0) != 0x80; };
+    const std::string cause = cause_of(error);
+    const bool in_string = cause.starts_with("invalid string");
     reject("{} is not valid JSON at line {}, column {}: {}", what_,
            std::ranges::count(before, '\n') + 1, std::ranges::count_if(line, starts_character) + 1,
-           cause_of(error));
+           in_string ? cause : usual_slip(before, text_.substr(before.size())).value_or(cause));
   }
 
  private:

@@ -48,8 +48,17 @@ def test_an_error_gives_its_place(driver, text):
         (b"1e999", "a number is too large"),
         (b'"' + b"x" * 10_000 + b'\xff"', "a byte is not UTF-8; save it as UTF-8"),
         (b"{}\0junk", "byte 2 is zero"),
+        (b'{"a": 1, // why\n}', "no comments"),
+        (b"```json\n{}\n```", "remove the Markdown fence"),
+        (b"[NaN]", "no NaN or Infinity.*"),
+        (b"[-Infinity]", "no NaN or Infinity.*"),
+        (b"[None]", "writes true, false and null"),
+        (b"{'a': 1}", "straight double quotes"),
+        ("[“a”]".encode(), "straight double quotes"),
+        (b'{"a": 1,\r\n}', "comma after the last item"),
+        (b'["\\\'"]', "forbidden character after backslash"),
     ],
-    ids=range(5),
+    ids=range(14),
 )
 def test_bad_json_gets_a_short_cause(driver, text, cause):
     with pytest.raises(Refused, match=f"^.{{0,99}}{cause}$"):
