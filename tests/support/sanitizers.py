@@ -1,24 +1,28 @@
 """The tests that cannot work against a build from tests/sanitize."""
 
 import os
-import re
+
+from tests.support.program import ROOT
 
 SANITIZER = os.environ.get("LOCKSTEP_SANITIZER")
 
-# Each reason, with patterns for the ids of its tests.
+# These load the library into Python as they are collected, and Python lacks a sanitizer's runtime.
+UNLOADABLE = [ROOT / "tests/runtime/c", ROOT / "tests/runtime/python"] if SANITIZER else []
+
+# Each reason, with parts of the ids of its tests.
 UNFIT = {
     "a sanitizer's own memory and time would break the cap": [
         "test_limits.py",
         "test_memory.py",
+        "test_an_engine_that_fails_answers",
     ],
-    "only a program that was built with the sanitizer can load this library": [
-        "tests/runtime/python/",
-    ],
+    "only a program that is built with the sanitizer can link this library": ["tests/package/"],
+    "a sanitized build has no CUDA module": ["tests/cuda_emulator/", "tests/gpu_check/"],
 }
 
 
 def reason_to_skip(test):
-    for reason, patterns in UNFIT.items() if SANITIZER else ():
-        if any(re.search(pattern, test) for pattern in patterns):
+    for reason, parts in UNFIT.items() if SANITIZER else ():
+        if any(part in test for part in parts):
             return reason
     return None
