@@ -6,7 +6,7 @@ from tests.support.checkpoints import REAL_MODEL, write_llama
 from tests.support.sanitizers import UNLOADABLE, reason_to_skip
 
 pytest.register_assert_rewrite("tests.support.program", "tests.support.oracle")
-collect_ignore = [str(folder) for folder in UNLOADABLE]
+collect_ignore = UNLOADABLE
 
 
 def pytest_collection_modifyitems(items):

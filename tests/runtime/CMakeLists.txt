@@ -7,9 +7,11 @@ lockstep_test(engine
 if(TARGET lockstep_cuda_emulated)
   add_dependencies(engine_test lockstep_cuda_emulated)
 endif()
-# A program of its own, since it replaces the allocator.
-lockstep_test(allocation SOURCES allocation_test.cc tiny_model.cc LINK lockstep_runtime)
-target_link_options(allocation_test PRIVATE LINKER:--wrap=aligned_alloc,--wrap=mmap)
+# A program of its own, since it replaces the allocator. So does a sanitizer.
+if(NOT CMAKE_BUILD_TYPE STREQUAL "Sanitize")
+  lockstep_test(allocation SOURCES allocation_test.cc tiny_model.cc LINK lockstep_runtime)
+  target_link_options(allocation_test PRIVATE LINKER:--wrap=aligned_alloc,--wrap=mmap)
+endif()
 add_subdirectory(chat)
 add_subdirectory(grammar)
 lockstep_test(hang SOURCES hang_test.cc tiny_model.cc LINK lockstep)

@@ -2,12 +2,10 @@
 
 import os
 
-from tests.support.program import ROOT
-
 SANITIZER = os.environ.get("LOCKSTEP_SANITIZER")
 
 # These load the library into Python as they are collected, and Python lacks a sanitizer's runtime.
-UNLOADABLE = [ROOT / "tests/runtime/c", ROOT / "tests/runtime/python"] if SANITIZER else []
+UNLOADABLE = ["runtime/c", "runtime/python"] if SANITIZER else []
 
 # Each reason, with parts of the ids of its tests.
 UNFIT = {
