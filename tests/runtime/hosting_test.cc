@@ -76,6 +76,27 @@ TEST_F(Hosting, WithoutAThreadDrainingStepsAndDestroyingCancels) {
   EXPECT_EQ(reason, FinishReason::length);
 }
 
+TEST_F(Hosting, CancellingStopsRunningAndWaitingWorkWithinAStep) {
+  EngineOptions options = stepped();
+  options.max_num_seqs = 1;
+  Engine engine(options);
+  const RequestId running = engine.submit(request_for(20));
+  const RequestId waiting = engine.submit(request_for(20));
+  ASSERT_TRUE(engine.step());
+  ASSERT_EQ(engine.poll(running).size(), 1);
+  ASSERT_GT(engine.stats().used_blocks, 0);
+  engine.cancel(running);
+  engine.cancel(waiting);
+  EXPECT_FALSE(engine.step());
+  EXPECT_EQ(engine.stats().used_blocks, 0);
+  const std::vector<Output> rest = engine.poll();
+  ASSERT_EQ(rest.size(), 2);
+  for (const Output& output : rest) {
+    EXPECT_EQ(output.finish_reason, FinishReason::cancelled);
+    EXPECT_TRUE(output.tokens.empty());
+  }
+}
+
 TEST_F(Hosting, AnEngineWithAThreadRefusesToBeStepped) {
   Engine engine(model.options());
   EXPECT_THAT([&] { engine.step(); }, ThrowsMessage<Error>(HasSubstr("own_thread")));
