@@ -15,7 +15,8 @@ namespace {
 Json read_arguments(const Fields& function) {
   const std::string name = function.name_of("arguments");
   const Json* given = function.find("arguments");
-  if (!given || *given == "") return Json::object();
+  if (!given) return Json::object();
+  if (given->is_string() && given->get_ref<const std::string&>().empty()) return Json::object();
   Json arguments = given->is_string() ? parse_json_field(given->get<std::string>(), name) : *given;
   if (!arguments.is_object()) reject_type(name, arguments, "a JSON object");
   return arguments;

@@ -1,3 +1,4 @@
+#include <fmt/core.h>
 #include <gmock/gmock.h>
 #include <lockstep/chat.h>
 
@@ -160,8 +161,8 @@ TEST(Hermes, CallsAmongTextComeBackAsWritten) {
       const std::string name = pick(0, 1) == 0 ? "f" : "g";
       const std::string& arguments = any_of(kArguments);
       text += tagged(pick(0, 1) == 0
-                         ? R"({"name": ")" + name + R"(", "arguments": )" + arguments + "}"
-                         : R"({ "arguments":)" + arguments + R"( ,"name":")" + name + "\" }");
+                         ? fmt::format(R"({{"name": "{}", "arguments": {}}})", name, arguments)
+                         : fmt::format(R"({{ "arguments":{} ,"name":"{}" }})", arguments, name));
       expected.calls.push_back(name + arguments);
     }
     RC_ASSERT(parse(parser, text, FinishReason::stop, random_size) == expected);
@@ -214,9 +215,8 @@ TEST(Hermes, ACallThatIsCutOffIsText) {
   const ChatParser parser = prepare({}).parser;
   const std::string call = tagged(kCall);
   for (size_t size = 1; size < call.size(); ++size) {
-    const std::string part = call.substr(0, size);
-    EXPECT_EQ(parse(parser, call + "\n" + part, FinishReason::length),
-              (Answer{"\n" + part, {kCalled}}));
+    const std::string part = "\n" + call.substr(0, size);
+    EXPECT_EQ(parse(parser, call + part, FinishReason::length), (Answer{part, {kCalled}}));
   }
 }
 
