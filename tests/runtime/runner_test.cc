@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <limits>
 #include <numeric>
 #include <random>
 #include <utility>
@@ -263,18 +264,29 @@ TEST_F(Running, BadInputIsRefusedBeforeAnythingIsWritten) {
   EXPECT_EQ(runner.run(probe).at(0).logits, before);
 }
 
-TEST_F(Running, EmulatedGpusAgreeWithTheCpuOnTokensAndOnEmbeddings) {
-  const auto module = std::filesystem::canonical("/proc/self/exe").parent_path().parent_path() /
-                      "lib" / "liblockstep_cuda_emulated.so";
-  if (!std::filesystem::exists(module)) GTEST_SKIP() << "the emulated CUDA module is not built";
-  setenv("LOCKSTEP_CUDA_MODULE", module.c_str(), 1);
-  const auto logits_on = [&](const char* device, bool embedded) {
-    EngineOptions options = model.options(2);
+class EmulatedGpus : public Running {
+ protected:
+  void SetUp() override {
+    const auto module = std::filesystem::canonical("/proc/self/exe").parent_path().parent_path() /
+                        "lib" / "liblockstep_cuda_emulated.so";
+    if (!std::filesystem::exists(module)) GTEST_SKIP() << "the emulated CUDA module is not built";
+    setenv("LOCKSTEP_CUDA_MODULE", module.c_str(), 1);
+  }
+  void TearDown() override { unsetenv("LOCKSTEP_CUDA_MODULE"); }
+
+  static EngineOptions options_for(const TinyModel& tiny, const char* device = "cuda") {
+    EngineOptions options = tiny.options(2);
     options.device = device;
     options.dtype = "float16";
     options.max_num_batched_tokens = options.max_model_len = 80;
     options.max_num_seqs = 4;
-    Runner runner(options);
+    return options;
+  }
+};
+
+TEST_F(EmulatedGpus, AgreeWithTheCpuOnTokensAndOnEmbeddings) {
+  const auto logits_on = [&](const char* device, bool embedded) {
+    Runner runner(options_for(model, device));
     std::vector<float> logits;
     for (Chunk chunk : {scoring_chunk(), chunk_of({1}, 70, {9, 4, 7, 2, 31})}) {
       if (embedded)
@@ -288,7 +300,36 @@ TEST_F(Running, EmulatedGpusAgreeWithTheCpuOnTokensAndOnEmbeddings) {
   const std::vector<float> emulated = logits_on("cuda", false);
   EXPECT_THAT(emulated, testing::Pointwise(testing::FloatNear(0.05F), logits_on("cpu", false)));
   EXPECT_EQ(logits_on("cuda", true), emulated);
-  unsetenv("LOCKSTEP_CUDA_MODULE");
+}
+
+TEST_F(EmulatedGpus, AnswerEmbeddingsAsTheirTokensAndFailOnlyThoseThatOverflow) {
+  prompt.resize(11);
+  for (const Kind kind : {Kind::llama, Kind::t5}) {
+    const TinyModel tiny(kind);
+    EngineOptions options = options_for(tiny);
+    options.max_num_batched_tokens = options.max_model_len = 16;
+    options.dtype = "bfloat16";
+    Engine engine(options);
+    const Answers expected = answers_of(engine, {.prompt = prompt, .sampling = fussy_sampling(4)});
+    Request sound{.sampling = fussy_sampling(4), .prompt_embeds = tiny.embeddings(prompt)};
+    Request broken = sound;
+    broken.prompt_embeds[0] = std::numeric_limits<float>::max();  // It rounds to infinity.
+    const Output failed = engine.poll(engine.submit(broken), std::chrono::hours(1)).at(0);
+    EXPECT_THAT(failed.error, HasSubstr("NaN or infinite"));
+    EXPECT_EQ(answers_of(engine, sound), expected);
+  }
+}
+
+TEST_F(EmulatedGpus, DrawNothingOnlyForTheChunkWhoseLogitsAreBroken) {
+  Runner runner(options_for(model));
+  std::vector chunks = {chunk_of({}, 0, {1}), chunk_of({3, 4}, 0, {2})};
+  chunks[0].input.embeddings.assign(TinyModel::kHidden, 1e30F);
+  for (Chunk& chunk : chunks) chunk.draw.emplace().sampling.temperature = 0;
+  const std::vector<ChunkResult> results = runner.run(chunks);
+  EXPECT_FALSE(results[0].token.has_value());
+  EXPECT_TRUE(std::isnan(results[0].logits.at(0)));
+  const std::vector<float>& logits = results[1].logits;
+  EXPECT_EQ(results[1].token, std::ranges::max_element(logits) - logits.begin());
 }
 
 }  // namespace

@@ -130,6 +130,53 @@ def test_with_more_collectives_in_a_step_than_the_host_may_run_ahead(tmp_path):
     run_and_check(model, [body], "-tp", 2, "--enforce-eager")
 
 
+@needs_emulator
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_broken_logits_fail_only_their_request(tmp_path, ranks):
+    def spoil(tensors):
+        tensors["model.embed_tokens.weight"][400] = np.nan
+        tensors["model.embed_tokens.weight"][401, 0] = np.inf
+
+    model = write_llama(tmp_path, edit=spoil)
+    sound = [{**GREEDY, "prompt": prompt(9, seed), "max_tokens": 6} for seed in range(3)]
+    for body in sound:
+        body["logit_bias"] = {"400": -100, "401": -100}
+    in_prompt = {"prompt": [5, 401, 7], "top_p": 0.9, "top_k": 5, "logprobs": 2}
+    in_graph = {"prompt": [5, 6], "logit_bias": {"400": 100}, "repetition_penalty": 1.1}
+    # Later requests take over the broken ones' blocks and rows.
+    flags = ["--device", "cuda", "--dtype", "float16", "--max-num-seqs", 3, "--num-blocks", 4]
+    flags += ["--max-num-batched-tokens", 32, "-tp", ranks]
+    replies = batch(model, [in_prompt, in_graph, *sound], *flags, env=emulated(), status=1)
+    for reply in replies[:2]:
+        assert "NaN or infinite" in reply["error"]["message"]
+    for body, reply in zip(sound, replies[2:], strict=True):
+        check_choice(model, body, reply["choices"][0], TOLERANCE["float16"])
+
+
+@needs_emulator
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_constrained_requests_beside_a_free_one(tiny_model, ranks):
+    from tokenizers import Tokenizer
+
+    letters = {**GREEDY, "prompt": prompt(6, 0), "max_tokens": 6, "ignore_eos": False}
+    letters["structured_outputs"] = {"regex": "[a-m]{40}"}
+    sampled = {"prompt": prompt(4, 1), "max_tokens": 12, "n": 2, "top_p": 0.9, "top_k": 5}
+    sampled |= {"seed": 1, "structured_outputs": {"regex": "[0-9]{2}-[xy]{3}"}}
+    free = {**GREEDY, "prompt": prompt(5, 2), "max_tokens": 9, **PENALTIES}
+    flags = [*SMALL_STEPS, "--dtype", "float16", "-tp", ranks]
+    replies = batch(tiny_model, [letters, sampled, free], *flags, env=emulated())
+
+    tokenizer = Tokenizer.from_file(str(tiny_model / "tokenizer.json"))
+    texts = tokenizer.decode_batch([[token] for token in range(tokenizer.get_vocab_size())])
+    others = [token for token, text in enumerate(texts) if not re.fullmatch("[a-m]+", text)]
+    letters["logit_bias"] = dict.fromkeys([*others, *range(len(texts), 419)], -np.inf)
+    for body, reply in [(letters, replies[0]), (free, replies[2])]:
+        check_choice(tiny_model, body, reply["choices"][0], TOLERANCE["float16"])
+    assert len(replies[1]["choices"]) == 2
+    for choice in replies[1]["choices"]:
+        assert re.fullmatch("[0-9]{2}-[xy]{3}", choice["text"])
+
+
 @pytest.fixture
 def attempt(tiny_model, tmp_path):
     """Runs one request, and gives what the program said."""
