@@ -111,7 +111,8 @@ HWY_INLINE void add_block(const std::byte* block, int column, const typename Dot
       const int32_t* words = words_of(block) + column + v * kLanes;
       // A line at a time, between the products: a burst of prefetches would stall them.
       if (kStreams && Format::shift_of(input) == 0 && v * sizeof(Ints) % kCacheLine == 0) {
-        prefetch(words + Format::word_of(input) * kPanel + kStreamAhead / sizeof(int32_t));
+        const int32_t* line = words + Format::word_of(input) * kPanel;
+        prefetch(reinterpret_cast<const std::byte*>(line) + kStreamAhead);
       }
       const Ints codes = codes_of<Format>(words, input);
       LOCKSTEP_UNROLL
