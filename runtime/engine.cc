@@ -14,6 +14,7 @@ class Engine::Impl {
  public:
   explicit Impl(const EngineOptions& options)
       : executor(options), grammars(executor.language().tokenizer, executor.info().vocab_size) {
+    executor.finish_loading(options, [&] { make_metrics(options); });
     if (executor.leads()) start(options);
   }
 
@@ -36,8 +37,7 @@ class Engine::Impl {
   std::optional<EngineDriver> driver;
 
  private:
-  void start(const EngineOptions& options) {
-    const Logger log(options.log);
+  void make_metrics(const EngineOptions& options) {
     const ModelInfo& info = executor.info();
     metrics.emplace(MetricsConfig{.prefix = options.metrics_prefix,
                                   .model_name = info.name,
@@ -47,6 +47,11 @@ class Engine::Impl {
                                   .rank_cache_bytes = executor.rank().cache_bytes(),
                                   .registry = options.registry,
                                   .labels = options.metrics_labels});
+  }
+
+  void start(const EngineOptions& options) {
+    const Logger log(options.log);
+    const ModelInfo& info = executor.info();
     // An encoder's input takes blocks, and none of the answer's context.
     const size_t prompt = info.encoder_decoder ? info.max_model_len : 1;
     if (lockstep::room_to_answer(prompt, admission()) < info.max_model_len - 1) {

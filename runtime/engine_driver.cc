@@ -58,10 +58,11 @@ void EngineDriver::run() {
   } while (take_turn(true));
 }
 
-/// Waits for the turn. False if the engine closes first, as it does when a turn hangs.
+/// Waits in line for the turn. False if the engine closes first, as it does when a turn hangs.
 bool EngineDriver::claim_turn() {
   std::unique_lock lock(mutex_);
-  idle_.wait(lock, [&] { return !turn_start_ || closed_; });
+  const uint64_t ticket = turns_claimed_++;
+  idle_.wait(lock, [&] { return turns_taken_ == ticket || closed_; });
   if (!closed_) turn_start_ = Clock::now();
   return !closed_;
 }
@@ -91,6 +92,7 @@ bool EngineDriver::take_turn(bool steps) {
   lock.lock();
   has_work_ = core_.has_work();
   turn_start_.reset();
+  ++turns_taken_;
   if (!has_work_ || !own_thread_ || stopped()) idle_.notify_all();
   return !closed_;
 }

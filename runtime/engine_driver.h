@@ -82,6 +82,8 @@ class EngineDriver {
   SchedulerFigures figures_;
   std::optional<Clock::time_point> turn_start_;  ///< Whoever sets it has the turn.
   bool has_work_ = false;                        ///< Whether the core had any after the last turn.
+  uint64_t turns_claimed_ = 0;
+  uint64_t turns_taken_ = 0;
   bool draining_ = false;
   bool stopping_ = false;
   bool closed_ = false;  ///< Every request has had its last output.

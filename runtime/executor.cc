@@ -7,6 +7,7 @@
 
 #include "core/fail.h"
 #include "core/text/load_tokenizer.h"
+#include "parallel/agreement.h"
 
 namespace lockstep {
 namespace {
@@ -42,9 +43,13 @@ void run_follower(const EngineOptions& options, const Links& links) {
   RankGroup(rank).follow();
 }
 
+bool spans_processes(const EngineOptions& options) {
+  return options.job && options.job->size() > 1;
+}
+
 EngineOptions checked(const EngineOptions& options) {
   // Processes check theirs once they are joined, so that one's mistake does not strand the others.
-  if (!options.job || options.job->size() == 1) check_options(options);
+  if (!spans_processes(options)) check_options(options);
   return options;
 }
 
@@ -106,6 +111,18 @@ ModelInfo Executor::describe(const EngineOptions& options) {
 
 void Executor::require_leader() const {
   if (!leads()) reject("only rank 0 takes requests; the other ranks call follow()");
+}
+
+void Executor::finish_loading(const EngineOptions& options, const std::function<void()>& work) {
+  if (!spans_processes(options)) return work();
+  try {
+    together(*ranks_.own().control, [&] {
+      if (leads()) work();
+    });
+  } catch (const AgreedError&) {
+    if (!leads()) follow();  // Rank 0 is about to let it go.
+    throw;
+  }
 }
 
 void Executor::follow() {

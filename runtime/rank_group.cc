@@ -80,6 +80,7 @@ StepResult RankGroup::wait() {
 }
 
 void RankGroup::follow() {
+  if (released_) return;
   Worker& worker = rank_.worker();
   StepPlan plan;
   try {

@@ -90,7 +90,7 @@ void read_sized(const void* items, size_t index, const char* name, void* to, siz
   if (items == nullptr) reject_null(name);
   const char* first = static_cast<const char*>(items);
   const size_t size = size_at(first);
-  if (size == 0 || size > kLargestStruct || size % alignof(size_t) != 0) {
+  if (size <= sizeof(size_t) || size > kLargestStruct || size % alignof(size_t) != 0) {
     reject_field(name, "{} has a size of {}; set its size field to its sizeof, which is {} here",
                  name, size, known);
   }

@@ -223,7 +223,8 @@ lockstep_status lockstep_engine_poll(lockstep_engine* engine, uint64_t id, int32
       reject_field("timeout_ms", "timeout_ms is {}, but must be 0 or more", timeout_ms);
     }
     const auto request = id != 0 ? std::optional(id) : std::nullopt;
-    auto taken = need(engine, "engine").outbox.take(request, std::chrono::milliseconds(timeout_ms));
+    engine_of(engine).poll();  // It holds nothing, but refuses on ranks other than 0.
+    auto taken = engine->outbox.take(request, std::chrono::milliseconds(timeout_ms));
     Store store;
     out = hand_over(describe(std::move(taken), store), store);
   });

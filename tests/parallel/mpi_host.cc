@@ -146,6 +146,9 @@ void mistakes(EngineOptions options) {
   EngineOptions absent = options;
   if (world_rank() == 1) absent.model += "/absent";
   attempt("no model", [&] { run_engine(absent, world, 1); });
+  EngineOptions misnamed = options;
+  misnamed.metrics_prefix = "9 lives";
+  attempt("bad prefix", [&] { run_engine(misnamed, world, 1); });
   attempt("own thread", [&] { run_engine(options, world, 1); });
   options.own_thread = false;
   attempt("stepping", [&] { run_engine(options, world, 1); });

@@ -72,6 +72,7 @@ def test_a_mistake_is_an_error_and_the_host_goes_on(tiny_model, level, own_threa
         "intercommunicator": "MPI_Intercomm_merge",
         "join": "use job_from_mpi",
         "no model": "rank 1: " if level == "multiple" else "MPI_THREAD_MULTIPLE",
+        "bad prefix": "--metrics-prefix" if level == "multiple" else "MPI_THREAD_MULTIPLE",
         "own thread": own_thread,
         "stepping": stepping,
         "too late": "before MPI_Finalize",

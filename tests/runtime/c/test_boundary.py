@@ -236,7 +236,7 @@ def test_older_and_newer_structs_work_alone_and_in_arrays(load, tiny_model):
 
 
 def test_a_wrong_size_or_an_unknown_field_is_refused(engine):
-    for size in (0, 13, 2**63):
+    for size in (0, 8, 13, 2**63):
         assert "sizeof" in str(refusal("engine_generate", engine, short(size=size)))
     newer = resized([short()], ffi.sizeof("lockstep_request") + 8, fill=b"\1")
     assert "upgrade" in str(refusal("engine_generate", engine, newer))
