@@ -24,6 +24,9 @@ void rebase(Json& schema, const std::string& place) {
     for (Json& item : schema) rebase(item, place);
   }
   if (!schema.is_object()) return;
+  // Under an id of its own, references start from that subschema, wherever it stands.
+  const auto id = schema.find("$id");
+  if (id != schema.end() && id->is_string() && !id->get<std::string>().starts_with('#')) return;
   for (auto& [key, value] : schema.get_ref<Json::object_t&>()) {
     if (key == "$ref" && value.is_string()) {
       auto& target = value.get_ref<std::string&>();
@@ -63,9 +66,10 @@ Json read_parameters(const Fields& function) {
     reject_type(given->name_of("type"), *type, "\"object\"");
   }
   const auto has = [&](const char* key) { return schema.contains(key); };
-  if (has("$ref") || has("anyOf") || has("oneOf") || has("allOf")) return schema;
+  const bool composed = has("$ref") || has("anyOf") || has("oneOf") || has("allOf");
   const bool takes_nothing = schema.empty() || (has("properties") && schema["properties"].empty());
-  if (takes_nothing && !has("additionalProperties")) schema["additionalProperties"] = false;
+  if (takes_nothing && !composed && !has("additionalProperties"))
+    schema["additionalProperties"] = false;
   schema["type"] = "object";
   return schema;
 }

@@ -144,6 +144,7 @@ class Schema::Reader {
       result = is_wide() ? both(result, any_of(*parts), budget_) : exactly_one(result, *parts);
     }
     if (const Json* other = subschema("not")) {
+      if (*other == true || (other->is_object() && other->empty())) return {};  // As Zod's `never`.
       if (is_wide()) cannot("not", R"(it is inside a "not" or a "oneOf"; move it out)");
       result = excluding(std::move(result), *other, "not");
       if (result.empty()) cannot("not", "no value is sure to be left; remove it");

@@ -241,6 +241,26 @@ def test_a_random_model_must_call_with_valid_arguments(server):
     assert whole.startswith(cut["calls"][0][1])
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"anyOf": [{"type": "integer"}, {"type": "null"}, {"const": {"a": 1}}]},
+        {
+            "properties": {
+                "a": {"$id": "a", "$defs": {"one": {"const": 1}}, "$ref": "#/$defs/one"}
+            },
+            "required": ["a"],
+        },
+    ],
+    ids=["a union with other types", "a reference under an id"],
+)
+def test_arguments_are_an_object_of_the_schema(server, schema):
+    body = {"tools": [tool("f", schema)], "tool_choice": named("f"), "messages": HELLO}
+    for choice in server.complete(**body, n=8, seed=1, max_tokens=400)["choices"]:
+        [(_, arguments)] = gist([choice])["calls"]
+        assert json.loads(arguments) == {"a": 1}
+
+
 def test_with_a_response_format_the_model_calls_or_answers_in_it(server):
     schema = schema_with(typing.Literal[1, 2])
     body = {"messages": HELLO, "tools": [tool("flag", SCHEMAS["flag"])], "max_tokens": 300}

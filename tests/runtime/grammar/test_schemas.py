@@ -69,6 +69,7 @@ OPEN = {"type": "object", "additionalProperties": True}
         {"oneOf": [{"type": "string", "maxLength": 2}, {"type": "string", "pattern": "^a"}]},
         OPEN | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
         {"type": ["integer", "string", "boolean"], "not": {"enum": [1, 3, "a", True]}},
+        {"anyOf": [{"not": {}}, INTEGER]},
         {"type": "array", "prefixItems": [INTEGER, {"type": "string"}], "items": False},
         {"type": "array", "prefixItems": [INTEGER], "minItems": 2, "maxItems": 3},
         {"type": "array", "items": INTEGER, "minItems": 2},
