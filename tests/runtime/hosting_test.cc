@@ -271,7 +271,8 @@ TEST_F(Hosting, AMovedRequestKeepsItsCallbackAndTheSeedThatItWasGiven) {
   if (last) third.submit(*last);
   third.drain();
 
-  request.sampling.seed = rest.sampling.seed.value();
+  ASSERT_TRUE(rest.sampling.seed);
+  request.sampling.seed = rest.sampling.seed;
   request.on_output = {};
   EXPECT_EQ(answers, alone(request));
 }

@@ -21,7 +21,7 @@ namespace {
 
 std::atomic<long> changes = 0;
 
-std::string_view setting(const char* name) {
+const char* setting(const char* name) {
   const char* value = std::getenv(name);
   return value ? value : "";
 }
@@ -40,7 +40,7 @@ bool is_watched(int file) {
 template <typename Begin>
 bool is_full(const Begin& begin) {
   const std::string_view fault = setting("FAULT");
-  const long at = std::strtol(setting("FAULT_AT").data(), nullptr, 10);
+  const long at = std::strtol(setting("FAULT_AT"), nullptr, 10);
   const long change = ++changes;
   if (change == at && fault == "stop") {
     std::raise(SIGSTOP);
