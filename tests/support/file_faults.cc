@@ -87,7 +87,7 @@ int rename(const char* from, const char* to) noexcept {
 }
 
 int flock(int file, int operation) noexcept {
-  if (setting("FAULT") == "no-locks") return failure(ENOSYS);
+  if (std::string_view(setting("FAULT")) == "no-locks") return failure(ENOSYS);
   if (is_watched(file)) count();
   return static_cast<int>(::syscall(SYS_flock, file, operation));
 }
