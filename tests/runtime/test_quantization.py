@@ -112,6 +112,6 @@ def test_no_unquantised_copy_is_ever_resident(tmp_path, real_model):
         return 1024 * int(subprocess.check_output([sys.executable, "-c", PEAK, *program]))
 
     weights = (real_model / "model.safetensors").stat().st_size
-    all_else = peak() - weights
+    all_else = peak("--dtype", "float16") - weights  # bfloat16 would be kept in 12 bits.
     for quantization, limit in SIZE_LIMITS.items():
         assert peak(*FORMATS[quantization]) - all_else <= limit * weights, quantization
