@@ -88,7 +88,7 @@ def test_block_tables(examples, tiny_model):
 
 
 @pytest.mark.skipif("LOCKSTEP_MPI:BOOL=ON" not in CACHE, reason="the build has no MPI")
-def test_scheduler_routes_by_prefix_and_then_by_free_blocks(examples, tiny_model):
+def test_scheduler_routes_by_prefix_and_then_by_free_blocks(examples, tiny_model, tmp_path):
     def shared(first, second):
         common = os.path.commonprefix([tokenizer(tiny_model).encode(p) for p in (first, second)])
         assert len(common) >= 16
@@ -99,7 +99,10 @@ def test_scheduler_routes_by_prefix_and_then_by_free_blocks(examples, tiny_model
     routes += [(FOX + "Hello", 0, shared(FOX, FOX + "Hello"))]
     routes += [(RANKS + "Hello", 1, shared(RANKS, RANKS + "Hello"))]
     prompts = [prompt for prompt, _, _ in routes]
-    printed = run(*MPIRUN, "-np", 4, examples / "scheduler", tiny_model, *prompts)
+    # mpirun may mix two ranks' output within a line, so each writes its own file.
+    apart = ["sh", "-c", 'exec "$@" > "$0/$PMIX_RANK.out"', tmp_path]
+    run(*MPIRUN, "-np", 4, *apart, examples / "scheduler", tiny_model, *prompts)
+    printed = "".join(file.read_text() for file in tmp_path.glob("*.out"))
     for prompt, engine, cached in routes:
         assert (
             f"engine {engine}, {cached} cached: {prompt}{answer(tiny_model, prompt)}\n" in printed

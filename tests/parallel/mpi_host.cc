@@ -1,5 +1,5 @@
 // A host that owns MPI: mpi_host SCENARIO THREAD_LEVEL MODEL. It only reports, in lines of
-// "rank, tab, name, tab, value", and test_mpi_host.py judges.
+// "name, tab, value", and test_mpi_host.py judges.
 
 #include <lockstep/engine.h>
 #include <lockstep/mpi.h>
@@ -10,17 +10,15 @@
 #include <csignal>
 #include <filesystem>
 #include <fstream>
-#include <iostream>
 #include <sstream>
 
 namespace {
 
 using namespace lockstep;
 
+/// To a file in the working folder, named after the rank: mpirun mixes ranks' output within a line.
 void report(const std::string& name, const auto& value) {
-  std::ostringstream line;
-  line << std::getenv("PMIX_RANK") << '\t' << name << '\t' << value << '\n';
-  std::cout << line.str() << std::flush;
+  std::ofstream(std::getenv("PMIX_RANK"), std::ios::app) << name << '\t' << value << '\n';
 }
 
 void attempt(const std::string& name, const std::function<void()>& call) {

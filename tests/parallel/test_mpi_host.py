@@ -2,7 +2,8 @@
 
 import os
 import subprocess
-from collections import defaultdict
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -13,20 +14,19 @@ from tests.support.program import BUILD, MPIRUN, batch
 def host(scenario, model, level="multiple", processes=2, env=None, status=0):
     """What each rank reported, by name."""
     program = [BUILD / "tests" / "mpi_host", scenario, level, model]
-    result = subprocess.run(
-        [*MPIRUN, "-np", str(processes), *program],
-        env={**os.environ, **(env or {})},
-        capture_output=True,
-        text=True,
-        timeout=600,
-        check=False,
-    )
-    assert result.returncode == status, result.stdout + result.stderr
-    reports = defaultdict(dict)
-    for line in result.stdout.splitlines():
-        rank, name, value = line.split("\t")
-        reports[int(rank)][name] = value
-    return [reports[rank] for rank in range(processes)]
+    with tempfile.TemporaryDirectory() as folder:
+        result = subprocess.run(
+            [*MPIRUN, "-np", str(processes), *program],
+            cwd=folder,
+            env={**os.environ, **(env or {})},
+            capture_output=True,
+            text=True,
+            timeout=600,
+            check=False,
+        )
+        assert result.returncode == status, result.stdout + result.stderr
+        reports = [Path(folder, str(rank)).read_text() for rank in range(processes)]
+    return [dict(line.split("\t") for line in report.splitlines()) for report in reports]
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
