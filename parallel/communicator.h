@@ -20,7 +20,8 @@ class Communicator {
 
   /// Sums in place.
   virtual void all_reduce(void* data, size_t count, DType type) = 0;
-  /// Rank 0 receives `bytes` from each rank, in rank order. The others' `to` is unused.
+  /// Rank 0 receives `bytes` from each rank, in rank order; its `from` may be its `to`. The others'
+  /// `to` is unused.
   virtual void gather(const void* from, void* to, size_t bytes) = 0;
   /// From rank 0 to all.
   virtual void broadcast(void* data, size_t bytes) = 0;

@@ -37,7 +37,7 @@ VocabParallel::VocabParallel(RankContext rank, const WeightLoader& loader,
       vocab_size_(weights.embedding.segments.front().outputs),
       own_(weights.embedding.segments.front().kept),
       widest_(deal(vocab_size_, kVocabularyUnit, 0, rank.ranks.size()).count),
-      share_(logit_rows(rank, 1, widest_)),
+      share_(logit_rows(rank, joins_shares(rank) ? 0 : 1, widest_)),
       gathered_(logit_rows(rank, joins_shares(rank) ? rank.ranks.size() : 0, widest_)),
       whole_(logit_rows(rank, joins_shares(rank) ? 1 : 0, vocab_size_)) {
   if (weights.head_bias.empty()) return;
@@ -55,7 +55,8 @@ void VocabParallel::embed(RankContext rank, const int32_t* tokens, const int32_t
 }
 
 Rows VocabParallel::logits(RankContext rank, const Rows& hidden) const {
-  const Rows share = columns(share_.first(hidden.count), 0, own_.count);
+  const bool joins = joins_shares(rank);
+  const Rows share = columns((joins ? whole_ : share_).first(hidden.count), 0, own_.count);
   rank.backend.matmul({.in = hidden,
                        .weight = (head_ ? head_ : embedding_).get(),
                        .bias = head_bias_.get(),
@@ -64,14 +65,16 @@ Rows VocabParallel::logits(RankContext rank, const Rows& hidden) const {
   const int ranks = rank.ranks.size();
   if (ranks == 1) return share;
 
+  // Rank 0's share is already where it belongs, so its place in `gathered` goes unused.
   auto* gathered = static_cast<std::byte*>(gathered_.first(0).data);
-  const size_t share_bytes = hidden.count * pitch_of(share);
-  rank.ranks.gather(share.data, gathered, share_bytes);
+  const size_t pitch = pitch_of(share_.first(0));
+  const size_t share_bytes = hidden.count * pitch;
+  rank.ranks.gather(joins ? gathered : share.data, gathered, share_bytes);
   const Rows whole = whole_.first(hidden.count);
-  for (int from = 0; joins_shares(rank) && from < ranks; ++from) {
+  for (int from = 1; joins && from < ranks; ++from) {
     const Range tokens = deal(vocab_size_, kVocabularyUnit, from, ranks);
     rank.backend.copy_rows({.from = gathered + from * share_bytes,
-                            .from_pitch = pitch_of(share),
+                            .from_pitch = pitch,
                             .to = columns(whole, tokens.first, tokens.count).data,
                             .to_pitch = pitch_of(whole),
                             .count = hidden.count,

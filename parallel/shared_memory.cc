@@ -72,9 +72,10 @@ class SharedMemoryCommunicator final : public Communicator {
   }
 
   void gather(const void* from, void* to, size_t total) override {
+    if (rank_ == 0 && from != to && total > 0) std::memcpy(to, from, total);
     in_pieces(total, [&](size_t offset, size_t bytes) {
-      exchange(static_cast<const std::byte*>(from) + offset, bytes);
-      for (int rank = 0; rank_ == 0 && rank < size_; ++rank) {
+      exchange(static_cast<const std::byte*>(from) + offset, rank_ == 0 ? 0 : bytes);
+      for (int rank = 1; rank_ == 0 && rank < size_; ++rank) {
         std::memcpy(static_cast<std::byte*>(to) + rank * total + offset, piece(rank), bytes);
       }
     });

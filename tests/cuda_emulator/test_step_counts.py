@@ -28,8 +28,8 @@ def test_a_decode_step(ranks, flags):
     if ranks > 1:
         # Ranks add up the embedding, which is timed, and each half of a layer.
         inside += TIMED_COLLECTIVE + 2 * LAYERS
-        # They gather the logits, which rank 0 joins share by share, and the tokens go back to all.
-        outside += 2 * TIMED_COLLECTIVE + ranks
+        # Rank 0 joins each other rank's logits to its own, and the tokens go back to all.
+        outside += 2 * TIMED_COLLECTIVE + ranks - 1
     expected = {
         "launches": inside + outside,
         "launches outside a graph": outside,

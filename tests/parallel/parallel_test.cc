@@ -54,6 +54,11 @@ TEST(SharedMemory, CollectivesOfAnySize) {
         host.gather(own.data(), all.data(), bytes);
         EXPECT_TRUE(host.rank() != 0 || all == counting_from(0, all.size()));
 
+        std::vector<double> in_place = own;
+        in_place.resize(all.size());
+        host.gather(in_place.data(), in_place.data(), bytes);
+        EXPECT_TRUE(host.rank() != 0 || in_place == counting_from(0, all.size()));
+
         std::vector<double> first = own;
         host.broadcast(first.data(), bytes);
         EXPECT_EQ(first, counting_from(0, count));
