@@ -138,6 +138,7 @@ void BatchOutput::resume(const Recorder& recorder, Unfinished& unfinished) {
   // Loading the model took a while, and a lock binds only other jobs.
   if (!is_at(*file_, path_)) file_ = open_locked(path_);
 
+  size_ = file_->size();
   std::vector<Fate> fates;
   std::optional<uint64_t> first_unwanted;
   bool needs_rewrite = false;
@@ -154,24 +155,24 @@ void BatchOutput::resume(const Recorder& recorder, Unfinished& unfinished) {
       if (!first_unwanted) first_unwanted = line->offset;
     }
   }
+  with_advice([&] { set_aside(fates); });
+  check_is_undisturbed();  // What was added since has no fate, and would be lost or made twice.
   with_advice([&] {
-    set_aside(fates);
     if (needs_rewrite) {
       rewrite(fates);
     } else if (first_unwanted) {
-      file_->truncate(*first_unwanted);
+      file_->truncate(size_ = *first_unwanted);
     }
-    end_last_line();
   });
-  size_ = file_->size();
+  end_last_line();
 }
 
-void BatchOutput::end_last_line() const {
-  if (file_->size() == 0) return;
+void BatchOutput::end_last_line() {
+  if (size_ == 0) return;
   std::string last;
-  file_->seek(file_->size() - 1);
+  file_->seek(size_ - 1);
   file_->read(last, 1);
-  if (last != "\n") file_->write("\n");
+  if (last != "\n") append("\n");
 }
 
 void BatchOutput::copy_lines(const std::vector<Fate>& fates, Fate wanted,
@@ -210,6 +211,7 @@ void BatchOutput::rewrite(const std::vector<Fate>& fates) {
   fill_or_remove(file, [&] {
     lock(file);
     copy_lines(fates, Fate::keep, file);
+    size_ = file.size();
     fs::rename(temporary, target);
   });
   // The same open file, and so the same lock, under the name that messages should give.

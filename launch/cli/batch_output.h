@@ -36,7 +36,7 @@ class BatchOutput {
   void check_is_ours() const;
   /// What stops two jobs where the file system has no locks.
   void check_is_undisturbed() const;
-  void end_last_line() const;
+  void end_last_line();
   void copy_lines(const std::vector<Fate>& fates, Fate wanted, const Descriptor& to) const;
   void set_aside(const std::vector<Fate>& fates) const;
   void rewrite(const std::vector<Fate>& fates);

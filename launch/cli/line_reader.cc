@@ -57,7 +57,8 @@ bool LineReader::fill() {
   buffer_offset_ += buffer_.size();
   buffer_.clear();
   position_ = 0;
-  return file_->read(buffer_, kChunkBytes) > 0;
+  at_end_ = at_end_ || file_->read(buffer_, kChunkBytes) == 0;
+  return !at_end_;
 }
 
 Line LineReader::read_line() {

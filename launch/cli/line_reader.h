@@ -41,6 +41,7 @@ class LineReader {
   size_t position_ = 0;
   uint64_t buffer_offset_ = 0;
   uint64_t lines_ = 0;
+  bool at_end_ = false;  ///< For good: what is added later may be the rest of a line.
 };
 
 }  // namespace lockstep::cli

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import resource
 import signal
 import subprocess
 
@@ -48,12 +47,8 @@ def test_a_killed_job_resumes(job):
 
 def test_a_full_disk_loses_nothing(job):
     job.write(*map(request, range(20)))
-    full = subprocess.run(
-        command(*job.arguments()),
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000)),
-        capture_output=True,
-        text=True,
-    )
+    capped = ["prlimit", "--fsize=4000", *command(*job.arguments())]
+    full = subprocess.run(capped, capture_output=True, text=True)
     assert full.returncode == 1
     assert f"cannot write {job.target}" in full.stderr
     finished = set(job.texts())
@@ -186,6 +181,17 @@ def test_jobs_that_start_together(job, locks):
             assert status == 0 or "another job" in stderr or "something else" in stderr, stderr
     job.run(env=env)
     assert len(job.texts()) == 60
+
+
+def test_what_is_added_while_a_job_resumes_is_not_lost(job):
+    edited(job)
+    with stopped(job, 2) as process:  # It has read the output, and is setting a result aside.
+        with job.target.open("a") as file:
+            file.write("notes\n")
+        contents = job.target.read_bytes()
+        status, stderr = finish(process)
+    assert (status, job.target.read_bytes()) == (1, contents)
+    assert "something else changed" in stderr
 
 
 @pytest.mark.parametrize("change", ["append", "replace", "remove"])
