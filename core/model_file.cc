@@ -1,6 +1,7 @@
 #include "core/model_file.h"
 
 #include <algorithm>
+#include <cctype>
 #include <cstdlib>
 #include <sstream>
 
@@ -70,11 +71,24 @@ Descriptor open_model_file(const fs::path& folder, const fs::path& name) {
 
 std::string read_model_text(const fs::path& folder, const fs::path& name, size_t max_mebibytes) {
   std::string text = read_text(open_model_file(folder, name), max_mebibytes);
-  refuse_lfs_pointer(folder / name, text);
+  refuse_stand_in(folder / name, text);
   return text;
 }
 
-void refuse_lfs_pointer(const fs::path& path, std::string_view contents) {
+bool is_web_page(std::string_view start) {
+  start = start.substr(0, 4096);
+  if (start.starts_with(kByteOrderMark)) start.remove_prefix(kByteOrderMark.size());
+  std::string text(start.substr(std::min(start.find_first_not_of(" \t\r\n"), start.size()), 16));
+  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  const auto starts = [&](auto... tags) { return (text.starts_with(tags) || ...); };
+  return starts("<!doctype html", "<html", "<head>", "<body", "<meta ", "<script", "<title>");
+}
+
+void refuse_stand_in(const fs::path& path, std::string_view contents) {
+  if (is_web_page(contents)) {
+    reject("{} is a web page, not the file itself; remove it, and download it again",
+           path.string());
+  }
   if (!contents.starts_with("version https://git-lfs")) return;
   reject("{} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder",
          path.string());

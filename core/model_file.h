@@ -22,7 +22,11 @@ Descriptor open_model_file(const std::filesystem::path& folder, const std::files
 std::string read_model_text(const std::filesystem::path& folder, const std::filesystem::path& name,
                             size_t max_mebibytes = 32);
 
-/// Throws for what a clone without Git LFS holds in place of a large file.
-void refuse_lfs_pointer(const std::filesystem::path& path, std::string_view contents);
+/// Whether a file that starts like this is HTML, as no file of a model is.
+bool is_web_page(std::string_view start);
+
+/// Throws for what a clone without Git LFS, or a download of the wrong address, leaves in place of
+/// a file.
+void refuse_stand_in(const std::filesystem::path& path, std::string_view contents);
 
 }  // namespace lockstep

@@ -12,7 +12,7 @@ namespace lockstep {
 struct Download {
   std::string name;  ///< For messages.
   std::string url;
-  /// Where it goes. The file name is its ETag, which on the hub is a checksum.
+  /// Where it goes. A file name that is a checksum is checked.
   std::filesystem::path blob;
   uint64_t size = 0;
   Logger log;
@@ -23,7 +23,8 @@ struct Download {
 ///
 /// Bytes collect in a partial file whose name says who owns it. Whoever finds one waits while it
 /// grows, and otherwise takes it over by renaming it, which only one taker can do. So jobs resume
-/// and share each other's work with no lock to go stale.
+/// and share each other's work with no lock to go stale. A whole blob is never replaced, since a
+/// job on another host would lose the file that it has mapped.
 void download(HubClient& client, const Download& file);
 
 }  // namespace lockstep

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 #include <functional>
+#include <utility>
 
 #include "core/checkpoint/download.h"
 #include "core/checkpoint/hub_cache.h"
@@ -17,8 +18,6 @@ namespace fs = std::filesystem;
 
 constexpr const char* kConfigFile = "config.json";
 constexpr const char* kTokenizerFile = "tokenizer.json";
-/// How long the check for a newer commit may delay a model that is already in the cache.
-constexpr long kUpdateCheckSeconds = 2;
 
 bool is_name(std::string_view text) {
   const auto is_word = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
@@ -67,8 +66,10 @@ class HubModel {
 
   fs::path find() {
     const std::optional<std::string> cached = cache_.commit_of(revision_);
-    const std::optional<std::string> missing = cached ? first_uncached(*cached) : kConfigFile;
-    if (!missing && (settings_.offline || is_commit(revision_))) return cache_.snapshot(*cached);
+    const auto [missing, sure] = cached ? survey(request_, *cached) : Survey{kConfigFile};
+    if (!missing && (settings_.offline || (sure && is_commit(revision_)))) {
+      return cache_.snapshot(*cached);
+    }
     if (settings_.offline) {
       reject(
           "there is no folder {}, and the cache in {} has no {} of that model at revision {}; "
@@ -80,17 +81,55 @@ class HubModel {
       fallback_ = cached;
       return fetch();
     } catch (const std::runtime_error& error) {
+      if (survey(request_, *cached).missing) throw;  // The hub has named a file that it lacks.
       request_.log.warn("using the cached {}, since it could not be brought up to date: {}",
                         request_.model, error.what());
       return cache_.snapshot(*cached);
     }
   }
 
+  bool is_in(const fs::path& snapshot) const {
+    const std::string commit = snapshot.filename();
+    if (snapshot == cache_.snapshot(commit)) {
+      const auto [missing, sure] = survey(request_, commit);
+      return !missing && sure;
+    }
+    // Hosts that share a cache need not agree on the variables that say where it is.
+    return !first_missing(request_, snapshot,
+                          [&](const std::string& file) { return fs::exists(snapshot / file); });
+  }
+
  private:
-  std::optional<std::string> first_uncached(const std::string& commit) const {
+  struct Survey {
+    std::optional<std::string> missing;  ///< A file that is required, or that the hub offers.
+    bool sure = true;                    ///< False if the hub may offer a file that is not there.
+  };
+
+  /// Another program may have filled the snapshot, in any order, and may not have finished.
+  Survey survey(const ModelRequest& request, const std::string& commit) const {
     const fs::path snapshot = cache_.snapshot(commit);
-    return first_missing(request_, snapshot,
-                         [&](const std::string& file) { return fs::exists(snapshot / file); });
+    Survey found;
+    const auto required = first_missing(request, snapshot, [&](const std::string& file) {
+      if (fs::exists(snapshot / file)) return true;
+      const std::optional<bool> offered = cache_.is_offered(commit, file);
+      if (!offered) found.sure = false;
+      if (offered.value_or(false)) found.missing = file;
+      return false;
+    });
+    if (required) found.missing = required;
+    return found;
+  }
+
+  /// Whether the commit in use serves this request, and some other that `commit` does not yet.
+  bool is_less_than_cached(const std::string& commit) const {
+    const std::optional<std::string> old = cache_.commit_of(revision_);
+    if (!old || old == commit) return false;
+    const auto loses = [&](bool ModelRequest::* part) {
+      ModelRequest wider = request_;
+      return !std::exchange(wider.*part, true) && !survey(wider, *old).missing &&
+             survey(wider, commit).missing;
+    };
+    return loses(&ModelRequest::weights) || loses(&ModelRequest::tokenizer);
   }
 
   fs::path fetch() {
@@ -98,38 +137,39 @@ class HubModel {
     const HubReply config = ask(revision_, kConfigFile);
     if (!config.ok()) refuse(config, kConfigFile);
     const std::string commit = config.header("x-repo-commit");
-    if (!is_commit(commit)) {
-      fail("{} did not answer as a model hub does: it named no commit; check HF_ENDPOINT",
-           settings_.endpoint);
-    }
     if (commit != fallback_) fallback_.reset();
 
     fs::path snapshot = cache_.snapshot(commit);
     const auto missing = first_missing(
         request_, snapshot, [&](const std::string& file) { return obtain(commit, file); });
     if (missing) reject_incomplete(commit, *missing);
-    // Last, so that an interrupted update leaves the old snapshot in use.
-    cache_.set_commit(revision_, commit);
+    // Last, so that an interrupted update, or one of a part, leaves the old snapshot in use.
+    if (!is_less_than_cached(commit)) cache_.set_commit(revision_, commit);
     return snapshot;
   }
 
   HubReply ask(const std::string& revision, const std::string& file) {
     const std::string url = client_->file_url(request_.model, revision, file);
-    if (fallback_) return client_->head(url, kUpdateCheckSeconds);
     Backoff backoff(request_.log);
-    HubReply reply = client_->head(url);
-    while (backoff.wait(reply, file)) reply = client_->head(url);
+    HubReply reply = client_->head(url, fallback_ ? settings_.check_seconds : 0);
+    while (!fallback_ && backoff.wait(reply, file)) reply = client_->head(url);
+    if (reply.ok() && !is_commit(reply.header("x-repo-commit"))) {
+      fail(
+          "{} did not answer as a model hub does: it named no commit for {}; check HF_ENDPOINT, "
+          "and whether a proxy or the network wants you to sign in",
+          settings_.endpoint, file);
+    }
     return reply;
   }
 
   /// Puts a file into its snapshot, or returns false if the commit has none of that name.
   bool obtain(const std::string& commit, const std::string& file) {
     if (fs::exists(cache_.snapshot(commit) / file)) return true;
-    if (cache_.known_absent(commit, file)) return false;
+    if (!cache_.is_offered(commit, file).value_or(true)) return false;
     const HubReply reply = ask(commit, file);
     if (reply.status == 404) {
       // A mirror's bare 404 may only mean that it has no copy.
-      if (reply.header("x-error-code") == "EntryNotFound") cache_.mark_absent(commit, file);
+      if (reply.header("x-error-code") == "EntryNotFound") cache_.note_offered(commit, file, false);
       return false;
     }
     if (!reply.ok()) refuse(reply, file);
@@ -140,13 +180,16 @@ class HubModel {
     if (!is_name(etag) || !size) {
       fail("{} gave no usable ETag and size for {}; check HF_ENDPOINT", settings_.endpoint, file);
     }
+    // A mirror's own ETag is too little to tell a file from a proxy's page.
+    if (is_checksum(etag)) cache_.note_offered(commit, file, true);
+    const fs::path blob = cache_.blob(commit, file, etag);
     download(*client_, {.name = file,
                         .url = client_->file_url(request_.model, commit, file),
-                        .blob = cache_.blob(etag),
+                        .blob = blob,
                         .size = *size,
                         .log = request_.log,
                         .progress = request_.progress});
-    cache_.link(commit, file, etag);
+    cache_.link(commit, file, blob);
     return true;
   }
 
@@ -223,6 +266,10 @@ fs::path find_model(const ModelRequest& request) {
     fail("cannot use {} in the model cache: {}; set HF_HOME to put the cache elsewhere",
          failure.path1().string(), failure.code().message());
   }
+}
+
+bool holds_model(const fs::path& folder, const ModelRequest& request) {
+  return fs::is_directory(folder) && (folder == request.model || HubModel(request).is_in(folder));
 }
 
 }  // namespace lockstep

@@ -1,11 +1,13 @@
 #include "core/checkpoint/hub_cache.h"
 
 #include <pwd.h>
+#include <xxhash.h>
 
 #include <algorithm>
 #include <cctype>
 #include <cstdlib>
 #include <initializer_list>
+#include <nlohmann/json.hpp>
 #include <random>
 
 #include "core/descriptor.h"
@@ -15,6 +17,10 @@ namespace lockstep {
 namespace {
 
 namespace fs = std::filesystem;
+
+// Folders of empty files, by commit and name. The first is also `huggingface_hub`'s.
+constexpr const char* kAbsent = ".no_exist";
+constexpr const char* kOffered = ".lockstep-offered";
 
 /// The first of these variables that is set and not empty.
 std::string variable(std::initializer_list<const char*> names, std::string fallback = {}) {
@@ -84,6 +90,8 @@ HubSettings HubSettings::from_environment() {
   std::string offline = variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"});
   for (char& c : offline) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
   settings.offline = offline == "1" || offline == "on" || offline == "yes" || offline == "true";
+  const long seconds = std::strtol(variable({"HF_HUB_ETAG_TIMEOUT"}).c_str(), nullptr, 10);
+  if (seconds > 0) settings.check_seconds = seconds;
   return settings;
 }
 
@@ -102,6 +110,14 @@ HubCache::HubCache(const fs::path& cache, std::string_view model) {
   root_ = cache / name;
 }
 
+fs::path HubCache::blob(const std::string& commit, const std::string& file,
+                        const std::string& etag) const {
+  if (is_checksum(etag)) return root_ / "blobs" / etag;
+  // One made from a time and a size, as web servers make them, may be another file's too.
+  const std::string place = commit + file;
+  return root_ / "blobs" / fmt::format("{}-{:016x}", etag, XXH3_64bits(place.data(), place.size()));
+}
+
 std::optional<std::string> HubCache::commit_of(const std::string& revision) const {
   if (is_commit(revision)) return revision;
   std::string commit = first_word_of_file(root_ / "refs" / revision);
@@ -114,21 +130,33 @@ void HubCache::set_commit(const std::string& revision, const std::string& commit
 }
 
 void HubCache::link(const std::string& commit, const std::string& file,
-                    const std::string& etag) const {
+                    const fs::path& blob) const {
   const fs::path path = snapshot(commit) / file;
   publish(root_, path, [&](const fs::path& temporary) {
     std::error_code no_links;
-    fs::create_symlink(blob(etag).lexically_relative(path.parent_path()), temporary, no_links);
-    if (no_links) fs::copy_file(blob(etag), temporary);
+    fs::create_symlink(blob.lexically_relative(path.parent_path()), temporary, no_links);
+    if (no_links) fs::copy_file(blob, temporary);
   });
 }
 
-bool HubCache::known_absent(const std::string& commit, const std::string& file) const {
-  return fs::exists(root_ / ".no_exist" / commit / file);
+std::optional<bool> HubCache::is_offered(const std::string& commit, const std::string& file) const {
+  if (fs::exists(root_ / kAbsent / commit / file)) return false;
+  if (fs::exists(root_ / kOffered / commit / file)) return true;
+  // `hf download` lists a commit's files here before it fetches any.
+  const fs::path listing = root_ / "trees" / (commit + ".json");
+  if (::access(listing.c_str(), R_OK) != 0) return std::nullopt;
+  try {
+    const Json tree = read_json_file(listing);
+    if (tree.at("format_version") == 1) return tree.at("files").contains(file);
+  } catch (const std::exception&) {
+    return std::nullopt;  // It only saves asking the hub.
+  }
+  return std::nullopt;
 }
 
-void HubCache::mark_absent(const std::string& commit, const std::string& file) const {
-  publish_text(root_, root_ / ".no_exist" / commit / file, "");
+void HubCache::note_offered(const std::string& commit, const std::string& file,
+                            bool offered) const {
+  publish_text(root_, root_ / (offered ? kOffered : kAbsent) / commit / file, "");
 }
 
 }  // namespace lockstep

@@ -15,12 +15,17 @@ struct HubSettings {
   std::string ca_file;
   std::string ca_folder;
   bool offline = false;
+  /// How long a question to the hub may delay a model that is already in the cache.
+  long check_seconds = 2;
 
   static HubSettings from_environment();
 };
 
 bool is_hex(std::string_view text, size_t digits);
 inline bool is_commit(std::string_view revision) { return is_hex(revision, 40); }
+/// A large file's ETag is its SHA-256, and a small one's is its Git object id. A mirror may use
+/// any other.
+inline bool is_checksum(std::string_view etag) { return is_hex(etag, 40) || is_hex(etag, 64); }
 
 /// One model's part of the cache that `huggingface_hub` also uses. Each change is an atomic rename,
 /// so jobs share it without locks.
@@ -28,7 +33,8 @@ class HubCache {
  public:
   HubCache(const std::filesystem::path& cache, std::string_view model);
 
-  std::filesystem::path blob(const std::string& etag) const { return root_ / "blobs" / etag; }
+  std::filesystem::path blob(const std::string& commit, const std::string& file,
+                             const std::string& etag) const;
   std::filesystem::path snapshot(const std::string& commit) const {
     return root_ / "snapshots" / commit;
   }
@@ -38,10 +44,12 @@ class HubCache {
   void set_commit(const std::string& revision, const std::string& commit) const;
 
   /// Makes a blob appear in a snapshot.
-  void link(const std::string& commit, const std::string& file, const std::string& etag) const;
+  void link(const std::string& commit, const std::string& file,
+            const std::filesystem::path& blob) const;
 
-  bool known_absent(const std::string& commit, const std::string& file) const;
-  void mark_absent(const std::string& commit, const std::string& file) const;
+  /// Whether the hub has this file in that commit, if it has ever said.
+  std::optional<bool> is_offered(const std::string& commit, const std::string& file) const;
+  void note_offered(const std::string& commit, const std::string& file, bool offered) const;
 
  private:
   std::filesystem::path root_;

@@ -102,7 +102,7 @@ class FileParser {
   }
 
   std::string_view header_text() const {
-    refuse_lfs_pointer(path_, contents_);
+    refuse_stand_in(path_, contents_);
     require_size(kLengthBytes + 1);
     uint64_t length = 0;
     std::memcpy(&length, contents_.data(), kLengthBytes);

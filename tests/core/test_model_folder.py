@@ -100,6 +100,8 @@ def test_what_stands_in_for_a_file_is_named(model, answer, name):
 
     pointer = "version https://git-lfs.github.com/spec/v1\n"
     assert f"{name} is a Git LFS pointer" in refusal(lambda p: p.write_text(pointer))
+    page = "<!doctype html>\n<html>"  # What wget saves for a file's address in a browser.
+    assert f"{name} is a web page" in refusal(lambda p: p.write_text(page))
     assert f"{name} is not a regular file" in refusal(os.mkfifo)
     for target, words in [
         ("gone", ": No such file"),

@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
 MODEL = "org/tiny"
+PAGE = b"\r\n<!DOCTYPE HTML><html>Sign in to this network</html>"
 
 
 @dataclass
@@ -55,6 +56,8 @@ class Handler(BaseHTTPRequestHandler):
         at_hub = self.server.name == "hub"
         if hub.silent:
             hub.go_on.wait()
+        elif file in hub.replaced:
+            self.send_other(hub.replaced[file], hub.replaced_headers)
         elif hub.statuses:
             self.answer(hub.statuses.pop(0), hub.status_headers)
         elif at_hub and hub.moved_to:
@@ -79,6 +82,17 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def send_other(self, text, headers):
+        self.answer(200, {"Content-Length": len(text), "ETag": '"5f3-abc"', **headers})
+        if self.command == "GET":
+            self.wfile.write(text)
+
+    def send_chunked(self, text):
+        self.send_response(200)
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        self.wfile.write(b"%x\r\n%s\r\n0\r\n\r\n" % (len(text), text))
+
     def send_file(self, file, data, start, commit):
         hub = self.server.hub
         fault = None
@@ -87,8 +101,11 @@ class Handler(BaseHTTPRequestHandler):
         if isinstance(fault, int):
             self.answer(fault)
             return
+        if isinstance(fault, bytes):
+            self.send_chunked(fault)
+            return
         if fault == "page":
-            data, start = b"<html>Sign in to this network</html>", 0
+            data, start = PAGE, 0
         start += {"early": -100, "late": 100}.get(fault, 0)
         headers = {"Content-Length": len(data) - start, "X-Repo-Commit": commit}
         headers["ETag"] = hub.etag or f'"{etag_of(file, data)}"'
@@ -120,8 +137,10 @@ class MockHub:
         self.statuses = []  # The answers to the next requests.
         self.status_headers = {"Retry-After": 0}
         # For the next large transfers: "drop" or "pause" half way, "corrupt", a status, some other
-        # "page", or a range that starts "early" or "late".
+        # "page", bytes to send with no length, or a range that starts "early" or "late".
         self.faults = []
+        self.replaced = {}  # By file, what a proxy answers in its place.
+        self.replaced_headers = {}
         self.moved_to = None  # Where the hub sends every request.
         self.ranges = True
         self.etag = None  # Replaces a small file's checksum.
@@ -158,6 +177,7 @@ class MockHub:
         unset = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]
         unset += ["HF_TOKEN_PATH", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]
         ours = {"HF_ENDPOINT": self.url, "HF_HOME": self.cache.parent}
+        ours["HF_HUB_ETAG_TIMEOUT"] = 600  # So that a slow machine does not pass for no network.
         ours["no_proxy"] = "127.0.0.1,127.0.0.2"
         return {name: str(v) for name, v in {**dict.fromkeys(unset, ""), **ours, **more}.items()}
 

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.checkpoints import TINY_LLAMA, llama_tensors, save_safetensors
 from tests.support.file_faults import fault
-from tests.support.mock_hub import MODEL, MockHub
+from tests.support.mock_hub import MODEL, PAGE, MockHub, etag_of
 from tests.support.program import lockstep, started
 from tests.support.server import wait_for
 
@@ -47,6 +47,18 @@ def partial_bytes(hub):
     return sum(path.stat().st_size for path in hub.cache.glob("*/blobs/*.incomplete"))
 
 
+def cached(hub, file):
+    return next(hub.cache.glob(f"*/snapshots/*/{file}")).read_bytes()
+
+
+def their_download(hub, *names):
+    from huggingface_hub import hf_hub_download
+
+    for name in names:
+        hf_hub_download(MODEL, name, cache_dir=hub.cache, endpoint=hub.url, token=False)
+    hub.seen.clear()
+
+
 def wait_for_pause(hub, files):
     wait_for(lambda: hub.downloads(WEIGHTS) and partial_bytes(hub) == len(files[WEIGHTS]) // 2)
 
@@ -75,11 +87,7 @@ def test_huggingface_hub_reads_our_cache(hub, files):
 
 
 def test_we_read_the_cache_of_huggingface_hub(hub, files, answer):
-    from huggingface_hub import hf_hub_download
-
-    for name in files:
-        hf_hub_download(MODEL, name, cache_dir=hub.cache, endpoint=hub.url, token=False)
-    hub.seen.clear()
+    their_download(hub, *files)
     assert generate(hub, HF_HUB_OFFLINE=1).stdout == answer
     assert not hub.seen
     assert generate(hub).stdout == answer
@@ -177,12 +185,82 @@ def test_retries_and_resumes(hub, files, answer, ranges):
 
 
 @pytest.mark.parametrize(
-    "faults", [["page"], ["drop", "page"], ["drop", "early"], ["drop", "late"], [429, 503]], ids=str
+    "faults",
+    [
+        *([other] for other in ("page", PAGE, b"Access denied")),
+        *(["drop", other] for other in ("page", PAGE, b"Access denied", "early", "late")),
+        [429, 503],
+    ],
+    ids=str,
 )
 def test_a_wrong_reply_never_enters_a_file_that_has_no_checksum(hub, files, answer, faults):
     hub.large_etag, hub.faults = '"a-mirrors-own"', list(faults)
     assert generate(hub).stdout == answer
-    assert next(hub.cache.glob(f"*/snapshots/*/{WEIGHTS}")).read_bytes() == files[WEIGHTS]
+    assert cached(hub, WEIGHTS) == files[WEIGHTS]
+
+
+@pytest.mark.parametrize("names_commit", [False, True])
+def test_a_proxys_page_is_never_cached(hub, answer, names_commit):
+    """The model has no such file, and any text is a template, so nothing else would notice."""
+    hub.replaced = {"chat_template.jinja": PAGE}
+    hub.replaced_headers = {"X-Repo-Commit": hub.refs["main"]} if names_commit else {}
+    stderr = generate(hub, status=1).stderr
+    assert "chat_template.jinja" in stderr
+    assert "proxy" in stderr
+    assert not any(path.read_bytes() == PAGE for path in hub.cache.glob("*/blobs/*"))
+    hub.replaced = {}
+    assert generate(hub).stdout == answer
+    assert generate(hub, HF_HUB_OFFLINE=1).stdout == answer
+
+
+def test_files_to_which_a_mirror_gives_the_same_etag(hub, files, answer):
+    hub.etag = hub.large_etag = '"5f3-abc"'
+    assert generate(hub).stdout == answer
+    assert {name: cached(hub, name) for name in files} == files
+
+
+@pytest.fixture
+def half_fetched(hub, files):
+    """Another program has fetched every file that is required, but not yet the template."""
+    commit = hub.publish({**files, "chat_template.jinja": b"ours"})
+    their_download(hub, *files)
+    return commit
+
+
+def test_a_commit_that_another_program_half_fetched_is_completed(hub, half_fetched):
+    generate(hub, "--revision", half_fetched)
+    assert cached(hub, "chat_template.jinja") == b"ours"
+    hub.seen.clear()
+    generate(hub, "--revision", half_fetched)
+    assert not hub.seen
+
+
+def test_a_snapshot_that_is_known_to_lack_a_file_is_not_used(hub, half_fetched):
+    hub.etag = "0" * 40
+    assert "chat_template.jinja arrived corrupt" in generate(hub, status=1).stderr
+    assert "no chat_template.jinja" in generate(hub, status=2, HF_HUB_OFFLINE=1).stderr
+
+
+def test_the_listing_of_huggingface_hub_shows_what_is_missing(hub, half_fetched):
+    from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
+
+    listing = {
+        name: TreeCacheEntry(len(data), etag_of(name, data))
+        for name, data in hub.commits[half_fetched].items()
+    }
+    write_tree_cache(str(hub.cache / "models--org--tiny"), half_fetched, listing)
+    assert "no chat_template.jinja" in generate(hub, status=2, HF_HUB_OFFLINE=1).stderr
+    generate(hub)
+    assert {seen.file for seen in hub.seen} == {"config.json", "chat_template.jinja"}
+
+
+def test_an_update_of_a_part_leaves_the_whole_model_in_use(hub, files, answer):
+    generate(hub)
+    newer = hub.publish(files)
+    lockstep("plan", MODEL, env=hub.env())
+    assert generate(hub, HF_HUB_OFFLINE=1).stdout == answer
+    generate(hub)
+    assert (hub.cache / "models--org--tiny/refs/main").read_text() == newer
 
 
 @pytest.mark.parametrize("status", [401, 403, 404])
@@ -250,7 +328,7 @@ def test_the_template_for_tools_is_fetched(hub, files):
     name = "additional_chat_templates/tool_use.jinja"
     hub.publish({**files, name: b"tools"})
     generate(hub)
-    assert next(hub.cache.glob(f"*/snapshots/*/{name}")).read_bytes() == b"tools"
+    assert cached(hub, name) == b"tools"
 
 
 def test_a_corrupt_download_never_enters_the_cache(hub, answer):
@@ -285,6 +363,33 @@ def test_a_second_job_shares_a_download(hub, files, answer):
     assert partial_bytes(hub) == 0
 
 
+def test_a_blob_that_another_program_finishes_first_is_not_replaced(hub, files, answer):
+    """Over NFS, a job on another host would lose the file that it has mapped."""
+    hub.faults = ["pause"]
+    with started("generate", MODEL, *FLAGS, env=hub.env()) as slow:
+        wait_for_pause(hub, files)
+        their_download(hub, WEIGHTS)
+        with next(hub.cache.glob(f"*/snapshots/*/{WEIGHTS}")).open("rb") as in_use:
+            hub.go_on.set()
+            assert slow.communicate()[0] == answer
+            assert os.fstat(in_use.fileno()).st_nlink > 0
+    assert not list(hub.cache.glob("*/blobs/*.incomplete"))
+
+
+def test_dead_jobs_partial_files_are_cleared_and_other_programs_are_left(hub, files, answer):
+    data = files[WEIGHTS]
+    blob = hub.cache / "models--org--tiny/blobs" / etag_of(WEIGHTS, data)
+    blob.parent.mkdir(parents=True)
+    sizes = {"lockstep.a@1.0": 100, "lockstep.b@1.0": 300, "lockstep": 200, "0badf00d": 400}
+    for owner, size in sizes.items():
+        partial = blob.with_suffix(f".{owner}.incomplete")
+        partial.write_bytes(data[:size])
+        os.utime(partial, (0, 0))
+    assert generate(hub).stdout == answer
+    assert [seen.start for seen in hub.downloads(WEIGHTS)] == [300]
+    assert partial_bytes(hub) == sizes["0badf00d"]
+
+
 def test_a_stalled_download_is_taken_over(hub, files, answer):
     hub.faults = ["pause"]
     with started("generate", MODEL, *FLAGS, env=hub.env()) as stalled:
@@ -306,7 +411,7 @@ def test_a_complete_cache_needs_no_hub(hub, answer):
     hub.statuses = [503]
     assert generate(hub).stdout == answer
     hub.silent = True
-    result = generate(hub)
+    result = generate(hub, HF_HUB_ETAG_TIMEOUT="")
     assert result.stdout == answer
     assert "using the cached" in result.stderr
 
