@@ -1,9 +1,6 @@
 #include "parallel/shared_memory.h"
 
-#include <linux/futex.h>
 #include <sys/mman.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -13,6 +10,7 @@
 
 #include "core/dtype.h"
 #include "core/fail.h"
+#include "core/futex.h"
 #include "parallel/patience.h"
 
 namespace lockstep {
@@ -37,10 +35,6 @@ struct alignas(4096) Header {
   std::atomic<Health> health;
   std::array<char, 2048> reason;
 };
-
-void futex(std::atomic<uint32_t>& word, int operation, uint32_t value, const timespec* timeout) {
-  syscall(SYS_futex, &word, operation, value, timeout, nullptr, 0);
-}
 
 class SharedMemoryCommunicator final : public Communicator {
  public:
@@ -100,7 +94,7 @@ class SharedMemoryCommunicator final : public Communicator {
     reason.copy(header_->reason.data(), header_->reason.size() - 1);
     header_->health = Health::failed;
     for (int rank = 0; rank < size_; ++rank) {
-      futex(mailboxes_[rank].rounds, FUTEX_WAKE, INT_MAX, nullptr);
+      futex(mailboxes_[rank].rounds, FUTEX_WAKE, INT_MAX);
     }
   }
 
@@ -122,7 +116,7 @@ class SharedMemoryCommunicator final : public Communicator {
     std::memcpy(piece(rank_), data, bytes);
     Mailbox& own = mailboxes_[rank_];
     own.rounds = round_;
-    if (own.sleepers > 0) futex(own.rounds, FUTEX_WAKE, INT_MAX, nullptr);
+    if (own.sleepers > 0) futex(own.rounds, FUTEX_WAKE, INT_MAX);
     for (int rank = 0; rank < size_; ++rank) await(mailboxes_[rank]);
   }
 

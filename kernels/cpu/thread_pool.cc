@@ -1,9 +1,6 @@
 #include "kernels/cpu/thread_pool.h"
 
 #include <hwy/cache_control.h>
-#include <linux/futex.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include <chrono>
 #include <climits>
@@ -11,6 +8,7 @@
 #include <utility>
 
 #include "core/fail.h"
+#include "core/futex.h"
 
 namespace lockstep::cpu {
 namespace {
@@ -20,10 +18,6 @@ namespace {
 constexpr std::chrono::microseconds kSpinTime{40};
 constexpr std::chrono::microseconds kYieldTime{1000};
 constexpr int kSpinsBetweenClocks = 64;
-
-void futex(std::atomic<uint32_t>& word, int operation, uint32_t value) {
-  syscall(SYS_futex, &word, operation, value, nullptr, nullptr, 0);
-}
 
 }  // namespace
 
