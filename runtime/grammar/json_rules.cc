@@ -5,14 +5,14 @@
 #include <deque>
 #include <set>
 
+#include "runtime/grammar/network.h"
+#include "runtime/grammar/object_keys.h"
 #include "runtime/grammar/regex.h"
 #include "runtime/grammar/schema.h"
 #include "runtime/grammar/spelling.h"
 
 namespace lockstep::grammar {
 namespace {
-
-using Kind = Rule::Edge::Kind;
 
 constexpr std::string_view gap_regex = R"( |\n( {0,32}|\t{0,8}))";
 // In a string with no pattern. An escaped pair of surrogates is one character.
@@ -38,64 +38,6 @@ std::vector<std::string> texts_of(const Dfa& dfa, Budget& budget) {
   }
   return texts;
 }
-
-// Builds one rule's network. Each step starts from a state, and returns a new one.
-class Network {
- public:
-  Network(int gap_rule, Budget& budget) : gap_rule_(gap_rule), budget_(budget) {}
-
-  int state() {
-    budget_.spend(state_steps);
-    states_.emplace_back();
-    return static_cast<int>(states_.size()) - 1;
-  }
-
-  void join(int from, int to) { states_[from].push_back({Kind::skip, to}); }
-
-  int text(int from, std::string_view bytes) {
-    for (const unsigned char byte : bytes) from = add(from, {.kind = Kind::byte, .value = byte});
-    return from;
-  }
-
-  int maybe(int from, std::string_view bytes) { return bypass(from, text(from, bytes)); }
-
-  int call(int from, int rule) { return add(from, {.kind = Kind::call, .value = rule}); }
-
-  int gap(int from) { return bypass(from, call(from, gap_rule_)); }
-  int comma(int from) { return gap(text(from, ",")); }
-  int colon(int from) { return maybe(text(from, ":"), " "); }
-
-  void call_to(int from, int rule, Count times, int to) {
-    if (times.max > 0) {
-      states_[from].push_back({Kind::call, to, rule, {std::max<int64_t>(times.min, 1), times.max}});
-    }
-    if (times.min == 0) join(from, to);
-  }
-
-  Rule take() { return {.network = std::move(states_)}; }
-
- private:
-  int add(int from, Rule::Edge edge) {
-    edge.to = state();
-    states_[from].push_back(edge);
-    return edge.to;
-  }
-
-  int bypass(int from, int to) {
-    join(from, to);
-    return to;
-  }
-
-  int gap_rule_;
-  Budget& budget_;
-  std::vector<std::vector<Rule::Edge>> states_{2};
-};
-
-// Keys beyond the declared ones, whose values have the same terms.
-struct Extra {
-  std::optional<Dfa> keys;  // Left out for any.
-  Terms value;
-};
 
 class Writer {
  public:
@@ -301,61 +243,7 @@ class Writer {
     }
   }
 
-  std::optional<Dfa> allowed_keys(const Shape& shape) {
-    Dfa keys;
-    for (const Shape& key : schema_.shapes(shape.keys)) {
-      if (!(key.types & Shape::string)) continue;
-      if (!key.texts && key.length.min == 0 && key.length.max == unlimited) return std::nullopt;
-      const Dfa texts = with_length(key.texts ? *key.texts : any_text(), key.length, budget_);
-      keys = either(keys, texts, budget_);
-    }
-    return keys;
-  }
-
-  // Where properties are declared, other keys are offered only if the schema speaks of them.
-  std::vector<Extra> extras(const Shape& shape, const std::vector<std::string>& taken,
-                            const std::optional<Dfa>& allowed, bool needed) {
-    bool open = needed || shape.members.empty();
-    bool has_patterns = false;
-    Terms others;
-    for (const auto& members : shape.members) {
-      open = open || members->others;
-      has_patterns = has_patterns || !members->patterns.empty();
-      if (members->others) add_terms(others, {*members->others});
-    }
-    if (!has_patterns && (!open || schema_.shapes(others).empty())) return {};
-    if (!has_patterns && !allowed && taken.empty()) return {{std::nullopt, others}};
-
-    std::vector<Extra> parts(1);
-    parts[0].keys = without(allowed ? *allowed : any_text(), one_of(taken, budget_), budget_);
-    Dfa matched;
-    const auto apply = [&](const Dfa& keys, Term term) {
-      std::vector<Extra> split;
-      for (Extra& part : parts) {
-        Dfa outside = without(*part.keys, keys, budget_);
-        if (!outside.empty()) split.push_back({std::move(outside), part.value});
-        part.keys = both(*part.keys, keys, budget_);
-        add_terms(part.value, {term});
-        if (!part.keys->empty()) split.push_back(std::move(part));
-      }
-      parts = std::move(split);
-    };
-    for (const auto& members : shape.members) {
-      Dfa covered;
-      for (const Members::Pattern& pattern : members->patterns) {
-        apply(pattern.maybe, pattern.value);
-        covered = either(covered, pattern.surely, budget_);
-      }
-      if (members->others) apply(without(any_text(), covered, budget_), *members->others);
-      matched = either(matched, covered, budget_);
-    }
-    if (!open) {
-      for (Extra& part : parts) part.keys = both(*part.keys, matched, budget_);
-    }
-    return parts;
-  }
-
-  int extra_member(const std::vector<Extra>& extras) {
+  int extra_member(const std::vector<ExtraKeys>& extras) {
     Network net = network();
     for (const auto& [keys, terms] : extras) {
       const int key = keys ? leaf(as_json_strings(*keys, budget_)) : free_string({});
@@ -367,7 +255,7 @@ class Writer {
   // The declared keys come in the schema's order, and then any others.
   void object(Network& net, const Shape& shape) {
     const std::set<std::string> required(shape.required.begin(), shape.required.end());
-    const std::optional<Dfa> allowed = allowed_keys(shape);
+    const std::optional<Dfa> allowed = allowed_keys(shape, schema_, budget_);
     std::set<std::string> taken(shape.forbidden.begin(), shape.forbidden.end());
     std::vector<std::string> keys;
     const auto declare = [&](const std::vector<std::string>& names) {
@@ -383,8 +271,8 @@ class Writer {
     if (still_required < std::ssize(required)) return;
 
     const Count count = shape.member_count;
-    const std::vector<Extra> more =
-        extras(shape, {taken.begin(), taken.end()}, allowed, count.min > std::ssize(keys));
+    const std::vector<ExtraKeys> more = extra_keys(shape, {taken.begin(), taken.end()}, allowed,
+                                                   count.min > std::ssize(keys), schema_, budget_);
     // Other keys may repeat, and then they count as one.
     if (!more.empty() && count.min > std::ssize(keys) + 1 && shape.counts_members) {
       refuse(R"(cannot enforce {}: it needs different keys that are not in "properties"; )"

@@ -35,6 +35,8 @@ class Schema {
 
   void note_parents(const Json& node);
   const Shapes& expand(Term term, Reading reading);
+  // Of a literal, or a subschema that is an object. Only `expand` remembers the result.
+  Shapes read(Term term, Reading reading);
   const Json& resolve(const Json& node, const std::string& reference);
 
   Budget& budget_;
