@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Counts what a step asks of a GPU, with no GPU: launches, copies, waits and memory traffic from
 the emulator's trace, and each kernel's registers and occupancy from the machine code."""
 
@@ -18,24 +17,19 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-BUILD = Path(os.environ.get("LOCKSTEP_BUILD", Path(__file__).resolve().parents[2] / "build"))
-MODULE = BUILD / "lib" / "liblockstep_cuda.so"
-EMULATED_MODULE = BUILD / "lib" / "liblockstep_cuda_emulated.so"
+from tests.gpu_check import tiny_model
+from tests.support.cuda import EMULATED_MODULE, MODULE
+from tests.support.program import PROGRAM
 
 # Llama 3's heads, in a model small enough to emulate.
-LAYERS, HIDDEN, HEADS, KV_HEADS, HEAD_DIM, MLP, VOCABULARY = 2, 512, 8, 2, 128, 512, 8192
+LAYERS = 2
 CONFIG = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "torch_dtype": "bfloat16",
-    "vocab_size": VOCABULARY,
-    "hidden_size": HIDDEN,
-    "intermediate_size": MLP,
+    **tiny_model.CONFIG,
+    "vocab_size": 8192,
+    "hidden_size": 512,
+    "intermediate_size": 512,
     "num_hidden_layers": LAYERS,
-    "num_attention_heads": HEADS,
-    "num_key_value_heads": KV_HEADS,
-    "head_dim": HEAD_DIM,
-    "max_position_embeddings": 512,
+    "head_dim": 128,
 }
 PROMPT = 256
 NEW_TOKENS = 5
@@ -134,7 +128,7 @@ def trace_request(ranks: int = 1, flags: Sequence[str] = (), prompt: int = PROMP
             "LOCKSTEP_EMULATOR_TRACE": str(folder / "trace.jsonl"),
         }
         command = [
-            BUILD / "bin" / "lockstep",
+            PROGRAM,
             "batch",
             folder,
             "-i",
