@@ -32,8 +32,8 @@ std::filesystem::path locate_model(const EngineOptions& options, Communicator& h
   for (const bool turn : {leads_host, !leads_host}) {
     together(host, [&] {
       if (first || !turn) return;
-      const bool shared = own_name == first_name && std::filesystem::is_directory(folder);
-      if (!shared) folder = find_model(request).string();
+      const bool same = own_name == first_name;
+      folder = (same ? find_same_model(folder, request) : find_model(request)).string();
     });
   }
   return folder;

@@ -88,17 +88,6 @@ class HubModel {
     }
   }
 
-  bool is_in(const fs::path& snapshot) const {
-    const std::string commit = snapshot.filename();
-    if (snapshot == cache_.snapshot(commit)) {
-      const auto [missing, sure] = survey(request_, commit);
-      return !missing && sure;
-    }
-    // Hosts that share a cache need not agree on the variables that say where it is.
-    return !first_missing(request_, snapshot,
-                          [&](const std::string& file) { return fs::exists(snapshot / file); });
-  }
-
  private:
   struct Survey {
     std::optional<std::string> missing;  ///< A file that is required, or that the hub offers.
@@ -268,8 +257,16 @@ fs::path find_model(const ModelRequest& request) {
   }
 }
 
-bool holds_model(const fs::path& folder, const ModelRequest& request) {
-  return fs::is_directory(folder) && (folder == request.model || HubModel(request).is_in(folder));
+fs::path find_same_model(const fs::path& found, ModelRequest request) {
+  if (found != request.model) {
+    const auto is_there = [&](const std::string& file) {
+      std::error_code unseen;
+      return fs::exists(found / file, unseen);
+    };
+    if (!first_missing(request, found, is_there)) return found;
+    request.revision = found.filename();
+  }
+  return find_model(request);
 }
 
 }  // namespace lockstep

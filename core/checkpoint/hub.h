@@ -21,8 +21,8 @@ struct ModelRequest {
 /// The folder that holds the model, after fetching what a hub name still lacks into the cache.
 std::filesystem::path find_model(const ModelRequest& request);
 
-/// Whether the folder that another host found for this request will do here too. A host with a
-/// cache of its own may have only part of the model at that path.
-bool holds_model(const std::filesystem::path& folder, const ModelRequest& request);
+/// The same commit as another rank has `found` for this request. A host with a cache of its own may
+/// have none of the model at that path, or only a part.
+std::filesystem::path find_same_model(const std::filesystem::path& found, ModelRequest request);
 
 }  // namespace lockstep

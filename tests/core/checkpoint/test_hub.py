@@ -12,7 +12,7 @@ import pytest
 from tests.support.checkpoints import TINY_LLAMA, llama_tensors, save_safetensors
 from tests.support.file_faults import fault
 from tests.support.mock_hub import MODEL, PAGE, MockHub, etag_of
-from tests.support.program import lockstep, started
+from tests.support.program import MPIRUN, PROGRAM, lockstep, started
 from tests.support.server import wait_for
 
 WEIGHTS = "model.safetensors"
@@ -404,6 +404,17 @@ def test_a_stalled_download_is_taken_over(hub, files, answer):
 @pytest.mark.parametrize("processes", [0, 3])
 def test_ranks_download_together(hub, answer, processes):
     assert generate(hub, "-tp", 3, processes=processes).stdout == answer
+
+
+def test_a_host_with_part_of_the_model_at_the_same_path_fetches_the_rest(hub, answer, tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    first.mkdir()
+    lockstep("plan", MODEL, env=hub.env(HF_HOME=second))
+    rank = [PROGRAM, "generate", MODEL, *FLAGS]
+    words = [*MPIRUN, "-np", 1, "-wdir", first, *rank, ":", "-np", 1, "-wdir", second, *rank]
+    env = os.environ | hub.env(HF_HOME="/proc/self/cwd")
+    assert subprocess.check_output(list(map(str, words)), env=env, text=True) == answer
+    assert list(second.glob(f"hub/*/snapshots/*/{WEIGHTS}"))
 
 
 def test_a_complete_cache_needs_no_hub(hub, answer):
