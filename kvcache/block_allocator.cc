@@ -39,11 +39,25 @@ void BlockAllocator::release(BlockId block) {
 }
 
 void BlockAllocator::remember(BlockId block, const BlockContent& content) {
-  if (!index_.contains(block)) index_.insert(block, content);
+  const bool orphan = content.parent != kNoBlock && !index_.contains(content.parent);
+  if (!orphan && !index_.contains(block)) index_.insert(block, content);
 }
 
 void BlockAllocator::forget(BlockId block) {
   if (index_.contains(block)) index_.erase(block);
+}
+
+void BlockAllocator::forget_matches(std::string_view salt, std::span<const TokenId> tokens,
+                                    std::span<const EmbeddingDigest> digests) {
+  // Each further round finds twins.
+  for (std::vector<BlockId> match; !(match = longest_match(salt, tokens, digests)).empty();) {
+    for (const BlockId block : match) {
+      index_.erase(block);
+      if (references(block) > 0) continue;
+      cached_.erase(blocks_[block].place_in_cache);
+      free_.push_back(block);
+    }
+  }
 }
 
 std::vector<BlockId> BlockAllocator::longest_match(std::string_view salt,

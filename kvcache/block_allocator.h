@@ -25,10 +25,14 @@ class BlockAllocator {
   void release(BlockId block);
   int references(BlockId block) const { return blocks_[block].references; }
 
-  /// Records what a used, full block holds, so that it stays cached once released.
+  /// Records what a used, full block holds, so that it stays cached once released. Does nothing if
+  /// its parent has been forgotten.
   void remember(BlockId block, const BlockContent& content);
   /// For a used block that is about to change.
   void forget(BlockId block);
+  /// Forgets every block, used or cached, that `longest_match` could give for these tokens.
+  void forget_matches(std::string_view salt, std::span<const TokenId> tokens,
+                      std::span<const EmbeddingDigest> digests = {});
   /// The blocks that hold the longest known prefix of `tokens`. They are not yet retained.
   /// `digests` has one for each of the leading blocks that hold embeddings.
   std::vector<BlockId> longest_match(std::string_view salt, std::span<const TokenId> tokens,

@@ -56,7 +56,8 @@ bool BlockTables::admit(Sequence& sequence) {
   // position that has yet to be scored.
   const size_t reusable = sequence.scoring() ? sequence.scored : sequence.length() - 1;
   std::vector<BlockId> blocks = allocator_.longest_match(
-      task.cache_salt, std::span(sequence.tokens).first(reusable), task.digests);
+      task.cache_salt, std::span(sequence.tokens).first(sequence.borrows ? reusable : 0),
+      task.digests);
   const auto hits = static_cast<int>(blocks.size());
   const int dropped = blocks_behind_window(hits * block_size_);
   const int live = std::min(ceil_div(sequence.length(), block_size_) - dropped,
@@ -78,6 +79,7 @@ bool BlockTables::admit(Sequence& sequence) {
   sequence.cross_blocks = std::move(cross);
   sequence.dropped_blocks = dropped;
   sequence.remembered_blocks = hits;
+  sequence.trust = hits > 0 ? Sequence::Trust::borrowed : Sequence::Trust::computed;
   sequence.planned = hits * block_size_;
   return true;
 }
@@ -117,6 +119,7 @@ void BlockTables::share_prompt(const Sequence& parent, Sequence& child) {
   std::fill_n(child.blocks.begin(), child.dropped_blocks, kNoBlock);
   child.cross_blocks = parent.cross_blocks;
   child.encoded = parent.encoded;
+  child.trust = parent.trust;
   for (const BlockId block : live_blocks(child)) allocator_.retain(block);
   for (const BlockId block : child.cross_blocks) allocator_.retain(block);
   child.planned = length - 1;
@@ -144,6 +147,10 @@ void BlockTables::remember_encoding(const Sequence& sequence) {
                         {.parent = parent, .salt = sequence.task->cache_salt, .tokens = tokens});
     parent = block;
   }
+}
+
+void BlockTables::forget(const Sequence& sequence) {
+  allocator_.forget_matches(sequence.task->cache_salt, sequence.tokens, sequence.task->digests);
 }
 
 void BlockTables::slide_window(Sequence& sequence, int computed) {

@@ -36,6 +36,8 @@ class BlockTables {
   /// Offers the full blocks among the first `computed` tokens to later requests.
   void remember(Sequence& sequence, int computed);
   void remember_encoding(const Sequence& sequence);
+  /// Takes all of the sequence's prefix out of the cache, whoever computed it.
+  void forget(const Sequence& sequence);
   /// Releases the blocks that no query from position `computed` on can see.
   void slide_window(Sequence& sequence, int computed);
 

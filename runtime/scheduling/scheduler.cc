@@ -207,6 +207,8 @@ std::span<Progress> Scheduler::commit(const StepResult& result) {
     // A step that was planned before a stop was known overshoots it.
     if (chunk.sequence->finished) {
       retire_if_idle(*chunk.sequence);
+    } else if (chunk.sequence->starting_over) {
+      start_over(chunk);
     } else {
       commit(chunk, result);
     }
@@ -223,6 +225,8 @@ void Scheduler::commit(const Chunk& chunk, const StepResult& result) {
   const bool exhausted = chunk.samples && sequence.sampler.exhausted();
   if (std::ranges::count(chosen.first(chosen.size() - exhausted), kNoToken, &ScoredToken::token) >
       0) {
+    if (sequence.trust != Sequence::Trust::proven) tables_.forget(sequence);
+    if (sequence.trust == Sequence::Trust::borrowed) return start_over(chunk);
     progress.finish_reason = FinishReason::error;
     progress_.push_back(std::move(progress));
     finish(sequence);
@@ -245,6 +249,7 @@ void Scheduler::commit(const Chunk& chunk, const StepResult& result) {
     const TokenId token = chosen.back().token;
     --sequence.unsampled;
     sequence.add_generated(token);
+    sequence.trust = Sequence::Trust::proven;
     progress.token = token;
     if (const auto& count = task.sampling.logprobs) {
       progress.logprobs = result.logprobs(chunk.first_sample + chunk.scored, first_top, *count);
@@ -259,6 +264,20 @@ void Scheduler::commit(const Chunk& chunk, const StepResult& result) {
   if (prompt_done && sequence.choice == 0 && task.resume.empty()) fork(sequence);
   tables_.slide_window(sequence, chunk.end);
   if (finished) finish(sequence);
+}
+
+/// Takes back a chunk whose failure may be another prompt's doing. Once none is left in flight, the
+/// sequence waits to compute all of its tokens itself.
+void Scheduler::start_over(const Chunk& chunk) {
+  Sequence& sequence = *chunk.sequence;
+  std::erase(running_, &sequence);
+  sequence.borrows = false;
+  sequence.scored -= chunk.scored;
+  sequence.unsampled -= chunk.samples;
+  sequence.starting_over = sequence.steps_in_flight > 0;
+  if (sequence.starting_over) return;
+  tables_.release(sequence);
+  start_waiting(sequence);
 }
 
 /// The other choices begin once the first has computed the prompt.

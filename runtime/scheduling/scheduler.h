@@ -94,6 +94,7 @@ class Scheduler {
   void write_samples(Chunk& chunk);
 
   void commit(const Chunk& chunk, const StepResult& result);
+  void start_over(const Chunk& chunk);
   void fork(const Sequence& parent);
   void start_running(Sequence& sequence);
   void finish(Sequence& sequence);

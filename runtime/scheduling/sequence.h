@@ -13,6 +13,14 @@ namespace lockstep {
 
 /// One choice of a request, as the scheduler sees it. It has no phase: it is some tokens behind.
 struct Sequence {
+  /// What is known of its blocks. One token's NaN also spoils the positions before it in its chunk,
+  /// since attention gives it a weight of 0, and that shows only once logits are computed.
+  enum class Trust {
+    computed,  ///< It has computed them all itself.
+    borrowed,  ///< Some came from the prefix cache, where another prompt may have spoilt them.
+    proven,    ///< A token has been chosen from them.
+  };
+
   Sequence(std::shared_ptr<const Task> request, int index, std::span<const TokenId> generated = {})
       : task(std::move(request)),
         choice(index),
@@ -53,10 +61,13 @@ struct Sequence {
   int planned = 0;            ///< Positions in the cache once the steps in flight are done.
   int scored = 0;             ///< Prompt positions whose logits have been planned.
   int cached_tokens = -1;     ///< Its prefix hit, once it has first been admitted.
+  Trust trust = Trust::computed;
+  bool borrows = true;  ///< Until borrowed blocks have failed it.
 
   int steps_in_flight = 0;
-  int unsampled = 0;      ///< How many of those steps sample a token for it.
-  int latest_sample = 0;  ///< Its logit row in the latest of them.
+  int unsampled = 0;           ///< How many of those steps sample a token for it.
+  int latest_sample = 0;       ///< Its logit row in the latest of them.
+  bool starting_over = false;  ///< Those steps are void, and after them it waits again.
   bool finished = false;
 };
 

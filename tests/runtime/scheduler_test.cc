@@ -17,6 +17,7 @@ Task task_of(RequestId id, int prompt_length, int max_tokens) {
 
 void add(Simulation& simulation, const Task& task) {
   simulation.scheduler.add(std::make_shared<const Task>(task));
+  if (std::ranges::count(task.prompt, kPoison) > 0) simulation.poisoned.insert(task.id);
   for (const auto& [choice, tokens] : task.resume) simulation.answers[{task.id, choice}] = tokens;
 }
 
@@ -63,6 +64,7 @@ INSTANTIATE_TEST_SUITE_P(InFlight, Scheduling, testing::Values(1, 2));
 TEST_P(Scheduling, EveryRequestGetsItsOwnAnswerAndEveryBlockComesBack) {
   uint64_t preemptions = 0;
   uint64_t hits = 0;
+  size_t failures = 0;
   expect_property([&] {
     SchedulerConfig config{.num_blocks = pick(1, 14),
                            .block_size = pick(1, 4),
@@ -72,6 +74,7 @@ TEST_P(Scheduling, EveryRequestGetsItsOwnAnswerAndEveryBlockComesBack) {
     config.max_tokens = config.max_sequences + pick(0, 12);
     const bool encoder = config.num_blocks > 1 && pick(0, 3) == 0;
     if (!encoder && pick(0, 2) == 0) config.window = pick(1, 9);
+    const bool with_poison = !encoder && pick(0, 2) == 0;
     Simulation simulation(config, GetParam());
     std::vector<Task> tasks;
     std::set<RequestId> cancelled;
@@ -80,7 +83,9 @@ TEST_P(Scheduling, EveryRequestGetsItsOwnAnswerAndEveryBlockComesBack) {
       const int action = pick(0, 12);
       if (action < 4) {
         tasks.push_back(random_task(tasks.size(), config, encoder));
-        add(simulation, tasks.back());
+        Task& task = tasks.back();
+        if (with_poison && action == 0) task.prompt[pick(0, task.prompt_length() - 1)] = kPoison;
+        add(simulation, task);
       } else if (action == 4 && !tasks.empty()) {
         const RequestId id = pick(0, static_cast<int>(tasks.size()) - 1);
         simulation.scheduler.finish(id);
@@ -97,6 +102,7 @@ TEST_P(Scheduling, EveryRequestGetsItsOwnAnswerAndEveryBlockComesBack) {
     simulation.finish_all();
 
     for (const Task& task : tasks) {
+      if (simulation.poisoned.contains(task.id)) continue;
       for (int choice = 0; choice < task.sampling.n; ++choice) {
         const std::vector<TokenId>& answer = simulation.answers[{task.id, choice}];
         std::vector<TokenId> expected = answer_alone(task, choice, config.window);
@@ -116,9 +122,36 @@ TEST_P(Scheduling, EveryRequestGetsItsOwnAnswerAndEveryBlockComesBack) {
     RC_ASSERT(figures.cached_blocks + figures.free_blocks == config.num_blocks);
     preemptions += figures.preemptions;
     hits += figures.prefix_hits;
+    failures += simulation.failed.size();
   });
   EXPECT_GT(preemptions, 0);
   EXPECT_GT(hits, 0);
+  EXPECT_GT(failures, 0);
+}
+
+TEST_P(Scheduling, APromptThatSpoilsItsBlocksFailsAlone) {
+  Task poisoned = task_of(1, 70, 3);
+  Task sound = poisoned;
+  sound.id = 2;
+  sound.prompt.resize(14);
+  poisoned.prompt[15] = kPoison;
+  for (const bool cancels : {false, true}) {
+    for (int steps = 0; steps < 7; ++steps) {
+      Simulation simulation(kRoomy, GetParam());
+      add(simulation, poisoned);
+      for (int step = 0; step < steps && simulation.scheduler.has_work(); ++step) simulation.step();
+      if (!simulation.failed.empty()) {
+        EXPECT_EQ(simulation.scheduler.cached_tokens(sound), 0);
+        EXPECT_EQ(simulation.scheduler.figures().cached_blocks, 0);
+      }
+      if (cancels) simulation.scheduler.finish(1);
+      add(simulation, sound);
+      simulation.finish_all();
+      EXPECT_EQ((simulation.answers[{2, 0}]), answer_alone(sound, 0));
+      EXPECT_TRUE(cancels || simulation.failed.contains(1));
+      EXPECT_EQ(simulation.scheduler.figures().used_blocks, 0);
+    }
+  }
 }
 
 TEST_P(Scheduling, AnswersGoOnEveryStepWhileALongPromptIsRead) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 #include <map>
+#include <optional>
 #include <set>
 #include <stdexcept>
 #include <vector>
@@ -10,6 +11,10 @@
 #include "runtime/scheduling/scheduler.h"
 
 namespace lockstep {
+
+/// Stands for a token whose values are NaN. As in the kernels, it spoils all of its chunk, and so
+/// does any spoilt slot that the chunk reads.
+inline constexpr TokenId kPoison = 666;
 
 /// The first key that the query at `position` sees.
 inline int window_start(int position, int window) {
@@ -97,7 +102,10 @@ class Simulation {
     for (const Progress& progress : scheduler.commit({.chosen = chosen})) {
       const std::pair key(progress.request, progress.choice);
       require(!finished.contains(key), "a finished choice made progress");
-      require(progress.finish_reason != FinishReason::error, "a choice failed");
+      if (progress.finish_reason == FinishReason::error) {
+        require(poisoned.contains(key.first), "a sound choice failed");
+        failed.insert(key.first);
+      }
       if (progress.token) answers[key].push_back(*progress.token);
       for (const auto& each : progress.prompt_logprobs)
         scored[key.first].push_back(each.chosen.token);
@@ -119,6 +127,8 @@ class Simulation {
   std::set<std::pair<RequestId, int>> finished;
   std::map<RequestId, std::vector<TokenId>> scored;
   std::map<RequestId, int> cached_tokens;
+  std::set<RequestId> poisoned;  ///< Only these may fail.
+  std::set<RequestId> failed;
 
  private:
   static void require(bool holds, const char* otherwise) {
@@ -151,6 +161,19 @@ class Simulation {
     for (const SequenceSpan& sequence : plan.sequences) store(sequence, plan.tokens);
   }
 
+  /// Returns whether the chunk is spoilt.
+  bool spread_poison(const StepPlan& plan, const SequenceSpan& sequence) {
+    const int first = sequence.key_len - sequence.query_len;
+    bool spoilt = false;
+    for (int key = window_start(first, config_.window); key < sequence.key_len; ++key) {
+      spoilt |= slot(plan, sequence, key) == kPoison;
+    }
+    for (int key = first; spoilt && key < sequence.key_len; ++key) {
+      slot(plan, sequence, key) = kPoison;
+    }
+    return spoilt;
+  }
+
   uint64_t digest_at(const StepPlan& plan, size_t index, int position) {
     uint64_t digest = 0;
     if (!plan.cross_sequences.empty()) {
@@ -173,9 +196,10 @@ class Simulation {
     require(plan.copies.size() <= plan.sequences.size(),
             "a step copies more blocks than it writes");
     write(plan);
-    std::vector<uint64_t> digests(plan.tokens.size());
+    std::vector<std::optional<uint64_t>> digests(plan.tokens.size());
     for (size_t index = 0; index < plan.sequences.size(); ++index) {
       const SequenceSpan& sequence = plan.sequences[index];
+      if (spread_poison(plan, sequence)) continue;
       for (int i = 0; i < sequence.query_len; ++i) {
         digests[sequence.first_row + i] =
             digest_at(plan, index, sequence.key_len - sequence.query_len + i);
@@ -184,7 +208,12 @@ class Simulation {
     previous_.clear();
     for (size_t i = 0; i < plan.samples.size(); ++i) {
       const SampleRow& row = plan.samples[i];
-      const TokenId drawn = first_allowed(next_token(digests.at(plan.logit_rows[i]), row.uniform),
+      const std::optional<uint64_t>& digest = digests.at(plan.logit_rows[i]);
+      if (!digest) {
+        previous_.push_back({.token = kNoToken});
+        continue;
+      }
+      const TokenId drawn = first_allowed(next_token(*digest, row.uniform),
                                           row.first_mask < 0 ? 31 : plan.masks.at(row.first_mask));
       previous_.push_back({.token = row.forced_token >= 0 ? row.forced_token : drawn});
     }
