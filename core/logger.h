@@ -7,7 +7,7 @@
 
 namespace lockstep {
 
-/// Formats messages for a host's sink, which may be empty.
+/// Formats messages for a host's sink, which may be empty. If it throws, only the message is lost.
 class Logger {
  public:
   Logger() = default;
@@ -25,7 +25,10 @@ class Logger {
 
   template <typename... Args>
   void write(LogLevel level, fmt::format_string<Args...> format, Args&&... args) const {
-    if (sink_) sink_(level, fmt::format(format, std::forward<Args>(args)...));
+    try {
+      if (sink_) sink_(level, fmt::format(format, std::forward<Args>(args)...));
+    } catch (...) {  // NOLINT(bugprone-empty-catch): there is nowhere left to report it.
+    }
   }
 
  private:

@@ -2,7 +2,7 @@
 lockstep_part(host_ranks
   SOURCES agreement.cc paced_communicator.cc placement.cc processes.cc shared_memory.cc
           watch/pulse_history.cc watch/shared_lifeline.cc watch/vitals.cc watch/watchdog.cc
-  LINK lockstep_core)
+  LINK lockstep_core lockstep_host)
 # The sums of the all-reduce need the vectoriser.
 set_source_files_properties(shared_memory.cc PROPERTIES COMPILE_OPTIONS -O3)
 

@@ -43,6 +43,8 @@ void together(Communicator& host, const std::function<void()>& work) {
     outcome = static_cast<char>(error.code()) + std::string(error.what());
   } catch (const std::exception& error) {
     outcome = static_cast<char>(ErrorCode::failed) + std::string(error.what());
+  } catch (...) {
+    outcome = static_cast<char>(ErrorCode::failed) + std::string("a callback threw");
   }
   const std::vector<std::string> outcomes = all_gather(host, outcome);
   const auto first = std::ranges::find_if_not(outcomes, &std::string::empty);

@@ -32,6 +32,13 @@ void check_stops(std::span<const std::string> stops, bool has_tokenizer) {
   }
 }
 
+void check_salt(std::string_view salt) {
+  if (salt.size() > kLongestCacheSalt) {
+    reject_field("cache_salt", "cache_salt has {} bytes, but the limit is {}; shorten or hash it",
+                 salt.size(), kLongestCacheSalt);
+  }
+}
+
 /// What a prompt leaves for its answer, were the request alone.
 class Room {
  public:
@@ -182,6 +189,7 @@ Task make_task(Request& request, const Admission& admission) {
   check_prompt(request, model);
   settle_sampling(request.sampling, model);
   check_stops(request.sampling.stop, admission.has_tokenizer);
+  check_salt(request.cache_salt);
 
   Task task{.prompt = std::move(request.prompt),
             .sampling = std::move(request.sampling),
@@ -224,6 +232,7 @@ Task make_task(Request& request, const Admission& admission) {
 Task make_lookup(std::span<const TokenId> prompt, std::string_view salt,
                  const Admission& admission) {
   check_tokens("prompt", prompt, admission.model);
+  check_salt(salt);
   Task task{.prompt = {prompt.begin(), prompt.end()}, .cache_salt = std::string(salt)};
   if (admission.model.encoder_decoder) give_to_encoder(task, admission.generation);
   return task;

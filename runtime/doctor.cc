@@ -13,6 +13,7 @@
 #include "runtime/collective_checks.h"
 #include "runtime/device.h"
 #include "runtime/device_name.h"
+#include "runtime/job.h"
 #include "runtime/settings.h"
 
 namespace lockstep {
@@ -34,16 +35,37 @@ std::vector<std::string> loaded_libraries() {
   return paths;
 }
 
+void check_without_model(EngineOptions options) {
+  options.model = "none";
+  check_options(options);
+}
+
 /// One rank's part. All ranks make the same calls, and come to the same checks.
 class Examination {
  public:
   Examination(const EngineOptions& options, const Links& links)
       : options_(options), links_(links), host_(*links.control) {}
 
+  /// A failure that the others do not know of is passed on, so that none waits for this rank.
   Diagnosis run() && {
+    try {
+      const Vitals::Stage stage(*links_.vitals, Activity::computing);
+      examine_all();
+    } catch (const AgreedError&) {
+      throw;
+    } catch (const std::exception& error) {
+      fail("{}", links_.abort(error));
+    }
+    return std::move(diagnosis_);
+  }
+
+ private:
+  void examine_all() {
+    together(host_, [&] { check_without_model(options_); });
     require_same(host_, "version of Lockstep", LOCKSTEP_VERSION);
+    require_same(host_, "device", options_.device.substr(0, options_.device.find(':')));
     note("lockstep", LOCKSTEP_VERSION);
-    const bool processes = options_.job && options_.job->size() > 1;
+    const bool processes = processes_of(options_.job.get()) != nullptr;
     note("ranks", fmt::format("{}, as {}", host_.size(), processes ? "processes" : "threads"));
     const DeviceModule* module = options_.device == "cpu" ? nullptr : find_gpus();
     if (!needs_gpu()) {
@@ -51,10 +73,8 @@ class Examination {
     }
     if (module != nullptr) examine(module, {DType::bfloat16, DType::float16});
     for (const std::string& path : loaded_libraries()) note("library", path);
-    return std::move(diagnosis_);
   }
 
- private:
   bool needs_gpu() const { return parse_device(options_.device).kind == DeviceName::Kind::cuda; }
 
   void note(std::string name, std::string value) {
@@ -69,7 +89,7 @@ class Examination {
         module = &load_cuda_module();
         gpus = module->devices();
       });
-    } catch (const Error& error) {
+    } catch (const AgreedError& error) {
       if (needs_gpu()) throw;
       note("cuda", fmt::format("not checked: {}", error.what()));
       return nullptr;
@@ -92,21 +112,21 @@ class Examination {
         device.emplace(options_, links_, module, type,
                        Logger(first && host_.rank() == 0 ? options_.log : nullptr));
       } catch (const Error& error) {
+        links_.vitals->alarm().check();
         diagnosis_.checks.push_back({name, "set-up", error.what()});
         return;
       }
       const RankContext rank = device->context();
+      const Vitals::Stage stage = device->busy();
       if (first) note_ranks(rank.backend);
       // After a kernel has faulted, a GPU runs nothing more.
       if (!record(name, type, check_kernels(rank.backend)) && module != nullptr) return;
-      if (host_.size() > 1) record(name, type, collectives_or_abort(*device));
+      if (host_.size() > 1) record(name, type, collectives_or_abort(rank));
     }
   }
 
-  std::vector<CheckResult> collectives_or_abort(const Device& device) {
-    const RankContext rank = device.context();
+  std::vector<CheckResult> collectives_or_abort(RankContext rank) {
     try {
-      const Vitals::Stage stage = device.busy();
       return check_collectives(rank);
     } catch (const std::exception& error) {
       const std::string reason = links_.abort(error);
@@ -153,9 +173,8 @@ class Examination {
 }  // namespace
 
 Diagnosis diagnose(const EngineOptions& options) {
-  EngineOptions checked = options;
-  checked.model = "none";
-  check_options(checked);
+  // Processes check theirs once they are joined, so that one's mistake does not strand the others.
+  if (processes_of(options.job.get()) == nullptr) check_without_model(options);
   const auto examine = [options](const Links& links) { return Examination(options, links).run(); };
   const Ranks ranks(options, examine);
   return examine(ranks.own());

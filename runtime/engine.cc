@@ -14,8 +14,12 @@ class Engine::Impl {
  public:
   explicit Impl(const EngineOptions& options)
       : executor(options), grammars(executor.language().tokenizer, executor.info().vocab_size) {
-    executor.finish_loading(options, [&] { make_metrics(options); });
-    if (executor.leads()) start(options);
+    executor.finish_loading(options, [&] {
+      make_metrics(options);
+      start(options);
+    });
+    if (!executor.leads()) return;
+    executor.ranks().notify([this](const std::string& failure) { driver->fail_with(failure); });
   }
 
   EngineDriver& leader() {
@@ -74,7 +78,6 @@ class Engine::Impl {
                                      .log = log,
                                      .on_cache_events = options.on_cache_events},
                    options);
-    executor.ranks().notify([this](const std::string& failure) { driver->fail_with(failure); });
   }
 };
 

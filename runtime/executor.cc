@@ -63,8 +63,8 @@ Executor::Executor(const EngineOptions& options)
                                    })),
       group_(std::in_place, *rank_),
       info_(describe(options)) {
+  finish_loading(options, [&] { fit_to_model(language_.generation, info_); });
   if (!leads()) return;
-  fit_to_model(language_.generation, info_);
   info_.end_tokens = language_.generation.end_tokens;
   std::ranges::sort(info_.end_tokens);
   info_.end_tokens.erase(std::ranges::unique(info_.end_tokens).begin(), info_.end_tokens.end());

@@ -27,7 +27,8 @@ class Executor {
 
   bool leads() const { return ranks_.own().control->rank() == 0; }
   void require_leader() const;
-  /// Runs `work` on rank 0. If it throws, every process throws the same error.
+  /// Runs `work` on rank 0. If it throws, every process throws the same error. Whatever rank 0
+  /// alone may fail at while the others are still starting belongs in here.
   void finish_loading(const EngineOptions& options, const std::function<void()>& work);
   void follow();
   /// Lets the other ranks go, and ends the watch over them. `group` is gone afterwards.

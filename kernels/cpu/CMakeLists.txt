@@ -1,10 +1,12 @@
 # Only Highway's headers are used, so nothing needs it at run time.
 find_path(LOCKSTEP_HIGHWAY_INCLUDE hwy/highway.h REQUIRED)
 
+lockstep_part(host SOURCES host.cc)
+
 lockstep_part(cpu
-  SOURCES attention_plan.cc cpu_backend.cc host.cc memory.cc operator_device.cc thread_pool.cc
+  SOURCES attention_plan.cc cpu_backend.cc memory.cc operator_device.cc thread_pool.cc
     quantized_weights.cc
-  LINK lockstep_core lockstep_quantized)
+  LINK lockstep_core lockstep_host lockstep_quantized)
 target_include_directories(lockstep_cpu SYSTEM PRIVATE ${LOCKSTEP_HIGHWAY_INCLUDE})
 
 # Builds simd/ into the namespace lockstep::cpu::NAME. Highway turns the instructions on for that

@@ -1,6 +1,5 @@
-#include <sched.h>
-
 #include "core/fail.h"
+#include "kernels/cpu/host.h"
 #include "kernels/cpu/operator_device.h"
 #include "kernels/cuda/module.h"
 #include "kernels/operators/call.h"
@@ -10,11 +9,6 @@ namespace {
 
 constexpr int kMaxThreads = 4096;
 
-int usable_cores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
-}
-
 }  // namespace
 
 OperatorContext OperatorContext::cpu(int threads) {
@@ -22,8 +16,9 @@ OperatorContext OperatorContext::cpu(int threads) {
     reject_field("threads", "threads is {}, but must be from 1 to {}, or 0 for every core", threads,
                  kMaxThreads);
   }
-  return OperatorContext(std::make_unique<State>(
-      State{make_cpu_operator_device(threads == 0 ? usable_cores() : threads), kHostDevice}));
+  if (threads == 0) threads = cpu::default_threads();
+  return OperatorContext(
+      std::make_unique<State>(State{make_cpu_operator_device(threads), kHostDevice}));
 }
 
 OperatorContext OperatorContext::cuda(int device, void* stream) {

@@ -41,7 +41,9 @@ std::string as_table(const Diagnosis& diagnosis) {
 }  // namespace
 
 void doctor(Session& session, const EngineOptions& engine, const DoctorOptions& options) {
-  const Diagnosis diagnosis = diagnose(session.attach(engine));
+  Diagnosis diagnosis;
+  session.watch(session.attach(engine),
+                [&](const EngineOptions& watched) { diagnosis = diagnose(watched); });
   if (!session.leads()) return;
   print(options.json ? as_json(diagnosis) : as_table(diagnosis));
   if (const auto failures = std::ranges::count_if(diagnosis.checks, failed); failures > 0) {

@@ -54,19 +54,25 @@ void Session::run(EngineOptions options, const Steps& steps) {
     if (processes() > 1) call_off_loading(options);
     throw;
   }
-  std::string failure;  // The library's thread writes it, and has ended when the engine is gone.
-  options.on_failure = [&failure, exit = options.on_failure](std::string_view reason) {
-    failure = reason;
-    exit(reason);
-  };
-  try {
-    Engine engine(options);
+  watch(std::move(options), [&](const EngineOptions& watched) {
+    Engine engine(watched);
     following_ = !leads();
     if (following_) {
       engine.follow();
     } else {
       steps.work(engine);
     }
+  });
+}
+
+void Session::watch(EngineOptions options, const std::function<void(const EngineOptions&)>& work) {
+  std::string failure;  // The library's thread writes it, and has ended when the work has.
+  options.on_failure = [&failure, exit = options.on_failure](std::string_view reason) {
+    failure = reason;
+    exit(reason);
+  };
+  try {
+    work(options);
   } catch (...) {
     // Rank 0 may be the one that is gone, and then it cannot say so.
     following_ |= !leads() && failure.starts_with("rank 0 ");

@@ -36,6 +36,10 @@ class Session {
   /// Adds the job, the log and the download bar to what the flags gave.
   EngineOptions attach(EngineOptions options);
 
+  /// Runs what all ranks do together, with attached options, and sees to it that the job ends even
+  /// if a rank falls silent.
+  void watch(EngineOptions options, const std::function<void(const EngineOptions&)>& work);
+
   /// Loads the model on every rank. Rank 0 then does the work, and the others follow it.
   void run(EngineOptions options, const Steps& steps);
 

@@ -66,6 +66,18 @@ std::optional<StructuredOutputs> read_structured_outputs(const Fields& body) {
   return count == 1 ? std::optional(std::move(form)) : std::nullopt;
 }
 
+/// Where the model may call or answer, `ChatFormat` makes one schema, whose definitions are the
+/// tools' and "the.answer". A refusal names its place in that.
+bool points_at_tool(const Fields& body, std::string_view message) {
+  constexpr std::string_view kPlace = " at #/$defs/";
+  const Json* tools = body.find("tools");
+  const Json* choice = body.find("tool_choice");
+  if (!tools || tools->empty() || (choice && *choice == "none")) return false;
+  const size_t place = message.find(kPlace);
+  return place != std::string_view::npos &&
+         !message.substr(place + kPlace.size()).starts_with("the.answer");
+}
+
 }  // namespace
 
 StructuredOutputs read_answer_form(const Fields& body) {
@@ -78,9 +90,10 @@ StructuredOutputs read_answer_form(const Fields& body) {
   return openai ? std::move(*openai) : std::move(vllm).value_or(StructuredOutputs());
 }
 
-std::string field_behind_form(const Fields& body) {
+std::string field_behind_form(const Fields& body, std::string_view message) {
   const Json* choice = body.find("tool_choice");
   if (choice && (choice->is_object() || *choice == "required")) return "tools";
+  if (points_at_tool(body, message)) return "tools";
   if (read_response_format(body)) return "response_format";
   return read_structured_outputs(body) ? "structured_outputs" : "tools";
 }

@@ -117,7 +117,6 @@ void read_reply_shape(const Fields& body, ParsedRequest& request) {
 /// The field of the body that stands behind one that the engine names.
 std::string field_behind(const std::string& param, Route route, const Fields& body) {
   if (param == "max_tokens" && body.find("max_completion_tokens")) return "max_completion_tokens";
-  if (param == "structured_outputs") return field_behind_form(body);
   if (param == "resume") return "resume_token_ids";
   if (param == "prompt_logprobs" && !body.find(param)) return "logprobs";
   if (route == Route::chat && param == "prompt") return "messages";
@@ -232,8 +231,10 @@ void check_unsupported(const Fields& body, Route route) {
 }
 
 Error as_sent(const Error& error, Route route, const Fields& body) {
-  const std::string field = field_behind(error.param(), route, body);
   std::string message = error.what();
+  const std::string field = error.param() == "structured_outputs"
+                                ? field_behind_form(body, message)
+                                : field_behind(error.param(), route, body);
   if (error.param() == "structured_outputs" || error.param() == "resume") {
     if (message.starts_with(error.param())) message.replace(0, error.param().size(), field);
   }

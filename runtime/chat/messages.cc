@@ -11,6 +11,8 @@
 namespace lockstep::chat {
 namespace {
 
+constexpr size_t kMaxRoleBytes = 256;
+
 /// OpenAI sends arguments as JSON in a string, and templates expect the object.
 Json read_arguments(const Fields& function) {
   const std::string name = function.name_of("arguments");
@@ -61,6 +63,9 @@ Json read_calls(const Fields& message, const TemplateTraits& traits) {
 Json read_message(const Fields& message, const TemplateTraits& traits, const CallSyntax& syntax) {
   const std::optional<std::string> role = message.text("role");
   if (!role || role->empty()) reject_missing(message.name_of("role"));
+  if (role->size() > kMaxRoleBytes) {
+    reject_type(message.name_of("role"), *role, fmt::format("at most {} bytes", kMaxRoleBytes));
+  }
   Json plain = Json::object();
   auto& entries = plain.get_ref<Json::object_t&>();
   for (const auto& [key, value] : message.json().get_ref<const Json::object_t&>()) {

@@ -67,10 +67,11 @@ int count_handles(Handle (*from_fortran)(MPI_Fint)) {
   return count;
 }
 
+auto entries(const char* folder) {
+  return std::distance(std::filesystem::directory_iterator(folder), {});
+}
+
 void take_census(const std::string& when) {
-  const auto entries = [](const char* folder) {
-    return std::distance(std::filesystem::directory_iterator(folder), {});
-  };
   int mappings = 0;
   std::ifstream maps("/proc/self/maps");
   for (std::string line; std::getline(maps, line);) {
@@ -88,7 +89,10 @@ void cycles(const EngineOptions& options) {
   // MPI opens its connections when they are first used.
   for (int cycle = 0; cycle < 5; ++cycle) run_engine(options, MPI_COMM_WORLD, 1);
   take_census("before");
+  const auto threads = entries("/proc/self/task");
   for (int cycle = 0; cycle < 100; ++cycle) run_engine(options, MPI_COMM_WORLD, 1);
+  // A joined thread may stay listed for a moment.
+  for (int tries = 0; tries < 6000 && entries("/proc/self/task") > threads; ++tries) usleep(10000);
   take_census("after");
 
   const auto job = job_from_mpi(MPI_COMM_WORLD);

@@ -13,15 +13,17 @@ from tests.support.checkpoints import TINY_LLAMA
 from tests.support.cuda import emulated, needs_emulator
 from tests.support.faults import TRANSPORTS, hang, shared_files
 from tests.support.program import batch_line, lockstep, started
-from tests.support.server import PATIENCE, Server, alive, wait_for
+from tests.support.server import PATIENCE, Server, alive, http_bytes, wait_for
 
 TIMEOUT = ("--step-timeout", 2)
 
 
 def endless_stream(server):
-    events = server.request(COMPLETIONS, ENDLESS | {"stream": True}).events()
-    next(events)
-    return events
+    """A stream's socket. A failed server soon exits, so /health already waits in line on it."""
+    connection = server.send(COMPLETIONS, ENDLESS | {"stream": True})
+    wait_for(lambda: server.metric("generation_tokens_total") > 0)
+    connection.sendall(http_bytes("GET", "/health", headers={"Connection": "close"}))
+    return connection
 
 
 def assert_ends(server, files, words):
@@ -31,10 +33,14 @@ def assert_ends(server, files, words):
     assert [file for file in files if file.exists()] == []
 
 
-def assert_fails(server, events, words):
+def assert_fails(connection, words):
     """The stream ends with an error, and then /health fails, both with these words."""
-    assert words in list(events)[-1]["error"]["message"]
-    error = server.json("/health", status=503)["error"]
+    with connection, connection.makefile("rb") as replies:
+        stream, health = replies.read().split(b"HTTP/1.1 503 ")
+    *_, failure, end = re.findall(rb"^data: (.*)$", stream, re.MULTILINE)
+    assert words in json.loads(failure)["error"]["message"]
+    assert end == b"[DONE]"
+    error = json.loads(health.split(b"\r\n\r\n")[1])["error"]
     assert words in error["message"]
     return error["code"]
 
@@ -45,9 +51,9 @@ def test_a_rank_during_a_request(tiny_model, transport, fault):
     with Server(tiny_model, *TIMEOUT, processes=3, env=TRANSPORTS[transport]) as server:
         files = shared_files(*server.ranks)
         assert files
-        events = endless_stream(server)
+        stream = endless_stream(server)
         fault(server.ranks[2])
-        assert assert_fails(server, events, "rank 2 ") == "stalled"
+        assert assert_fails(stream, "rank 2 ") == "stalled"
         assert_ends(server, files, "rank 2 ")
 
 
@@ -55,9 +61,9 @@ def test_a_death_is_noticed_long_before_the_timeout(tiny_model):
     env = {"OMPI_MCA_odls_base_sigkill_timeout": "3"}  # For a loaded machine; it is usually 1.
     with Server(tiny_model, "--step-timeout", 1000, env=env) as server:
         files = shared_files(*server.ranks)
-        events = endless_stream(server)
+        stream = endless_stream(server)
         server.ranks[1].kill()
-        assert assert_fails(server, events, "rank 1 has died") == "failed"
+        assert assert_fails(stream, "rank 1 has died") == "failed"
         assert_ends(server, files, "rank 1 has died")
 
 
@@ -72,9 +78,9 @@ def test_a_rank_that_stops_while_there_is_no_work(tiny_model, transport, victim)
 
 def test_a_rank_that_is_a_thread(tiny_model):
     with Server(tiny_model, *TIMEOUT, "-tp", 3, processes=0) as server:
-        events = endless_stream(server)
+        stream = endless_stream(server)
         hang(server.ranks[0], "lockstep-r1")
-        assert assert_fails(server, events, "rank 1 ") == "stalled"
+        assert assert_fails(stream, "rank 1 ") == "stalled"
         assert server.wait() == 1
 
 

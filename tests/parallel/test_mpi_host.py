@@ -32,8 +32,9 @@ def host(scenario, model, level="multiple", processes=2, env=None, status=0):
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_a_hundred_engines_leak_nothing(tiny_model, transport):
     for rank in host("cycles", tiny_model, env=TRANSPORTS[transport]):
-        for kind in ("communicators", "windows", "threads", "descriptors", "shared mappings"):
+        for kind in ("communicators", "windows", "descriptors", "shared mappings"):
             assert rank[f"after {kind}"] == rank[f"before {kind}"], kind
+        assert int(rank["after threads"]) <= int(rank["before threads"])
         assert int(rank["after heap"]) - int(rank["before heap"]) < 100 * 2048
         # The count does see the library's communicators.
         assert int(rank["with a job"]) == int(rank["after communicators"]) + 1

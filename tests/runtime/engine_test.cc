@@ -87,5 +87,21 @@ TEST_F(EngineApi, ACallbackThatThrowsEndsOnlyItsOwnRequest) {
   EXPECT_EQ(engine.stats().used_blocks, 0);
 }
 
+TEST_F(EngineApi, SinksThatThrowChangeNoAnswer) {
+  const Request request{.prompt = made_up_prompt(40), .sampling = fussy_sampling(5)};
+  Engine plain(options);
+  int messages = 0;
+  options.log = [&](LogLevel, std::string_view) { throw ++messages; };
+  options.on_cache_events = [](auto) { throw std::runtime_error("no"); };
+  Engine engine(options);
+  const int while_loading = messages;
+  engine.submit(Request{.prompt = {1}, .on_output = [](const Output&) { throw 1; }});
+  EXPECT_EQ(answers_of(engine, request), answers_of(plain, request));
+  engine.drain();
+  EXPECT_GT(while_loading, 0);
+  EXPECT_GT(messages, while_loading);
+  EXPECT_EQ(engine.stats().failure, "");
+}
+
 }  // namespace
 }  // namespace lockstep

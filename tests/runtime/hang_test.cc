@@ -92,6 +92,9 @@ class Hang : public testing::Test {
 
   static Request request() { return {.prompt = {1, 2, 3}, .sampling = {.max_tokens = 1}}; }
 
+  /// The engine must not fail before the test has frozen its second thread.
+  static constexpr double kTimeForSecondFreeze = 5;
+
   static inline std::atomic<bool> holding = false;
   static inline std::atomic<int> frozen = 0;
   std::promise<std::string> failure;
@@ -121,13 +124,14 @@ TEST_F(Hang, OfAnotherRankEndsTheRequestsAndTheHostStartsAfresh) {
 }
 
 TEST_F(Hang, OfTheEnginesOwnThreadHoldsUpNoCall) {
+  options.step_timeout = kTimeForSecondFreeze;
   {
     Engine engine(options);
     freeze("lockstep-r1");
     const RequestId id = engine.submit(request());
     wait_until([&] { return engine.stats().running == 1; });
     freeze("lockstep-r0");
-    EXPECT_SAYS(error_of([&] { engine.extract(id); }), "--step-timeout is 1 s");
+    EXPECT_SAYS(error_of([&] { engine.extract(id); }), "--step-timeout is 5 s");
     EXPECT_EQ(engine.poll(id, 120s).at(0).finish_reason, FinishReason::error);
     engine.drain();
   }
@@ -138,6 +142,7 @@ TEST_F(Hang, OfTheEnginesOwnThreadHoldsUpNoCall) {
 }
 
 TEST_F(Hang, OfAHostsThreadInStepHoldsUpNoOther) {
+  options.step_timeout = kTimeForSecondFreeze;
   options.own_thread = false;
   Engine engine(options);
   freeze("lockstep-r1");
@@ -148,11 +153,21 @@ TEST_F(Hang, OfAHostsThreadInStepHoldsUpNoOther) {
   });
   wait_until([&] { return engine.stats().running == 1; });
   freeze("stepper");
-  EXPECT_SAYS(error_of([&] { engine.step(); }), "--step-timeout is 1 s");
+  EXPECT_SAYS(error_of([&] { engine.step(); }), "--step-timeout is 5 s");
   engine.drain();
   EXPECT_EQ(engine.poll(id).at(0).error, failure.get_future().get());
   wake();
-  EXPECT_SAYS(stepping.get(), "--step-timeout is 1 s");
+  EXPECT_SAYS(stepping.get(), "--step-timeout is 5 s");
+}
+
+TEST_F(Hang, EndsTheRequestsEvenIfTheHostsSinksThrow) {
+  options.log = [](LogLevel level, std::string_view) {
+    if (level == LogLevel::error) throw std::runtime_error("no");
+  };
+  options.on_failure = [](std::string_view) { throw std::runtime_error("no"); };
+  Engine engine(options);
+  freeze("lockstep-r1");
+  EXPECT_SAYS(engine.poll(engine.submit(request()), 120s).at(0).error, "rank 1 ");
 }
 
 TEST_F(Hang, FailsARunnersCall) {

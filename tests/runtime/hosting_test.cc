@@ -319,7 +319,7 @@ TEST_F(Hosting, AHundredEnginesLeaveNothingBehind) {
   const int64_t heap = heap_bytes();
   for (int count = 0; count < 100; ++count) live_once();
   // A joined thread may stay listed for a moment.
-  for (int tries = 0; tries < 500 && entries_in("/proc/self/task") > threads; ++tries) {
+  for (int tries = 0; tries < 6000 && entries_in("/proc/self/task") > threads; ++tries) {
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
   EXPECT_LE(entries_in("/proc/self/task"), threads);

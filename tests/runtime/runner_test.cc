@@ -216,6 +216,22 @@ TEST_F(Running, ACopiedBlockLetsTwoSequencesPartWays) {
   }
 }
 
+TEST_F(Running, TheLastBlocksOfAPoolPast31BitsWork) {
+  const auto logits_with = [&](int blocks) {
+    EngineOptions options = model.options();
+    options.kv_cache_dtype = "fp8";
+    options.num_blocks = blocks;
+    Runner runner(options);
+    runner.run(std::vector{chunk_of(made_up_prompt(20), 0, {blocks - 1, 0})});
+    runner.copy_blocks(std::vector<BlockPair>{{0, blocks - 2}});
+    return runner.run(std::vector{chunk_of({7}, 20, {blocks - 1, blocks - 2})}).at(0).logits;
+  };
+  // A block has 512 elements in each layer. Only the pages that are used take memory.
+  const std::vector<float> logits = logits_with((1 << 22) + 2);
+  EXPECT_EQ(logits.size(), kVocabulary);
+  EXPECT_EQ(logits, logits_with(3));
+}
+
 TEST_F(Running, BadInputIsRefusedBeforeAnythingIsWritten) {
   EngineOptions options = model.options(2);
   options.max_num_batched_tokens = options.max_model_len = 100;

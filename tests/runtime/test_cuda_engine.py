@@ -13,6 +13,7 @@ from tests.support import oracle
 from tests.support.checkpoints import write_llama
 from tests.support.cuda import emulated, needs_emulator, needs_module
 from tests.support.program import BUILD, batch, batch_line, lockstep
+from tests.support.server import Server
 
 # In a logit. Each is about 30 roundings of the coarsest type in the run; a wrong key costs over 1.
 TOLERANCE = {"float16": 0.03, "bfloat16": 0.25, "fp8": 1.0}
@@ -105,10 +106,14 @@ def test_as_two_mpi_processes_in_bfloat16(tiny_model):
 @needs_emulator
 def test_after_preemption(tiny_model):
     # All start at once with a block each, and no two can finish side by side.
-    bodies = [
-        {**GREEDY, **PENALTIES, "prompt": prompt(13, seed), "max_tokens": 22} for seed in range(3)
-    ]
-    run_and_check(tiny_model, bodies, "-tp", 2, "--num-blocks", 4)
+    prompts = [prompt(13, seed) for seed in range(3)]
+    body = {**GREEDY, **PENALTIES, "max_tokens": 22}
+    flags = [*SMALL_STEPS, "--dtype", "float16", "-tp", 2, "--num-blocks", 4]
+    with Server(tiny_model, *flags, processes=0, env=emulated()) as server:
+        choices = server.complete(**body, prompt=prompts)["choices"]
+        assert server.metric("num_preemptions_total") > 0
+    for tokens, choice in zip(prompts, choices, strict=True):
+        check_choice(tiny_model, body | {"prompt": tokens}, choice, TOLERANCE["float16"])
 
 
 @needs_emulator

@@ -1,11 +1,13 @@
 """On the CPU, a request's tokens and log-probabilities depend on nothing around it."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
 import pytest
 
 from tests.support.program import batch
+from tests.support.server import Server
 
 ONE_AT_A_TIME = ("--threads", 1, "--max-num-seqs", 1, "--no-enable-prefix-caching")
 FORMATS = {
@@ -68,10 +70,12 @@ def test_ranks_that_share_no_memory(tiny_model):
 
 @pytest.mark.parametrize("caching", ["--enable-prefix-caching", "--no-enable-prefix-caching"])
 def test_after_preemption(tiny_model, caching):
-    # All are admitted at once, with a block each, and no two can finish side by side.
+    # No two sequences can finish side by side, and a request's three choices all start at once.
     bodies = [{**body, "prompt": body["prompt"][:12], "max_tokens": 90} for body in requests()[:6]]
     expected = choices(tiny_model, bodies, *ONE_AT_A_TIME)
-    assert choices(tiny_model, bodies, "--num-blocks", 8, caching, processes=2) == expected
+    with Server(tiny_model, "--num-blocks", 8, caching) as server, ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(lambda body: server.complete(**body)["choices"], bodies)) == expected
+        assert server.metric("num_preemptions_total") > 0
 
 
 def test_the_real_model(real_model):

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.checkpoints import write_llama
 from tests.support.families import CONFIGS
+from tests.support.faults import TRANSPORTS
 from tests.support.program import MPIRUN, PROGRAM, batch, lockstep
 
 GENERATE = ("--prompt", "Hello", "--max-tokens", "2")
@@ -60,6 +61,15 @@ def test_a_damaged_file_under_mpirun(tmp_path, file, damage):
     else:
         path.write_bytes(path.read_bytes()[:-100])
     assert_says(lockstep("generate", tmp_path, *GENERATE, processes=2, status=2), file)
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_what_only_rank_0_checks_ends_every_rank(tmp_path, transport):
+    model = write_llama(tmp_path)
+    (model / "generation_config.json").write_text('{"forced_bos_token_id": 100000}')
+    env = TRANSPORTS[transport]
+    result = lockstep("generate", model, *GENERATE, processes=3, env=env, status=2, timeout=120)
+    assert_says(result, "rank 0: ", "forced_bos_token_id is 100000")
 
 
 @pytest.mark.parametrize(

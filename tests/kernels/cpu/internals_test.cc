@@ -131,6 +131,37 @@ TEST_F(AvailableMemory, HeedsAContainerWithTheOlderGroups) {
   EXPECT_EQ(available_memory(root), 3000U);
 }
 
+using DefaultThreads = AvailableMemory;
+
+TEST_F(DefaultThreads, HeedTheSmallestQuotaAboveTheProcess) {
+  write("proc/self/cgroup", "0::/job/step\n");
+  write("sys/fs/cgroup/job/step/cpu.max", "max 100000\n");
+  EXPECT_EQ(threads_for(64, 2, root), 64);
+  write("sys/fs/cgroup/job/cpu.max", "650000 100000\n");
+  EXPECT_EQ(threads_for(64, 1, root), 6);
+  EXPECT_EQ(threads_for(64, 2, root), 3);
+  EXPECT_EQ(threads_for(2, 2, root), 2);
+  write("sys/fs/cgroup/cpu.max", "50000 100000\n");
+  EXPECT_EQ(default_threads(root), 1);
+}
+
+TEST_F(DefaultThreads, HeedAContainerWithTheOlderGroups) {
+  write("proc/self/cgroup", "5:cpu,cpuacct:/outside\n");
+  write("sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
+  write("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n");
+  EXPECT_EQ(threads_for(64, 1, root), 64);
+  write("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "400000\n");
+  EXPECT_EQ(threads_for(64, 1, root), 4);
+}
+
+TEST_F(DefaultThreads, CountACoreOnceWhateverItsHardwareThreads) {
+  for (int cpu = 0; cpu < sysconf(_SC_NPROCESSORS_CONF); ++cpu) {
+    write("sys/devices/system/cpu/cpu" + std::to_string(cpu) + "/topology/thread_siblings_list",
+          "0-1023\n");
+  }
+  EXPECT_EQ(default_threads(root), 1);
+}
+
 AttentionPlan plan_decode(int keys, int window, int threads) {
   const SequenceSpan span{.query_len = 1, .key_len = keys};
   AttentionPlan plan;

@@ -37,6 +37,8 @@ TOO_MUCH = {
     "text": (lambda: {"prompt": "the sun " * (MIB // 2)}, "prompt", "8192"),
     "stop-count": (lambda: SHORT | {"stop": ["a"] * 10**6}, "stop", "256"),
     "stop-length": (lambda: SHORT | {"stop": "a" * 15 * MIB}, "stop", "1024"),
+    "salt": (lambda: SHORT | {"cache_salt": "s" * 4097}, "cache_salt", "4096"),
+    "role": (lambda: {"messages": [HELLO[0] | {"role": "r" * 257}]}, "messages[0].role", "256"),
     "copies": (lambda: SHORT | {"n": 1024, "stop_token_ids": [5] * 10**6}, "n", "split"),
     "repeats": (
         lambda: {"prompt": [5] * 8000, "n": 1024, "echo": True, "logprobs": 20},
@@ -77,6 +79,8 @@ def test_what_is_at_the_limits_is_served(capped):
     assert len(capped.complete(prompt=[[5]] * 2048, max_tokens=1)["choices"]) == 2048
     assert capped.complete(**SHORT, stop=[f"{index:1024}" for index in range(256)])["choices"]
     assert capped.complete(**SHORT, x=json.loads("[" * 127 + "]" * 127))["choices"]
+    assert capped.complete(**SHORT, cache_salt="s" * 4096)["choices"]
+    assert capped.complete(messages=[HELLO[0] | {"role": "r" * 256}], max_tokens=1)["choices"]
     commas = [{"role": "user", "content": '",\\' * 600_000}]
     assert capped.json("/tokenize", {"messages": commas})["count"] > 600_000
     tools = [tool(f"{index:0256}") for index in range(1024)]

@@ -212,3 +212,14 @@ def test_a_request_that_fails_while_running_fails_alone(tmp_path, spoil):
         server.json(COMPLETIONS, {"prompt": [9] * 1020, "max_tokens": 1}, status=500)
         assert server.complete(**good)["choices"] == alone
         assert server.request("/health").status == 200
+
+
+def test_a_prompt_that_fails_spoils_no_other_with_its_prefix(tmp_path):
+    flags = ["--block-size", 16, "--max-num-batched-tokens", 64, "--max-num-seqs", 4]
+    with Server(write_llama(tmp_path, edit=spoil_with_nan), *flags, processes=0) as server:
+        good = {"prompt": list(range(10, 29)), "logit_bias": {9: -100}, **EXACT}
+        alone = server.complete(**good, cache_salt="apart")["choices"]
+        # Its first chunk has the NaN and no logits, so its blocks are cached before it fails.
+        doomed = {"prompt": good["prompt"][:16] + [9] * 100}
+        assert "NaN" in server.json(COMPLETIONS, doomed, status=500)["error"]["message"]
+        assert server.complete(**good)["choices"] == alone

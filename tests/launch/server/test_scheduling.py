@@ -1,13 +1,12 @@
 """The cache and the queue, as clients see them."""
 
-import itertools
 import re
 
 import openai
 import pytest
 
 from tests.launch.server.bodies import COMPLETIONS, ENDLESS, EXACT, random_prompt, token_ids
-from tests.support.server import Response, Server, wait_for
+from tests.support.server import Server, wait_for
 
 POOL_BLOCKS = 500
 QUEUE = 4
@@ -114,14 +113,12 @@ def test_lower_priority_runs_first_and_a_full_queue_answers_429(narrow):
 def test_others_get_a_token_every_step_while_a_long_prompt_is_read(server):
     wait_until_idle(server)
     steps, tokens = (server.metric(f"iteration_tokens_{name}") for name in ("count", "sum"))
-    body = {"prompt": [5, 6], "max_tokens": 3000, "stream": True, **EXACT}
-    events = server.request(COMPLETIONS, body).events()
-    first = next(events)
-    long = {"prompt": random_prompt("long", 4000), "max_tokens": 1}
-    with server.send(COMPLETIONS, long) as connection:
-        assert len(token_ids(itertools.chain([first], events))) == 3000
-        assert Response(connection).json()["usage"]["prompt_tokens"] == 4000
+    # In one request, both start in the same step, and their chunks come in the order of the steps.
+    prompts = [[5, 6], random_prompt("long", 4000)]
+    body = {"prompt": prompts, "max_tokens": 30, "stream": True, **EXACT}
+    order = [chunk["choices"][0]["index"] for chunk in server.request(COMPLETIONS, body).events()]
+    # A step has 256 tokens, so the long prompt takes 16.
+    assert order == [0] * 15 + [0, 1] * 15 + [1] * 15
     wait_until_idle(server)
-    # Had any step read the long prompt alone, there would be more steps than the stream has tokens.
-    assert server.metric("iteration_tokens_count") - steps == 3000
-    assert server.metric("iteration_tokens_sum") - tokens == 3001 + 4000
+    assert server.metric("iteration_tokens_count") - steps == 15 + 30
+    assert server.metric("iteration_tokens_sum") - tokens == (2 + 29) + (4000 + 29)

@@ -270,3 +270,24 @@ def test_with_a_response_format_the_model_calls_or_answers_in_it(server):
     for answer in answers:
         if not answer["calls"]:
             jsonschema.validate(json.loads(answer["content"]), schema)
+
+
+@pytest.mark.parametrize("name", ["f", "the.answer"])
+@pytest.mark.parametrize("field", ["response_format", "structured_outputs"])
+def test_a_bad_schema_is_blamed_on_the_field_that_holds_it(server, name, field):
+    def blamed(parameters, schema, **more):
+        forms = {
+            "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
+            "structured_outputs": {"json": schema},
+        }
+        body = {"messages": HELLO, "tools": [tool(name, parameters)], field: forms[field], **more}
+        error = server.json(CHAT, body, status=400)["error"]
+        assert error["message"].startswith(error["param"] + ": ")
+        return error["param"]
+
+    for part in [{"type": "string", "pattern": "("}, {"$ref": "#/absent"}, {"type": "word"}]:
+        bad = {"$defs": {"A": part}, "properties": {"a": {"$ref": "#/$defs/A"}}, "required": ["a"]}
+        assert blamed(bad, CITY) == "tools"
+        assert blamed(bad, CITY, tool_choice="required") == "tools"
+        assert blamed(CITY, bad) == field
+        assert blamed(CITY, bad, tool_choice="none") == field
