@@ -65,6 +65,8 @@ struct BackendTraits {
   int default_batched_tokens = 512;
   /// Its libraries take memory on first use, so the largest step runs before the pool is sized.
   bool needs_warm_up = false;
+  /// A matmul may round its activations to the weight type.
+  bool rounds_matmul_inputs = false;
 };
 
 /// The most that one rank's device was seen to do.

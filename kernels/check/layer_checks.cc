@@ -193,8 +193,9 @@ CheckResult check_add_norm(Backend& backend, const AddNormCase& shape) {
 CheckResult check_matmul(Backend& backend, const MatmulCase& shape) {
   const BackendTraits& traits = backend.traits();
   const int64_t inputs = shape.inputs;
-  const Values in = part_of_matrix(1, shape.first_row, shape.rows, shape.first_input, shape.inputs,
-                                   traits.activation_type);
+  const Values in =
+      part_of_matrix(1, shape.first_row, shape.rows, shape.first_input, shape.inputs,
+                     traits.rounds_matmul_inputs ? traits.weight_type : traits.activation_type);
   const Values weight = part_of_matrix(2, shape.first_output, shape.outputs, shape.first_input,
                                        shape.inputs, traits.weight_type);
   // A library may take its bias in the weight type.

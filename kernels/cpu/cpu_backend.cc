@@ -42,7 +42,9 @@ class CpuBackend final : public Backend {
         kernels_(*set.kernels),
         traits_{.description = fmt::format("cpu ({}, {} thread{})", set.title, options.threads,
                                            options.threads == 1 ? "" : "s"),
-                .weight_type = options.weight_type} {}
+                .weight_type = options.weight_type,
+                .rounds_matmul_inputs =
+                    set.rounds_matmul_inputs && options.weight_type == DType::bfloat16} {}
 
   const BackendTraits& traits() const override { return traits_; }
 
@@ -150,7 +152,8 @@ Context::Context(int threads, const InstructionSet& set)
     : pool(threads),
       core_cache_bytes(cpu::core_cache_bytes()),
       has_bfloat16_dot(set.has_bfloat16_dot),
-      has_vnni(set.has_vnni) {}
+      has_vnni(set.has_vnni),
+      rounds_matmul_inputs(set.rounds_matmul_inputs) {}
 
 }  // namespace cpu
 

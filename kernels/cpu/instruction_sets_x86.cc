@@ -13,6 +13,9 @@ std::vector<InstructionSet> supported_instruction_sets() {
   if (has_avx512) {
     const bool has_vnni = __builtin_cpu_supports("avx512vnni");
     sets.push_back({"avx512", "AVX-512", &avx512::kKernels, has_bfloat16_dot, has_vnni});
+    if (has_bfloat16_dot) {
+      sets.push_back({"avx512bf16", "AVX-512 BF16", &avx512::kKernels, true, has_vnni, true});
+    }
   }
   if (has_avx2) {
     const bool has_vnni = __builtin_cpu_supports("avxvnni");

@@ -31,6 +31,7 @@ struct Context {
   size_t core_cache_bytes = 0;
   bool has_bfloat16_dot = false;
   bool has_vnni = false;
+  bool rounds_matmul_inputs = false;
 };
 
 struct KernelTable {
@@ -63,9 +64,11 @@ struct InstructionSet {
   const KernelTable* kernels = nullptr;
   bool has_bfloat16_dot = false;
   bool has_vnni = false;
+  /// Whether what multiplies bfloat16 weights is rounded to bfloat16 first, for twice the rate.
+  bool rounds_matmul_inputs = false;
 };
 
-/// Those that this chip runs, best first.
+/// Those that this chip runs. The default comes first, and never rounds inputs.
 std::vector<InstructionSet> supported_instruction_sets();
 /// See `CpuOptions::instruction_set`.
 InstructionSet choose_instruction_set(std::string name);

@@ -23,6 +23,7 @@ from tests.bench.peers_rows import (
     LLAMA_CPP,
     OUR_RANKS,
     OURS,
+    OURS_ROUNDING,
     RANKS_ROW,
     ROWS,
     SHAPES,
@@ -34,7 +35,7 @@ from tests.bench.peers_rows import (
     setups_for,
 )
 from tests.support.checkpoints import REAL_MODEL
-from tests.support.program import PROGRAM, command, lockstep
+from tests.support.program import PROGRAM, ROUNDING, command, has_bfloat16_dot, lockstep
 
 START = "start"
 # Every side must give this answer, which also shows that they ran the same model.
@@ -81,8 +82,10 @@ class Bench:
         # The first token of an answer belongs to the prefill.
         flags += ["--input-len", row.prompt, "--output-len", row.steps + 1]
         flags += [] if row.weights == "16-bit" else ["--quantization", row.weights]
-        processes, threads = (0, self.threads) if side == OURS else (self.args.threads, "1")
-        done = lockstep("bench", self.scratch, *flags, "--threads", threads, processes=processes)
+        processes, threads = (self.args.threads, "1") if side == OUR_RANKS else (0, self.threads)
+        env = ROUNDING if side == OURS_ROUNDING else {}
+        flags += ["--threads", threads]
+        done = lockstep("bench", self.scratch, *flags, processes=processes, env=env)
         speeds, limits = parse_lockstep(done.stdout)
         self.results.see(limits)
         return Run(side, "", speeds)
@@ -123,8 +126,11 @@ class Bench:
             speeds = f"prefill {rate(run, 0):.1f}, decode {rate(run, 1):.1f}"
             print(f"{row.title}: {speeds}: {run.side} {run.setup}", file=sys.stderr)
 
+        sides = [OUR_RANKS, OURS] if name == RANKS_ROW else [OURS]
+        if row.weights == "16-bit" and has_bfloat16_dot():
+            sides.append(OURS_ROUNDING)
         for _ in range(self.args.rounds):
-            for side in [OUR_RANKS, OURS] if name == RANKS_ROW else [OURS]:
+            for side in sides:
                 keep(self.run_ours(side, row, config))
             for setup in [setup for setup in setups if is_contender(setup, runs)]:
                 keep(self.run_peer(setup, row, config))

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from tests.bench.peers_rows import (
     OUR_RANKS,
+    OUR_SIDES,
     OURS,
+    OURS_ROUNDING,
     PHASES,
     RANKS_ROW,
     RANKS_TARGET,
@@ -79,7 +81,7 @@ def best(runs: list[Run], phase: int) -> Run:
 
 
 def of_peers(runs: list[Run]) -> list[Run]:
-    return [run for run in runs if run.side not in (OURS, OUR_RANKS)]
+    return [run for run in runs if run.side not in OUR_SIDES]
 
 
 def is_contender(setup: Setup, runs: list[Run]) -> bool:
@@ -103,8 +105,9 @@ def against_peers(results: Results) -> list[Comparison]:
     found = []
     for name, row in ROWS.items():
         runs = results.runs.get(name, [])
-        ours = [run for run in runs if run.side == OURS]
-        found += compare(row.title, ours, of_peers(runs), row.targets)
+        for side, title in ((OURS, row.title), (OURS_ROUNDING, f"{row.title}, rounded")):
+            ours = [run for run in runs if run.side == side]
+            found += compare(title, ours, of_peers(runs), row.targets)
     return found
 
 
@@ -170,7 +173,7 @@ def report(results: Results) -> tuple[str, bool]:
 
 def chart(comparisons: list[Comparison]) -> str:
     """An SVG with a bar for each ratio: a line for each row, and a column for each phase."""
-    left, column, top, pitch, bar = 190, 320, 78, 32, 20
+    left, column, top, pitch, bar = 240, 320, 78, 32, 20
     titles = list(dict.fromkeys(c.title for c in comparisons))
     unit = (column - 70) / max(max(c.ratio, c.target, 1) for c in comparisons)
     bottom = top + pitch * len(titles)

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.bench.peers_files import Config, tensors_of
+from tests.support.program import has_bfloat16_dot
 
 OURS, OUR_RANKS = "Lockstep", "Lockstep, ranks of one thread"
+OURS_ROUNDING = "Lockstep, avx512bf16"
+OUR_SIDES = (OURS, OUR_RANKS, OURS_ROUNDING)
 LLAMA_CPP, IK_LLAMA_CPP = "llama.cpp", "ik_llama.cpp"
 PHASES = ("prefill", "decode")
 
@@ -67,13 +70,9 @@ FLAGS = {
 
 
 def setups_for(peer: str, row: Row, search: bool) -> list[Setup]:
-    usual, *other_types = FILE_TYPES[row.weights]
-    best, *other_flags = FLAGS[peer]
-    setups = [Setup(peer, usual, best)]
-    if search:
-        setups += [Setup(peer, file_type, best) for file_type in other_types]
-        setups += [Setup(peer, usual, flags) for flags in other_flags]
-    return setups
+    file_types = FILE_TYPES[row.weights][: None if search or has_bfloat16_dot() else 1]
+    flag_sets = FLAGS[peer][: None if search else 1]
+    return [Setup(peer, file_type, flags) for file_type in file_types for flags in flag_sets]
 
 
 @dataclass(frozen=True)

@@ -54,9 +54,11 @@ class DeviceTest : public testing::TestWithParam<std::string> {
   static void report(const CheckResult& result, const Backend& backend, size_t index);
 };
 
-inline auto instruction_sets() { return testing::Values("avx512", "avx2", "portable"); }
+inline auto instruction_sets() {
+  return testing::Values("avx512", "avx512bf16", "avx2", "portable");
+}
 inline auto all_devices() {
-  return testing::Values("avx512", "avx2", "portable", "emulated", "gpu");
+  return testing::Values("avx512", "avx512bf16", "avx2", "portable", "emulated", "gpu");
 }
 inline std::string device_name(const testing::TestParamInfo<std::string>& info) {
   return info.param;

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from tests.support.program import batch
+from tests.support.program import ROUNDING, batch, has_bfloat16_dot
 from tests.support.server import Server
 
 ONE_AT_A_TIME = ("--threads", 1, "--max-num-seqs", 1, "--no-enable-prefix-caching")
@@ -61,6 +61,15 @@ def test_any_arrangement(tiny_model, formats, arrangement):
     got = choices(tiny_model, requests(), *FORMATS[formats], *flags, processes=processes)
     assert got == alone(tiny_model, FORMATS[formats])
     assert got[-4:-2] == got[-2:]
+
+
+@pytest.mark.skipif(not has_bfloat16_dot(), reason="this chip has no AVX-512 BF16")
+def test_with_rounded_activations(tiny_model):
+    expected = choices(tiny_model, requests(), *ONE_AT_A_TIME, env=ROUNDING)
+    assert expected != alone(tiny_model, ())
+    for processes, flags in ARRANGEMENTS.values():
+        got = choices(tiny_model, requests(), *flags, processes=processes, env=ROUNDING)
+        assert got == expected
 
 
 def test_ranks_that_share_no_memory(tiny_model):

@@ -11,6 +11,12 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("LOCKSTEP_BUILD", ROOT / "build"))
 PROGRAM = BUILD / "bin" / "lockstep"
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+# The environment in which matmuls round their activations to bfloat16.
+ROUNDING = {"LOCKSTEP_CPU_ISA": "avx512bf16"}
+
+
+def has_bfloat16_dot():
+    return "avx512_bf16" in Path("/proc/cpuinfo").read_text().split()
 
 
 def command(*args, processes=0):

@@ -8,6 +8,7 @@
 #include "core/arithmetic.h"
 #include "kernels/cpu/attention_plan.h"
 #include "kernels/cpu/simd/formats.h"
+#include "kernels/cpu/simd/operands.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::LOCKSTEP_ISA {
@@ -28,35 +29,6 @@ constexpr int product_vectors(int rows) {
 constexpr size_t place_in_sheets(size_t rows, size_t row, size_t column) {
   return (column / kSheet * rows + row) * kSheet + column % kSheet;
 }
-
-/// Operands are 32-bit words, each one float32.
-struct FloatMath {
-  static constexpr int kPerWord = 1;
-  static HWY_INLINE void multiply_add(Floats a, Floats b, Floats& sum) { add_product(a, b, sum); }
-  /// Stores two vectors as operands.
-  static HWY_INLINE void store_two(Floats first, Floats second, float* to) {
-    store(first, to);
-    store(second, to + kLanes);
-  }
-};
-
-#if HWY_TARGET == HWY_AVX3
-/// Each word is two bfloat16, which doubles the rate. Highway lacks these two instructions, and as
-/// assembly they need no build of their own. Use it only with `Context::has_bfloat16_dot`.
-struct PairMath {
-  static constexpr int kPerWord = 2;
-  static HWY_INLINE void multiply_add(Floats a, Floats b, Floats& sum) {
-    asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
-  }
-  static HWY_INLINE void store_two(Floats first, Floats second, float* to) {
-    Floats pairs;
-    asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pairs.raw) : "v"(first.raw), "v"(second.raw));
-    store(pairs, to);
-  }
-};
-#else
-using PairMath = FloatMath;
-#endif
 
 /// `out[rows, columns] (+)= left[rows, depth] * right[depth, columns]`, counted in words.
 struct Product {

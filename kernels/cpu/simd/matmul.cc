@@ -1,5 +1,5 @@
 // A matmul of many rows. A thread copies a block of activations into its core's cache. It then
-// widens each panel a piece at a time, and runs all the block's tiles over the piece.
+// stages each panel a piece at a time, and runs all the block's tiles over the piece.
 
 #include <atomic>
 #include <climits>
@@ -13,9 +13,9 @@ HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::LOCKSTEP_ISA {
 namespace {
 
-/// A widened piece stays in the first-level cache while activations stream through.
+/// A staged piece stays in the first-level cache while activations stream through.
 constexpr int kPieceBytes = 18432;
-/// Inputs are cut into passes so that about this many rows share the cost of widening.
+/// Inputs are cut into passes so that about this many rows share the cost of staging.
 constexpr int kBlockRows = 132;
 /// The part of a core's cache that a block of activations may fill.
 constexpr int kRoomPercent = 60;
@@ -30,13 +30,14 @@ constexpr int kLeastClaimPanels = 2;
 /// How one matmul is cut up: rows into blocks, and inputs into passes of whole pieces. With units,
 /// a piece is a unit.
 struct Blocking {
-  Blocking(const Context& context, const MatmulArgs& args, int inputs) {
+  Blocking(const Context& context, const MatmulArgs& args, int inputs, int per_word) {
     const int rows = args.in.count;
     const auto room =
-        static_cast<int>(context.core_cache_bytes * kRoomPercent / 100 / sizeof(float));
-    const int most_steps = kPieceBytes / (kPanelWidth * sizeof(float));
-    piece = args.unit > 0 ? std::min(args.unit, inputs)
-                          : round_up(ceil_div(inputs, ceil_div(inputs, most_steps)), kRun);
+        static_cast<int>(context.core_cache_bytes * kRoomPercent / 100 / sizeof(float)) * per_word;
+    const int most_inputs = kPieceBytes / (kPanelWidth * sizeof(float)) * per_word;
+    piece = args.unit > 0
+                ? std::min(args.unit, inputs)
+                : round_up(ceil_div(inputs, ceil_div(inputs, most_inputs)), kRun * per_word);
     blocks = ceil_div(rows, kBlockRows);
     const int block_rows = ceil_div(rows, blocks);
     const int pieces = ceil_div(inputs, piece);
@@ -48,18 +49,19 @@ struct Blocking {
     sums_pitch = has_passes ? size_t{1} * block_rows * kPanelWidth : 0;
 
     constexpr int kLineFloats = kCacheLine / sizeof(float);
-    sums_at = round_up((piece + 2 * kBlockSteps) * kPanelWidth, kLineFloats);
+    const int words = ceil_div(piece, per_word);
+    sums_at = round_up((words + 2 * kBlockSteps) * kPanelWidth, kLineFloats);
     activations_at =
         sums_at + round_up(2 * (sums_pitch * most_panels + block_rows * kPanelWidth), kLineFloats);
     floats = activations_at +
-             round_up(size_t{1} * block_rows * pass_pieces * round_up(piece, kRun), kLineFloats);
+             round_up(size_t{1} * block_rows * pass_pieces * round_up(words, kRun), kLineFloats);
   }
 
   int blocks = 0;
   int piece = 0;
   int pass = 0;
   int most_panels = 0;  ///< In a claim.
-  // A thread's scratch memory, which starts with the widened piece.
+  // A thread's scratch memory, which starts with the staged piece.
   size_t sums_at = 0;
   size_t sums_pitch = 0;  ///< In sums, from one panel of a claim to the next.
   size_t activations_at = 0;
@@ -119,7 +121,7 @@ struct Tiling {
   int tall;
 };
 
-template <typename Sum>
+template <typename Math, typename Sum>
 class MatmulWorker {
  public:
   MatmulWorker(const MatmulArgs& args, const Blocking& blocking, float* scratch)
@@ -150,6 +152,10 @@ class MatmulWorker {
  private:
   alignas(kCacheLine) static inline Sum zeros[kPanelWidth] = {};
 
+  static constexpr int kRunInputs = kRun * Math::kPerWord;
+
+  static int words_in(Range inputs) { return ceil_div(inputs.size(), Math::kPerWord); }
+
   Range piece_at(int first) const {
     return {first, std::min(first + blocking_.piece, inputs_.end)};
   }
@@ -160,12 +166,13 @@ class MatmulWorker {
     rows_ = rows;
     inputs_ = inputs;
     tiling_ = Tiling(rows.size());
-    ahead_step_ = ceil_div(block_bytes_ * (kRun / kBlockSteps), kPrefetchesPerRun * tiling_.tiles);
+    ahead_step_ =
+        ceil_div(block_bytes_ * (kRunInputs / kBlockSteps), kPrefetchesPerRun * tiling_.tiles);
     for (int tile = 0, row = 0; tile < tiling_.tiles; ++tile) {
       const int height = tiling_.height + (tile < tiling_.tall ? 1 : 0);
       float* to = scratch_ + blocking_.activations_at;
       for (int first = inputs.begin; first < inputs.end; first += blocking_.piece) {
-        const size_t width = round_up(piece_at(first).size(), kRun);
+        const size_t width = round_up(words_in(piece_at(first)), kRun);
         copy_tile(rows.begin + row, height, piece_at(first), to + row * width);
         to += rows.size() * width;
       }
@@ -173,21 +180,31 @@ class MatmulWorker {
     }
   }
 
-  void copy_tile(int first_row, int height, Range inputs, float* to) const {
+  static HWY_INLINE void copy_run(const float* from, float* to) {
     const hn::CappedTag<float, kRun> tag;
+    if constexpr (Math::kPerWord == 2) {
+      hn::StoreU(hn::LowerHalf(Math::narrow(load(from), splat(0))), tag, to);
+    } else {
+      for (size_t i = 0; i < kRun; i += hn::Lanes(tag)) {
+        hn::StoreU(hn::LoadU(tag, from + i), tag, to + i);
+      }
+    }
+  }
+
+  void copy_tile(int first_row, int height, Range inputs, float* to) const {
     const int64_t stride = args_.in.stride;
     const float* from = row_of<float>(args_.in, first_row) + inputs.begin;
     int left = inputs.size();
-    for (; left >= kRun; left -= kRun, from += kRun) {
+    for (; left >= kRunInputs; left -= kRunInputs, from += kRunInputs) {
       for (int row = 0; row < height; ++row, to += kRun) {
         prefetch(from + (row + height) * stride);
-        for (size_t i = 0; i < kRun; i += hn::Lanes(tag)) {
-          hn::StoreU(hn::LoadU(tag, from + row * stride + i), tag, to + i);
-        }
+        copy_run(from + row * stride, to);
       }
     }
     for (int row = 0; left > 0 && row < height; ++row) {
-      std::copy_n(from + row * stride, left, to + row * kRun);
+      float padded[kRunInputs] = {};
+      std::copy_n(from + row * stride, left, padded);
+      copy_run(padded, to + row * kRun);
     }
   }
 
@@ -212,19 +229,19 @@ class MatmulWorker {
       const bool is_cold = first == inputs_.begin && blocking_.sums_pitch > 0;
       const SumRows wanted = writes_out ? out : is_cold ? held : SumRows();
       if (wanted.data != nullptr) prefetch_sums<Sum>(wanted, kTileRows);
-      widen_blocks(matrix_, panel, {first / kBlockSteps, ceil_div(piece.end, kBlockSteps)},
-                   scratch_);
+      stage_blocks<Math>(matrix_, panel, {first / kBlockSteps, ceil_div(piece.end, kBlockSteps)},
+                         scratch_);
       TileCursor cursor{.in = in,
-                        .weights = scratch_ + first % kBlockSteps * kPanelWidth,
-                        .steps = piece.size(),
+                        .weights = scratch_ + first % kBlockSteps / Math::kPerWord * kPanelWidth,
+                        .steps = words_in(piece),
                         .from = std::exchange(from, held),
                         .to = writes_out ? out : held,
                         .wanted = wanted,
                         .ahead = piece.end == inputs_.end ? weights_at(panel + 1, inputs_.begin)
                                                           : weights_at(panel, piece.end),
                         .ahead_step = ahead_step_};
-      if (tiling_.tall > 0) kTileKernels<Sum>[tiling_.height](cursor, tiling_.tall);
-      kTileKernels<Sum>[tiling_.height - 1](cursor, tiling_.tiles - tiling_.tall);
+      if (tiling_.tall > 0) kTileKernels<Math, Sum>[tiling_.height](cursor, tiling_.tall);
+      kTileKernels<Math, Sum>[tiling_.height - 1](cursor, tiling_.tiles - tiling_.tall);
       in = cursor.in;
     }
     if (inputs_.end == matrix_.inputs && columns < kPanelWidth) copy_sums(held, columns, out);
@@ -252,13 +269,13 @@ class MatmulWorker {
   size_t ahead_step_ = 0;  ///< So that the tiles of one piece prefetch the next between them.
 };
 
-template <typename Sum>
+template <typename Math, typename Sum>
 void multiply_in_tiles(Context& context, const MatmulArgs& args, const PackedMatrix& matrix) {
-  const Blocking blocking(context, args, matrix.inputs);
+  const Blocking blocking(context, args, matrix.inputs, Math::kPerWord);
   auto* scratch = context.workspace.reserve<float>(context.pool.size() * blocking.floats);
   PanelQueue queue(matrix, args.in.count, blocking, context.pool.size());
   context.pool.run(queue.threads(), [&](int /*task*/, int thread) {
-    MatmulWorker<Sum> worker(args, blocking, scratch + thread * blocking.floats);
+    MatmulWorker<Math, Sum> worker(args, blocking, scratch + thread * blocking.floats);
     while (const std::optional<Claim> claim = queue.claim()) {
       worker.run(*claim);
     }
@@ -284,7 +301,11 @@ void matmul(Context& context, const MatmulArgs& args) {
   if (args.in.count == 0 || matrix.outputs == 0) return;
   if (matrix.inputs == 0) return write_empty_sums(args, matrix.outputs);
   if (try_streamed_matmul(context, args)) return;
-  (args.unit > 0 ? multiply_in_tiles<double> : multiply_in_tiles<float>)(context, args, matrix);
+  const auto multiply = [&]<typename Math>(Math) {
+    if (args.unit > 0) return multiply_in_tiles<Math, double>(context, args, matrix);
+    multiply_in_tiles<Math, float>(context, args, matrix);
+  };
+  multiplies_pairs(context, args) ? multiply(PairMath()) : multiply(FloatMath());
 }
 
 }  // namespace lockstep::cpu::LOCKSTEP_ISA

@@ -12,7 +12,7 @@ HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::LOCKSTEP_ISA {
 
 inline constexpr int kTileRows = kLanes == 16 ? 12 : kLanes == 8 ? 6 : 4;
-/// A tile's activations are [inputs / kRun, rows, kRun]: one stream, built by plain copies.
+/// A tile's activations are words in [steps / kRun, rows, kRun]: one stream, built by plain copies.
 inline constexpr int kRun = 8;
 inline constexpr int kPrefetchesPerRun = kLanes == 16 ? 4 : 2;
 
@@ -45,19 +45,19 @@ HWY_INLINE void prefetch_sums(SumRows rows, int count) {
   }
 }
 
-template <int kRows>
+template <typename Math, int kRows>
 HWY_INLINE void add_step(const float* in, const float* weights, Floats (&sums)[kRows][2]) {
   const Floats low = load(weights);
   const Floats high = load(weights + kLanes);
   LOCKSTEP_UNROLL
   for (int row = 0; row < kRows; ++row) {
     const Floats value = splat(in[row * kRun]);
-    add_product(value, low, sums[row][0]);
-    add_product(value, high, sums[row][1]);
+    Math::multiply_add(value, low, sums[row][0]);
+    Math::multiply_add(value, high, sums[row][1]);
   }
 }
 
-template <int kRows>
+template <typename Math, int kRows>
 HWY_INLINE void add_steps(TileCursor& cursor, Floats (&sums)[kRows][2]) {
   const float* in = cursor.in;
   const float* weights = cursor.weights;
@@ -68,13 +68,14 @@ HWY_INLINE void add_steps(TileCursor& cursor, Floats (&sums)[kRows][2]) {
     LOCKSTEP_UNROLL
     for (int i = 0; i < kPrefetchesPerRun; ++i) prefetch(ahead + i * ahead_step);
     LOCKSTEP_UNROLL
-    for (int i = 0; i < kRun; ++i) add_step(in + i, weights + i * kPanelWidth, sums);
+    for (int i = 0; i < kRun; ++i) add_step<Math>(in + i, weights + i * kPanelWidth, sums);
     ahead += kPrefetchesPerRun * ahead_step;
     in += kRows * kRun;
     weights += kRun * kPanelWidth;
   }
   if (HWY_UNLIKELY(steps % kRun != 0)) {
-    for (size_t i = 0; i < steps % kRun; ++i) add_step(in + i, weights + i * kPanelWidth, sums);
+    for (size_t i = 0; i < steps % kRun; ++i)
+      add_step<Math>(in + i, weights + i * kPanelWidth, sums);
     in += kRows * kRun;
   }
   cursor.in = in;
@@ -90,7 +91,7 @@ HWY_INLINE void add_widened(const float* line, const double* before, double* aft
 }
 
 /// With float32 sums the chains go on from `from`. With float64 they are one unit, added to it.
-template <typename Sum, int kRows>
+template <typename Math, typename Sum, int kRows>
 void multiply_tiles(TileCursor& cursor, int tiles) {
   constexpr bool kOnGrid = std::is_same_v<Sum, double>;
   SumRows from = cursor.from;
@@ -108,7 +109,7 @@ void multiply_tiles(TileCursor& cursor, int tiles) {
       sums[row][1] = kOnGrid ? splat(0) : load(before + kLanes);
       if (!kOnGrid) from.data += from.pitch;
     }
-    add_steps(cursor, sums);
+    add_steps<Math>(cursor, sums);
     if constexpr (kOnGrid) {
       // Widening from memory needs no shuffles.
       alignas(kCacheLine) float lines[kRows * kPanelWidth];
@@ -135,9 +136,9 @@ void multiply_tiles(TileCursor& cursor, int tiles) {
 }
 
 /// For each row count from 1.
-template <typename Sum>
+template <typename Math, typename Sum>
 inline constexpr auto kTileKernels = []<int... kRow>(std::integer_sequence<int, kRow...>) {
-  return std::array{multiply_tiles<Sum, kRow + 1>...};
+  return std::array{multiply_tiles<Math, Sum, kRow + 1>...};
 }(std::make_integer_sequence<int, kTileRows>());
 
 }  // namespace lockstep::cpu::LOCKSTEP_ISA

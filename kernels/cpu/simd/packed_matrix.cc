@@ -111,8 +111,8 @@ void add_row(const PackedMatrix& table, int row, float scale, double* out) {
   constexpr int kBlocksAtOnce = 16;
   for (int block = 0; block < table.blocks(); block += kBlocksAtOnce) {
     alignas(kCacheLine) float wide[kBlocksAtOnce * kBlockSteps * kPanelWidth];
-    widen_blocks(table, row / kPanelWidth, {block, std::min(block + kBlocksAtOnce, table.blocks())},
-                 wide);
+    stage_blocks<FloatMath>(table, row / kPanelWidth,
+                            {block, std::min(block + kBlocksAtOnce, table.blocks())}, wide);
     const int first = block * kBlockSteps;
     for (int i = 0; i < std::min(kBlocksAtOnce * kBlockSteps, table.inputs - first); ++i) {
       out[first + i] += wide[i * kPanelWidth + row % kPanelWidth] * scale;
@@ -121,24 +121,6 @@ void add_row(const PackedMatrix& table, int row, float scale, double* out) {
 }
 
 }  // namespace
-
-void widen_blocks(const PackedMatrix& matrix, int panel, Range blocks, float* to) {
-  with_blocks(matrix, [&]<typename Blocks>(std::type_identity<Blocks>) {
-    const Floats shrinkage = splat(matrix.shrinkage());
-    const Escape* escapes = matrix.escapes_of(panel);
-    const std::byte* block = matrix.panel(panel) + blocks.begin * Blocks::kBytes;
-    float* wide = to;
-    for (int left = blocks.size(); left > 0; --left) {
-      Blocks::read(block, escapes,
-                   [=](int step, Floats low, Floats high, bool shrunk) LOCKSTEP_INLINE_LAMBDA {
-                     store(shrunk ? low * shrinkage : low, wide + step * kPanelWidth);
-                     store(shrunk ? high * shrinkage : high, wide + step * kPanelWidth + kLanes);
-                   });
-      block += Blocks::kBytes;
-      wide += kBlockSteps * kPanelWidth;
-    }
-  });
-}
 
 std::unique_ptr<Matrix> pack(Context& context, const MatrixSource& source, DType type) {
   auto matrix = std::make_unique<PackedMatrix>();

@@ -8,8 +8,10 @@
 #include <vector>
 
 #include "core/arithmetic.h"
+#include "kernels/cpu/kernel_table.h"
 #include "kernels/cpu/range.h"
 #include "kernels/cpu/simd/formats.h"
+#include "kernels/cpu/simd/operands.h"
 #include "kernels/layer_args.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -154,8 +156,51 @@ HWY_INLINE auto with_blocks(const PackedMatrix& matrix, const Visitor& visit) {
   return visit(type_identity<PlainBlocks<Float32>>());
 }
 
-/// Writes some of a panel's blocks as float32, in [steps, kPanelWidth].
-void widen_blocks(const PackedMatrix& matrix, int panel, Range blocks, float* to);
+/// Whether a matmul rounds its inputs to bfloat16. The answer is the same for every share of it.
+inline bool multiplies_pairs(const Context& context, const MatmulArgs& args) {
+  return context.rounds_matmul_inputs && args.unit % 2 == 0 &&
+         static_cast<const PackedMatrix&>(*args.weight).dtype == DType::bfloat16;
+}
+
+/// Calls `visit(step, low, high, shrunk)` for a block's steps, counted in words of `Math`.
+template <typename Math, typename Blocks, typename Visitor>
+HWY_INLINE void read_words(const std::byte* block, const Escape* escapes, const Visitor& visit) {
+  if constexpr (Math::kPerWord == 1) {
+    Blocks::read(block, escapes, visit);
+  } else {
+    Floats even[2] = {};
+    Blocks::read(block, escapes,
+                 [&](int step, Floats low, Floats high, bool shrunk) LOCKSTEP_INLINE_LAMBDA {
+                   if (step % 2 == 1) {
+                     visit(step / 2, pair_up(even[0], low), pair_up(even[1], high), shrunk);
+                   }
+                   even[0] = low;
+                   even[1] = high;
+                 });
+  }
+}
+
+/// Writes some of a panel's blocks as words of `Math`, in [steps, kPanelWidth].
+template <typename Math>
+void stage_blocks(const PackedMatrix& matrix, int panel, Range blocks, float* to) {
+  with_blocks(matrix, [&]<typename Blocks>(std::type_identity<Blocks>) {
+    const Floats shrinkage = splat(matrix.shrinkage());
+    const Escape* escapes = matrix.escapes_of(panel);
+    const std::byte* block = matrix.panel(panel) + blocks.begin * Blocks::kBytes;
+    float* staged = to;
+    for (int left = blocks.size(); left > 0; --left) {
+      read_words<Math, Blocks>(
+          block, escapes,
+          [=](int step, Floats low, Floats high, bool shrunk) LOCKSTEP_INLINE_LAMBDA {
+            float* line = staged + step * kPanelWidth;
+            store(shrunk ? Math::enlarge(low, shrinkage) : low, line);
+            store(shrunk ? Math::enlarge(high, shrinkage) : high, line + kLanes);
+          });
+      block += Blocks::kBytes;
+      staged += kBlockSteps / Math::kPerWord * kPanelWidth;
+    }
+  });
+}
 
 }  // namespace lockstep::cpu::LOCKSTEP_ISA
 HWY_AFTER_NAMESPACE();

@@ -53,9 +53,15 @@ HWY_NOINLINE void write_lines(const MatmulArgs& args, Strip strip, int panels, S
   }
 }
 
-/// `enlarged` is laid out like the inputs, and is for shrunk weights.
-template <typename Blocks, int kRows, int kPanels>
-void multiply_strip(const MatmulArgs& args, const float* enlarged, Strip strip) {
+/// The inputs as words, with rows that are as far apart as the inputs' own.
+struct InputWords {
+  const float* plain = nullptr;
+  const float* enlarged = nullptr;  ///< For shrunk weights.
+};
+
+template <typename Math, typename Blocks, int kRows, int kPanels>
+void multiply_strip(const MatmulArgs& args, InputWords inputs, Strip strip) {
+  constexpr int kSteps = kBlockSteps / Math::kPerWord;
   constexpr int kVectors = kPanels * kRows * 2;
   const auto& matrix = static_cast<const PackedMatrix&>(*args.weight);
   const size_t pitch = strip.spacing * matrix.panel_bytes();
@@ -70,18 +76,20 @@ void multiply_strip(const MatmulArgs& args, const float* enlarged, Strip strip) 
 
   const std::byte* block = matrix.panel(strip.first);
   const size_t ahead = kPrefetchBytes / kPanels;
-  const float* in = row_of<float>(args.in, 0);
-  const float* const last = in + matrix.inputs;
+  const float* in = inputs.plain;
+  const float* enlarged = inputs.enlarged;
+  const float* const last = in + matrix.inputs / Math::kPerWord;
+  const int unit = args.unit / Math::kPerWord;
   while (in != last) {
     Floats sums[kVectors];
     LOCKSTEP_UNROLL
     for (Floats& sum : sums) sum = splat(0);
-    const float* const end = args.unit > 0 && args.unit < last - in ? in + args.unit : last;
-    for (; in != end; in += kBlockSteps, enlarged += kBlockSteps, block += Blocks::kBytes) {
+    const float* const end = unit > 0 && unit < last - in ? in + unit : last;
+    for (; in != end; in += kSteps, enlarged += kSteps, block += Blocks::kBytes) {
       // One row's inputs can stay in registers from panel to panel.
-      Floats held[kBlockSteps];
+      Floats held[kSteps];
       LOCKSTEP_UNROLL
-      for (int step = 0; step < kBlockSteps; ++step) held[step] = splat(enlarged[step]);
+      for (int step = 0; step < kSteps; ++step) held[step] = splat(enlarged[step]);
       LOCKSTEP_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) {
         LOCKSTEP_UNROLL
@@ -97,11 +105,11 @@ void multiply_strip(const MatmulArgs& args, const float* enlarged, Strip strip) 
           for (int row = 0; row < kRows; ++row) {
             const Floats value =
                 kRows == 1 && !escaped ? held[step] : splat(values[row * stride + step]);
-            add_product(value, low, sums[(panel * kRows + row) * 2]);
-            add_product(value, high, sums[(panel * kRows + row) * 2 + 1]);
+            Math::multiply_add(value, low, sums[(panel * kRows + row) * 2]);
+            Math::multiply_add(value, high, sums[(panel * kRows + row) * 2 + 1]);
           }
         };
-        Blocks::read(block + panel * pitch, escapes[panel], add);
+        read_words<Math, Blocks>(block + panel * pitch, escapes[panel], add);
       }
     }
     if (args.unit == 0) {
@@ -116,7 +124,7 @@ void multiply_strip(const MatmulArgs& args, const float* enlarged, Strip strip) 
   write_lines(args, strip, kPanels, totals);
 }
 
-using StripKernel = void (*)(const MatmulArgs&, const float*, Strip);
+using StripKernel = void (*)(const MatmulArgs&, InputWords, Strip);
 /// For strips of 1, 2 and 4 panels, as far as the registers go.
 using StripKernels = std::array<StripKernel, 3>;
 
@@ -124,12 +132,12 @@ constexpr int streams_for(int rows) {
   return std::min<int>(kMostStreams, std::bit_floor(static_cast<unsigned>(kMostLines / rows)));
 }
 
-template <typename Blocks>
+template <typename Math, typename Blocks>
 constexpr auto kStripKernels = []<int... kRow>(std::integer_sequence<int, kRow...>) {
   return std::array{
-      StripKernels{multiply_strip<Blocks, kRow + 1, 1>,
-                   multiply_strip<Blocks, kRow + 1, std::min(2, streams_for(kRow + 1))>,
-                   multiply_strip<Blocks, kRow + 1, streams_for(kRow + 1)>}...};
+      StripKernels{multiply_strip<Math, Blocks, kRow + 1, 1>,
+                   multiply_strip<Math, Blocks, kRow + 1, std::min(2, streams_for(kRow + 1))>,
+                   multiply_strip<Math, Blocks, kRow + 1, streams_for(kRow + 1)>}...};
 }(std::make_integer_sequence<int, kMostLines>());
 
 /// One thread's panels, as a few long runs that it reads side by side, and then the odd ones. A
@@ -139,17 +147,17 @@ class alignas(2 * kCacheLine) Share {
   Share(Range panels, int streams)
       : panels_(panels), streams_(streams), run_(panels.size() / streams) {}
 
-  void work(const MatmulArgs& args, const float* enlarged, const StripKernels& kernels) {
+  void work(const MatmulArgs& args, InputWords inputs, const StripKernels& kernels) {
     const int odd = panels_.size() % streams_;
     const int strips = run_ + std::popcount(static_cast<unsigned>(odd));
     while (next_.load(std::memory_order_relaxed) < strips) {
       const int strip = next_.fetch_add(1, std::memory_order_relaxed);
       if (strip < run_) {
-        kernels[streams_ / 2](args, enlarged, {panels_.begin + strip, run_});
+        kernels[streams_ / 2](args, inputs, {panels_.begin + strip, run_});
       } else if (strip == run_ && odd >= 2) {
-        kernels[1](args, enlarged, {panels_.end - odd, 1});
+        kernels[1](args, inputs, {panels_.end - odd, 1});
       } else if (strip < strips) {
-        kernels[0](args, enlarged, {panels_.end - 1, 1});
+        kernels[0](args, inputs, {panels_.end - 1, 1});
       }
     }
   }
@@ -161,19 +169,39 @@ class alignas(2 * kCacheLine) Share {
   int run_;
 };
 
-/// Multiplies the inputs by a power of two. Unless one overflows, which gives false, their products
-/// with weights that were divided by it are exactly the true ones.
-bool enlarge(const Rows& in, int count, float factor, float* to) {
+/// Writes the inputs as words, and again times a power of two. Unless one overflows, which gives
+/// false, the latter's products with weights that were divided by it are exactly the true ones.
+template <typename Math>
+bool prepare(const Rows& in, int count, float factor, float* plain, float* enlarged) {
+  const int words = count / Math::kPerWord;
   auto overflows = hn::FirstN(kFloats, 0);
-  for (int row = 0; row < in.count; ++row, to += in.stride) {
+  for (int row = 0; row < in.count; ++row, plain += in.stride, enlarged += in.stride) {
     const float* from = row_of<float>(in, row);
-    for (int i = 0; i < count; i += kLanes) {
-      const Floats values = load_some(from + i, count - i) * splat(factor);
-      overflows = hn::Or(overflows, hn::Abs(values) == splat(kInfinity));
-      store_some(values, to + i, count - i);
+    for (int i = 0; i < words; i += kLanes, from += kLanes * Math::kPerWord) {
+      const int left = (words - i) * Math::kPerWord;
+      Floats values = load_some(from, left);
+      Floats largest = hn::Abs(values);
+      if constexpr (Math::kPerWord == 2) {
+        const Floats more = left > kLanes ? load_some(from + kLanes, left - kLanes) : splat(0);
+        // NaN would not come through `enlarge`, and rounding may add a little.
+        largest = (largest + hn::Abs(more)) * splat(2);
+        overflows = hn::Or(overflows, hn::IsNaN(largest));
+        values = Math::narrow(values, more);
+      }
+      overflows = hn::Or(overflows, largest * splat(factor) == splat(kInfinity));
+      store_some(values, plain + i, words - i);
+      store_some(Math::enlarge(values, splat(factor)), enlarged + i, words - i);
     }
   }
   return hn::AllFalse(kFloats, overflows);
+}
+
+const StripKernels& kernels_for(const PackedMatrix& matrix, int rows, bool in_pairs) {
+  if (in_pairs && matrix.coded) return kStripKernels<PairMath, CodedBlocks>[rows - 1];
+  if (in_pairs) return kStripKernels<PairMath, PlainBlocks<BFloat16>>[rows - 1];
+  return *with_blocks(matrix, [&]<typename Blocks>(std::type_identity<Blocks>) {
+    return &kStripKernels<FloatMath, Blocks>[rows - 1];
+  });
 }
 
 }  // namespace
@@ -184,24 +212,28 @@ bool try_streamed_matmul(Context& context, const MatmulArgs& args) {
   if (rows > kMostLines || matrix.inputs % kBlockSteps != 0 || args.unit % kBlockSteps != 0) {
     return false;
   }
-  const StripKernels& kernels =
-      *with_blocks(matrix, [&]<typename Blocks>(std::type_identity<Blocks>) {
-        return &kStripKernels<Blocks>[rows - 1];
-      });
+  const bool in_pairs = multiplies_pairs(context, args);
+  const StripKernels& kernels = kernels_for(matrix, rows, in_pairs);
   const int64_t products = int64_t{rows} * matrix.inputs * matrix.outputs;
   const auto threads = static_cast<int>(std::min<int64_t>(
       {ceil_div(products, kLeastThreadProducts), matrix.panels(), context.pool.size()}));
-  const size_t input_bytes = ((rows - 1) * args.in.stride + matrix.inputs) * sizeof(float);
-  auto* shares = context.workspace.reserve<Share>(threads + ceil_div(input_bytes, sizeof(Share)));
-  auto* enlarged =
-      matrix.coded ? reinterpret_cast<float*>(shares + threads) : row_of<float>(args.in, 0);
-  if (matrix.coded && !enlarge(args.in, matrix.inputs, matrix.shrinkage(), enlarged)) return false;
+  const size_t input_room =
+      ceil_div(((rows - 1) * args.in.stride + matrix.inputs) * sizeof(float), sizeof(Share));
+  auto* shares = context.workspace.reserve<Share>(threads + 2 * input_room);
+  InputWords inputs{row_of<float>(args.in, 0), row_of<float>(args.in, 0)};
+  if (matrix.coded || in_pairs) {
+    auto* plain = reinterpret_cast<float*>(shares + threads);
+    auto* enlarged = reinterpret_cast<float*>(shares + threads + input_room);
+    const auto write = in_pairs ? prepare<PairMath> : prepare<FloatMath>;
+    if (!write(args.in, matrix.inputs, matrix.shrinkage(), plain, enlarged)) return false;
+    inputs = {plain, enlarged};
+  }
   for (int i = 0; i < threads; ++i) {
     std::construct_at(shares + i, share_of(matrix.panels(), i, threads), streams_for(rows));
   }
-  context.pool.run(threads, [&args, &kernels, shares, threads, enlarged](int task, int /*thread*/) {
+  context.pool.run(threads, [&args, &kernels, shares, threads, inputs](int task, int /*thread*/) {
     for (int i = 0; i < std::min(threads, 1 + kHelpedShares); ++i) {
-      shares[(task + i) % threads].work(args, enlarged, kernels);
+      shares[(task + i) % threads].work(args, inputs, kernels);
     }
   });
   return true;

@@ -108,6 +108,7 @@ TEST(CodedWeights, AreNotUsedWhereExponentsVaryWidely) {
 TEST(CodedWeights, GiveTheBitsOfFloat32Weights) {
   const std::vector<float> weights = weights_with_outliers(0.02F);
   for (const InstructionSet& set : supported_instruction_sets()) {
+    if (set.rounds_matmul_inputs) continue;  // See `RoundedInputs`.
     Packed coded(set, weights, DType::bfloat16);
     Packed plain(set, weights, DType::float32);
     for (const int rows : {1, 2, 3, 4, 8, 13}) {
@@ -118,6 +119,45 @@ TEST(CodedWeights, GiveTheBitsOfFloat32Weights) {
           EXPECT_TRUE(coded.multiply(in, unit) == plain.multiply(in, unit))
               << set.name << ", " << rows << " rows of " << deviation << ", unit " << unit;
         }
+      }
+    }
+  }
+}
+
+class RoundedInputs : public testing::Test {
+ protected:
+  void SetUp() override {
+    for (const InstructionSet& set : supported_instruction_sets()) {
+      if (!set.rounds_matmul_inputs) continue;
+      packed = std::make_unique<Packed>(set, weights_with_outliers(0.02F), DType::bfloat16);
+    }
+    if (!packed) GTEST_SKIP() << "this chip has no AVX-512 BF16";
+  }
+
+  std::unique_ptr<Packed> packed;
+};
+
+TEST_F(RoundedInputs, GoToTheNearestBfloat16) {
+  for (const int rows : {1, 13}) {
+    const std::vector<float> exact = noise(rows * kInputs, 1);
+    std::vector<float> near = exact;
+    for (int i = 0; i < std::ssize(near); ++i) {
+      near[i] = std::bit_cast<float>(std::bit_cast<int32_t>(near[i]) + (i % 3 - 1) * 0x7fff);
+    }
+    EXPECT_TRUE(packed->multiply(near, 0) == packed->multiply(exact, 0)) << rows;
+  }
+}
+
+TEST_F(RoundedInputs, GiveTheSameBitsInAnyBatch) {
+  for (const float deviation : {1e-39F, 1e-36F, 1.0F, 1e4F, 1e20F, std::nanf("")}) {
+    std::vector<float> in = noise(13 * kInputs, 1);
+    for (float& value : in) value *= deviation;
+    for (const int unit : {0, 6, 64}) {
+      const std::vector<std::byte> all = packed->multiply(in, unit);
+      for (const int rows : {1, 2, 3, 8}) {
+        const auto some = packed->multiply({in.begin(), in.begin() + rows * kInputs}, unit);
+        EXPECT_TRUE(std::equal(some.begin(), some.end(), all.begin()))
+            << rows << " rows of " << deviation << ", unit " << unit;
       }
     }
   }
