@@ -39,7 +39,7 @@ bool nap_until(const Done& done, const GoesOn& goes_on) {
     if (patience.linger()) continue;
     if (!goes_on(std::chrono::duration<double>(patience.waited()).count())) return false;
     // Naps grow with the wait, so they add little to a short one and an idle rank costs little.
-    constexpr std::chrono::nanoseconds kLongestNap = std::chrono::milliseconds(4);
+    constexpr std::chrono::nanoseconds kLongestNap = std::chrono::milliseconds(16);
     std::this_thread::sleep_for(std::min(patience.waited() / 64, kLongestNap));
   }
   return true;
