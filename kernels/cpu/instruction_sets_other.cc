@@ -6,4 +6,6 @@ std::vector<InstructionSet> supported_instruction_sets() {
   return {{"portable", "portable", &portable::kKernels}};
 }
 
+bool prefers_one_stream() { return false; }
+
 }  // namespace lockstep::cpu

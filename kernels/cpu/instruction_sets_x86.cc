@@ -25,4 +25,9 @@ std::vector<InstructionSet> supported_instruction_sets() {
   return sets;
 }
 
+bool prefers_one_stream() {
+  __builtin_cpu_init();
+  return __builtin_cpu_is("amdfam19h") && __builtin_cpu_supports("avx512f");  // Zen 4.
+}
+
 }  // namespace lockstep::cpu

@@ -20,6 +20,9 @@ inline constexpr int kKeyPanel = 16;
 
 struct InstructionSet;
 
+/// Whether this chip reads weights faster as one stream than as several. No bits depend on it.
+bool prefers_one_stream();
+
 /// What one back end's kernels run with.
 struct Context {
   Context(int threads, const InstructionSet& set);
@@ -32,6 +35,7 @@ struct Context {
   bool has_bfloat16_dot = false;
   bool has_vnni = false;
   bool rounds_matmul_inputs = false;
+  bool reads_one_stream = prefers_one_stream();
 };
 
 struct KernelTable {

@@ -65,6 +65,7 @@ class QuantizedProduct {
         weights_(static_cast<const quantized::Weights&>(*args.weight)),
         layout_(weights_.layout),
         method_(method_for(layout_.type, context.has_vnni, args.in.count)),
+        one_stream_(context.reads_one_stream),
         row_bytes_(layout_.groups * method_.input_bytes),
         inputs_(context.workspace.reserve<std::byte>(args.in.count * row_bytes_)),
         tiles_(ceil_div(args.in.count, method_.most_rows)),
@@ -98,12 +99,13 @@ class QuantizedProduct {
   };
 
   bool sweeps() const { return method_.most_rows > kQuantizedRows; }
+  int streams_for(int rows) const { return one_stream_ ? 1 : quantized_streams(rows); }
   Range rows_of(int tile) const {
     return {tile * tile_rows_, std::min((tile + 1) * tile_rows_, args_.in.count)};
   }
   /// Whole sets of streams, where the shares can still be about even.
   Range panels_of(int share) const {
-    const int streams = quantized_streams(tile_rows_);
+    const int streams = streams_for(tile_rows_);
     const int set = layout_.panels >= 3 * streams * shares_ ? streams : 1;
     const Range sets = share_of(ceil_div(layout_.panels, set), share, shares_);
     return {sets.begin * set, std::min(sets.end * set, layout_.panels)};
@@ -136,10 +138,12 @@ class QuantizedProduct {
 
   /// Each weight is used once. The panels are dealt into a few long runs, read side by side.
   void stream_panels(Range rows, Range panels) const {
-    const int streams = sweeps() ? 1 : quantized_streams(rows.size());
+    const int streams = sweeps() ? 1 : streams_for(rows.size());
     const int run = streams > 1 ? panels.size() / streams : 0;
+    // Such a chip keeps ahead of int8 by itself, and prefetches only get in its way.
+    const size_t ahead = one_stream_ && layout_.type == Quantization::int8 ? 0 : kPrefetchBytes;
     const auto stream = [&](const Tile& tile) {
-      multiply(tile, weights_.panel(tile.first_panel) + kPrefetchBytes, layout_.block_bytes);
+      multiply(tile, weights_.panel(tile.first_panel) + ahead, layout_.block_bytes);
     };
     for (int i = 0; i < run; ++i) stream({rows, panels.begin + i, streams, run});
     for (int rest = panels.begin + run * streams; rest < panels.end; ++rest) stream({rows, rest});
@@ -214,6 +218,7 @@ class QuantizedProduct {
   const quantized::Weights& weights_;
   const Layout& layout_;
   const QuantizedMethod& method_;
+  bool one_stream_;
   size_t row_bytes_;
   std::byte* inputs_;  ///< For each tile, input groups: [groups, rows].
   int tiles_;

@@ -228,8 +228,9 @@ bool try_streamed_matmul(Context& context, const MatmulArgs& args) {
     if (!write(args.in, matrix.inputs, matrix.shrinkage(), plain, enlarged)) return false;
     inputs = {plain, enlarged};
   }
+  const int streams = context.reads_one_stream ? 1 : streams_for(rows);
   for (int i = 0; i < threads; ++i) {
-    std::construct_at(shares + i, share_of(matrix.panels(), i, threads), streams_for(rows));
+    std::construct_at(shares + i, share_of(matrix.panels(), i, threads), streams);
   }
   context.pool.run(threads, [&args, &kernels, shares, threads, inputs](int task, int /*thread*/) {
     for (int i = 0; i < std::min(threads, 1 + kHelpedShares); ++i) {
