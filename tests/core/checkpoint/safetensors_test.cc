@@ -118,7 +118,7 @@ TEST_F(Safetensors, NamesWhatIsNotWeights) {
   EXPECT_THAT(refusal(), AllOf(HasSubstr("pytorch_model.bin"), HasSubstr("python -c")));
   EXPECT_THAT(refusal_of("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"),
               HasSubstr("model.safetensors is a Git LFS pointer"));
-  EXPECT_THAT(refusal_of("<!DOCTYPE html><html>"), HasSubstr("model.safetensors is damaged"));
+  EXPECT_THAT(refusal_of("<!DOCTYPE html><html>"), HasSubstr("model.safetensors is a web page"));
   fs::remove(folder / "model.safetensors");
   fs::create_symlink("gone", folder / "model.safetensors");
   EXPECT_THAT(refusal(), HasSubstr("model.safetensors: No such file"));

@@ -80,7 +80,9 @@ def test_what_is_at_the_limits_is_served(capped):
     assert capped.complete(**SHORT, stop=[f"{index:1024}" for index in range(256)])["choices"]
     assert capped.complete(**SHORT, x=json.loads("[" * 127 + "]" * 127))["choices"]
     assert capped.complete(**SHORT, cache_salt="s" * 4096)["choices"]
-    assert capped.complete(messages=[HELLO[0] | {"role": "r" * 256}], max_tokens=1)["choices"]
+    # The role gets as far as the model's template, which has its own opinion.
+    reply = capped.json("/tokenize", {"messages": [HELLO[0] | {"role": "r" * 256}]}, status=400)
+    assert "unknown role" in reply["error"]["message"]
     commas = [{"role": "user", "content": '",\\' * 600_000}]
     assert capped.json("/tokenize", {"messages": commas})["count"] > 600_000
     tools = [tool(f"{index:0256}") for index in range(1024)]
