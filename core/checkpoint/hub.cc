@@ -66,9 +66,9 @@ class HubModel {
 
   fs::path find() {
     const std::optional<std::string> cached = cache_.commit_of(revision_);
-    const auto [missing, sure] = cached ? survey(request_, *cached) : Survey{kConfigFile};
-    if (!missing && (settings_.offline || (sure && is_commit(revision_)))) {
-      return cache_.snapshot(*cached);
+    const auto [missing, wanting, sure] = cached ? survey(request_, *cached) : Survey{kConfigFile};
+    if (!missing && (settings_.offline || (sure && !wanting && is_commit(revision_)))) {
+      return as_it_is(*cached);
     }
     if (settings_.offline) {
       reject(
@@ -78,19 +78,19 @@ class HubModel {
     }
     if (missing) return fetch();
     try {
-      fallback_ = cached;
+      if (!wanting) fallback_ = cached;
       return fetch();
     } catch (const std::runtime_error& error) {
-      if (survey(request_, *cached).missing) throw;  // The hub has named a file that it lacks.
       request_.log.warn("using the cached {}, since it could not be brought up to date: {}",
                         request_.model, error.what());
-      return cache_.snapshot(*cached);
+      return as_it_is(*cached);
     }
   }
 
  private:
   struct Survey {
-    std::optional<std::string> missing;  ///< A file that is required, or that the hub offers.
+    std::optional<std::string> missing;  ///< A file that is required.
+    std::optional<std::string> wanting;  ///< One that the hub offers, required or not.
     bool sure = true;                    ///< False if the hub may offer a file that is not there.
   };
 
@@ -98,27 +98,36 @@ class HubModel {
   Survey survey(const ModelRequest& request, const std::string& commit) const {
     const fs::path snapshot = cache_.snapshot(commit);
     Survey found;
-    const auto required = first_missing(request, snapshot, [&](const std::string& file) {
+    found.missing = first_missing(request, snapshot, [&](const std::string& file) {
       if (fs::exists(snapshot / file)) return true;
       const std::optional<bool> offered = cache_.is_offered(commit, file);
       if (!offered) found.sure = false;
-      if (offered.value_or(false)) found.missing = file;
+      if (offered.value_or(false)) found.wanting = file;
       return false;
     });
-    if (required) found.missing = required;
     return found;
   }
 
-  /// Whether the commit in use serves this request, and some other that `commit` does not yet.
-  bool is_less_than_cached(const std::string& commit) const {
+  fs::path as_it_is(const std::string& commit) const {
+    if (const std::optional<std::string> file = survey(request_, commit).wanting) {
+      request_.log.warn(
+          "the cached {} has no {}, though the hub does, so its answers may differ; run once with "
+          "the hub in reach to fetch it",
+          request_.model, *file);
+    }
+    return cache_.snapshot(commit);
+  }
+
+  /// The request, and whatever else the commit in use can serve.
+  ModelRequest served_so_far() const {
+    ModelRequest served = request_;
     const std::optional<std::string> old = cache_.commit_of(revision_);
-    if (!old || old == commit) return false;
-    const auto loses = [&](bool ModelRequest::* part) {
+    for (const auto part : {&ModelRequest::weights, &ModelRequest::tokenizer}) {
       ModelRequest wider = request_;
-      return !std::exchange(wider.*part, true) && !survey(wider, *old).missing &&
-             survey(wider, commit).missing;
-    };
-    return loses(&ModelRequest::weights) || loses(&ModelRequest::tokenizer);
+      wider.*part = true;
+      served.*part |= old && !survey(wider, *old).missing;
+    }
+    return served;
   }
 
   fs::path fetch() {
@@ -129,11 +138,15 @@ class HubModel {
     if (commit != fallback_) fallback_.reset();
 
     fs::path snapshot = cache_.snapshot(commit);
-    const auto missing = first_missing(
-        request_, snapshot, [&](const std::string& file) { return obtain(commit, file); });
-    if (missing) reject_incomplete(commit, *missing);
-    // Last, so that an interrupted update, or one of a part, leaves the old snapshot in use.
-    if (!is_less_than_cached(commit)) cache_.set_commit(revision_, commit);
+    const auto get = [&](const std::string& file) { return obtain(commit, file); };
+    if (const auto missing = first_missing(request_, snapshot, get))
+      reject_incomplete(commit, *missing);
+    // New weights always take over, so the tokenizer comes along if the old ones had it.
+    const ModelRequest served = served_so_far();
+    if (request_.weights && served.tokenizer && !request_.tokenizer)
+      first_missing(served, snapshot, get);
+    // Last, so that an interrupted update, or one without weights, leaves the old snapshot in use.
+    if (request_.weights || !survey(served, commit).missing) cache_.set_commit(revision_, commit);
     return snapshot;
   }
 

@@ -12,7 +12,7 @@ import pytest
 from tests.support.checkpoints import TINY_LLAMA, llama_tensors, save_safetensors
 from tests.support.file_faults import fault
 from tests.support.mock_hub import MODEL, PAGE, MockHub, etag_of
-from tests.support.program import MPIRUN, PROGRAM, lockstep, started
+from tests.support.program import MPIRUN, PROGRAM, batch, lockstep, started
 from tests.support.server import wait_for
 
 WEIGHTS = "model.safetensors"
@@ -235,10 +235,12 @@ def test_a_commit_that_another_program_half_fetched_is_completed(hub, half_fetch
     assert not hub.seen
 
 
-def test_a_snapshot_that_is_known_to_lack_a_file_is_not_used(hub, half_fetched):
+def test_a_snapshot_that_is_known_to_lack_a_file_is_used_only_with_a_warning(hub, half_fetched):
     hub.etag = "0" * 40
-    assert "chat_template.jinja arrived corrupt" in generate(hub, status=1).stderr
-    assert "no chat_template.jinja" in generate(hub, status=2, HF_HUB_OFFLINE=1).stderr
+    log = generate(hub).stderr
+    assert "chat_template.jinja arrived corrupt" in log
+    assert "no chat_template.jinja" in log
+    assert "no chat_template.jinja" in generate(hub, HF_HUB_OFFLINE=1).stderr
 
 
 def test_the_listing_of_huggingface_hub_shows_what_is_missing(hub, half_fetched):
@@ -249,7 +251,7 @@ def test_the_listing_of_huggingface_hub_shows_what_is_missing(hub, half_fetched)
         for name, data in hub.commits[half_fetched].items()
     }
     write_tree_cache(str(hub.cache / "models--org--tiny"), half_fetched, listing)
-    assert "no chat_template.jinja" in generate(hub, status=2, HF_HUB_OFFLINE=1).stderr
+    assert "no chat_template.jinja" in generate(hub, HF_HUB_OFFLINE=1).stderr
     generate(hub)
     assert {seen.file for seen in hub.seen} == {"config.json", "chat_template.jinja"}
 
@@ -261,6 +263,14 @@ def test_an_update_of_a_part_leaves_the_whole_model_in_use(hub, files, answer):
     assert generate(hub, HF_HUB_OFFLINE=1).stdout == answer
     generate(hub)
     assert (hub.cache / "models--org--tiny/refs/main").read_text() == newer
+
+
+def test_new_weights_take_over_even_if_no_tokenizer_was_asked_for(hub, files, answer):
+    generate(hub)
+    newer = hub.publish(files)
+    batch(MODEL, [{"prompt": [5], "max_tokens": 1}], "--skip-tokenizer-init", env=hub.env())
+    assert (hub.cache / "models--org--tiny/refs/main").read_text() == newer
+    assert generate(hub, HF_HUB_OFFLINE=1).stdout == answer
 
 
 @pytest.mark.parametrize("status", [401, 403, 404])
