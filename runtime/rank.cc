@@ -86,6 +86,8 @@ void Rank::load(const EngineOptions& options, const FolderReader& read_more) {
   require_same(host, "model", fingerprint_);
 
   device_.emplace(options, links_, module, weight_type, log);
+  require_same(host, "LOCKSTEP_CPU_ISA",
+               backend().traits().rounds_matmul_inputs ? "avx512bf16" : "another or none");
   together(host, [&] { settings_ = choose_settings(options, spec_, backend().traits()); });
   require_same(host, "set of options", describe(settings_));
   fingerprint_ += fmt::format("-{}-{}{}", name_of(weight_type), name_of(settings_.cache_type),
