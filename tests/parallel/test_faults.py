@@ -77,7 +77,8 @@ def test_a_rank_that_stops_while_there_is_no_work(tiny_model, transport, victim)
 
 
 def test_a_rank_that_is_a_thread(tiny_model):
-    with Server(tiny_model, *TIMEOUT, "-tp", 3, processes=0) as server:
+    env = {"LSAN_OPTIONS": "detect_leaks=0"}  # It cannot see the stack of the thread that we hold.
+    with Server(tiny_model, *TIMEOUT, "-tp", 3, processes=0, env=env) as server:
         stream = endless_stream(server)
         hang(server.ranks[0], "lockstep-r1")
         assert assert_fails(stream, "rank 1 ") == "stalled"

@@ -12,6 +12,7 @@ UNFIT = {
     "a sanitizer's own memory and time would break the cap": [
         "test_limits.py",
         "test_memory.py",
+        "test_no_unquantised_copy_is_ever_resident",
         "test_an_engine_that_fails_answers",
     ],
     "only a program that is built with the sanitizer can link this library": ["tests/package/"],

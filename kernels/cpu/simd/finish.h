@@ -4,6 +4,7 @@
 
 #include "kernels/cpu/range.h"
 #include "kernels/cpu/simd/formats.h"
+#include "kernels/cpu/simd/kernels.h"
 #include "kernels/cpu/simd/soft_cap.h"
 #include "kernels/layer_args.h"
 
@@ -19,6 +20,19 @@ inline void finish(const MatmulArgs& args, Range columns, float* sums) {
     Floats value = load_some(sums + i, left);
     if (args.bias != nullptr) value += load_some(args.bias + columns.begin + i, left);
     store_some(args.softcap > 0 ? soft_cap(value, args.softcap) : value, sums + i, left);
+  }
+}
+
+/// The whole of a matmul that has no inputs.
+inline void write_empty_sums(const MatmulArgs& args, int outputs) {
+  if (args.accumulate) return;
+  for (int row = 0; row < args.in.count; ++row) {
+    if (args.unit > 0) {
+      std::fill_n(row_of<double>(args.out, row), outputs, 0.0);
+    } else {
+      std::fill_n(row_of<float>(args.out, row), outputs, 0.0F);
+      finish(args, {0, outputs}, row_of<float>(args.out, row));
+    }
   }
 }
 

@@ -143,7 +143,8 @@ template <typename Format = Float32>
 HWY_INLINE Floats load_some(const typename Format::Stored* from, int count) {
   if (HWY_LIKELY(count >= kLanes)) return Format::load(from);
   typename Format::Stored padded[kLanes] = {};
-  std::memcpy(padded, from, count * sizeof(*from));
+  // As bytes, since words of two bfloat16 may start at any element.
+  std::memcpy(padded, reinterpret_cast<const std::byte*>(from), count * sizeof(*from));
   return Format::load(padded);
 }
 

@@ -282,18 +282,6 @@ void multiply_in_tiles(Context& context, const MatmulArgs& args, const PackedMat
   });
 }
 
-void write_empty_sums(const MatmulArgs& args, int outputs) {
-  if (args.accumulate) return;
-  for (int row = 0; row < args.in.count; ++row) {
-    if (args.unit > 0) {
-      std::fill_n(row_of<double>(args.out, row), outputs, 0.0);
-    } else {
-      std::fill_n(row_of<float>(args.out, row), outputs, 0.0F);
-      finish(args, {0, outputs}, row_of<float>(args.out, row));
-    }
-  }
-}
-
 }  // namespace
 
 void matmul(Context& context, const MatmulArgs& args) {

@@ -230,7 +230,9 @@ class QuantizedProduct {
 }  // namespace
 
 void quantized_matmul(Context& context, const MatmulArgs& args) {
-  if (args.in.count > 0 && args.out.width > 0) QuantizedProduct(context, args).run(context.pool);
+  if (args.in.count == 0 || args.out.width == 0) return;
+  if (args.in.width == 0) return write_empty_sums(args, args.out.width);
+  QuantizedProduct(context, args).run(context.pool);
 }
 
 }  // namespace lockstep::cpu::LOCKSTEP_ISA

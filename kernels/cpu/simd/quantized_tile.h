@@ -158,7 +158,7 @@ void multiply_quantized_tile(const QuantizedTileArgs& given) {
   // Streams must be read in address order.
   constexpr int kVectors = kStreams ? kPanelVectors : 2;
   const int panels = kStreams ? args.panels : 1;
-  for_each_group(args, panels * kRows * kPanel, [&](int group) {
+  for_each_group(args, panels * kRows * kPanel, [&](int group) LOCKSTEP_INLINE_LAMBDA {
     if (!kStreams) prefetch_share(args, group);
     const auto* in = static_cast<const typename Dot::Input*>(args.in) + group * kRows;
     const std::byte* block = args.panel + group * Format::kBlockBytes;

@@ -11,7 +11,9 @@ namespace lockstep::cpu::LOCKSTEP_ISA {
 
 /// `cap * tanh(x / cap)`. Highway's `Tanh` alone would turn NaN into a number.
 HWY_INLINE Floats soft_cap(Floats x, float cap) {
-  return hn::IfThenElse(hn::IsNaN(x), x, splat(cap) * hn::Tanh(kFloats, x / splat(cap)));
+  const auto is_nan = hn::IsNaN(x);
+  const Floats numbers = hn::IfThenZeroElse(is_nan, x);
+  return hn::IfThenElse(is_nan, x, splat(cap) * hn::Tanh(kFloats, numbers / splat(cap)));
 }
 
 }  // namespace lockstep::cpu::LOCKSTEP_ISA

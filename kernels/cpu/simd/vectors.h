@@ -43,8 +43,14 @@ HWY_INLINE void store(Floats values, float* to) { hn::StoreU(values, kFloats, to
 HWY_INLINE Words bits_of(Floats values) { return hn::BitCast(kWords, values); }
 HWY_INLINE Floats from_bits(Words bits) { return hn::BitCast(kFloats, bits); }
 HWY_INLINE float sum_of(Floats values) { return hn::GetLane(hn::SumOfLanes(kFloats, values)); }
-HWY_INLINE float max_of(Floats values) { return hn::GetLane(hn::MaxOfLanes(kFloats, values)); }
 HWY_INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
+
+HWY_INLINE float max_of(Floats values) {
+  // Where Highway emulates vectors, its maximum is never below the lowest finite number.
+  if (HWY_TARGET == HWY_EMU128 && hn::AllTrue(kFloats, values == splat(-kInfinity)))
+    return -kInfinity;
+  return hn::GetLane(hn::MaxOfLanes(kFloats, values));
+}
 
 /// Stops the compiler from keeping addresses that it derived from the pointer earlier. It would
 /// spill them, or park them in vector registers.
