@@ -62,16 +62,21 @@ class Setup:
 
 
 FILE_TYPES = {"16-bit": ("F16", "BF16"), "int8": ("Q8_0",), "int4": ("Q4_0",)}
-# Each peer's best flags, and then others that a search tries. All keep a 16-bit cache, as we do.
+# The flags with which each peer has led on some chip, and others that a search tries. All keep a
+# 16-bit cache, as we do.
 FLAGS = {
-    LLAMA_CPP: ("-lm none", "-lm mmap", "-lm none -fa off", "-lm none -ub 128"),
-    IK_LLAMA_CPP: ("-rtr -fa off", "-rtr", "--no-mmap", "-rtr -ub 128", "-rtr -fa off -mqkv"),
+    LLAMA_CPP: ["-lm none", "-lm none -fa off"],
+    IK_LLAMA_CPP: ["-rtr -fa off", "-rtr", "-rtr -ub 128"],
+}
+OTHER_FLAGS = {
+    LLAMA_CPP: ["-lm mmap", "-lm none -ub 128"],
+    IK_LLAMA_CPP: ["--no-mmap", "-rtr -fa off -mqkv"],
 }
 
 
 def setups_for(peer: str, row: Row, search: bool) -> list[Setup]:
     file_types = FILE_TYPES[row.weights][: None if search or has_bfloat16_dot() else 1]
-    flag_sets = FLAGS[peer][: None if search else 1]
+    flag_sets = FLAGS[peer] + (OTHER_FLAGS[peer] if search else [])
     return [Setup(peer, file_type, flags) for file_type in file_types for flags in flag_sets]
 
 
