@@ -1,38 +1,65 @@
 #include "kvcache/block_allocator.h"
 
+#include <algorithm>
+#include <iterator>
+
 namespace lockstep {
 
 BlockAllocator::BlockAllocator(int num_blocks, int block_size, PrefixIndex::Hash hash)
-    : num_blocks_(num_blocks), block_size_(block_size), index_(hash) {}
+    : num_blocks_(num_blocks), block_size_(block_size), index_(block_size, hash) {}
 
-std::optional<BlockId> BlockAllocator::allocate() {
+BlockId BlockAllocator::take() {
   auto block = static_cast<BlockId>(blocks_.size());
   if (!free_.empty()) {
     block = free_.back();
     free_.pop_back();
   } else if (block < num_blocks_) {
     blocks_.emplace_back();
-  } else if (!cached_.empty()) {
-    block = cached_.front();
-    cached_.pop_front();
-    index_.erase(block);
-    ++evictions_;
   } else {
-    return std::nullopt;
+    block = oldest_;
+    uncache(block);
+    ++evictions_;
   }
   blocks_[block].references = 1;
   return block;
 }
 
+void BlockAllocator::cache(BlockId block) {
+  blocks_[block] = {.older = newest_};
+  (newest_ == kNoBlock ? oldest_ : blocks_[newest_].newer) = block;
+  newest_ = block;
+  ++cached_count_;
+}
+
+void BlockAllocator::uncache(BlockId block) {
+  const Block& place = blocks_[block];
+  (place.older == kNoBlock ? oldest_ : blocks_[place.older].newer) = place.newer;
+  (place.newer == kNoBlock ? newest_ : blocks_[place.newer].older) = place.older;
+  --cached_count_;
+}
+
+std::optional<BlockId> BlockAllocator::allocate() {
+  if (available_blocks() == 0) return std::nullopt;
+  const BlockId block = take();
+  forget(block);
+  return block;
+}
+
+void BlockAllocator::allocate(int count, std::vector<BlockId>& blocks) {
+  const int evicted = std::max(0, count - free_blocks());
+  std::generate_n(std::back_inserter(blocks), count, [this] { return take(); });
+  index_.erase(std::span(blocks).last(evicted));
+}
+
 void BlockAllocator::retain(BlockId block) {
-  if (blocks_[block].references++ == 0) cached_.erase(blocks_[block].place_in_cache);
+  if (blocks_[block].references++ == 0) uncache(block);
 }
 
 void BlockAllocator::release(BlockId block) {
   if (--blocks_[block].references > 0) return;
   if (index_.contains(block) && index_.has_twin(block)) index_.erase(block);
   if (index_.contains(block)) {
-    blocks_[block].place_in_cache = cached_.insert(cached_.end(), block);
+    cache(block);
   } else {
     free_.push_back(block);
   }
@@ -54,7 +81,7 @@ void BlockAllocator::forget_matches(std::string_view salt, std::span<const Token
     for (const BlockId block : match) {
       index_.erase(block);
       if (references(block) > 0) continue;
-      cached_.erase(blocks_[block].place_in_cache);
+      uncache(block);
       free_.push_back(block);
     }
   }

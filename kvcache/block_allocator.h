@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <list>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -21,6 +20,8 @@ class BlockAllocator {
   /// A block with one reference, or nothing if all are used. Blocks that were used before go first,
   /// so memory is touched only as needed; cached ones go last, least recently used first.
   std::optional<BlockId> allocate();
+  /// Appends `count` such blocks. So many must be available.
+  void allocate(int count, std::vector<BlockId>& blocks);
   void retain(BlockId block);
   void release(BlockId block);
   int references(BlockId block) const { return blocks_[block].references; }
@@ -40,7 +41,7 @@ class BlockAllocator {
   void report_to(std::vector<CacheEvent>* events) { index_.report_to(events); }
 
   int used_blocks() const { return num_blocks_ - free_blocks() - cached_blocks(); }
-  int cached_blocks() const { return static_cast<int>(cached_.size()); }
+  int cached_blocks() const { return cached_count_; }
   int free_blocks() const { return num_blocks_ - static_cast<int>(blocks_.size() - free_.size()); }
   int available_blocks() const { return free_blocks() + cached_blocks(); }
   uint64_t evictions() const { return evictions_; }
@@ -48,14 +49,23 @@ class BlockAllocator {
  private:
   struct Block {
     int references = 0;
-    std::list<BlockId>::iterator place_in_cache;
+    // Its neighbours, while it is cached.
+    BlockId older = kNoBlock;
+    BlockId newer = kNoBlock;
   };
+
+  /// An evicted block is still in the index.
+  BlockId take();
+  void cache(BlockId block);
+  void uncache(BlockId block);
 
   int num_blocks_;
   size_t block_size_;
   std::vector<Block> blocks_;  ///< Those ever handed out.
   std::vector<BlockId> free_;
-  std::list<BlockId> cached_;  ///< Oldest first.
+  BlockId oldest_ = kNoBlock;
+  BlockId newest_ = kNoBlock;
+  int cached_count_ = 0;
   PrefixIndex index_;
   uint64_t evictions_ = 0;
 };

@@ -41,7 +41,8 @@ std::vector<uint64_t> prefix_hashes(std::span<const TokenId> prompt, int block_s
   return hashes;
 }
 
-PrefixIndex::PrefixIndex(Hash hash) : hash_(hash ? hash : strong_hash) {}
+PrefixIndex::PrefixIndex(int block_size, Hash hash)
+    : block_size_(block_size), hash_(hash ? hash : strong_hash) {}
 
 uint64_t PrefixIndex::hash_of(const BlockContent& content) const {
   const uint64_t before =
@@ -73,8 +74,9 @@ BlockId PrefixIndex::find(uint64_t hash, const BlockContent& content) const {
   const uint64_t parent = identity_of(content.parent);
   return find_if(hash, [&](BlockId block) {
     const Entry& entry = entries_[block];
-    return entry.parent_identity == parent && entry.salt == own_salt(content) &&
-           entry.digest == content.digest && std::ranges::equal(entry.tokens, content.tokens);
+    const std::string_view salt = entry.salt ? *entry.salt : std::string_view();
+    return entry.parent_identity == parent && salt == own_salt(content) &&
+           entry.digest == content.digest && std::ranges::equal(tokens_of(block), content.tokens);
   });
 }
 
@@ -90,6 +92,7 @@ void PrefixIndex::link(BlockId block) {
 void PrefixIndex::make_room_for(BlockId block) {
   if (block < std::ssize(entries_)) return;
   entries_.resize(block + 1);
+  tokens_.resize(entries_.size() * block_size_);
   if (buckets_.size() >= 2 * entries_.size()) return;
   buckets_.assign(std::bit_ceil(2 * entries_.size()), kNoBlock);
   for (BlockId each = 0; each < block; ++each) {
@@ -102,16 +105,20 @@ void PrefixIndex::insert(BlockId block, const BlockContent& content) {
   Entry& entry = entries_[block];
   entry.parent_identity = identity_of(content.parent);
   entry.hash = hash_of(content);
-  const BlockId twin = find(entry.hash, content);
+  const bool only_child =
+      content.parent != kNoBlock && !std::exchange(entries_[content.parent].had_child, true);
+  const BlockId twin = only_child ? kNoBlock : find(entry.hash, content);
   entry.identity = twin == kNoBlock ? ++last_identity_ : identity_of(twin);
+  entry.had_twin = entry.had_child = twin != kNoBlock;
+  if (twin != kNoBlock) entries_[twin].had_twin = entries_[twin].had_child = true;
   entry.digest = content.digest;
-  entry.tokens.assign(content.tokens.begin(), content.tokens.end());
-  entry.salt = own_salt(content);
+  std::ranges::copy(content.tokens.first(block_size_), &tokens_[block * block_size_]);
+  if (!own_salt(content).empty()) entry.salt = std::make_unique<std::string>(content.salt);
   if (events_ && !has_hash(entry.hash)) {
     events_->push_back(
         {.hash = entry.hash,
          .parent_hash = content.parent == kNoBlock ? 0 : entries_[content.parent].hash,
-         .tokens = entry.tokens});
+         .tokens = {content.tokens.begin(), content.tokens.end()}});
     std::ranges::replace(events_->back().tokens, kEmbedded, -1);
   }
   link(block);
@@ -123,17 +130,24 @@ void PrefixIndex::erase(BlockId block) {
   while (*place != block) place = &entries_[*place].next_in_bucket;
   *place = entry.next_in_bucket;
   entry.identity = 0;
-  std::string().swap(entry.salt);  // An encoder's whole input may be in it.
+  entry.salt.reset();  // An encoder's whole input may be in it.
   if (events_ && !has_hash(entry.hash)) {
     events_->push_back({.kind = CacheEvent::Kind::evicted, .hash = entry.hash});
   }
 }
 
+void PrefixIndex::erase(std::span<const BlockId> blocks) {
+  const auto head = [&](BlockId block) { return &buckets_[bucket_of(entries_[block].hash)]; };
+  for (const BlockId block : blocks) __builtin_prefetch(head(block));
+  for (const BlockId block : blocks) __builtin_prefetch(&entries_[*head(block)]);
+  for (const BlockId block : blocks) erase(block);
+}
+
 bool PrefixIndex::has_twin(BlockId block) const {
   const Entry& entry = entries_[block];
-  return kNoBlock != find_if(entry.hash, [&](BlockId other) {
-           return other != block && entries_[other].identity == entry.identity;
-         });
+  return entry.had_twin && kNoBlock != find_if(entry.hash, [&](BlockId other) {
+                             return other != block && entries_[other].identity == entry.identity;
+                           });
 }
 
 }  // namespace lockstep

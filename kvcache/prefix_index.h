@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdint>
 #include <limits>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -40,11 +41,13 @@ class PrefixIndex {
   using Hash = uint64_t (*)(const void* data, size_t bytes, uint64_t seed);
 
   /// Tests pass a weak hash.
-  explicit PrefixIndex(Hash hash = nullptr);
+  explicit PrefixIndex(int block_size, Hash hash = nullptr);
 
   BlockId find(const BlockContent& content) const;
   void insert(BlockId block, const BlockContent& content);
   void erase(BlockId block);
+  /// Quicker than one by one, since their cache misses overlap.
+  void erase(std::span<const BlockId> blocks);
   bool contains(BlockId block) const {
     return block < std::ssize(entries_) && entries_[block].identity != 0;
   }
@@ -55,18 +58,23 @@ class PrefixIndex {
   void report_to(std::vector<CacheEvent>* events) { events_ = events; }
 
  private:
-  struct Entry {
+  struct alignas(64) Entry {
     uint64_t hash = 0;
     /// Names the whole prefix. Unlike a block id it is never reused, and twins share it. It is 0
     /// for a block that is not in the index.
     uint64_t identity = 0;
     uint64_t parent_identity = 0;
     BlockId next_in_bucket = kNoBlock;
+    // These spare most searches, each of which would miss the cache.
+    bool had_twin = false;
+    bool had_child = false;  ///< Or its twin may have.
     EmbeddingDigest digest{};
-    std::vector<TokenId> tokens;
-    std::string salt;
+    std::unique_ptr<std::string> salt;  ///< Null if empty.
   };
 
+  std::span<const TokenId> tokens_of(BlockId block) const {
+    return std::span(tokens_).subspan(block * block_size_, block_size_);
+  }
   uint64_t hash_of(const BlockContent& content) const;
   uint64_t identity_of(BlockId block) const;
   template <typename Test>
@@ -77,12 +85,14 @@ class PrefixIndex {
   void link(BlockId block);
   void make_room_for(BlockId block);
 
+  size_t block_size_;
   Hash hash_;
   std::vector<CacheEvent>* events_ = nullptr;
   uint64_t last_identity_ = 0;
   // Chained through the entries, since a node-based map's allocations and cache misses would be
   // most of the scheduler's time.
-  std::vector<Entry> entries_;  ///< By block.
+  std::vector<Entry> entries_;   ///< By block.
+  std::vector<TokenId> tokens_;  ///< By block.
   std::vector<BlockId> buckets_{kNoBlock};
 };
 

@@ -73,8 +73,8 @@ bool BlockTables::admit(Sequence& sequence) {
   for (const BlockId block : reused) allocator_.retain(block);
   sequence.encoded = !cross.empty();
   std::fill_n(blocks.begin(), dropped, kNoBlock);
-  while (std::ssize(blocks) < dropped + live) blocks.push_back(*allocator_.allocate());
-  while (std::ssize(cross) < cross_count(task)) cross.push_back(*allocator_.allocate());
+  allocator_.allocate(std::max(0, dropped + live - hits), blocks);
+  if (cross.empty()) allocator_.allocate(cross_count(task), cross);
   sequence.blocks = std::move(blocks);
   sequence.cross_blocks = std::move(cross);
   sequence.dropped_blocks = dropped;

@@ -64,6 +64,17 @@ TEST(BlockAllocator, EvictsOnlyWhenNothingIsFreeAndThenTheLeastRecentlyUsed) {
   EXPECT_EQ(allocator.longest_match("", Tokens{3, 4}), Blocks{});
 }
 
+TEST(BlockAllocator, AllocatingManyAtOnceForgetsOnlyTheEvicted) {
+  BlockAllocator allocator(4, kBlockSize);
+  const Blocks cached = store(allocator, {1, 2, 3, 4, 5, 6});
+  release(allocator, cached);
+  Blocks blocks = {kNoBlock};
+  allocator.allocate(3, blocks);
+  EXPECT_EQ(blocks, (Blocks{kNoBlock, 3, cached[2], cached[1]}));
+  EXPECT_EQ(allocator.evictions(), 2);
+  EXPECT_EQ(allocator.longest_match("", Tokens{1, 2, 3, 4, 5, 6}), Blocks{cached[0]});
+}
+
 TEST(BlockAllocator, EqualHashesGiveNoFalseHit) {
   BlockAllocator allocator(8, kBlockSize, constant_hash);
   const Blocks first = store(allocator, {1, 2, 5, 6});
@@ -82,6 +93,17 @@ TEST(BlockAllocator, KeepsOneCopyOfAPrefixThatWasComputedTwice) {
   release(allocator, shorter);
   EXPECT_EQ(allocator.cached_blocks(), 2);
   EXPECT_EQ(allocator.longest_match("", Tokens{1, 2, 3, 4}), (Blocks{shorter[0], longer[1]}));
+}
+
+TEST(BlockAllocator, FindsTheTwinOfAChildThroughEitherParent) {
+  BlockAllocator allocator(8, kBlockSize);
+  const Blocks first = store(allocator, {1, 2});
+  const Blocks second = store(allocator, {1, 2, 3, 4});
+  const BlockId child = *allocator.allocate();
+  allocator.remember(child, {.parent = first[0], .tokens = Tokens{3, 4}});
+  release(allocator, {first[0], child});
+  release(allocator, second);
+  EXPECT_EQ(allocator.cached_blocks(), 2);
 }
 
 TEST(BlockAllocator, NoBlockIsLeakedOrOwnedTwiceAndEveryHitIsTrue) {
