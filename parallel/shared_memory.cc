@@ -11,12 +11,13 @@
 #include "core/dtype.h"
 #include "core/fail.h"
 #include "core/futex.h"
+#include "parallel/core_copy.h"
 #include "parallel/patience.h"
 
 namespace lockstep {
 namespace {
 
-// Small enough that a piece is still in the writer's cache when the others read it.
+// Small enough that a rank can read one piece while the next is written.
 constexpr size_t kPieceBytes = size_t{128} << 10;
 // Below this, a second round costs more than every rank adding up everything.
 constexpr size_t kScatterBytes = size_t{32} << 10;
@@ -113,7 +114,7 @@ class SharedMemoryCommunicator final : public Communicator {
   void exchange(const void* data, size_t bytes) {
     check();
     ++round_;
-    std::memcpy(piece(rank_), data, bytes);
+    copy_for_other_core(piece(rank_), static_cast<const std::byte*>(data), bytes);
     Mailbox& own = mailboxes_[rank_];
     own.rounds = round_;
     if (own.sleepers > 0) futex(own.rounds, FUTEX_WAKE, INT_MAX);
