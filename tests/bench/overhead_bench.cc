@@ -7,13 +7,13 @@
 #include <fmt/core.h>
 #include <lockstep/engine.h>
 
-#include <algorithm>
 #include <array>
-#include <chrono>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <stdexcept>
+
+#include "tests/bench/timing.h"
 
 namespace lockstep {
 namespace {
@@ -65,14 +65,9 @@ double time_step(Engine& engine, int batch, int steps, SamplingParams sampling) 
   }
   engine.step();
   std::vector<double> times(steps);
-  for (double& time : times) {
-    const auto start = std::chrono::steady_clock::now();
-    engine.step();
-    time = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() * 1e3;
-  }
+  for (double& time : times) time = 1e3 * seconds_of([&] { engine.step(); });
   if (tokens != batch * (steps + 1)) throw std::runtime_error("a step left out a request");
-  std::ranges::sort(times);
-  return times[steps / 2];
+  return median(times);
 }
 
 struct RealSteps {

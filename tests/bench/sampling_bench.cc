@@ -4,13 +4,13 @@
 #include <benchmark/benchmark.h>
 
 #include <algorithm>
-#include <chrono>
 #include <random>
 #include <string>
 #include <vector>
 
 #include "core/arithmetic.h"
 #include "kernels/cpu/cpu_backend.h"
+#include "tests/bench/timing.h"
 
 namespace lockstep {
 namespace {
@@ -46,19 +46,6 @@ std::vector<uint32_t> make_mask(double allowed, int vocabulary, std::mt19937& ge
   return mask;
 }
 
-template <typename Work>
-double microseconds(const Work& work) {
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  const auto end = std::chrono::steady_clock::now();
-  return std::chrono::duration<double, std::micro>(end - start).count();
-}
-
-double median(std::vector<double> times) {
-  std::ranges::sort(times);
-  return times[times.size() / 2];
-}
-
 void sample(benchmark::State& state, Distribution shape, Setting setting, int vocabulary) {
   static const auto backend = make_cpu_backend({.threads = 1});
   std::mt19937 generator(1);
@@ -75,19 +62,19 @@ void sample(benchmark::State& state, Distribution shape, Setting setting, int vo
   while (state.KeepRunning()) {
     // Another order each time, so that no branch is learnt and no lucky guess repeats.
     const auto middle = source.begin() + static_cast<int>(generator() % vocabulary);
-    copies.push_back(
-        microseconds([&] { std::ranges::rotate_copy(source, middle, logits.begin()); }));
+    copies.push_back(1e6 *
+                     seconds_of([&] { std::ranges::rotate_copy(source, middle, logits.begin()); }));
     row.uniform = std::uniform_real_distribution()(generator);
-    times.push_back(microseconds([&] {
-      backend->sample({.logits = logits.data(),
-                       .count = 1,
-                       .vocabulary = vocabulary,
-                       .rows = &row,
-                       .masks = mask.data(),
-                       .tokens = &token,
-                       .chosen = &chosen,
-                       .top = top.data()});
-    }));
+    times.push_back(1e6 * seconds_of([&] {
+                      backend->sample({.logits = logits.data(),
+                                       .count = 1,
+                                       .vocabulary = vocabulary,
+                                       .rows = &row,
+                                       .masks = mask.data(),
+                                       .tokens = &token,
+                                       .chosen = &chosen,
+                                       .top = top.data()});
+                    }));
   }
   state.counters["median_us"] = median(times);
   state.counters["copies"] = median(times) / median(copies);

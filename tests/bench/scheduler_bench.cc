@@ -3,12 +3,12 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstring>
 #include <numeric>
 #include <random>
 
 #include "runtime/scheduling/scheduler.h"
+#include "tests/bench/timing.h"
 
 namespace lockstep {
 namespace {
@@ -16,19 +16,6 @@ namespace {
 constexpr int kRunning = 256;
 constexpr int kWaiting = 10'000;
 constexpr int kSteps = 512;
-
-template <typename Call>
-double microseconds_of(const Call& call) {
-  const auto start = std::chrono::steady_clock::now();
-  call();
-  return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
-      .count();
-}
-
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values[values.size() / 2];
-}
 
 void measure(const char* name, int prompt_length, const SamplingParams& sampling) {
   // The pool has no room to spare, so that new blocks come from evicting cached ones.
@@ -57,13 +44,13 @@ void measure(const char* name, int prompt_length, const SamplingParams& sampling
   for (int step = -kSteps; step < kSteps; ++step) {
     while (scheduler.figures().waiting < kWaiting) add();
     for (ScoredToken& each : chosen) each.token = token();
-    const double taken = microseconds_of([&] {
-      scheduler.plan()->write(message);
-      scheduler.commit({.chosen = chosen});
-    });
+    const double taken = 1e6 * seconds_of([&] {
+                           scheduler.plan()->write(message);
+                           scheduler.commit({.chosen = chosen});
+                         });
     if (step < 0) continue;
     steps.push_back(taken);
-    copies.push_back(microseconds_of([&] { std::memcpy(to.data(), from.data(), from.size()); }));
+    copies.push_back(1e6 * seconds_of([&] { std::memcpy(to.data(), from.data(), from.size()); }));
   }
   const double mean = std::reduce(steps.begin(), steps.end()) / kSteps;
   fmt::print("{:<36} median {:4.0f} us, mean {:4.0f} us; the copy {:4.0f} us; mean / copy {:.2f}\n",
