@@ -13,9 +13,9 @@ target_include_directories(lockstep_cpu SYSTEM PRIVATE ${LOCKSTEP_HIGHWAY_INCLUD
 # namespace alone; a -m flag would let them into inline functions that every file shares.
 function(lockstep_cpu_kernels name)
   add_library(lockstep_cpu_${name} OBJECT
-    simd/attention.cc simd/layers.cc simd/limits.cc simd/matmul.cc simd/packed_matrix.cc
-    simd/quantized_matmul.cc simd/rotary.cc simd/sample.cc simd/streamed_matmul.cc
-    simd/table.cc)
+    simd/amx_matmul.cc simd/attention.cc simd/layers.cc simd/limits.cc simd/matmul.cc
+    simd/packed_matrix.cc simd/quantized_matmul.cc simd/rotary.cc simd/sample.cc
+    simd/streamed_matmul.cc simd/table.cc)
   target_link_libraries(lockstep_cpu_${name} PRIVATE lockstep_core)
   target_include_directories(lockstep_cpu_${name} SYSTEM PRIVATE ${LOCKSTEP_HIGHWAY_INCLUDE})
   target_compile_definitions(lockstep_cpu_${name} PRIVATE

@@ -135,13 +135,19 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-InstructionSet choose_instruction_set(std::string name) {
+InstructionSet choose_instruction_set(std::string name, bool for_matmuls) {
   const char* from_environment = std::getenv("LOCKSTEP_CPU_ISA");
   const bool is_from_environment = name.empty() && from_environment != nullptr;
   if (is_from_environment) name = from_environment;
   std::string choices;
   for (const InstructionSet& set : supported_instruction_sets()) {
-    if (name.empty() || name == set.name) return set;
+    if (name.empty() || name == set.name) {
+      if (!set.has_amx || !for_matmuls || request_amx()) return set;
+      if (name.empty()) continue;
+      reject(
+          "the system refuses this process AMX, as it does if a thread's signal stack is small; "
+          "enlarge that stack, or set LOCKSTEP_CPU_ISA=avx512");
+    }
     choices += fmt::format("{}{}", choices.empty() ? "" : ", ", set.name);
   }
   reject("{} is '{}', which this processor does not run; choose from {}",
@@ -153,7 +159,8 @@ Context::Context(int threads, const InstructionSet& set)
       core_cache_bytes(cpu::core_cache_bytes()),
       has_bfloat16_dot(set.has_bfloat16_dot),
       has_vnni(set.has_vnni),
-      rounds_matmul_inputs(set.rounds_matmul_inputs) {}
+      rounds_matmul_inputs(set.rounds_matmul_inputs),
+      has_amx(set.has_amx) {}
 
 }  // namespace cpu
 
@@ -165,7 +172,7 @@ std::unique_ptr<Backend> make_cpu_backend(const CpuOptions& options) {
   if (type != DType::float32 && type != DType::float16 && type != DType::bfloat16) {
     reject("CPU weights cannot be {}; use bfloat16, float16 or float32", name_of(type));
   }
-  cpu::InstructionSet set = cpu::choose_instruction_set(options.instruction_set);
+  cpu::InstructionSet set = cpu::choose_instruction_set(options.instruction_set, true);
   set.has_vnni &= options.vnni;
   return std::make_unique<cpu::CpuBackend>(options, set);
 }

@@ -6,6 +6,8 @@ std::vector<InstructionSet> supported_instruction_sets() {
   return {{"portable", "portable", &portable::kKernels}};
 }
 
+bool request_amx() { return false; }
+
 bool prefers_one_stream() { return false; }
 
 }  // namespace lockstep::cpu

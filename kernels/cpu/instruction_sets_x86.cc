@@ -1,6 +1,26 @@
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include "kernels/cpu/kernel_table.h"
 
 namespace lockstep::cpu {
+namespace {
+
+// From Linux 5.16's interface for optional registers.
+constexpr int kGetSupportedFeatures = 0x1021;
+constexpr int kRequestFeature = 0x1023;
+constexpr int kTileData = 18;
+
+bool has_amx() {
+  uint64_t features = 0;
+  return syscall(SYS_arch_prctl, kGetSupportedFeatures, &features) == 0 &&
+         (features >> kTileData & 1) != 0 && __builtin_cpu_supports("amx-bf16") &&
+         __builtin_cpu_supports("amx-int8");
+}
+
+}  // namespace
+
+bool request_amx() { return syscall(SYS_arch_prctl, kRequestFeature, kTileData) == 0; }
 
 std::vector<InstructionSet> supported_instruction_sets() {
   __builtin_cpu_init();
@@ -12,6 +32,9 @@ std::vector<InstructionSet> supported_instruction_sets() {
   std::vector<InstructionSet> sets;
   if (has_avx512) {
     const bool has_vnni = __builtin_cpu_supports("avx512vnni");
+    if (has_amx()) {
+      sets.push_back({"amx", "AMX", &avx512::kKernels, has_bfloat16_dot, has_vnni, false, true});
+    }
     sets.push_back({"avx512", "AVX-512", &avx512::kKernels, has_bfloat16_dot, has_vnni});
     if (has_bfloat16_dot) {
       sets.push_back({"avx512bf16", "AVX-512 BF16", &avx512::kKernels, true, has_vnni, true});

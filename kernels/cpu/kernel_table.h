@@ -35,6 +35,7 @@ struct Context {
   bool has_bfloat16_dot = false;
   bool has_vnni = false;
   bool rounds_matmul_inputs = false;
+  bool has_amx = false;
   bool reads_one_stream = prefers_one_stream();
 };
 
@@ -70,11 +71,14 @@ struct InstructionSet {
   bool has_vnni = false;
   /// Whether what multiplies bfloat16 weights is rounded to bfloat16 first, for twice the rate.
   bool rounds_matmul_inputs = false;
+  bool has_amx = false;  ///< It may be used once `request_amx` has succeeded.
 };
 
 /// Those that this chip runs. The default comes first, and never rounds inputs.
 std::vector<InstructionSet> supported_instruction_sets();
-/// See `CpuOptions::instruction_set`.
-InstructionSet choose_instruction_set(std::string name);
+/// Asks the system to let this process use AMX, which makes its signal frames 8 KB larger.
+bool request_amx();
+/// See `CpuOptions::instruction_set`. Only matmuls use AMX, so without them it is not requested.
+InstructionSet choose_instruction_set(std::string name, bool for_matmuls);
 
 }  // namespace lockstep::cpu

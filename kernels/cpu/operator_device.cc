@@ -134,7 +134,7 @@ class CpuOperatorDevice final : public OperatorDevice {
     });
   }
 
-  InstructionSet set_ = choose_instruction_set({});
+  InstructionSet set_ = choose_instruction_set({}, false);
   Context context_;
   IndexFault fault_;
 };

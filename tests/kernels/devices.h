@@ -55,10 +55,10 @@ class DeviceTest : public testing::TestWithParam<std::string> {
 };
 
 inline auto instruction_sets() {
-  return testing::Values("avx512", "avx512bf16", "avx2", "portable");
+  return testing::Values("amx", "avx512", "avx512bf16", "avx2", "portable");
 }
 inline auto all_devices() {
-  return testing::Values("avx512", "avx512bf16", "avx2", "portable", "emulated", "gpu");
+  return testing::Values("amx", "avx512", "avx512bf16", "avx2", "portable", "emulated", "gpu");
 }
 inline std::string device_name(const testing::TestParamInfo<std::string>& info) {
   return info.param;

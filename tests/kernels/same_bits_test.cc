@@ -66,9 +66,25 @@ TEST_P(SameBits, MatmulAcrossBatchesAndOutputShards) {
   }
 }
 
+// The whole has more activations than a core's cache holds, and the parts have fewer.
+TEST_P(SameBits, MatmulAcrossBlocksAndPasses) {
+  for (const int unit : {0, 80}) {
+    const MatmulCase whole{.rows = 140, .inputs = 6001, .outputs = 35, .unit = unit};
+    const Values all = checked(check_matmul(*backends.back(), whole));
+    for (const int count : {1, 16, 17, 33}) {
+      MatmulCase part = whole;
+      part.rows = count;
+      part.first_row = whole.rows - count;
+      EXPECT_TRUE(checked(check_matmul(*backends.back(), part)) ==
+                  rows(all, 35, part.first_row, count))
+          << count << " rows, unit " << unit;
+    }
+  }
+}
+
 TEST_P(SameBits, MatmulAcrossInputShards) {
   for (const auto& backend : backends) {
-    for (const int unit : {128, 59}) {
+    for (const int unit : {128, 80, 59}) {
       const MatmulCase whole{.rows = 7, .inputs = 8 * unit + 21, .outputs = 40, .unit = unit};
       const Values all = checked(check_matmul(*backend, whole));
       for (const int ranks : {2, 3, 5, 11}) {

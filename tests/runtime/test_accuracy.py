@@ -58,6 +58,12 @@ def test_other_instruction_sets(tiny_model, instruction_set):
     assert oracle.logprob_error(tiny_model, choice) < 1e-3
 
 
+def test_bfloat16_weights_lose_nothing(tiny_model):
+    body = {"prompt": PROMPT, "max_tokens": 12, "temperature": 0, **SCORED}
+    choice = batch(tiny_model, [body], "--kv-cache-dtype", "float32", "-tp", 3)[0]["choices"][0]
+    assert oracle.logprob_error(tiny_model, choice) < 1e-3
+
+
 @pytest.mark.skipif(not has_bfloat16_dot(), reason="this chip has no AVX-512 BF16")
 def test_rounded_activations_lose_less_than_transformers_does_in_bfloat16(tiny_model):
     import torch

@@ -10,8 +10,6 @@ HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::LOCKSTEP_ISA {
 
 #if HWY_TARGET != HWY_SCALAR
-inline constexpr int kMantissaBits = 7;
-
 /// Finds the `exponent_offset` with which the most blocks can be coded.
 class ExponentSurvey {
  public:

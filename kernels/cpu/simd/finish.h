@@ -23,6 +23,19 @@ inline void finish(const MatmulArgs& args, Range columns, float* sums) {
   }
 }
 
+HWY_INLINE void write_sums(const float* sums, int count, float* out) {
+  for (int i = 0; i < count; i += kLanes) store_some(load(sums + i), out + i, count - i);
+}
+
+HWY_INLINE void write_totals(const double* totals, int count, bool adds, double* out) {
+  int i = 0;
+  for (; i + kDoubleLanes <= count; i += kDoubleLanes) {
+    const Doubles values = hn::LoadU(kDoubles, totals + i);
+    hn::StoreU(adds ? values + hn::LoadU(kDoubles, out + i) : values, kDoubles, out + i);
+  }
+  for (; i < count; ++i) out[i] = adds ? totals[i] + out[i] : totals[i];
+}
+
 /// The whole of a matmul that has no inputs.
 inline void write_empty_sums(const MatmulArgs& args, int outputs) {
   if (args.accumulate) return;

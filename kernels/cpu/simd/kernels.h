@@ -12,6 +12,8 @@ std::unique_ptr<Matrix> pack(Context& context, const MatrixSource& source, DType
 void embed(Context& context, const EmbedArgs& args);
 void add_norm(Context& context, const AddNormArgs& args);
 void matmul(Context& context, const MatmulArgs& args);
+/// Does nothing, and says so, unless the context has AMX and the weights and units suit.
+bool try_amx_matmul(Context& context, const MatmulArgs& args);
 /// Does nothing, and says so, unless there are few rows and the shape suits.
 bool try_streamed_matmul(Context& context, const MatmulArgs& args);
 void quantized_matmul(Context& context, const MatmulArgs& args);
@@ -21,6 +23,11 @@ void rotate_and_cache(Context& context, const RotateAndCacheArgs& args);
 void attend(Context& context, const AttendArgs& args);
 void sample(Context& context, const SampleArgs& args);
 DeviceLimits measure_limits(Context& context, const std::function<void()>& together);
+
+/// A matmul's work that is less than this is not worth another thread's time.
+inline constexpr int64_t kLeastThreadProducts = 32768;
+/// A thread that has streamed its share of the weights helps with this many others.
+inline constexpr int kHelpedShares = 2;
 
 template <typename T>
 T* row_of(const Rows& rows, int row) {

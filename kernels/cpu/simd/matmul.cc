@@ -1,10 +1,10 @@
 // A matmul of many rows. A thread copies a block of activations into its core's cache. It then
 // stages each panel a piece at a time, and runs all the block's tiles over the piece.
 
-#include <atomic>
 #include <climits>
 #include <optional>
 
+#include "kernels/cpu/panel_queue.h"
 #include "kernels/cpu/simd/finish.h"
 #include "kernels/cpu/simd/kernels.h"
 #include "kernels/cpu/simd/matmul_tile.h"
@@ -22,8 +22,6 @@ constexpr int kRoomPercent = 60;
 /// Between passes a claim's sums wait in the thread's scratch memory, since the rows of the output
 /// may be so far apart that they fall in the same cache sets.
 constexpr int kMostClaimPanels = 64;
-/// Less work than this is not worth another thread's time.
-constexpr int64_t kLeastClaimProducts = 32768;
 /// A claim may have to copy its activations, which takes about as long as half a panel.
 constexpr int kLeastClaimPanels = 2;
 
@@ -66,49 +64,6 @@ struct Blocking {
   size_t sums_pitch = 0;  ///< In sums, from one panel of a claim to the next.
   size_t activations_at = 0;
   size_t floats = 0;
-};
-
-struct Claim {
-  int block = 0;
-  Range panels;
-};
-
-/// Hands out each block's panels in runs that shrink as the work runs out. Long runs stream well,
-/// and short ones let threads of unequal speed finish together.
-class PanelQueue {
- public:
-  PanelQueue(const PackedMatrix& matrix, int rows, const Blocking& blocking, int threads)
-      : panels_(matrix.panels()),
-        total_(int64_t{blocking.blocks} * panels_),
-        most_(blocking.most_panels),
-        least_(std::max<int64_t>(
-            ceil_div(kLeastClaimProducts, int64_t{rows} * matrix.inputs * kPanelWidth),
-            blocking.blocks > 1 ? kLeastClaimPanels : 1)),
-        threads_(std::min<int64_t>(threads, ceil_div(total_, least_))) {}
-
-  /// How many threads there is work for.
-  int threads() const { return static_cast<int>(threads_); }
-
-  std::optional<Claim> claim() {
-    for (int64_t first = next_; first < total_;) {
-      const int64_t left = total_ - first;
-      const int64_t count = threads_ == 1 ? left : std::max(left / (2 * threads_), least_);
-      const auto panel = static_cast<int>(first % panels_);
-      const Range run{panel, static_cast<int>(std::min(panel + std::min(count, most_), panels_))};
-      if (next_.compare_exchange_weak(first, first + run.size())) {
-        return Claim{static_cast<int>(first / panels_), run};
-      }
-    }
-    return std::nullopt;
-  }
-
- private:
-  alignas(kCacheLine) std::atomic<int64_t> next_ = 0;
-  int64_t panels_;
-  int64_t total_;
-  int64_t most_;
-  int64_t least_;
-  int64_t threads_;
 };
 
 /// Rows dealt evenly into tiles: `tall` of them have one row more than the rest.
@@ -273,7 +228,11 @@ template <typename Math, typename Sum>
 void multiply_in_tiles(Context& context, const MatmulArgs& args, const PackedMatrix& matrix) {
   const Blocking blocking(context, args, matrix.inputs, Math::kPerWord);
   auto* scratch = context.workspace.reserve<float>(context.pool.size() * blocking.floats);
-  PanelQueue queue(matrix, args.in.count, blocking, context.pool.size());
+  const int64_t least = std::max<int64_t>(
+      ceil_div(kLeastThreadProducts, int64_t{args.in.count} * matrix.inputs * kPanelWidth),
+      blocking.blocks > 1 ? kLeastClaimPanels : 1);
+  PanelQueue queue({blocking.blocks, matrix.panels(), least, blocking.most_panels},
+                   context.pool.size());
   context.pool.run(queue.threads(), [&](int /*task*/, int thread) {
     MatmulWorker<Math, Sum> worker(args, blocking, scratch + thread * blocking.floats);
     while (const std::optional<Claim> claim = queue.claim()) {
@@ -288,7 +247,7 @@ void matmul(Context& context, const MatmulArgs& args) {
   const auto& matrix = static_cast<const PackedMatrix&>(*args.weight);
   if (args.in.count == 0 || matrix.outputs == 0) return;
   if (matrix.inputs == 0) return write_empty_sums(args, matrix.outputs);
-  if (try_streamed_matmul(context, args)) return;
+  if (try_amx_matmul(context, args) || try_streamed_matmul(context, args)) return;
   const auto multiply = [&]<typename Math>(Math) {
     if (args.unit > 0) return multiply_in_tiles<Math, double>(context, args, matrix);
     multiply_in_tiles<Math, float>(context, args, matrix);

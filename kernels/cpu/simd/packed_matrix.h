@@ -94,6 +94,7 @@ struct PlainBlocks {
 };
 
 #if HWY_TARGET != HWY_SCALAR
+inline constexpr int kMantissaBits = 7;
 inline constexpr hn::ScalableTag<int16_t> kSlots;
 using Slots = hn::Vec<hn::ScalableTag<int16_t>>;
 

@@ -202,16 +202,12 @@ class QuantizedProduct {
 
   HWY_INLINE void write(float* sums, int row, Range columns) const {
     if (has_finish(args_)) finish(args_, columns, sums);
-    float* out = row_of<float>(args_.out, row) + columns.begin;
-    for (int i = 0; i < columns.size(); i += kLanes) {
-      store_some(load(sums + i), out + i, columns.size() - i);
-    }
+    write_sums(sums, columns.size(), row_of<float>(args_.out, row) + columns.begin);
   }
 
-  HWY_INLINE void write(double* totals, int row, Range columns) const {
-    double* out = row_of<double>(args_.out, row) + columns.begin;
-    for (int i = 0; args_.accumulate && i < columns.size(); ++i) totals[i] += out[i];
-    std::copy_n(totals, columns.size(), out);
+  HWY_INLINE void write(const double* totals, int row, Range columns) const {
+    write_totals(totals, columns.size(), args_.accumulate,
+                 row_of<double>(args_.out, row) + columns.begin);
   }
 
   const MatmulArgs& args_;

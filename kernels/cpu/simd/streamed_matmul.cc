@@ -19,10 +19,6 @@ constexpr int kMostLines = kRegisters / 4;
 constexpr int kMostStreams = kRegisters / 8;
 /// How far ahead a thread reads, over all its streams.
 constexpr size_t kPrefetchBytes = 3072;
-/// A thread that has finished its share helps with this many others.
-constexpr int kHelpedShares = 2;
-/// Less work than this is not worth another thread's time.
-constexpr int64_t kLeastThreadProducts = 32768;
 
 /// Evenly spaced panels, which are read side by side.
 struct Strip {
@@ -34,11 +30,11 @@ template <typename Sum>
 HWY_INLINE void write_line(const MatmulArgs& args, int row, Range columns, Sum* line) {
   Sum* out = row_of<Sum>(args.out, row) + columns.begin;
   if constexpr (std::is_same_v<Sum, double>) {
-    for (int i = 0; args.accumulate && i < columns.size(); ++i) line[i] += out[i];
-  } else if (has_finish(args)) {
-    finish(args, columns, line);
+    write_totals(line, columns.size(), args.accumulate, out);
+  } else {
+    if (has_finish(args)) finish(args, columns, line);
+    write_sums(line, columns.size(), out);
   }
-  std::copy_n(line, columns.size(), out);
 }
 
 /// `lines` are [panels, rows, kPanelWidth].
@@ -169,8 +165,9 @@ class alignas(2 * kCacheLine) Share {
   int run_;
 };
 
-/// Writes the inputs as words, and again times a power of two. Unless one overflows, which gives
-/// false, the latter's products with weights that were divided by it are exactly the true ones.
+/// Writes the inputs as words times a power of two, and pairs also as they are. Unless one
+/// overflows, which gives false, their products with weights that were divided by it are exactly
+/// the true ones.
 template <typename Math>
 bool prepare(const Rows& in, int count, float factor, float* plain, float* enlarged) {
   const int words = count / Math::kPerWord;
@@ -189,7 +186,7 @@ bool prepare(const Rows& in, int count, float factor, float* plain, float* enlar
         values = Math::narrow(values, more);
       }
       overflows = hn::Or(overflows, largest * splat(factor) == splat(kInfinity));
-      store_some(values, plain + i, words - i);
+      if (Math::kPerWord == 2) store_some(values, plain + i, words - i);
       store_some(Math::enlarge(values, splat(factor)), enlarged + i, words - i);
     }
   }
@@ -226,7 +223,7 @@ bool try_streamed_matmul(Context& context, const MatmulArgs& args) {
     auto* enlarged = reinterpret_cast<float*>(shares + threads + input_room);
     const auto write = in_pairs ? prepare<PairMath> : prepare<FloatMath>;
     if (!write(args.in, matrix.inputs, matrix.shrinkage(), plain, enlarged)) return false;
-    inputs = {plain, enlarged};
+    inputs = {in_pairs ? plain : inputs.plain, enlarged};
   }
   const int streams = context.reads_one_stream ? 1 : streams_for(rows);
   for (int i = 0; i < threads; ++i) {

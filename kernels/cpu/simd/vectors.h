@@ -44,6 +44,8 @@ HWY_INLINE Words bits_of(Floats values) { return hn::BitCast(kWords, values); }
 HWY_INLINE Floats from_bits(Words bits) { return hn::BitCast(kFloats, bits); }
 HWY_INLINE float sum_of(Floats values) { return hn::GetLane(hn::SumOfLanes(kFloats, values)); }
 HWY_INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
+/// Only as far as the second-level cache, which can wait for more lines at once.
+HWY_INLINE void prefetch_far(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 HWY_INLINE float max_of(Floats values) {
   // Where Highway emulates vectors, its maximum is never below the lowest finite number.

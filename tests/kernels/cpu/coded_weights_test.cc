@@ -8,6 +8,7 @@
 #include <cstring>
 #include <numeric>
 #include <random>
+#include <span>
 #include <vector>
 
 #include "core/dtype.h"
@@ -44,6 +45,7 @@ class Packed {
  public:
   Packed(const InstructionSet& set, const std::vector<float>& weights, DType type)
       : kernels_(*set.kernels), context_(2, set) {
+    EXPECT_TRUE(!set.has_amx || request_amx());
     const auto read = [&](int first, int count, void* to) {
       convert(&weights[first * kInputs], DType::float32, to, type, count * kInputs);
     };
@@ -108,7 +110,8 @@ TEST(CodedWeights, AreNotUsedWhereExponentsVaryWidely) {
 TEST(CodedWeights, GiveTheBitsOfFloat32Weights) {
   const std::vector<float> weights = weights_with_outliers(0.02F);
   for (const InstructionSet& set : supported_instruction_sets()) {
-    if (set.rounds_matmul_inputs) continue;  // See `RoundedInputs`.
+    // Those sum bfloat16 weights in an order of their own.
+    if (set.rounds_matmul_inputs || set.has_amx) continue;
     Packed coded(set, weights, DType::bfloat16);
     Packed plain(set, weights, DType::float32);
     for (const int rows : {1, 2, 3, 4, 8, 13}) {
@@ -121,6 +124,68 @@ TEST(CodedWeights, GiveTheBitsOfFloat32Weights) {
         }
       }
     }
+  }
+}
+
+/// The first `count` outputs of each row of a product.
+std::vector<std::byte> first_outputs(const std::vector<std::byte>& product, int rows, int count) {
+  const auto pitch = std::ssize(product) / rows;
+  std::vector<std::byte> part;
+  for (auto row = product.begin(); row != product.end(); row += pitch) {
+    part.insert(part.end(), row, row + pitch / kOutputs * count);
+  }
+  return part;
+}
+
+// One rank may code its share of a matrix while another does not.
+TEST(CodedWeights, GiveTheBitsOfPlainOnes) {
+  constexpr int kShared = 128;
+  const std::vector<float> weights = weights_with_outliers(0.02F);
+  std::vector<float> varied = weights;
+  for (int i = kShared * kInputs; i < std::ssize(varied); i += 2) varied[i] *= 0x1p-20F;
+  for (const InstructionSet& set : supported_instruction_sets()) {
+    Packed coded(set, weights, DType::bfloat16);
+    Packed plain(set, varied, DType::bfloat16);
+    ASSERT_GE(plain.bits(), 16) << set.name;
+    for (const int rows : {1, 13, 40}) {
+      for (const float deviation : {1e-39F, 1.0F, 1e4F}) {
+        const std::vector<float> in = noise(rows * kInputs, deviation);
+        for (const int unit : {0, 40}) {
+          EXPECT_TRUE(first_outputs(coded.multiply(in, unit), rows, kShared) ==
+                      first_outputs(plain.multiply(in, unit), rows, kShared))
+              << set.name << ", " << rows << " rows of " << deviation << ", unit " << unit;
+        }
+      }
+    }
+  }
+}
+
+TEST(Bfloat16Weights, KeepEveryBitOfTheirInputs) {
+  std::vector<float> identity(kOutputs * kInputs);
+  for (int i = 0; i < kInputs; ++i) identity[i * kInputs + i] = 1;
+  for (const InstructionSet& set : supported_instruction_sets()) {
+    if (set.rounds_matmul_inputs) continue;
+    for (const int rows : {1, 40}) {
+      std::vector<float> in = noise(rows * kInputs, 1);
+      for (int i = 0; i < std::ssize(in); ++i) in[i] = std::ldexp(in[i] / 3, i % 120 - 60);
+      const auto out = Packed(set, identity, DType::bfloat16).multiply(in, 0);
+      EXPECT_TRUE(
+          std::ranges::equal(first_outputs(out, rows, kInputs), std::as_bytes(std::span(in))))
+          << set.name << ", " << rows << " rows";
+    }
+  }
+}
+
+TEST(Bfloat16Weights, ThatAreInfiniteSpoilNoLaterOutput) {
+  const std::vector<float> weights = noise(kOutputs * kInputs, 0.02F);
+  std::vector<float> spoilt = weights;
+  std::fill_n(spoilt.begin(), kInputs, INFINITY);
+  for (const InstructionSet& set : supported_instruction_sets()) {
+    const std::vector<float> in = noise(kInputs, 1);
+    const auto expected = Packed(set, weights, DType::bfloat16).multiply(in, 40);
+    const auto got = Packed(set, spoilt, DType::bfloat16).multiply(in, 40);
+    EXPECT_TRUE(std::equal(got.begin() + sizeof(double), got.end(), &expected[sizeof(double)]))
+        << set.name;
   }
 }
 

@@ -8,9 +8,11 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <csignal>
 #include <ctime>
 #include <filesystem>
 #include <fstream>
+#include <iostream>
 #include <latch>
 #include <stdexcept>
 #include <thread>
@@ -19,6 +21,7 @@
 #include "kernels/cpu/attention_plan.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/cpu/host.h"
+#include "kernels/cpu/kernel_table.h"
 #include "kernels/cpu/memory.h"
 #include "kernels/cpu/thread_pool.h"
 
@@ -180,6 +183,26 @@ TEST(AttentionPlan, CoversOnlyAWindow) {
   const AttentionPlan plan = plan_decode(32768, 99, 16);
   EXPECT_EQ(plan.tasks().size(), 1U);
   EXPECT_EQ(plan.block(0).keys, (Range{32668, 32768}));
+}
+
+// The permission lasts as long as the process, so this needs a new one.
+TEST(CpuOptions, AHostWithASmallSignalStackDoesWithoutAmx) {
+  if (!supported_instruction_sets().front().has_amx) GTEST_SKIP() << "this machine has no AMX";
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto host = [] {
+    std::vector<std::byte> memory(8192);
+    const stack_t stack{.ss_sp = memory.data(), .ss_size = memory.size()};
+    sigaltstack(&stack, nullptr);
+    unsetenv("LOCKSTEP_CPU_ISA");
+    std::cerr << make_cpu_backend({})->traits().description;
+    try {
+      make_cpu_backend({.instruction_set = "amx"});
+    } catch (const Error& error) {
+      std::cerr << error.what();
+    }
+    _exit(0);
+  };
+  EXPECT_EXIT(host(), testing::ExitedWithCode(0), "AVX-512.*signal stack");
 }
 
 TEST(CpuOptions, BadOnesAreErrors) {
