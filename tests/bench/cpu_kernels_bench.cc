@@ -2,7 +2,6 @@
 // machine's limits. LOCKSTEP_CPU_ISA picks the instruction set, and --benchmark_filter the cases.
 
 #include <benchmark/benchmark.h>
-#include <sched.h>
 
 #include <algorithm>
 #include <cstring>
@@ -14,6 +13,7 @@
 #include "core/arithmetic.h"
 #include "core/dtype.h"
 #include "kernels/cpu/cpu_backend.h"
+#include "kernels/cpu/host.h"
 
 namespace lockstep {
 namespace {
@@ -21,13 +21,8 @@ namespace {
 /// Cases take turns among copies of their data that add up to this, so none is found in a cache.
 constexpr size_t kColdBytes = size_t{256} << 20;
 
-int usable_cores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
-}
-
 struct Machine {
-  int threads = usable_cores();
+  int threads = cpu::default_threads();
   std::unique_ptr<Backend> backend =
       make_cpu_backend({.weight_type = DType::bfloat16, .threads = threads});
   DeviceLimits limits = backend->measure_limits([] {});

@@ -21,10 +21,8 @@ from tests.bench.peers_report import Results, Run, against_peers, chart, is_cont
 from tests.bench.peers_rows import (
     IK_LLAMA_CPP,
     LLAMA_CPP,
-    OUR_RANKS,
     OURS,
     OURS_ROUNDING,
-    RANKS_ROW,
     ROWS,
     SHAPES,
     Row,
@@ -35,7 +33,7 @@ from tests.bench.peers_rows import (
     setups_for,
 )
 from tests.support.checkpoints import REAL_MODEL
-from tests.support.program import PROGRAM, ROUNDING, command, has_bfloat16_dot, lockstep
+from tests.support.program import PROGRAM, ROUNDING, command, has_amx, has_bfloat16_dot, lockstep
 
 START = "start"
 # Every side must give this answer, which also shows that they ran the same model.
@@ -82,10 +80,8 @@ class Bench:
         # The first token of an answer belongs to the prefill.
         flags += ["--input-len", row.prompt, "--output-len", row.steps + 1]
         flags += [] if row.weights == "16-bit" else ["--quantization", row.weights]
-        processes, threads = (self.args.threads, "1") if side == OUR_RANKS else (0, self.threads)
         env = ROUNDING if side == OURS_ROUNDING else {}
-        flags += ["--threads", threads]
-        done = lockstep("bench", self.scratch, *flags, processes=processes, env=env)
+        done = lockstep("bench", self.scratch, *flags, "--threads", self.threads, env=env)
         speeds, limits = parse_lockstep(done.stdout)
         self.results.see(limits)
         return Run(side, "", speeds)
@@ -126,8 +122,8 @@ class Bench:
             speeds = f"prefill {rate(run, 0):.1f}, decode {rate(run, 1):.1f}"
             print(f"{row.title}: {speeds}: {run.side} {run.setup}", file=sys.stderr)
 
-        sides = [OUR_RANKS, OURS] if name == RANKS_ROW else [OURS]
-        if row.weights == "16-bit" and has_bfloat16_dot():
+        sides = [OURS]
+        if row.weights == "16-bit" and has_bfloat16_dot() and not has_amx():
             sides.append(OURS_ROUNDING)
         for _ in range(self.args.rounds):
             for side in sides:

@@ -6,13 +6,10 @@ from html import escape
 from pathlib import Path
 
 from tests.bench.peers_rows import (
-    OUR_RANKS,
     OUR_SIDES,
     OURS,
     OURS_ROUNDING,
     PHASES,
-    RANKS_ROW,
-    RANKS_TARGET,
     ROWS,
     START_TARGET,
     Limits,
@@ -111,17 +108,11 @@ def against_peers(results: Results) -> list[Comparison]:
     return found
 
 
-def against_threads(results: Results) -> list[Comparison]:
-    runs = results.runs.get(RANKS_ROW, [])
-    ranks, threads = ([run for run in runs if run.side == side] for side in (OUR_RANKS, OURS))
-    return compare(ROWS[RANKS_ROW].title, ranks, threads, (RANKS_TARGET, RANKS_TARGET))
-
-
 def markdown(header: list[str], rows: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(cells)} |\n" for cells in [header, ["---"] * len(header), *rows])
 
 
-def table(comparisons: list[Comparison], limits: Limits, sides: tuple[str, str]) -> str:
+def table(comparisons: list[Comparison], limits: Limits) -> str:
     def figure(run: Run, phase: int) -> str:
         share, limit = limits.share(run.speeds[phase])
         digits = 1 if rate(run, phase) < 100 else 0
@@ -135,27 +126,21 @@ def table(comparisons: list[Comparison], limits: Limits, sides: tuple[str, str])
             figure(c.theirs, c.phase),
             f"{c.ratio:.2f}",
             f"{c.target:g}" + ("" if c.met else ", **missed**"),
-            f"{c.theirs.side} `{c.theirs.setup}`" if c.theirs.setup else "",
+            f"{c.theirs.side} `{c.theirs.setup}`",
         ]
         for c in comparisons
     ]
-    header = ["shape, weights, prompt x batch", "phase", *sides, "ratio", "target", "which peer"]
-    width = len(header) if any(row[-1] for row in rows) else -1
-    return markdown(header[:width], [row[:width] for row in rows])
+    header = ["shape, weights, prompt x batch", "phase", "Lockstep, tokens/s", "the better peer"]
+    return markdown([*header, "ratio", "target", "which peer"], rows)
 
 
 def report(results: Results) -> tuple[str, bool]:
     """The text, and whether every target in it was met."""
     parts, met = [], True
     limits = results.limits
-    for comparisons, sides in (
-        (against_peers(results), ("Lockstep, tokens/s", "the better peer")),
-        (against_threads(results), ("ranks of one thread", "one rank")),
-    ):
-        if comparisons:
-            parts.append(table(comparisons, limits, sides))
-            met &= all(comparison.met for comparison in comparisons)
-    if parts:
+    if comparisons := against_peers(results):
+        parts.append(table(comparisons, limits))
+        met = all(comparison.met for comparison in comparisons)
         flops, size = limits.flops_per_s / 1e9, limits.bytes_per_s / 1e9
         parts.append(f"The peak is {flops:.0f} GFLOP/s, and the bandwidth {size:.1f} GB/s.\n")
     if len(results.starts) > 1:

@@ -8,9 +8,9 @@ from pathlib import Path
 from tests.bench.peers_files import Config, tensors_of
 from tests.support.program import has_bfloat16_dot
 
-OURS, OUR_RANKS = "Lockstep", "Lockstep, ranks of one thread"
+OURS = "Lockstep"
 OURS_ROUNDING = "Lockstep, avx512bf16"
-OUR_SIDES = (OURS, OUR_RANKS, OURS_ROUNDING)
+OUR_SIDES = (OURS, OURS_ROUNDING)
 LLAMA_CPP, IK_LLAMA_CPP = "llama.cpp", "ik_llama.cpp"
 PHASES = ("prefill", "decode")
 
@@ -20,7 +20,6 @@ SHAPES = {
 }
 BITS = {"F16": 16, "BF16": 16, "Q8_0": 8.5, "Q4_0": 4.5}
 
-RANKS_ROW, RANKS_TARGET = "1b", 0.9
 START_TARGET = 2.0
 
 

@@ -13,7 +13,6 @@ import pytest
 from tests.bench.peers_files import pair_rotary_rows, random_gguf, read_config
 from tests.bench.peers_report import Results, Run, against_peers, chart, is_contender, report
 from tests.bench.peers_rows import (
-    OUR_RANKS,
     OURS,
     OURS_ROUNDING,
     ROWS,
@@ -104,13 +103,12 @@ def test_only_untried_and_leading_setups_run_again():
     assert again == [True, True, False, True]
 
 
-def test_ranks_and_start_up_have_targets_of_their_own():
-    measured = results(large=[run(OURS, 100, 20), run(OUR_RANKS, 200, 19), run("a", 50, 10)])
+def test_start_up_has_a_target_of_its_own():
+    measured = results(large=[run(OURS, 100, 20), run("a", 50, 10)])
     assert [comparison.ratio for comparison in against_peers(measured)] == [2, 2]
     measured.starts = {OURS: [0.5, 0.3], "a": [0.25, 0.2], "b": [0.4]}
     text, met = report(measured)
     assert met
-    assert "| 0.95 | 0.9 |" in text
     assert "1.50 times" in text
     measured.starts["b"] = [0.1]
     assert not report(measured)[1]

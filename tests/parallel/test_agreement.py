@@ -1,13 +1,12 @@
 """Ranks that might differ do not."""
 
 import re
-import subprocess
 
 import pytest
 
 from tests.support import oracle
 from tests.support.checkpoints import write_llama
-from tests.support.program import BUILD, MPIRUN, PROGRAM, batch, lockstep
+from tests.support.program import BUILD, PROGRAM, batch, lockstep, unlike_ranks
 
 SCORED = {"prompt": [5, 6, 7, 8], "logprobs": 2, "return_token_ids": True}
 
@@ -41,9 +40,6 @@ def test_a_rank_of_another_version(tiny_model, tmp_path):
         (tmp_path / library.name).write_bytes(patched)
 
     rank = [PROGRAM, "generate", tiny_model, "--prompt", "Hello"]
-    command = [*MPIRUN, "-np", "1", *rank, ":", "-np", "1", "env", f"LD_LIBRARY_PATH={tmp_path}"]
-    result = subprocess.run(
-        [*command, *rank], capture_output=True, text=True, timeout=120, check=False
-    )
+    result = unlike_ranks(rank, ["env", f"LD_LIBRARY_PATH={tmp_path}", *rank])
     assert result.returncode == 2
     assert f"rank 1 has a different version of Lockstep ({other})" in result.stderr

@@ -1,13 +1,12 @@
 import json
 import os
-import subprocess
 from pathlib import Path
 
 import pytest
 
 from tests.support.cuda import emulated, needs_emulator
 from tests.support.faults import TRANSPORTS
-from tests.support.program import MPIRUN, PROGRAM, lockstep
+from tests.support.program import PROGRAM, lockstep, unlike_ranks
 
 KERNELS = {"matmul", "prefill attention", "decode attention", "sampling"}
 COLLECTIVES = {"all-reduce", "gather", "broadcast"}
@@ -49,16 +48,10 @@ def test_a_device_that_is_not_there_is_bad_usage(device, word):
     assert result.stdout == ""
 
 
-def unlike_ranks(first, second, *flags, env=None):
+def two_doctors(first, second, *flags, env=None):
     """Each rank is the variables that it sets, and its own flags."""
-    one, two = (
-        ["-np", "1", "env", *variables, PROGRAM, "doctor", *flags, *own]
-        for variables, own in (first, second)
-    )
-    # At the time limit, this ends mpirun in a way that ends its ranks too.
-    command = ["timeout", "120", *MPIRUN, *one, ":", *two]
-    env = os.environ | NO_GPU | (env or {})
-    return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    ranks = (["env", *names, PROGRAM, "doctor", *flags, *own] for names, own in (first, second))
+    return unlike_ranks(*ranks, env=NO_GPU | (env or {}))
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -67,14 +60,14 @@ def test_a_silent_rank_ends_the_job_and_is_named(tmp_path, transport, victim):
     os.mkfifo(tmp_path / "module.so")  # Opening it waits for ever, as on a lost file system.
     ranks = [([], []), ([], [])]
     ranks[victim] = ([f"LOCKSTEP_CUDA_MODULE={tmp_path / 'module.so'}"], [])
-    result = unlike_ranks(*ranks, "--step-timeout", "3", env=TRANSPORTS[transport])
+    result = two_doctors(*ranks, "--step-timeout", "3", env=TRANSPORTS[transport])
     assert (result.returncode, result.stdout) == (1, "")
     assert any(f"rank {victim} {words}" in result.stderr for words in ("hangs", "gives no sign"))
 
 
 @pytest.mark.parametrize(("device", "words"), [("tpu", "rank 1: --device"), ("cpu", "different")])
 def test_one_ranks_flag_ends_every_rank(device, words):
-    result = unlike_ranks(([], []), ([], ["--device", device]))
+    result = two_doctors(([], []), ([], ["--device", device]))
     assert result.returncode == 2
     assert words in result.stderr
 

@@ -1,13 +1,12 @@
 """On the CPU, a request's tokens and log-probabilities depend on nothing around it."""
 
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
 import pytest
 
-from tests.support.program import MPIRUN, ROUNDING, batch, command, has_bfloat16_dot
+from tests.support.program import ROUNDING, batch, command, has_bfloat16_dot, unlike_ranks
 from tests.support.server import Server
 
 ONE_AT_A_TIME = ("--threads", 1, "--max-num-seqs", 1, "--no-enable-prefix-caching")
@@ -76,8 +75,7 @@ def test_with_rounded_activations(tiny_model):
 @pytest.mark.skipif(not has_bfloat16_dot(), reason="this chip has no AVX-512 BF16")
 def test_ranks_must_all_round_or_none(tiny_model):
     rank = command("generate", tiny_model, "-p", "Hello", "--device", "cpu")
-    words = [*MPIRUN, "-np", "1", *rank, ":", "-np", "1", "env", "LOCKSTEP_CPU_ISA=avx512bf16"]
-    done = subprocess.run([*words, *rank], capture_output=True, text=True, timeout=300)
+    done = unlike_ranks(rank, ["env", "LOCKSTEP_CPU_ISA=avx512bf16", *rank])
     assert done.returncode == 2
     assert "LOCKSTEP_CPU_ISA" in done.stderr
 

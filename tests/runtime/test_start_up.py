@@ -1,7 +1,6 @@
 """What cannot run gets a message that names the cause, and every rank exits."""
 
 import json
-import subprocess
 
 import numpy as np
 import pytest
@@ -9,7 +8,7 @@ import pytest
 from tests.support.checkpoints import write_llama
 from tests.support.families import CONFIGS
 from tests.support.faults import TRANSPORTS
-from tests.support.program import MPIRUN, PROGRAM, batch, lockstep
+from tests.support.program import PROGRAM, batch, lockstep, unlike_ranks
 
 GENERATE = ("--prompt", "Hello", "--max-tokens", "2")
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -105,9 +104,8 @@ def test_one_rank_that_differs(tmp_path, tiny_model, other, flags, words):
     folder = tmp_path / "elsewhere"
     if other is not None:
         write_llama(folder, **other)
-    first, second = (["-np", "1", PROGRAM, "generate", m, *GENERATE] for m in (tiny_model, folder))
-    command = [*MPIRUN, *first, ":", *second, *flags]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    first, second = ([PROGRAM, "generate", m, *GENERATE] for m in (tiny_model, folder))
+    result = unlike_ranks(first, [*second, *flags])
     assert result.returncode == 2
     assert_says(result, *words)
 

@@ -19,6 +19,10 @@ def has_bfloat16_dot():
     return "avx512_bf16" in Path("/proc/cpuinfo").read_text().split()
 
 
+def has_amx():
+    return "amx_bf16" in Path("/proc/cpuinfo").read_text().split()
+
+
 def command(*args, processes=0):
     """The command line. With `processes`, it starts that many under mpirun."""
     launcher = [*MPIRUN, "-np", str(processes)] if processes else []
@@ -47,6 +51,15 @@ def lockstep(*args, processes=0, status=0, env=None, stdin="", timeout=300):
         stdout, stderr = process.communicate(stdin, timeout)
     assert status is None or process.returncode == status, (process.returncode, stderr)
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def unlike_ranks(*ranks, env=None):
+    """Runs one process for each list of words under mpirun, to its end."""
+    words = [word for rank in ranks for word in (":", "-np", "1", *map(str, rank))][1:]
+    # At the time limit, this ends mpirun in a way that ends its ranks too.
+    launcher = ["timeout", "300", *MPIRUN]
+    env = os.environ | (env or {})
+    return subprocess.run([*launcher, *words], env=env, capture_output=True, text=True, check=False)
 
 
 def batch_line(custom_id, body):

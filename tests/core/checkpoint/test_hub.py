@@ -12,7 +12,7 @@ import pytest
 from tests.support.checkpoints import TINY_LLAMA, llama_tensors, save_safetensors
 from tests.support.file_faults import fault
 from tests.support.mock_hub import MODEL, PAGE, MockHub, etag_of
-from tests.support.program import MPIRUN, PROGRAM, batch, lockstep, started
+from tests.support.program import PROGRAM, batch, lockstep, started, unlike_ranks
 from tests.support.server import wait_for
 
 WEIGHTS = "model.safetensors"
@@ -421,9 +421,9 @@ def test_a_host_with_part_of_the_model_at_the_same_path_fetches_the_rest(hub, an
     first.mkdir()
     lockstep("plan", MODEL, env=hub.env(HF_HOME=second))
     rank = [PROGRAM, "generate", MODEL, *FLAGS]
-    words = [*MPIRUN, "-np", 1, "-wdir", first, *rank, ":", "-np", 1, "-wdir", second, *rank]
-    env = os.environ | hub.env(HF_HOME="/proc/self/cwd")
-    assert subprocess.check_output(list(map(str, words)), env=env, text=True) == answer
+    ranks = (["-wdir", folder, *rank] for folder in (first, second))
+    result = unlike_ranks(*ranks, env=hub.env(HF_HOME="/proc/self/cwd"))
+    assert (result.returncode, result.stdout) == (0, answer)
     assert list(second.glob(f"hub/*/snapshots/*/{WEIGHTS}"))
 
 
