@@ -8,6 +8,6 @@ std::vector<InstructionSet> supported_instruction_sets() {
 
 bool request_amx() { return false; }
 
-bool prefers_one_stream() { return false; }
+ReadTuning read_tuning() { return {}; }
 
 }  // namespace lockstep::cpu

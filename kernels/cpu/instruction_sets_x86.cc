@@ -48,9 +48,13 @@ std::vector<InstructionSet> supported_instruction_sets() {
   return sets;
 }
 
-bool prefers_one_stream() {
+ReadTuning read_tuning() {
   __builtin_cpu_init();
-  return __builtin_cpu_is("amdfam19h") && __builtin_cpu_supports("avx512f");  // Zen 4.
+  if (__builtin_cpu_is("amdfam19h") && __builtin_cpu_supports("avx512f")) {  // Zen 4.
+    return {.one_stream = true, .near_bytes = 192, .far_bytes = 1536, .lone_int8_bytes = 0};
+  }
+  if (__builtin_cpu_supports("amx-tile")) return {.far_bytes = 4096};
+  return {};
 }
 
 }  // namespace lockstep::cpu

@@ -20,8 +20,17 @@ inline constexpr int kKeyPanel = 16;
 
 struct InstructionSet;
 
-/// Whether this chip reads weights faster as one stream than as several. No bits depend on it.
-bool prefers_one_stream();
+/// How a chip best reads weights from memory. No bits depend on it.
+struct ReadTuning {
+  bool one_stream = false;  ///< Of weights that are not quantised, in place of several.
+  // How far ahead each of several streams of quantised weights is prefetched into the first-level
+  // cache and, unless it is 0, into the second. More would crowd the core's queue of misses.
+  size_t near_bytes = 512;
+  size_t far_bytes = 0;
+  size_t lone_int8_bytes = 2048;  ///< The same for a panel of int8 that is read alone.
+};
+
+ReadTuning read_tuning();
 
 /// What one back end's kernels run with.
 struct Context {
@@ -36,7 +45,7 @@ struct Context {
   bool has_vnni = false;
   bool rounds_matmul_inputs = false;
   bool has_amx = false;
-  bool reads_one_stream = prefers_one_stream();
+  ReadTuning reading = read_tuning();
 };
 
 struct KernelTable {

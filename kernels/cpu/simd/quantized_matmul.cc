@@ -10,7 +10,7 @@ namespace {
 
 using quantized::Layout;
 
-/// How far ahead a lone panel is read.
+/// How far ahead a lone panel of int4 is read.
 constexpr size_t kPrefetchBytes = 2048;
 /// Less work than this is not worth another thread's time.
 constexpr int64_t kLeastTaskProducts = 65536;
@@ -65,7 +65,7 @@ class QuantizedProduct {
         weights_(static_cast<const quantized::Weights&>(*args.weight)),
         layout_(weights_.layout),
         method_(method_for(layout_.type, context.has_vnni, args.in.count)),
-        one_stream_(context.reads_one_stream),
+        reading_(context.reading),
         row_bytes_(layout_.groups * method_.input_bytes),
         inputs_(context.workspace.reserve<std::byte>(args.in.count * row_bytes_)),
         tiles_(ceil_div(args.in.count, method_.most_rows)),
@@ -99,13 +99,12 @@ class QuantizedProduct {
   };
 
   bool sweeps() const { return method_.most_rows > kQuantizedRows; }
-  int streams_for(int rows) const { return one_stream_ ? 1 : quantized_streams(rows); }
   Range rows_of(int tile) const {
     return {tile * tile_rows_, std::min((tile + 1) * tile_rows_, args_.in.count)};
   }
   /// Whole sets of streams, where the shares can still be about even.
   Range panels_of(int share) const {
-    const int streams = streams_for(tile_rows_);
+    const int streams = quantized_streams(tile_rows_);
     const int set = layout_.panels >= 3 * streams * shares_ ? streams : 1;
     const Range sets = share_of(ceil_div(layout_.panels, set), share, shares_);
     return {sets.begin * set, std::min(sets.end * set, layout_.panels)};
@@ -138,10 +137,10 @@ class QuantizedProduct {
 
   /// Each weight is used once. The panels are dealt into a few long runs, read side by side.
   void stream_panels(Range rows, Range panels) const {
-    const int streams = sweeps() ? 1 : streams_for(rows.size());
+    const int streams = sweeps() ? 1 : quantized_streams(rows.size());
     const int run = streams > 1 ? panels.size() / streams : 0;
-    // Such a chip keeps ahead of int8 by itself, and prefetches only get in its way.
-    const size_t ahead = one_stream_ && layout_.type == Quantization::int8 ? 0 : kPrefetchBytes;
+    const size_t ahead =
+        layout_.type == Quantization::int8 ? reading_.lone_int8_bytes : kPrefetchBytes;
     const auto stream = [&](const Tile& tile) {
       multiply(tile, weights_.panel(tile.first_panel) + ahead, layout_.block_bytes);
     };
@@ -191,7 +190,8 @@ class QuantizedProduct {
             .sums = sums,
             .totals = in_units ? totals : nullptr,
             .ahead = ahead,
-            .ahead_step = ahead_step});
+            .ahead_step = ahead_step,
+            .leads = {reading_.near_bytes, reading_.far_bytes}});
     for (int i = 0, at = 0; i < tile.panels; ++i) {
       const Range columns = columns_of(i);
       for (int row = rows.begin; row < rows.end; ++row, at += kPanel) {
@@ -214,7 +214,7 @@ class QuantizedProduct {
   const quantized::Weights& weights_;
   const Layout& layout_;
   const QuantizedMethod& method_;
-  bool one_stream_;
+  ReadTuning reading_;
   size_t row_bytes_;
   std::byte* inputs_;  ///< For each tile, input groups: [groups, rows].
   int tiles_;

@@ -23,6 +23,18 @@ constexpr int quantized_streams(int rows) {
   return 4 * rows <= kQuantizedRows ? 4 : 2 * rows <= kQuantizedRows ? 2 : 1;
 }
 
+/// How far ahead each of several streams is read. See `ReadTuning`.
+struct StreamLeads {
+  HWY_INLINE void prefetch_after(const void* line) const {
+    prefetch(static_cast<const std::byte*>(line) + near_bytes);
+    if (kLanes == 16 && far_bytes > 0)
+      prefetch_far(static_cast<const std::byte*>(line) + far_bytes);
+  }
+
+  size_t near_bytes = 0;
+  size_t far_bytes = 0;
+};
+
 struct QuantizedTileArgs {
   const void* in = nullptr;  ///< Input groups, [groups, rows].
   int rows = 0;
@@ -37,6 +49,7 @@ struct QuantizedTileArgs {
   /// With each block of a lone panel, the next `ahead_step` bytes from here are prefetched.
   const std::byte* ahead = nullptr;
   size_t ahead_step = 0;
+  StreamLeads leads;
 };
 
 HWY_INLINE const int32_t* words_of(const std::byte* block) {
@@ -90,14 +103,11 @@ class Headers {
   Floats zeros_;  ///< In quarters. Int8's is already off its dot products.
 };
 
-/// How far ahead each of several streams is read. More would crowd the core's queue of misses.
-inline constexpr size_t kStreamAhead = 512;
-
 /// Adds one group's products to `kVectors` of each row's sums, from `column` on.
 template <typename Format, typename Dot, int kRows, int kVectors, bool kStreams>
 HWY_INLINE void add_block(const std::byte* block, int column, const typename Dot::Input* in,
-                          float* sums) {
-  if (kStreams) prefetch(block + kStreamAhead);
+                          float* sums, StreamLeads leads) {
+  if (kStreams) leads.prefetch_after(block);
   Ints dots[kRows][kVectors];
   LOCKSTEP_UNROLL
   for (int i = 0; i < kRows * kVectors; ++i) {
@@ -111,8 +121,7 @@ HWY_INLINE void add_block(const std::byte* block, int column, const typename Dot
       const int32_t* words = words_of(block) + column + v * kLanes;
       // A line at a time, between the products: a burst of prefetches would stall them.
       if (kStreams && Format::shift_of(input) == 0 && v * sizeof(Ints) % kCacheLine == 0) {
-        const int32_t* line = words + Format::word_of(input) * kPanel;
-        prefetch(reinterpret_cast<const std::byte*>(line) + kStreamAhead);
+        leads.prefetch_after(words + Format::word_of(input) * kPanel);
       }
       const Ints codes = codes_of<Format>(words, input);
       LOCKSTEP_UNROLL
@@ -167,8 +176,8 @@ void multiply_quantized_tile(const QuantizedTileArgs& given) {
       for (int column = 0; column < kPanel; column += kVectors * kLanes) {
         forget_origin(in);
         forget_origin(block);
-        add_block<Format, Dot, kRows, kVectors, kStreams>(block, column, in,
-                                                          args.sums + panel * kRows * kPanel);
+        add_block<Format, Dot, kRows, kVectors, kStreams>(
+            block, column, in, args.sums + panel * kRows * kPanel, args.leads);
       }
     }
   });

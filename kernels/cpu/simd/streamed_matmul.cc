@@ -225,7 +225,7 @@ bool try_streamed_matmul(Context& context, const MatmulArgs& args) {
     if (!write(args.in, matrix.inputs, matrix.shrinkage(), plain, enlarged)) return false;
     inputs = {in_pairs ? plain : inputs.plain, enlarged};
   }
-  const int streams = context.reads_one_stream ? 1 : streams_for(rows);
+  const int streams = context.reading.one_stream ? 1 : streams_for(rows);
   for (int i = 0; i < threads; ++i) {
     std::construct_at(shares + i, share_of(matrix.panels(), i, threads), streams);
   }
