@@ -17,6 +17,8 @@ constexpr int64_t kLeastTaskProducts = 65536;
 /// Above this many, threads take several tasks each, so that uneven speeds even out.
 constexpr int64_t kAmpleTaskProducts = int64_t{512} << 10;
 constexpr int kMostTasksPerThread = 16;
+/// With this many sets of streams for each task, whole sets can be dealt about evenly.
+constexpr int kLeastSets = 3;
 
 /// Each group has its own scale, so an outlier coarsens only its neighbours. If the group is not
 /// finite its scale is NaN, and so is every output that it feeds.
@@ -74,8 +76,11 @@ class QuantizedProduct {
     blocks_ = ceil_div(tiles_, std::max<size_t>(context.core_cache_bytes / 2 / tile_bytes, 1));
     const int64_t products = int64_t{args.in.count} * layout_.inputs * layout_.outputs;
     const int threads = std::clamp<int64_t>(products / kLeastTaskProducts, 1, context.pool.size());
-    const int each =
-        std::clamp<int64_t>(products / threads / kAmpleTaskProducts, 1, kMostTasksPerThread);
+    const int streams = quantized_streams(tile_rows_);
+    const int most = streams > 1 ? std::clamp(layout_.panels / (kLeastSets * streams * threads), 1,
+                                              kMostTasksPerThread)
+                                 : kMostTasksPerThread;
+    const int each = std::clamp<int64_t>(products / threads / kAmpleTaskProducts, 1, most);
     shares_ = threads == 1 ? 1 : std::min(threads * ceil_div(each, blocks_), layout_.panels);
   }
 
@@ -105,7 +110,7 @@ class QuantizedProduct {
   /// Whole sets of streams, where the shares can still be about even.
   Range panels_of(int share) const {
     const int streams = quantized_streams(tile_rows_);
-    const int set = layout_.panels >= 3 * streams * shares_ ? streams : 1;
+    const int set = layout_.panels >= kLeastSets * streams * shares_ ? streams : 1;
     const Range sets = share_of(ceil_div(layout_.panels, set), share, shares_);
     return {sets.begin * set, std::min(sets.end * set, layout_.panels)};
   }
