@@ -1,8 +1,6 @@
-from pathlib import Path
-
 import pytest
 
-from tests.support.checkpoints import REAL_MODEL, write_llama
+from tests.support.checkpoints import REAL_MODEL, download, write_llama
 from tests.support.sanitizers import UNLOADABLE, reason_to_skip
 
 pytest.register_assert_rewrite("tests.support.program", "tests.support.oracle")
@@ -24,12 +22,7 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def real_model():
     """The folder of a published chat model, in the hub cache."""
-    from huggingface_hub import hf_hub_download
-
-    files = ["config.json", "generation_config.json", "model.safetensors"]
-    files += ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
     try:
-        paths = [hf_hub_download(REAL_MODEL, name) for name in files]
+        return download(REAL_MODEL)
     except Exception as error:  # The hub's client raises many kinds, with no common base.
         pytest.skip(f"cannot download {REAL_MODEL}: {error}")
-    return Path(paths[0]).parent

@@ -32,7 +32,7 @@ from tests.bench.peers_rows import (
     peer_speeds,
     setups_for,
 )
-from tests.support.checkpoints import REAL_MODEL
+from tests.support.checkpoints import REAL_MODEL, download
 from tests.support.program import PROGRAM, ROUNDING, command, has_amx, has_bfloat16_dot, lockstep
 
 START = "start"
@@ -132,10 +132,7 @@ class Bench:
                 keep(self.run_peer(setup, row, config))
 
     def measure_start(self) -> None:
-        from huggingface_hub import snapshot_download
-
-        wanted = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*.json"]
-        folder = Path(snapshot_download(REAL_MODEL, allow_patterns=wanted))
+        folder = download(REAL_MODEL)
         model = str(real_gguf(self.args.cache / f"{folder.name}.gguf", folder))
         flags = ["-p", PROMPT, "--max-tokens", 1, "--temperature", 0, "--threads", self.threads]
         sides = {OURS: command("generate", folder, "--device", "cpu", *flags)}

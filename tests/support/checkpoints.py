@@ -1,7 +1,9 @@
-"""Small random Hugging Face folders, written without PyTorch."""
+"""Hugging Face folders: published ones, and small random ones written without PyTorch."""
 
+import contextlib
 import json
 import struct
+from pathlib import Path
 
 import numpy as np
 
@@ -138,3 +140,17 @@ def write_llama(folder, *, seed=0, dtype="bfloat16", edit=None, **overrides):
     save_safetensors(folder / "model.safetensors", tensors, dtype)
     write_tokenizer(folder, config["vocab_size"])
     return folder
+
+
+def download(model, weights=True):
+    """A published model's folder in the hub cache."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    # File by file, since some mirrors cannot list a model's files.
+    required = ["config.json", "tokenizer.json", *(["model.safetensors"] if weights else [])]
+    paths = [hf_hub_download(model, name) for name in required]
+    for name in ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json"):
+        with contextlib.suppress(EntryNotFoundError):
+            hf_hub_download(model, name)
+    return Path(paths[0]).parent

@@ -1,8 +1,7 @@
-from pathlib import Path
-
 import pytest
 
 from tests.core.text.driver import Driver
+from tests.support.checkpoints import download
 
 PUBLISHED = [
     "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -22,10 +21,7 @@ def driver():
 @pytest.fixture(scope="session", params=PUBLISHED)
 def published(request):
     """A folder with a published model's tokenizer."""
-    from huggingface_hub import snapshot_download
-
-    names = ["config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
     try:
-        return Path(snapshot_download(request.param, allow_patterns=names))
+        return download(request.param, weights=False)
     except Exception as error:  # The hub's client raises many kinds, with no common base.
         pytest.skip(f"cannot download {request.param}: {error}")
