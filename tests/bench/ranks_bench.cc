@@ -16,8 +16,8 @@ namespace lockstep {
 namespace {
 
 constexpr int kPrompt = 512;
-constexpr int kPrefills = 7;
-constexpr int kTurns = 12;  ///< Of decoding, after each prefill.
+constexpr int kPrefills = 15;
+constexpr int kTurns = 6;  ///< Of decoding, after each prefill.
 constexpr int kTurnSteps = 2;
 
 void submit(Engine& engine) {
@@ -44,8 +44,10 @@ void take_turn(std::array<Engine*, 2> engines, int steps, Times& times) {
 void print(const char* phase, int tokens, const Times& times) {
   std::vector<double> ratios(times[0].size());
   std::ranges::transform(times[1], times[0], ratios.begin(), std::divides());
-  fmt::print("| {} | {:.1f} | {:.1f} | {:.2f} |\n", phase, tokens / median(times[0]),
-             tokens / median(times[1]), median(ratios));
+  const double ranks = tokens / std::ranges::min(times[0]);
+  const double threads = tokens / std::ranges::min(times[1]);
+  fmt::print("| {} | {:.1f} | {:.1f} | {:.2f} | {:.2f} |\n", phase, ranks, threads, ranks / threads,
+             median(ratios));
 }
 
 void compare(const std::string& model) {
@@ -74,7 +76,8 @@ void compare(const std::string& model) {
     for (int turn = 0; turn < kTurns; ++turn) take_turn({&ranks, &threads}, kTurnSteps, decodes);
   }
   fmt::print(
-      "| phase | ranks, tokens/s | threads, tokens/s | ratio |\n| --- | --- | --- | --- |\n");
+      "| phase | ranks' best, tokens/s | threads' best | ratio | median ratio of a turn |\n"
+      "| --- | --- | --- | --- | --- |\n");
   print("prefill", kPrompt, prefills);
   print("decode", kTurnSteps, decodes);
 }
