@@ -14,8 +14,7 @@ constexpr int kTileData = 18;
 bool has_amx() {
   uint64_t features = 0;
   return syscall(SYS_arch_prctl, kGetSupportedFeatures, &features) == 0 &&
-         (features >> kTileData & 1) != 0 && __builtin_cpu_supports("amx-bf16") &&
-         __builtin_cpu_supports("amx-int8");
+         (features >> kTileData & 1) != 0 && __builtin_cpu_supports("amx-bf16");
 }
 
 }  // namespace

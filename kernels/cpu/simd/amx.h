@@ -13,17 +13,16 @@ inline constexpr size_t kRowBytes = 64;
 /// Weights and sums are in memory as rows of 32 words, which fill two tiles side by side.
 inline constexpr size_t kPanelPitch = 2 * kRowBytes;
 
-// Two tiles of inputs times two of weights make four of sums. Those of input tile i and weight tile
-// w are in `kSums + 2 * i + w`.
+// Two tiles of inputs, in registers 4 and 5, times two of weights make four of sums. Those of input
+// tile i and weight tile w are in `kSums + 2 * i + w`.
 inline constexpr int kSums = 0;
-inline constexpr int kInputs = 4;
 inline constexpr int kWeights = 6;
 
 /// Shapes this thread's registers while it lives. Releasing them keeps context switches cheap.
 class Registers {
  public:
-  /// One product takes `depth_bytes` of each of `rows` rows of inputs.
-  Registers(int rows, size_t depth_bytes) {
+  /// Tiles of inputs and of sums get this many rows.
+  explicit Registers(int rows) {
     struct alignas(64) {
       uint8_t palette = 1;
       uint8_t reserved[15] = {};
@@ -31,8 +30,8 @@ class Registers {
       uint8_t rows[16] = {};
     } shapes;
     for (int tile = 0; tile < kWeights + 2; ++tile) {
-      shapes.bytes[tile] = tile >= kInputs && tile < kWeights ? depth_bytes : kRowBytes;
-      shapes.rows[tile] = tile < kWeights ? rows : depth_bytes / 4;
+      shapes.bytes[tile] = kRowBytes;
+      shapes.rows[tile] = tile < kWeights ? rows : kMostRows;
     }
     asm volatile("ldtilecfg %0" : : "m"(shapes));
   }
@@ -61,12 +60,6 @@ template <int kHalf>
 template <int kSum, int kInput, int kWeight = kWeights + kSum % 2>
 [[gnu::always_inline]] inline void add_pair_products() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSum), "i"(kInput), "i"(kWeight));
-}
-
-/// Adds products of signed bytes, in fours, to int32 sums.
-template <int kSum, int kInput, int kWeight = kWeights + kSum % 2>
-[[gnu::always_inline]] inline void add_byte_products() {
-  asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSum), "i"(kInput), "i"(kWeight));
 }
 
 template <int kTile>

@@ -218,7 +218,7 @@ void multiply_with(Context& context, const MatmulArgs& args, const Blocking& blo
   auto* scratch = context.workspace.reserve<std::byte>(shares_at + (threads + 1) * sizeof(Share));
   const auto run = [&](const auto& work) {
     context.pool.run(threads, [&](int task, int /*thread*/) {
-      const amx::Registers registers(blocking.tile_rows, amx::kRowBytes);
+      const amx::Registers registers(blocking.tile_rows);
       Worker worker(args, blocking, scratch + task * blocking.bytes);
       work(worker, task);
     });
