@@ -67,6 +67,7 @@ struct BackendTraits {
   bool needs_warm_up = false;
   /// A matmul may round its activations to the weight type.
   bool rounds_matmul_inputs = false;
+  std::string instruction_set;  ///< Of a CPU, on which the bits depend.
 };
 
 /// The most that one rank's device was seen to do.

@@ -44,7 +44,8 @@ class CpuBackend final : public Backend {
                                            options.threads == 1 ? "" : "s"),
                 .weight_type = options.weight_type,
                 .rounds_matmul_inputs =
-                    set.rounds_matmul_inputs && options.weight_type == DType::bfloat16} {}
+                    set.rounds_matmul_inputs && options.weight_type == DType::bfloat16,
+                .instruction_set = std::string(set.name)} {}
 
   const BackendTraits& traits() const override { return traits_; }
 
@@ -135,14 +136,15 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-InstructionSet choose_instruction_set(std::string name, bool for_matmuls) {
+InstructionSet choose_instruction_set(std::string name, bool can_use_amx) {
   const char* from_environment = std::getenv("LOCKSTEP_CPU_ISA");
   const bool is_from_environment = name.empty() && from_environment != nullptr;
   if (is_from_environment) name = from_environment;
   std::string choices;
   for (const InstructionSet& set : supported_instruction_sets()) {
     if (name.empty() || name == set.name) {
-      if (!set.has_amx || !for_matmuls || request_amx()) return set;
+      if (set.has_amx && !can_use_amx) return choose_instruction_set("avx512", false);
+      if (!set.has_amx || request_amx()) return set;
       if (name.empty()) continue;
       reject(
           "the system refuses this process AMX, as it does if a thread's signal stack is small; "
@@ -172,7 +174,8 @@ std::unique_ptr<Backend> make_cpu_backend(const CpuOptions& options) {
   if (type != DType::float32 && type != DType::float16 && type != DType::bfloat16) {
     reject("CPU weights cannot be {}; use bfloat16, float16 or float32", name_of(type));
   }
-  cpu::InstructionSet set = cpu::choose_instruction_set(options.instruction_set, true);
+  cpu::InstructionSet set =
+      cpu::choose_instruction_set(options.instruction_set, type == DType::bfloat16);
   set.has_vnni &= options.vnni;
   return std::make_unique<cpu::CpuBackend>(options, set);
 }

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -78,6 +79,15 @@ def test_ranks_must_all_round_or_none(tiny_model):
     done = unlike_ranks(rank, ["env", "LOCKSTEP_CPU_ISA=avx512bf16", *rank])
     assert done.returncode == 2
     assert "LOCKSTEP_CPU_ISA" in done.stderr
+
+
+def test_ranks_with_unlike_instruction_sets_are_warned_of(tiny_model):
+    if "avx2" not in Path("/proc/cpuinfo").read_text().split():
+        pytest.skip("this chip has no AVX2")
+    rank = command("generate", tiny_model, "-p", "Hello", "--device", "cpu")
+    done = unlike_ranks(*(["env", f"LOCKSTEP_CPU_ISA={s}", *rank] for s in ("avx2", "portable")))
+    assert done.returncode == 0
+    assert "rank 1 uses portable and rank 0 uses avx2" in done.stderr
 
 
 def test_ranks_that_share_no_memory(tiny_model):

@@ -148,7 +148,8 @@ def download(model, weights=True):
     from huggingface_hub.errors import EntryNotFoundError
 
     # File by file, since some mirrors cannot list a model's files.
-    required = ["config.json", "tokenizer.json", *(["model.safetensors"] if weights else [])]
+    required = ["config.json", "tokenizer.json"]
+    required += ["model.safetensors", "tokenizer_config.json"] if weights else []
     paths = [hf_hub_download(model, name) for name in required]
     for name in ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json"):
         with contextlib.suppress(EntryNotFoundError):

@@ -192,11 +192,12 @@ TEST(CpuOptions, AHostWithASmallSignalStackDoesWithoutAmx) {
   const auto host = [] {
     std::vector<std::byte> memory(8192);
     const stack_t stack{.ss_sp = memory.data(), .ss_size = memory.size()};
-    sigaltstack(&stack, nullptr);
     unsetenv("LOCKSTEP_CPU_ISA");
-    std::cerr << make_cpu_backend({})->traits().description;
+    make_cpu_backend({DType::float32});  // It has no use for AMX, and must not ask.
+    sigaltstack(&stack, nullptr);
+    std::cerr << make_cpu_backend({DType::bfloat16})->traits().description;
     try {
-      make_cpu_backend({.instruction_set = "amx"});
+      make_cpu_backend({.weight_type = DType::bfloat16, .instruction_set = "amx"});
     } catch (const Error& error) {
       std::cerr << error.what();
     }
