@@ -31,10 +31,12 @@ std::vector<InstructionSet> supported_instruction_sets() {
   std::vector<InstructionSet> sets;
   if (has_avx512) {
     const bool has_vnni = __builtin_cpu_supports("avx512vnni");
+    // Intel's products of pairs are slower than its float32 ones.
+    const bool pairs_pay = has_bfloat16_dot && !__builtin_cpu_is("intel");
     if (has_amx()) {
-      sets.push_back({"amx", "AMX", &avx512::kKernels, has_bfloat16_dot, has_vnni, false, true});
+      sets.push_back({"amx", "AMX", &avx512::kKernels, pairs_pay, has_vnni, false, true});
     }
-    sets.push_back({"avx512", "AVX-512", &avx512::kKernels, has_bfloat16_dot, has_vnni});
+    sets.push_back({"avx512", "AVX-512", &avx512::kKernels, pairs_pay, has_vnni});
     if (has_bfloat16_dot) {
       sets.push_back({"avx512bf16", "AVX-512 BF16", &avx512::kKernels, true, has_vnni, true});
     }
