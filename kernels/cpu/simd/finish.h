@@ -36,6 +36,18 @@ HWY_INLINE void write_totals(const double* totals, int count, bool adds, double*
   for (; i < count; ++i) out[i] = adds ? totals[i] + out[i] : totals[i];
 }
 
+/// Writes some whole sums of one row to the output, finished or accumulated.
+template <typename Sum>
+HWY_INLINE void write_line(const MatmulArgs& args, int row, Range columns, Sum* line) {
+  Sum* out = row_of<Sum>(args.out, row) + columns.begin;
+  if constexpr (std::is_same_v<Sum, double>) {
+    write_totals(line, columns.size(), args.accumulate, out);
+  } else {
+    if (has_finish(args)) finish(args, columns, line);
+    write_sums(line, columns.size(), out);
+  }
+}
+
 /// The whole of a matmul that has no inputs.
 inline void write_empty_sums(const MatmulArgs& args, int outputs) {
   if (args.accumulate) return;

@@ -200,19 +200,10 @@ class QuantizedProduct {
     for (int i = 0, at = 0; i < tile.panels; ++i) {
       const Range columns = columns_of(i);
       for (int row = rows.begin; row < rows.end; ++row, at += kPanel) {
-        in_units ? write(totals + at, row, columns) : write(sums + at, row, columns);
+        in_units ? write_line(args_, row, columns, totals + at)
+                 : write_line(args_, row, columns, sums + at);
       }
     }
-  }
-
-  HWY_INLINE void write(float* sums, int row, Range columns) const {
-    if (has_finish(args_)) finish(args_, columns, sums);
-    write_sums(sums, columns.size(), row_of<float>(args_.out, row) + columns.begin);
-  }
-
-  HWY_INLINE void write(const double* totals, int row, Range columns) const {
-    write_totals(totals, columns.size(), args_.accumulate,
-                 row_of<double>(args_.out, row) + columns.begin);
   }
 
   const MatmulArgs& args_;

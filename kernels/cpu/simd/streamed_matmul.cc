@@ -26,17 +26,6 @@ struct Strip {
   int spacing = 0;
 };
 
-template <typename Sum>
-HWY_INLINE void write_line(const MatmulArgs& args, int row, Range columns, Sum* line) {
-  Sum* out = row_of<Sum>(args.out, row) + columns.begin;
-  if constexpr (std::is_same_v<Sum, double>) {
-    write_totals(line, columns.size(), args.accumulate, out);
-  } else {
-    if (has_finish(args)) finish(args, columns, line);
-    write_sums(line, columns.size(), out);
-  }
-}
-
 /// `lines` are [panels, rows, kPanelWidth].
 template <typename Sum>
 HWY_NOINLINE void write_lines(const MatmulArgs& args, Strip strip, int panels, Sum* lines) {
