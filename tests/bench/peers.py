@@ -33,7 +33,14 @@ from tests.bench.peers_rows import (
     setups_for,
 )
 from tests.support.checkpoints import REAL_MODEL, download
-from tests.support.program import PROGRAM, ROUNDING, command, has_amx, has_bfloat16_dot, lockstep
+from tests.support.program import (
+    PROGRAM,
+    ROUNDING,
+    command,
+    has_bfloat16_dot,
+    has_cpu_flag,
+    lockstep,
+)
 
 START = "start"
 # Every side must give this answer, which also shows that they ran the same model.
@@ -123,7 +130,7 @@ class Bench:
             print(f"{row.title}: {speeds}: {run.side} {run.setup}", file=sys.stderr)
 
         sides = [OURS]
-        if row.weights == "16-bit" and has_bfloat16_dot() and not has_amx():
+        if row.weights == "16-bit" and has_bfloat16_dot() and not has_cpu_flag("amx_bf16"):
             sides.append(OURS_ROUNDING)
         for _ in range(self.args.rounds):
             for side in sides:

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import oracle
 from tests.support.checkpoints import llama_tensors, save_safetensors, write_llama
-from tests.support.program import ROUNDING, batch, has_bfloat16_dot
+from tests.support.program import ROUNDING, batch, has_bfloat16_dot, has_cpu_flag
 
 PROMPT = np.random.default_rng(0).integers(3, 400, 150).tolist()
 SCORED = {"echo": True, "logprobs": 3, "return_token_ids": True, "ignore_eos": True}
@@ -51,9 +51,8 @@ def test_random_checkpoints(tmp_path, variant):
 
 @pytest.mark.parametrize("instruction_set", ["avx2", "portable"])
 def test_other_instruction_sets(tiny_model, instruction_set):
-    with open("/proc/cpuinfo") as cpu:
-        if instruction_set == "avx2" and "avx2" not in cpu.read():
-            pytest.skip("this chip has no AVX2")
+    if instruction_set == "avx2" and not has_cpu_flag("avx2"):
+        pytest.skip("this chip has no AVX2")
     choice = scored_choice(tiny_model, env={"LOCKSTEP_CPU_ISA": instruction_set})
     assert oracle.logprob_error(tiny_model, choice) < 1e-3
 

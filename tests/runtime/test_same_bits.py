@@ -2,12 +2,18 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.support.program import ROUNDING, batch, command, has_bfloat16_dot, unlike_ranks
+from tests.support.program import (
+    ROUNDING,
+    batch,
+    command,
+    has_bfloat16_dot,
+    has_cpu_flag,
+    unlike_ranks,
+)
 from tests.support.server import Server
 
 ONE_AT_A_TIME = ("--threads", 1, "--max-num-seqs", 1, "--no-enable-prefix-caching")
@@ -82,7 +88,7 @@ def test_ranks_must_all_round_or_none(tiny_model):
 
 
 def test_ranks_with_unlike_instruction_sets_are_warned_of(tiny_model):
-    if "avx2" not in Path("/proc/cpuinfo").read_text().split():
+    if not has_cpu_flag("avx2"):
         pytest.skip("this chip has no AVX2")
     rank = command("generate", tiny_model, "-p", "Hello", "--device", "cpu")
     done = unlike_ranks(*(["env", f"LOCKSTEP_CPU_ISA={s}", *rank] for s in ("avx2", "portable")))

@@ -15,12 +15,12 @@ MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none
 ROUNDING = {"LOCKSTEP_CPU_ISA": "avx512bf16"}
 
 
+def has_cpu_flag(flag):
+    return flag in Path("/proc/cpuinfo").read_text().split()
+
+
 def has_bfloat16_dot():
-    return "avx512_bf16" in Path("/proc/cpuinfo").read_text().split()
-
-
-def has_amx():
-    return "amx_bf16" in Path("/proc/cpuinfo").read_text().split()
+    return has_cpu_flag("avx512_bf16")
 
 
 def command(*args, processes=0):
@@ -57,7 +57,7 @@ def unlike_ranks(*ranks, env=None):
     """Runs one process for each list of words under mpirun, to its end."""
     words = [word for rank in ranks for word in (":", "-np", "1", *map(str, rank))][1:]
     # At the time limit, this ends mpirun in a way that ends its ranks too.
-    launcher = ["timeout", "300", *MPIRUN]
+    launcher = ["timeout", "120", *MPIRUN]
     env = os.environ | (env or {})
     return subprocess.run([*launcher, *words], env=env, capture_output=True, text=True, check=False)
 
