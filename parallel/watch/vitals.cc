@@ -20,33 +20,51 @@ class WatchedCommunicator final : public Communicator {
   int rank() const override { return inner_->rank(); }
   int size() const override { return inner_->size(); }
   double seconds() const override { return inner_->seconds(); }
-  void launch(const std::function<void()>& collectives) override { inner_->launch(collectives); }
   void abort(const std::string& reason) noexcept override { inner_->abort(reason); }
 
   void all_reduce(void* data, size_t count, DType type) override {
-    const Vitals::Stage stage = collective();
-    inner_->all_reduce(data, count, type);
+    collective([&] { inner_->all_reduce(data, count, type); });
   }
 
   void gather(const void* from, void* to, size_t bytes) override {
-    const Vitals::Stage stage = collective();
-    inner_->gather(from, to, bytes);
+    collective([&] { inner_->gather(from, to, bytes); });
   }
 
   void broadcast(void* data, size_t bytes) override {
-    const Vitals::Stage stage = collective();
-    inner_->broadcast(data, bytes);
+    collective([&] { inner_->broadcast(data, bytes); });
+  }
+
+  void launch(const std::function<void()>& collectives) override {
+    abort_on_alarm([&] { inner_->launch(collectives); });
   }
 
   void check() override {
-    vitals_.poll();
-    inner_->check();
+    abort_on_alarm([&] {
+      vitals_.poll();
+      inner_->check();
+    });
   }
 
  private:
   /// Outside a step a rank may wait for any time: for an order, or for another's download.
-  Vitals::Stage collective() {
-    return {vitals_, vitals_.activity() == Activity::idle ? Activity::idle : Activity::waiting};
+  template <typename Call>
+  void collective(const Call& call) {
+    abort_on_alarm([&] {
+      const bool idle = vitals_.activity() == Activity::idle;
+      const Vitals::Stage stage(vitals_, idle ? Activity::idle : Activity::waiting);
+      call();
+    });
+  }
+
+  /// A GPU's queue may be stuck in a collective, and the caller's destructors may wait for it.
+  template <typename Call>
+  void abort_on_alarm(const Call& call) {
+    try {
+      call();
+    } catch (...) {
+      if (vitals_.alarm().raised()) inner_->abort(vitals_.alarm().reason());
+      throw;
+    }
   }
 
   std::unique_ptr<Communicator> inner_;

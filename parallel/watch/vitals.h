@@ -45,7 +45,8 @@ class alignas(64) Vitals {
   std::atomic<uint64_t> polls_ = 0;
 };
 
-/// Shows the collectives of `inner` in `vitals`, and begins none once the alarm is raised.
+/// Shows the collectives of `inner` in `vitals`. Once the alarm is raised it begins none, and
+/// aborts `inner` before it throws.
 std::unique_ptr<Communicator> watched(std::unique_ptr<Communicator> inner, Vitals& vitals);
 
 }  // namespace lockstep

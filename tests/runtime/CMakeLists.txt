@@ -4,8 +4,10 @@ lockstep_test(scheduling
 lockstep_test(engine
   SOURCES engine_test.cc hosting_test.cc runner_test.cc tiny_model.cc
   LINK lockstep prometheus-cpp-core)
+lockstep_test(hang SOURCES hang_test.cc tiny_model.cc LINK lockstep)
 if(TARGET lockstep_cuda_emulated)
   add_dependencies(engine_test lockstep_cuda_emulated)
+  add_dependencies(hang_test lockstep_cuda_emulated)
 endif()
 # A program of its own, since it replaces the allocator. So does a sanitizer.
 if(NOT CMAKE_BUILD_TYPE STREQUAL "Sanitize")
@@ -14,4 +16,3 @@ if(NOT CMAKE_BUILD_TYPE STREQUAL "Sanitize")
 endif()
 add_subdirectory(chat)
 add_subdirectory(grammar)
-lockstep_test(hang SOURCES hang_test.cc tiny_model.cc LINK lockstep)

@@ -1,6 +1,7 @@
 // What a host sees when a rank of its own process hangs.
 
 #include <gtest/gtest.h>
+#include <lockstep/doctor.h>
 #include <lockstep/engine.h>
 #include <lockstep/runner.h>
 #include <unistd.h>
@@ -13,6 +14,7 @@
 #include <thread>
 
 #include "tests/runtime/tiny_model.h"
+#include "tests/support/emulated_module.h"
 
 // An engine with a stuck thread is left behind on purpose.
 // NOLINTNEXTLINE(bugprone-reserved-identifier): LeakSanitizer looks for this name.
@@ -176,6 +178,15 @@ TEST_F(Hang, FailsARunnersCall) {
   const std::vector<Chunk> chunks = {{.input = {.tokens = {1}}, .blocks = {0}}};
   EXPECT_SAYS(error_of([&] { runner.run(chunks); }), "rank 1 ");
   EXPECT_SAYS(failure.get_future().get(), "rank 1 ");
+}
+
+TEST_F(Hang, OfAGpusCollectiveEndsADiagnosis) {
+  if (!use_emulated_module()) GTEST_SKIP() << "the emulated CUDA module is not built";
+  setenv("LOCKSTEP_EMULATOR_NCCL_FAILURE", "1:2", 1);
+  setenv("LOCKSTEP_EMULATOR_NCCL_SILENT", "1", 1);
+  options.device = "cuda";
+  options.step_timeout = 3;  // Time for the kernels' checks, which come first.
+  EXPECT_SAYS(error_of([&] { diagnose(options); }), "--step-timeout is 3 s");
 }
 
 TEST_F(Hang, DoesNotHoldUpTheEndOfAnIdleEngine) {

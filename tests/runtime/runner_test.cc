@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "tests/runtime/tiny_model.h"
+#include "tests/support/emulated_module.h"
 
 namespace lockstep {
 namespace {
@@ -283,10 +284,7 @@ TEST_F(Running, BadInputIsRefusedBeforeAnythingIsWritten) {
 class EmulatedGpus : public Running {
  protected:
   void SetUp() override {
-    const auto module = std::filesystem::canonical("/proc/self/exe").parent_path().parent_path() /
-                        "lib" / "liblockstep_cuda_emulated.so";
-    if (!std::filesystem::exists(module)) GTEST_SKIP() << "the emulated CUDA module is not built";
-    setenv("LOCKSTEP_CUDA_MODULE", module.c_str(), 1);
+    if (!use_emulated_module()) GTEST_SKIP() << "the emulated CUDA module is not built";
   }
   void TearDown() override { unsetenv("LOCKSTEP_CUDA_MODULE"); }
 
