@@ -56,11 +56,11 @@ void Session::run(EngineOptions options, const Steps& steps) {
   }
   watch(std::move(options), [&](const EngineOptions& watched) {
     Engine engine(watched);
-    following_ = !leads();
-    if (following_) {
-      engine.follow();
-    } else {
+    logs_errors_ = true;
+    if (leads()) {
       steps.work(engine);
+    } else {
+      engine.follow();
     }
   });
 }
@@ -74,11 +74,14 @@ void Session::watch(EngineOptions options, const std::function<void(const Engine
   try {
     work(options);
   } catch (...) {
-    // Rank 0 may be the one that is gone, and then it cannot say so.
-    following_ |= !leads() && failure.starts_with("rank 0 ");
+    // Rank 0 may be gone or stuck, and the launcher kills it as soon as this rank has exited.
+    logs_errors_ |= !failure.empty();
     throw;
   }
-  if (!failure.empty()) fail("{}", failure);
+  if (!failure.empty()) {
+    logs_errors_ = true;
+    fail("{}", failure);
+  }
   // Leaving the job waits for the others, and no watchdog is left.
   if (processes() > 1) {
     exit_within(kSecondsToLeave, job_->rank(), "the work is done, but another rank does not exit");
@@ -86,7 +89,7 @@ void Session::watch(EngineOptions options, const std::function<void(const Engine
 }
 
 int Session::report(const std::exception& error) {
-  if (leads() || following_) {
+  if (logs_errors_) {
     const bool no_memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
     console_.log(LogLevel::error, no_memory ? "out of memory" : error.what());
   }

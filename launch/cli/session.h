@@ -49,7 +49,7 @@ class Session {
  private:
   std::shared_ptr<Job> job_;
   Console console_;
-  bool following_ = false;
+  bool logs_errors_ = leads();  ///< One that all ranks agree on at the start is left to rank 0.
 };
 
 /// 2 for bad usage or input, and 1 for a failure while running.

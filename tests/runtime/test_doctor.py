@@ -97,3 +97,10 @@ def test_a_broken_link_ends_every_rank_and_is_named(flags, processes):
     result = lockstep("doctor", "--device", "cuda", *flags, processes=processes, env=env, status=1)
     assert "rank 1" in result.stderr
     assert "NCCL" in result.stderr
+
+
+@needs_emulator
+def test_a_rank_that_fails_does_not_leave_its_message_to_rank_0():
+    env = emulated(nccl_failure="1:2")
+    result = lockstep("doctor", "--device", "cuda", processes=2, env=env, status=1)
+    assert "[rank 1] rank 1: a NCCL collective failed" in result.stderr
