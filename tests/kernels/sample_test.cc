@@ -85,6 +85,25 @@ TEST_P(Sampling, FiltersAreExactWhateverTheLogitsLookLike) {
   expect_passes(check_sample, {shape});
 }
 
+// The CPU guesses a long row's cut from evenly spaced tokens, which these rows make misleading.
+TEST_P(Sampling, TopPIsExactWhateverASampleOfTheRowSuggests) {
+  if (!on_cpu()) GTEST_SKIP() << "only the CPU takes a sample";
+  constexpr int kVocabulary = 128 * 160 + 5;
+  const Values jitter = noise(6, kVocabulary, DType::float32, 2);
+  SampleCase shape;
+  for (const double bias : {0.0, 0.3, 3.0, -0.3, -3.0, -kInfinity}) {
+    Values logits = jitter;
+    for (int token = 0; token < kVocabulary; ++token) logits[token] += token % 160 < 21 ? bias : 0;
+    for (const float top_p : {0.05F, 0.5F, 0.9F, 0.9999F}) {
+      for (const double uniform : {0.37, 0.81}) {
+        shape.rows.push_back({rounded(logits, DType::float32),
+                              {.uniform = uniform, .temperature = 1, .top_p = top_p}});
+      }
+    }
+  }
+  expect_passes(check_sample, {shape});
+}
+
 TEST_P(Sampling, FailsOnlyTheRowThatIsBroken) {
   constexpr float kForbid = -std::numeric_limits<float>::infinity();
   SampleCase shape;

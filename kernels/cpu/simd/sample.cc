@@ -7,7 +7,7 @@
 
 #include "core/arithmetic.h"
 #include "kernels/cpu/simd/kernels.h"
-#include "kernels/cpu/simd/sample_select.h"
+#include "kernels/cpu/simd/sample_share.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::LOCKSTEP_ISA {
@@ -22,6 +22,7 @@ struct Scratch {
   // A row and one more vector each.
   float* selection = nullptr;
   float* copy = nullptr;
+  float* weights = nullptr;
   // A number for each run.
   float* peaks = nullptr;
   float* adjusted_peaks = nullptr;
@@ -58,12 +59,13 @@ size_t spend(std::span<const float> weights, double& left) {
 }
 
 /// The first token from `floor` up at which the running share exceeds `uniform`.
-int32_t draw(const Row& row, float floor, Likelihood likelihood, double uniform, float* sums) {
-  double left = uniform * weight_from(row, floor, likelihood, sums);
+template <typename Weigh>
+int32_t draw(const Row& row, float floor, Weigh weigh, double uniform, float* sums) {
+  double left = uniform * weight_from(row, floor, weigh, sums);
   const size_t run = spend({sums, row.peaks.size()}, left);
   float weights[kRun];
   float* end = weights;
-  for_each_weight(run_at(row.logits, run), floor, likelihood, [&](Floats vector) {
+  for_each_weight(run_at(row.logits, run), floor, weigh, [&](Floats vector) {
     store(vector, end);
     end += kLanes;
   });
@@ -82,10 +84,10 @@ int32_t choose(const Row& row, const SampleRow& settings, const Scratch& scratch
   if (settings.top_k > 0 && settings.top_k < std::ssize(row.logits)) {
     floor = floor_for_count(row, floor, settings.top_k, scratch.selection);
   }
-  if (settings.top_p < 1) {
-    floor = floor_for_share(row, floor, settings.top_p, likelihood, scratch.selection);
-  }
-  return draw(row, floor, likelihood, settings.uniform, scratch.sums);
+  if (settings.top_p >= 1) return draw(row, floor, likelihood, settings.uniform, scratch.sums);
+  const Recorded recorded{row.logits.data(), scratch.weights};
+  floor = ShareSearch(row, floor, settings.top_p, likelihood, recorded, scratch.selection).find();
+  return draw(row, floor, recorded, settings.uniform, scratch.sums);
 }
 
 /// Copies the logits, with minus infinity for those left out. `to` may be where they are.
@@ -190,12 +192,13 @@ void sample_row(const SampleArgs& args, int index, const Scratch& scratch) {
 void sample(Context& context, const SampleArgs& args) {
   const size_t row = round_up(args.vocabulary + kLanes, kCacheLine);
   const size_t runs = round_up(ceil_div(row, kRun), kCacheLine);
-  const size_t pitch = 2 * row + 3 * runs;
+  const size_t pitch = 3 * row + 3 * runs;
   auto* memory = context.workspace.reserve<float>(pitch * context.pool.size());
   context.pool.run(args.count, [&](int index, int thread) {
     float* own = memory + pitch * thread;
-    float* by_run = own + 2 * row;
-    sample_row(args, index, {own, own + row, by_run, by_run + runs, by_run + 2 * runs});
+    float* by_run = own + 3 * row;
+    sample_row(args, index,
+               {own, own + row, own + 2 * row, by_run, by_run + runs, by_run + 2 * runs});
   });
 }
 

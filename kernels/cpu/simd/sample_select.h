@@ -18,8 +18,6 @@ using Logits = std::span<const float>;
 inline constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 /// Sums are float32 within a run of this many logits, and float64 across runs.
 inline constexpr size_t kRun = size_t{32} * kLanes;
-/// More than two such sums of the same weights can differ by, as a share of them.
-inline constexpr double kSumError = 0x1p-17;
 
 /// It passes over the subnormal numbers if a host has set them to count as 0.
 inline float just_above(float logit) {
@@ -73,10 +71,10 @@ inline Row survey(Logits logits, float* peaks) {
           .least = -max_of(hn::Neg(least))};
 }
 
-// The two ways to replace logits with their weights.
+// Ways to replace logits with their weights. Each is also told where the logits came from.
 struct Count {
   template <int kCount>
-  HWY_INLINE void operator()(Floats (&logits)[kCount]) const {
+  HWY_INLINE void operator()(Floats (&logits)[kCount], const float* /*from*/) const {
     LOCKSTEP_UNROLL
     for (Floats& x : logits) x = splat(1);
   }
@@ -87,7 +85,7 @@ struct Likelihood {
   float coldness = 1;  ///< One over the temperature.
 
   template <int kCount>
-  HWY_INLINE void operator()(Floats (&logits)[kCount]) const {
+  HWY_INLINE void operator()(Floats (&logits)[kCount], const float* /*from*/) const {
     LOCKSTEP_UNROLL
     for (Floats& x : logits) x = (x - splat(largest)) * splat(coldness);
     exponentiate(logits);
@@ -103,15 +101,16 @@ HWY_INLINE void for_each_weight(Logits logits, float floor, Weigh weigh, const V
     Floats weights[kTogether];
     LOCKSTEP_UNROLL
     for (size_t i = 0; i < kTogether; ++i) weights[i] = load(&logits[i * kLanes]);
-    weigh(weights);
+    weigh(weights, logits.data());
     LOCKSTEP_UNROLL
     for (size_t i = 0; i < kTogether; ++i) {
       visit(hn::IfThenElseZero(load(&logits[i * kLanes]) >= splat(floor), weights[i]));
     }
   }
+  size_t vector = 0;
   for_each_vector(logits, kNan, [&](Floats x) {
     Floats weights[] = {x};
-    weigh(weights);
+    weigh(weights, &logits[vector++ * kLanes]);
     visit(hn::IfThenElseZero(x >= splat(floor), weights[0]));
   });
 }
@@ -223,26 +222,6 @@ inline float floor_for_count(const Row& row, float floor, size_t count, float* s
   const auto wanted = static_cast<double>(count);
   floor = std::max(floor, select(row.peaks, floor, wanted, Count{}, scratch));
   return select(keep_from(row, floor, scratch), floor, wanted, Count{}, scratch);
-}
-
-/// The highest floor, from `floor` up, that keeps `share` of the likelihood from `floor` up.
-inline float floor_for_share(const Row& row, float floor, float share, Likelihood likelihood,
-                             float* scratch) {
-  const double total = weight_from(row, floor, likelihood);
-  const double wanted = share * total;
-  // Mostly the cut falls among a few likely tokens. Searching only those rounds differently, so
-  // their answer stands only if no rounding could change it.
-  const auto gap = static_cast<float>(std::log(4 * kSumError * total));
-  const float likely = std::max(floor, likelihood.largest + gap / likelihood.coldness);
-  const Logits few = keep_from(row, likely, scratch);
-  if (few.size() <= row.logits.size() / 4 && weight_from(few, likely, likelihood) > wanted) {
-    const float found = select(few, likely, wanted, likelihood, scratch + few.size());
-    if (weight_from(few, found, likelihood) > wanted * (1 + kSumError) &&
-        weight_from(few, just_above(found), likelihood) < wanted * (1 - kSumError)) {
-      return found;
-    }
-  }
-  return select(keep_from(row, floor, scratch), floor, wanted, likelihood, scratch);
 }
 
 }  // namespace lockstep::cpu::LOCKSTEP_ISA::selection
