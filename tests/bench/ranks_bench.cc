@@ -19,6 +19,7 @@ constexpr int kPrompt = 512;
 constexpr int kPrefills = 15;
 constexpr int kTurns = 6;  ///< Of decoding, after each prefill.
 constexpr int kTurnSteps = 2;
+constexpr double kTarget = 0.9;
 
 void submit(Engine& engine) {
   Request request{.prompt = std::vector<TokenId>(kPrompt), .on_output = [](const Output&) {}};
@@ -41,16 +42,18 @@ void take_turn(std::array<Engine*, 2> engines, int steps, Times& times) {
   }
 }
 
-void print(const char* phase, int tokens, const Times& times) {
+/// Returns whether the ranks met the target.
+bool print(const char* phase, int tokens, const Times& times) {
   std::vector<double> ratios(times[0].size());
   std::ranges::transform(times[1], times[0], ratios.begin(), std::divides());
   const double ranks = tokens / std::ranges::min(times[0]);
   const double threads = tokens / std::ranges::min(times[1]);
   fmt::print("| {} | {:.1f} | {:.1f} | {:.2f} | {:.2f} |\n", phase, ranks, threads, ranks / threads,
              median(ratios));
+  return ranks / threads >= kTarget;
 }
 
-void compare(const std::string& model) {
+bool compare(const std::string& model) {
   EngineOptions options{.model = model,
                         .load_format = "dummy",
                         .skip_tokenizer_init = true,
@@ -63,7 +66,10 @@ void compare(const std::string& model) {
                         .max_num_batched_tokens = kPrompt,
                         .own_thread = false};
   Engine ranks(options);
-  if (options.job->rank() != 0) return ranks.follow();
+  if (options.job->rank() != 0) {
+    ranks.follow();
+    return true;
+  }
   options.threads = std::exchange(options.job, nullptr)->size();
   Engine threads(options);
 
@@ -78,8 +84,9 @@ void compare(const std::string& model) {
   fmt::print(
       "| phase | ranks' best, tokens/s | threads' best | ratio | median ratio of a turn |\n"
       "| --- | --- | --- | --- | --- |\n");
-  print("prefill", kPrompt, prefills);
-  print("decode", kTurnSteps, decodes);
+  const bool prefill_met = print("prefill", kPrompt, prefills);
+  const bool decode_met = print("decode", kTurnSteps, decodes);
+  return prefill_met && decode_met;
 }
 
 }  // namespace
@@ -87,7 +94,7 @@ void compare(const std::string& model) {
 
 int main(int argc, char** argv) try {
   if (argc != 2) throw std::runtime_error("usage: ranks_bench MODEL");
-  lockstep::compare(argv[1]);
+  return lockstep::compare(argv[1]) ? 0 : 1;
 } catch (const std::exception& error) {
   std::fputs(fmt::format("{}\n", error.what()).c_str(), stderr);
   return 1;
