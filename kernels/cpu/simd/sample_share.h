@@ -1,8 +1,9 @@
 #pragma once
 
-// Top-p: the floor from which a row's largest logits have a share of its likelihood. The answer is
-// that of a selection over the whole row. Two narrower searches come first; they round differently,
-// so what they find stands only if it is clear of the share.
+// Top-p: the floor from which a row's largest logits have a share of its likelihood. Two narrow
+// searches come before a selection over the whole row. They round differently, so what they find
+// stands only if it is clear of the share: by the worst error in the first, and by several times
+// the usual one in the second. Which of the three answers depends only on the row and its settings.
 
 #include <optional>
 
@@ -74,7 +75,7 @@ class ShareSearch {
   std::optional<float> near_an_estimate() const {
     constexpr size_t kSampled = 2048;
     constexpr double kDoubt = 1.25;
-    // Tokens weigh too little here for the worst error. This is several times the usual one.
+    // Tokens here weigh too little for any cut to be clear by the worst error.
     constexpr double kUsualError = 0x1p-22;
     const size_t size = row_.logits.size();
     if (size < 8 * kSampled) return {};
