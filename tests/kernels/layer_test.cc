@@ -76,7 +76,8 @@ TEST_P(Layers, ShardedMatmul) {
   expect_passes(check_matmul, {{.rows = 1, .inputs = 512, .outputs = 96, .unit = 128},
                                {.rows = 29, .inputs = 300, .outputs = 77, .unit = 128, .gap = 5},
                                {.rows = 4, .inputs = 177, .outputs = 64, .unit = 59},
-                               {.rows = 15, .inputs = 2100, .outputs = 20, .unit = 80}});
+                               {.rows = 15, .inputs = 2100, .outputs = 20, .unit = 80},
+                               {.rows = 16, .inputs = 16392, .outputs = 40, .unit = 80}});
 }
 
 TEST_P(Layers, MatmulOfAnEmptyShare) {

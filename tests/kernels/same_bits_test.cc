@@ -66,6 +66,20 @@ TEST_P(SameBits, MatmulAcrossBatchesAndOutputShards) {
   }
 }
 
+// The row count picks the kernel, and one of them needs inputs and units in eights.
+TEST_P(SameBits, MatmulAcrossKernels) {
+  for (const auto& backend : backends) {
+    for (const int unit : {0, 40, 44}) {
+      MatmulCase shape{.rows = 25, .inputs = 328, .outputs = 70, .unit = unit};
+      const Values all = checked(check_matmul(*backend, shape));
+      for (shape.rows = 1; shape.rows <= 17; ++shape.rows) {
+        EXPECT_TRUE(checked(check_matmul(*backend, shape)) == rows(all, 70, 0, shape.rows))
+            << shape.rows << " rows, unit " << unit;
+      }
+    }
+  }
+}
+
 // The whole has more activations than a core's cache holds, and the parts have fewer.
 TEST_P(SameBits, MatmulAcrossBlocksAndPasses) {
   for (const int unit : {0, 80}) {

@@ -1,5 +1,6 @@
 // A matmul of many rows. A thread copies a block of activations into its core's cache. It then
-// stages each panel a piece at a time, and runs all the block's tiles over the piece.
+// stages each panel a piece at a time, and runs all the block's tiles over the piece. A few
+// tiles decode the piece for themselves.
 
 #include <climits>
 #include <optional>
@@ -24,6 +25,8 @@ constexpr int kRoomPercent = 60;
 constexpr int kMostClaimPanels = 64;
 /// A claim may have to copy its activations, which takes about as long as half a panel.
 constexpr int kLeastClaimPanels = 2;
+/// With more, staging a piece once is as quick as decoding it in each.
+constexpr int kMostDecodingTiles = 2;
 
 /// How one matmul is cut up: rows into blocks, and inputs into passes of whole pieces. With units,
 /// a piece is a unit.
@@ -68,8 +71,8 @@ struct Blocking {
 
 /// Rows dealt evenly into tiles: `tall` of them have one row more than the rest.
 struct Tiling {
-  explicit Tiling(int rows = 1)
-      : tiles(ceil_div(rows, kTileRows)), height(rows / tiles), tall(rows % tiles) {}
+  explicit Tiling(int rows = 1, int most_height = 1)
+      : tiles(ceil_div(rows, most_height)), height(rows / tiles), tall(rows % tiles) {}
 
   int tiles;
   int height;
@@ -84,6 +87,9 @@ class MatmulWorker {
         matrix_(static_cast<const PackedMatrix&>(*args.weight)),
         blocking_(blocking),
         block_bytes_(matrix_.block_bytes()),
+        tiles_decode_(kCanDecode && args.in.count > kDecodingRows &&
+                      args.in.count <= kMostDecodingTiles * kDecodingRows &&
+                      matrix_.inputs % kRun == 0 && args.unit % kRun == 0),
         scratch_(scratch) {}
 
   void run(const Claim& claim) {
@@ -108,6 +114,7 @@ class MatmulWorker {
   alignas(kCacheLine) static inline Sum zeros[kPanelWidth] = {};
 
   static constexpr int kRunInputs = kRun * Math::kPerWord;
+  static constexpr bool kCanDecode = kDecodingRows < kTileRows && Math::kPerWord == 1;
 
   static int words_in(Range inputs) { return ceil_div(inputs.size(), Math::kPerWord); }
 
@@ -115,12 +122,25 @@ class MatmulWorker {
     return {first, std::min(first + blocking_.piece, inputs_.end)};
   }
 
+  TileKernel kernel_for(int height) const {
+    if constexpr (kCanDecode) {
+      if (tiles_decode_) {
+        return with_blocks(matrix_, [&]<typename Blocks>(std::type_identity<Blocks>) {
+          return tile_kernel<DecodingSteps<Blocks>, Sum, kDecodingRows / 2, kDecodingRows>(height);
+        });
+      }
+    }
+    return tile_kernel<StagedSteps<Math>, Sum, 1, kTileRows>(height);
+  }
+
   /// Makes the scratch memory hold these activations as [pieces, tiles], unless it still does.
   void hold(Range rows, Range inputs) {
     if (rows == rows_ && inputs == inputs_) return;
     rows_ = rows;
     inputs_ = inputs;
-    tiling_ = Tiling(rows.size());
+    tiling_ = Tiling(rows.size(), tiles_decode_ ? kDecodingRows : kTileRows);
+    kernel_ = kernel_for(tiling_.height);
+    tall_kernel_ = tiling_.tall > 0 ? kernel_for(tiling_.height + 1) : nullptr;
     ahead_step_ =
         ceil_div(block_bytes_ * (kRunInputs / kBlockSteps), kPrefetchesPerRun * tiling_.tiles);
     for (int tile = 0, row = 0; tile < tiling_.tiles; ++tile) {
@@ -184,10 +204,15 @@ class MatmulWorker {
       const bool is_cold = first == inputs_.begin && blocking_.sums_pitch > 0;
       const SumRows wanted = writes_out ? out : is_cold ? held : SumRows();
       if (wanted.data != nullptr) prefetch_sums<Sum>(wanted, kTileRows);
-      stage_blocks<Math>(matrix_, panel, {first / kBlockSteps, ceil_div(piece.end, kBlockSteps)},
-                         scratch_);
+      if (!tiles_decode_) {
+        stage_blocks<Math>(matrix_, panel, {first / kBlockSteps, ceil_div(piece.end, kBlockSteps)},
+                           scratch_);
+      }
       TileCursor cursor{.in = in,
                         .weights = scratch_ + first % kBlockSteps / Math::kPerWord * kPanelWidth,
+                        .blocks = weights_at(panel, first),
+                        .escapes = matrix_.escapes_of(panel),
+                        .shrinkage = matrix_.shrinkage(),
                         .steps = words_in(piece),
                         .from = std::exchange(from, held),
                         .to = writes_out ? out : held,
@@ -195,8 +220,8 @@ class MatmulWorker {
                         .ahead = piece.end == inputs_.end ? weights_at(panel + 1, inputs_.begin)
                                                           : weights_at(panel, piece.end),
                         .ahead_step = ahead_step_};
-      if (tiling_.tall > 0) kTileKernels<Math, Sum>[tiling_.height](cursor, tiling_.tall);
-      kTileKernels<Math, Sum>[tiling_.height - 1](cursor, tiling_.tiles - tiling_.tall);
+      if (tall_kernel_ != nullptr) tall_kernel_(cursor, tiling_.tall);
+      kernel_(cursor, tiling_.tiles - tiling_.tall);
       in = cursor.in;
     }
     if (inputs_.end == matrix_.inputs && columns < kPanelWidth) copy_sums(held, columns, out);
@@ -217,10 +242,13 @@ class MatmulWorker {
   const PackedMatrix& matrix_;
   const Blocking& blocking_;
   size_t block_bytes_;
+  bool tiles_decode_;
   float* scratch_;
   Range rows_;
   Range inputs_;  ///< Those of the current pass.
   Tiling tiling_;
+  TileKernel kernel_ = nullptr;
+  TileKernel tall_kernel_ = nullptr;
   size_t ahead_step_ = 0;  ///< So that the tiles of one piece prefetch the next between them.
 };
 

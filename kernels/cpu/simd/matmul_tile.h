@@ -14,6 +14,8 @@ namespace lockstep::cpu::LOCKSTEP_ISA {
 inline constexpr int kTileRows = kLanes == 16 ? 12 : kLanes == 8 ? 6 : 4;
 /// A tile's activations are words in [steps / kRun, rows, kRun]: one stream, built by plain copies.
 inline constexpr int kRun = 8;
+/// The most rows of a tile that decodes its own weights, which takes registers.
+inline constexpr int kDecodingRows = 8;
 inline constexpr int kPrefetchesPerRun = kLanes == 16 ? 4 : 2;
 
 /// A panel's width of sums for each row: float32, or on the grid float64.
@@ -25,7 +27,11 @@ struct SumRows {
 /// Where a stack of tiles stands. A kernel moves it on past the tiles that it has done.
 struct TileCursor {
   const float* in = nullptr;
-  const float* weights = nullptr;  ///< [steps, kPanelWidth]
+  const float* weights = nullptr;  ///< Staged, as [steps, kPanelWidth].
+  // In their place, for a tile that decodes them.
+  const std::byte* blocks = nullptr;
+  const Escape* escapes = nullptr;
+  float shrinkage = 1;
   int steps = 0;
   SumRows from;
   SumRows to;
@@ -46,9 +52,7 @@ HWY_INLINE void prefetch_sums(SumRows rows, int count) {
 }
 
 template <typename Math, int kRows>
-HWY_INLINE void add_step(const float* in, const float* weights, Floats (&sums)[kRows][2]) {
-  const Floats low = load(weights);
-  const Floats high = load(weights + kLanes);
+HWY_INLINE void add_step(const float* in, Floats low, Floats high, Floats (&sums)[kRows][2]) {
   LOCKSTEP_UNROLL
   for (int row = 0; row < kRows; ++row) {
     const Floats value = splat(in[row * kRun]);
@@ -57,30 +61,67 @@ HWY_INLINE void add_step(const float* in, const float* weights, Floats (&sums)[k
   }
 }
 
-template <typename Math, int kRows>
-HWY_INLINE void add_steps(TileCursor& cursor, Floats (&sums)[kRows][2]) {
-  const float* in = cursor.in;
-  const float* weights = cursor.weights;
-  const std::byte* ahead = cursor.ahead;
-  const size_t ahead_step = cursor.ahead_step;
-  const unsigned steps = cursor.steps;
-  for (const float* end = weights + steps / kRun * kRun * kPanelWidth; weights != end;) {
-    LOCKSTEP_UNROLL
-    for (int i = 0; i < kPrefetchesPerRun; ++i) prefetch(ahead + i * ahead_step);
-    LOCKSTEP_UNROLL
-    for (int i = 0; i < kRun; ++i) add_step<Math>(in + i, weights + i * kPanelWidth, sums);
-    ahead += kPrefetchesPerRun * ahead_step;
-    in += kRows * kRun;
-    weights += kRun * kPanelWidth;
-  }
-  if (HWY_UNLIKELY(steps % kRun != 0)) {
-    for (size_t i = 0; i < steps % kRun; ++i)
-      add_step<Math>(in + i, weights + i * kPanelWidth, sums);
-    in += kRows * kRun;
-  }
-  cursor.in = in;
-  cursor.ahead = ahead;
+HWY_INLINE void prefetch_for_run(const std::byte*& ahead, size_t step) {
+  LOCKSTEP_UNROLL
+  for (int i = 0; i < kPrefetchesPerRun; ++i) prefetch(ahead + i * step);
+  ahead += kPrefetchesPerRun * step;
 }
+
+/// A tile's steps, over weights that `stage_blocks` wrote.
+template <typename Math>
+struct StagedSteps {
+  template <int kRows>
+  static HWY_INLINE void add(TileCursor& cursor, Floats (&sums)[kRows][2]) {
+    const float* in = cursor.in;
+    const float* weights = cursor.weights;
+    const std::byte* ahead = cursor.ahead;
+    const size_t ahead_step = cursor.ahead_step;
+    const unsigned steps = cursor.steps;
+    const auto step = [&](size_t i) LOCKSTEP_INLINE_LAMBDA {
+      const float* line = weights + i * kPanelWidth;
+      add_step<Math>(in + i, load(line), load(line + kLanes), sums);
+    };
+    for (const float* end = weights + steps / kRun * kRun * kPanelWidth; weights != end;) {
+      prefetch_for_run(ahead, ahead_step);
+      LOCKSTEP_UNROLL
+      for (int i = 0; i < kRun; ++i) step(i);
+      in += kRows * kRun;
+      weights += kRun * kPanelWidth;
+    }
+    if (HWY_UNLIKELY(steps % kRun != 0)) {
+      for (size_t i = 0; i < steps % kRun; ++i) step(i);
+      in += kRows * kRun;
+    }
+    cursor.in = in;
+    cursor.ahead = ahead;
+  }
+};
+
+/// A tile's steps, in whole runs, over weights as the matrix keeps them.
+template <typename Blocks>
+struct DecodingSteps {
+  template <int kRows>
+  static HWY_INLINE void add(TileCursor& cursor, Floats (&sums)[kRows][2]) {
+    const float* in = cursor.in;
+    const std::byte* block = cursor.blocks;
+    const std::byte* ahead = cursor.ahead;
+    const size_t ahead_step = cursor.ahead_step;
+    const Floats shrinkage = splat(cursor.shrinkage);
+    for (const float* end = in + cursor.steps * kRows; in != end; in += kRows * kRun) {
+      prefetch_for_run(ahead, ahead_step);
+      LOCKSTEP_UNROLL
+      for (int first = 0; first < kRun; first += kBlockSteps, block += Blocks::kBytes) {
+        Blocks::read(block, cursor.escapes,
+                     [&](int step, Floats low, Floats high, bool shrunk) LOCKSTEP_INLINE_LAMBDA {
+                       add_step<FloatMath>(in + first + step, shrunk ? low * shrinkage : low,
+                                           shrunk ? high * shrinkage : high, sums);
+                     });
+      }
+    }
+    cursor.in = in;
+    cursor.ahead = ahead;
+  }
+};
 
 HWY_INLINE void add_widened(const float* line, const double* before, double* after) {
   LOCKSTEP_UNROLL
@@ -91,7 +132,7 @@ HWY_INLINE void add_widened(const float* line, const double* before, double* aft
 }
 
 /// With float32 sums the chains go on from `from`. With float64 they are one unit, added to it.
-template <typename Math, typename Sum, int kRows>
+template <typename Steps, typename Sum, int kRows>
 void multiply_tiles(TileCursor& cursor, int tiles) {
   constexpr bool kOnGrid = std::is_same_v<Sum, double>;
   SumRows from = cursor.from;
@@ -109,7 +150,7 @@ void multiply_tiles(TileCursor& cursor, int tiles) {
       sums[row][1] = kOnGrid ? splat(0) : load(before + kLanes);
       if (!kOnGrid) from.data += from.pitch;
     }
-    add_steps<Math>(cursor, sums);
+    Steps::add(cursor, sums);
     if constexpr (kOnGrid) {
       // Widening from memory needs no shuffles.
       alignas(kCacheLine) float lines[kRows * kPanelWidth];
@@ -135,11 +176,16 @@ void multiply_tiles(TileCursor& cursor, int tiles) {
   cursor.to = to;
 }
 
-/// For each row count from 1.
-template <typename Math, typename Sum>
-inline constexpr auto kTileKernels = []<int... kRow>(std::integer_sequence<int, kRow...>) {
-  return std::array{multiply_tiles<Math, Sum, kRow + 1>...};
-}(std::make_integer_sequence<int, kTileRows>());
+using TileKernel = void (*)(TileCursor&, int tiles);
+
+/// For each row count from `kLeast` to `kMost`.
+template <typename Steps, typename Sum, int kLeast, int kMost>
+TileKernel tile_kernel(int rows) {
+  static constexpr auto kKernels = []<int... kRow>(std::integer_sequence<int, kRow...>) {
+    return std::array{multiply_tiles<Steps, Sum, kLeast + kRow>...};
+  }(std::make_integer_sequence<int, kMost - kLeast + 1>());
+  return kKernels[rows - kLeast];
+}
 
 }  // namespace lockstep::cpu::LOCKSTEP_ISA
 HWY_AFTER_NAMESPACE();

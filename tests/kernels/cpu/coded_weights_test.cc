@@ -114,7 +114,7 @@ TEST(CodedWeights, GiveTheBitsOfFloat32Weights) {
     if (set.rounds_matmul_inputs || set.has_amx) continue;
     Packed coded(set, weights, DType::bfloat16);
     Packed plain(set, weights, DType::float32);
-    for (const int rows : {1, 2, 3, 4, 8, 13}) {
+    for (const int rows : {1, 2, 3, 4, 8, 13, 17}) {
       // Subnormal inputs, ordinary ones, and those that overflow if they are enlarged.
       for (const float deviation : {1e-39F, 1.0F, 1e4F, 1e20F}) {
         const std::vector<float> in = noise(rows * kInputs, deviation);
