@@ -111,11 +111,11 @@ struct DecodingSteps {
       prefetch_for_run(ahead, ahead_step);
       LOCKSTEP_UNROLL
       for (int first = 0; first < kRun; first += kBlockSteps, block += Blocks::kBytes) {
-        Blocks::read(block, cursor.escapes,
-                     [&](int step, Floats low, Floats high, bool shrunk) LOCKSTEP_INLINE_LAMBDA {
-                       add_step<FloatMath>(in + first + step, shrunk ? low * shrinkage : low,
-                                           shrunk ? high * shrinkage : high, sums);
-                     });
+        read_enlarged<FloatMath, Blocks>(
+            block, cursor.escapes, shrinkage,
+            [&](int step, Floats low, Floats high) LOCKSTEP_INLINE_LAMBDA {
+              add_step<FloatMath>(in + first + step, low, high, sums);
+            });
       }
     }
     cursor.in = in;

@@ -181,6 +181,17 @@ HWY_INLINE void read_words(const std::byte* block, const Escape* escapes, const 
   }
 }
 
+/// Calls `visit(step, low, high)` for those words, with shrunk weights at their full size.
+template <typename Math, typename Blocks, typename Visitor>
+HWY_INLINE void read_enlarged(const std::byte* block, const Escape* escapes, Floats shrinkage,
+                              const Visitor& visit) {
+  read_words<Math, Blocks>(
+      block, escapes, [&](int step, Floats low, Floats high, bool shrunk) LOCKSTEP_INLINE_LAMBDA {
+        visit(step, shrunk ? Math::enlarge(low, shrinkage) : low,
+              shrunk ? Math::enlarge(high, shrinkage) : high);
+      });
+}
+
 /// Writes some of a panel's blocks as words of `Math`, in [steps, kPanelWidth].
 template <typename Math>
 void stage_blocks(const PackedMatrix& matrix, int panel, Range blocks, float* to) {
@@ -190,13 +201,12 @@ void stage_blocks(const PackedMatrix& matrix, int panel, Range blocks, float* to
     const std::byte* block = matrix.panel(panel) + blocks.begin * Blocks::kBytes;
     float* staged = to;
     for (int left = blocks.size(); left > 0; --left) {
-      read_words<Math, Blocks>(
-          block, escapes,
-          [=](int step, Floats low, Floats high, bool shrunk) LOCKSTEP_INLINE_LAMBDA {
-            float* line = staged + step * kPanelWidth;
-            store(shrunk ? Math::enlarge(low, shrinkage) : low, line);
-            store(shrunk ? Math::enlarge(high, shrinkage) : high, line + kLanes);
-          });
+      read_enlarged<Math, Blocks>(block, escapes, shrinkage,
+                                  [=](int step, Floats low, Floats high) LOCKSTEP_INLINE_LAMBDA {
+                                    float* line = staged + step * kPanelWidth;
+                                    store(low, line);
+                                    store(high, line + kLanes);
+                                  });
       block += Blocks::kBytes;
       staged += kBlockSteps / Math::kPerWord * kPanelWidth;
     }
