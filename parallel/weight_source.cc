@@ -1,6 +1,7 @@
 #include "parallel/weight_source.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <xxhash.h>
 
 #include <algorithm>

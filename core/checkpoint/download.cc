@@ -1,6 +1,7 @@
 #include "core/checkpoint/download.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <openssl/evp.h>
 
 #include <algorithm>

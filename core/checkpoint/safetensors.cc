@@ -1,6 +1,7 @@
 #include "core/checkpoint/safetensors.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <sys/mman.h>
 #include <xxhash.h>
 

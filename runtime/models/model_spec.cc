@@ -1,6 +1,7 @@
 #include "runtime/models/model_spec.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <xxhash.h>
 
 #include <algorithm>

@@ -1,6 +1,7 @@
 #include "runtime/python/requests.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <array>
 
