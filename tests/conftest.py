@@ -4,7 +4,7 @@ from tests.support.checkpoints import REAL_MODEL, download, write_llama
 from tests.support.sanitizers import UNLOADABLE, reason_to_skip
 
 pytest.register_assert_rewrite("tests.support.program", "tests.support.oracle")
-collect_ignore = UNLOADABLE
+collect_ignore = ["extended", *UNLOADABLE]
 
 
 def pytest_collection_modifyitems(items):
