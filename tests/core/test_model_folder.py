@@ -19,7 +19,7 @@ TEXTS += ["additional_chat_templates/tool_use.jinja"]
 
 def run(model, *flags, **options):
     prompt = ["--chat", "--prompt", "Hello {{ 1 }}", "--max-tokens", 6, "--prompt-logprobs", 0]
-    return lockstep("generate", model, *prompt, "--threads", 1, *flags, timeout=60, **options)
+    return lockstep("generate", model, *prompt, "--threads", 1, *flags, **options)
 
 
 @pytest.fixture(scope="module")

@@ -82,7 +82,7 @@ def test_a_huge_file_is_not_read_into_memory(job):
     with job.target.open("wb") as file:
         file.write(b"PK")
         file.truncate(2**40)
-    assert "line 1 is not a result" in job.run(status=2, timeout=60).stderr
+    assert "line 1 is not a result" in job.run(status=2).stderr
     assert job.target.stat().st_size == 2**40
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from tests.monitoring.mock_server import mock_server
 from tests.support.program import lockstep
+from tests.support.server import PATIENCE
 
 
 def event(text=None, finish_reason=None, **fields):
@@ -134,7 +135,7 @@ def test_one_token_has_no_gaps():
 
 @pytest.mark.parametrize(("flags", "width"), [(["--max-concurrency", 4], 4), ([], 12)])
 def test_concurrency_reaches_its_limit_and_no_further(flags, width):
-    everyone, slots = threading.Barrier(width, timeout=60), threading.Semaphore(width)
+    everyone, slots = threading.Barrier(width, timeout=PATIENCE), threading.Semaphore(width)
 
     def complete(exchange, index):
         if index > 0:
@@ -148,7 +149,7 @@ def test_concurrency_reaches_its_limit_and_no_further(flags, width):
 
 
 def test_arrivals_keep_their_rate_while_the_server_answers_none():
-    everyone = threading.Barrier(50, timeout=60)
+    everyone = threading.Barrier(50, timeout=PATIENCE)
 
     def complete(exchange, index):
         if index > 0:

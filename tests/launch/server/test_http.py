@@ -22,11 +22,17 @@ def read_to_end(connection):
     return b"".join(iter(lambda: connection.recv(1 << 16), b""))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def strict(tiny_model):
-    """A server that loses patience soon, and may open few files."""
-    wrapper = ["prlimit", "--nofile=100:400"]
-    with Server(tiny_model, "--idle-timeout", 3, processes=0, wrapper=wrapper) as running:
+    """A server that loses patience soon."""
+    with Server(tiny_model, "--idle-timeout", 3, processes=0) as running:
+        yield running
+
+
+@pytest.fixture
+def cramped(tiny_model):
+    """A server that may open few files."""
+    with Server(tiny_model, processes=0, wrapper=["prlimit", "--nofile=100:400"]) as running:
         yield running
 
 
@@ -147,13 +153,13 @@ def test_a_thousand_connections_are_all_served(server, thousand_sockets):
         assert token_ids(Response(connection).events()) == expected
 
 
-def test_a_thousand_connections_with_too_few_descriptors(strict, thousand_sockets):
-    assert strict.ranks[0].rlimit(psutil.RLIMIT_NOFILE) == (400, 400)
-    assert "300 connections at most" in strict.log
+def test_a_thousand_connections_with_too_few_descriptors(cramped, thousand_sockets):
+    assert cramped.ranks[0].rlimit(psutil.RLIMIT_NOFILE) == (400, 400)
+    assert "300 connections at most" in cramped.log
     connections = [
-        thousand_sockets.enter_context(strict.send(COMPLETIONS, SHORT)) for _ in range(1000)
+        thousand_sockets.enter_context(cramped.send(COMPLETIONS, SHORT)) for _ in range(1000)
     ]
-    probes = [thousand_sockets.enter_context(strict.send(p)) for p in ("/health", "/metrics")]
+    probes = [thousand_sockets.enter_context(cramped.send(p)) for p in ("/health", "/metrics")]
     statuses = set()
     for connection in connections:
         response = Response(connection)

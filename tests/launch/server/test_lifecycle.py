@@ -119,7 +119,7 @@ def test_a_killed_rank_ends_the_job(tiny_model):
     with Server(tiny_model) as server:
         events = endless_stream(server)
         server.ranks[1].kill()
-        wait_for(lambda: not any(map(alive, server.ranks)), timeout=10)
+        wait_for(lambda: not any(map(alive, server.ranks)))
         assert ends_badly(events)
         assert server.wait() != 0
 
@@ -138,4 +138,4 @@ def test_an_engine_that_fails_answers_and_exits_with_1(tiny_model):
 def test_no_rank_outlives_a_kill(tiny_model, victim):
     with Server(tiny_model) as server:
         (server.process if victim == "mpirun" else server.ranks[0]).kill()
-        wait_for(lambda: not any(map(alive, server.ranks)), timeout=10)
+        wait_for(lambda: not any(map(alive, server.ranks)))

@@ -18,7 +18,7 @@ FORMAT = {"type": "json_schema", "json_schema": {"schema": MANY}}
 @pytest.fixture(scope="module")
 def capped(tiny_model):
     """The kernel ends it once it has used a minute of CPU time, and denies it more than 1 GiB."""
-    flags = ["--num-blocks", 1024, "--max-total-body-bytes", "20M", "--idle-timeout", 5]
+    flags = ["--num-blocks", 1024, "--max-total-body-bytes", "20M"]
     wrapper = ["prlimit", f"--data={1 << 30}", "--cpu=60"]
     with Server(tiny_model, *flags, processes=0, wrapper=wrapper) as running:
         yield running
@@ -127,8 +127,11 @@ def test_large_bodies_share_a_limit_that_small_ones_do_not(capped):
     wait_for(lambda: status(16 * MIB) == 200)
 
 
-def test_a_body_that_drips_is_dropped(capped):
-    with capped.connect() as connection:
+def test_a_body_that_drips_is_dropped(tiny_model):
+    with (
+        Server(tiny_model, "--idle-timeout", 2, processes=0) as server,
+        server.connect() as connection,
+    ):
         connection.sendall(http_bytes("POST", COMPLETIONS, headers={"Content-Length": MIB}))
 
         def dropped():
