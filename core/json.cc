@@ -16,6 +16,9 @@ namespace {
 /// Copying, comparing and printing a value all recurse, so its depth bounds their stack.
 constexpr size_t max_depth = 128;
 constexpr size_t max_file_mebibytes = 256;
+/// A value takes up to 30 times as much memory as its text. Token ids take less, and are many.
+constexpr size_t max_body_values = 500'000;
+constexpr size_t max_body_token_ids = size_t{1} << 22;
 
 /// nlohmann's message, less its prefixes and its quotation of the input, which may be huge.
 std::string cause_of(const Json::exception& error) {
@@ -46,7 +49,8 @@ std::optional<std::string> usual_slip(std::string_view before, std::string_view 
 /// keys for each new one, and copies every value whenever the object grows.
 class Builder {
  public:
-  Builder(std::string_view text, std::string_view what) : text_(text), what_(what) {}
+  Builder(std::string_view text, std::string_view what, bool is_body)
+      : text_(text), what_(what), is_body_(is_body) {}
 
   Json take() { return std::move(values_.back()); }
 
@@ -61,6 +65,7 @@ class Builder {
   bool start_object(size_t /*size*/) { return open(); }
 
   bool key(const std::string& name) {
+    if (starts_.size() == 1) field_ = name;
     keys_.push_back(name);
     return true;
   }
@@ -101,8 +106,24 @@ class Builder {
 
  private:
   bool add(Json value) {
+    if (is_body_) count(value);
     values_.push_back(std::move(value));
     return true;
+  }
+
+  void count(const Json& value) {
+    const std::string_view field = field_;
+    if (value.is_number_integer() &&
+        (field == "prompt" || field == "tokens" || field == "resume_token_ids")) {
+      if (++token_ids_ <= max_body_token_ids) return;
+      reject_field(std::string(field), "{} has more than the limit of {} token ids; split it",
+                   what_, max_body_token_ids);
+    }
+    if (++counted_ <= max_body_values) return;
+    const bool known = field == "messages" || field == "tools" || field == "chat_template_kwargs";
+    reject_field(known ? std::string(field) : "",
+                 "{} has more than the limit of {} JSON values; send fewer", what_,
+                 max_body_values);
   }
 
   bool open() {
@@ -121,22 +142,20 @@ class Builder {
 
   std::string_view text_;
   std::string_view what_;
+  bool is_body_;
+  std::string field_;  ///< The outermost object's latest key.
+  size_t counted_ = 0;
+  size_t token_ids_ = 0;
   std::vector<Json> values_;  ///< The members so far of every open container, outermost first.
   std::vector<std::string> keys_;
   std::vector<size_t> starts_;  ///< Where each open container starts in `values_`.
 };
 
-}  // namespace
-
-std::string read_text_file(const std::filesystem::path& path) {
-  return read_text({path, O_RDONLY}, max_file_mebibytes);
-}
-
-Json parse_json(std::string_view text, std::string_view what) {
+Json parse(std::string_view text, std::string_view what, bool is_body) {
   if (text.find_first_not_of(" \t\r\n") == std::string_view::npos) {
     reject("{} is not valid JSON: it is empty", what);
   }
-  Builder builder(text, what);
+  Builder builder(text, what, is_body);
   Json::sax_parse(text.data(), text.data() + text.size(), &builder);
   // The parser takes a zero byte for the end, and would ignore whatever follows.
   if (const size_t zero = text.find('\0'); zero != std::string_view::npos) {
@@ -144,6 +163,16 @@ Json parse_json(std::string_view text, std::string_view what) {
   }
   return builder.take();
 }
+
+}  // namespace
+
+std::string read_text_file(const std::filesystem::path& path) {
+  return read_text({path, O_RDONLY}, max_file_mebibytes);
+}
+
+Json parse_json(std::string_view text, std::string_view what) { return parse(text, what, false); }
+
+Json parse_request_body(std::string_view text) { return parse(text, "the request body", true); }
 
 Json read_json_file(const std::filesystem::path& path) {
   return parse_json(read_model_text(path.parent_path(), path.filename()), path.string());

@@ -17,6 +17,9 @@ std::string read_text_file(const std::filesystem::path& path);
 /// Parses JSON of bounded depth. An error names `what`, the place and the cause.
 Json parse_json(std::string_view text, std::string_view what);
 
+/// The same for a request's body, which may hold only so many values.
+Json parse_request_body(std::string_view text);
+
 Json read_json_file(const std::filesystem::path& path);
 
 /// Compact JSON. Bytes that are not UTF-8 become U+FFFD.

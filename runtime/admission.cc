@@ -33,9 +33,9 @@ void check_stops(std::span<const std::string> stops, bool has_tokenizer) {
 }
 
 void check_salt(std::string_view salt) {
-  if (salt.size() > kLongestCacheSalt) {
+  if (salt.size() > Request::kLongestCacheSalt) {
     reject_field("cache_salt", "cache_salt has {} bytes, but the limit is {}; shorten or hash it",
-                 salt.size(), kLongestCacheSalt);
+                 salt.size(), Request::kLongestCacheSalt);
   }
 }
 
@@ -223,7 +223,7 @@ Task make_task(Request& request, const Admission& admission) {
   std::ranges::copy(sampling.stop_token_ids, std::back_inserter(task.end_tokens));
   std::ranges::sort(task.end_tokens);
   if (constrains(sampling.structured_outputs)) {
-    task.grammar = admission.grammars.compile(sampling.structured_outputs);
+    task.grammar = admission.grammars.compile(sampling.structured_outputs, request.stop_token);
   }
   check_resume(task, model);
   return task;

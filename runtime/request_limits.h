@@ -8,6 +8,5 @@ inline constexpr int kMostChoices = 1024;
 inline constexpr int kMostTopLogprobs = 20;
 inline constexpr int kMostStopStrings = 256;
 inline constexpr int kLongestStopString = 1024;
-inline constexpr int kLongestCacheSalt = 4096;
 
 }  // namespace lockstep

@@ -8,7 +8,7 @@
 namespace lockstep::openai {
 
 std::string tokenize(const Model& model, std::string_view body) {
-  const Json json = parse_json(body, "the request body");
+  const Json json = parse_request_body(body);
   const Fields fields(json);
   check_model(model, fields);
   std::vector<TokenId> tokens;
@@ -29,7 +29,7 @@ std::string tokenize(const Model& model, std::string_view body) {
 }
 
 std::string detokenize(const Model& model, std::string_view body) {
-  const Json json = parse_json(body, "the request body");
+  const Json json = parse_request_body(body);
   const Fields fields(json);
   check_model(model, fields);
   const std::optional<std::vector<TokenId>> tokens = fields.token_ids("tokens");
@@ -47,7 +47,7 @@ std::string detokenize(const Model& model, std::string_view body) {
 
 std::string tokenizer_info(const Model& model) { return model.tokenizer_for("").info_json(); }
 
-std::string list_models(const Model& model, const std::string& root, int64_t created) {
+std::string describe_model(const Model& model, const std::string& root, int64_t created) {
   Json entry;
   entry["id"] = model.info.name;
   entry["object"] = "model";
@@ -55,10 +55,7 @@ std::string list_models(const Model& model, const std::string& root, int64_t cre
   entry["owned_by"] = "lockstep";
   entry["root"] = root;
   entry["max_model_len"] = model.info.max_model_len;
-  Json reply;
-  reply["object"] = "list";
-  reply["data"].push_back(std::move(entry));
-  return to_text(reply);
+  return to_text(entry);
 }
 
 }  // namespace lockstep::openai

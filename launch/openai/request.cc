@@ -21,7 +21,7 @@ constexpr std::string_view kUnsupportedFields = R"({
   "allowed_token_ids": [], "bad_words": [[]], "include_stop_str_in_output": [false],
   "suffix": [""], "truncate_prompt_tokens": [], "prompt_embeds": [],
   "return_tokens_as_token_ids": [false], "chat_template": [], "documents": [[]],
-  "modalities": [["text"]], "audio": [], "reasoning_effort": [], "web_search_options": []
+  "modalities": [["text"]], "audio": [], "web_search_options": []
 })";
 
 /// What only a chat can do.

@@ -143,7 +143,8 @@ HttpReply Api::answer(const HttpRequest& request) const {
   if (path == "/detokenize") return {.body = openai::detokenize(model(), request.body)};
   if (path == "/tokenizer_info") return {.body = openai::tokenizer_info(model())};
   if (path == "/version") return {.body = R"({"version":")" LOCKSTEP_VERSION R"("})"};
-  return {.body = openai::list_models(model(), options_.model, started_)};
+  const std::string entry = openai::describe_model(model(), options_.model, started_);
+  return {.body = R"({"object":"list","data":[)" + entry + "]}"};
 }
 
 HttpReply Api::health() const {

@@ -77,7 +77,7 @@ class CallExchange final : public Exchange {
   std::optional<HttpReply> start() {
     try {
       if (!call_) {
-        body_ = parse_json(std::exchange(request_.body, {}), "the request body");
+        body_ = parse_request_body(std::exchange(request_.body, {}));
         call_.emplace(engine_, model_, body_,
                       openai::CallOptions{.route = openai::route_of(request_.path).value(),
                                           .request_id = request_.id,

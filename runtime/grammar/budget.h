@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <ctime>
+#include <stop_token>
 #include <string>
 #include <utility>
 
@@ -15,18 +16,33 @@ template <typename... Args>
                fmt::format(format, std::forward<Args>(args)...));
 }
 
+[[noreturn]] inline void abandon() {
+  throw Error(ErrorCode::unavailable, "the request was stopped before its constraint compiled");
+}
+
 // Bounds a compile. It counts steps, so that a constraint passes or fails alike on every machine.
 // A step is a few nanoseconds or one byte allocated. The clock only backs up those estimates.
 class Budget {
  public:
-  explicit Budget(int64_t steps) : left_(steps), deadline_(cpu_seconds() + max_seconds) {}
+  // What a trial throws once it has spent its share. It is no `Error`, so nothing takes it for one.
+  struct Heavy {};
+
+  Budget(int64_t steps, bool trial, std::stop_token stop)
+      : left_(steps),
+        heavy_below_(trial ? steps - steps / trial_share : 0),
+        deadline_(cpu_seconds() + max_seconds),
+        stop_(std::move(stop)) {}
 
   void spend(int64_t steps) {
     left_ -= steps;
-    if (left_ < 0) overrun();
+    if (left_ < heavy_below_) {
+      if (left_ < 0) overrun();
+      throw Heavy();  // NOLINT(bugprone-std-exception-baseclass)
+    }
     unchecked_ += steps;
     if (unchecked_ < 1'000'000) return;
     unchecked_ = 0;
+    if (stop_.stop_requested()) abandon();
     if (cpu_seconds() > deadline_) overrun();
   }
 
@@ -52,6 +68,7 @@ class Budget {
 
  private:
   static constexpr int max_seconds = 20;
+  static constexpr int trial_share = 16;
 
   static time_t cpu_seconds() {
     timespec now{};
@@ -60,8 +77,10 @@ class Budget {
   }
 
   int64_t left_;
+  int64_t heavy_below_;
   int64_t unchecked_ = 0;
   time_t deadline_;
+  std::stop_token stop_;
 };
 
 }  // namespace lockstep::grammar

@@ -1,8 +1,10 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
+#include <thread>
 
 #include "core/text/utf8.h"
+#include "runtime/grammar/gate.h"
 #include "runtime/grammar/grammar.h"
 #include "runtime/grammar/json_rules.h"
 #include "runtime/grammar/marker.h"
@@ -14,6 +16,7 @@ namespace lockstep {
 namespace {
 
 using grammar::Budget;
+using grammar::Gate;
 using grammar::refuse;
 
 constexpr size_t max_source_bytes = size_t{1} << 20;
@@ -56,8 +59,12 @@ std::string subject_of(const StructuredOutputs& outputs) {
                                    : "the schema";
 }
 
-grammar::Rules rules_of(const StructuredOutputs& outputs) {
-  Budget budget(rule_steps);
+// How many compiles of each weight run at once. The rest of the cores are the model's.
+int compiles_at_once() {
+  return std::clamp(static_cast<int>(std::thread::hardware_concurrency()) / 8, 1, 4);
+}
+
+grammar::Rules rules_of(const StructuredOutputs& outputs, Budget budget) {
   budget.subject = subject_of(outputs);
   grammar::Rules rules(1);
   if (!outputs.regex.empty()) {
@@ -80,7 +87,7 @@ grammar::Rules rules_of(const StructuredOutputs& outputs) {
 struct GrammarCompiler::State {
   // A refusal is kept too, since it can cost the whole budget.
   struct Entry {
-    std::mutex compiling;
+    Gate compiling{1};
     std::shared_ptr<const Grammar> grammar;
     std::string refusal;
     size_t bytes = 0;       // Guarded by the cache's mutex,
@@ -116,18 +123,35 @@ struct GrammarCompiler::State {
     return vocabulary;
   }
 
-  void compile(const StructuredOutputs& outputs, Entry& entry) {
+  // Returns the bytes that the grammar holds.
+  size_t build(const StructuredOutputs& outputs, Entry& entry, bool trial,
+               const std::stop_token& stop) {
+    const Gate::Pass pass(trial ? light : heavy, stop);
+    const grammar::Rules rules = rules_of(outputs, Budget(rule_steps, trial, stop));
+    auto tokens = indexed_vocabulary();
+    Budget budget(mask_steps, trial, stop);
+    budget.subject = subject_of(outputs);
+    grammar::Masks masks = compile_masks(rules, *tokens, budget);
+    const size_t bytes =
+        masks.bytes + (outputs.after.size() + 1) * tokens->words() * sizeof(uint32_t);
+    entry.grammar = make_grammar(std::move(masks), outputs.after, std::move(tokens));
+    return bytes;
+  }
+
+  // A heavy one starts again, so that it holds no memory while it waits for its turn.
+  void compile(const StructuredOutputs& outputs, Entry& entry, const std::stop_token& stop) {
     size_t bytes = 0;
     try {
-      const grammar::Rules rules = rules_of(outputs);
-      auto tokens = indexed_vocabulary();
-      Budget budget(mask_steps);
-      budget.subject = subject_of(outputs);
-      grammar::Masks masks = compile_masks(rules, *tokens, budget);
-      bytes = masks.bytes + (outputs.after.size() + 1) * tokens->words() * sizeof(uint32_t);
-      entry.grammar = make_grammar(std::move(masks), outputs.after, std::move(tokens));
+      try {
+        bytes = build(outputs, entry, true, stop);
+      } catch (const Budget::Heavy&) {
+        bytes = build(outputs, entry, false, stop);
+      }
     } catch (const Error& error) {
-      if (error.code() != ErrorCode::invalid_argument) throw;
+      if (error.code() != ErrorCode::invalid_argument) {
+        make_room_for(entry, 0);  // Even an empty entry holds its key.
+        throw;
+      }
       entry.refusal = error.what();
       bytes = entry.refusal.size();
     }
@@ -136,6 +160,9 @@ struct GrammarCompiler::State {
 
   std::shared_ptr<const Tokenizer> tokenizer;
   int vocab_size = 0;
+
+  Gate light{compiles_at_once()};
+  Gate heavy{compiles_at_once()};
 
   std::mutex indexing;
   std::shared_ptr<const grammar::Vocabulary> vocabulary;
@@ -153,11 +180,12 @@ GrammarCompiler::GrammarCompiler(std::shared_ptr<const Tokenizer> tokenizer, int
 
 GrammarCompiler::~GrammarCompiler() = default;
 
-std::shared_ptr<const Grammar> GrammarCompiler::compile(const StructuredOutputs& outputs) {
+std::shared_ptr<const Grammar> GrammarCompiler::compile(const StructuredOutputs& outputs,
+                                                        const std::stop_token& stop) {
   if (!state_->tokenizer) refuse("a constraint needs the tokenizer; drop --skip-tokenizer-init");
   const std::shared_ptr<State::Entry> entry = state_->entry_for(checked_key(outputs));
-  const std::lock_guard lock(entry->compiling);
-  if (!entry->grammar && entry->refusal.empty()) state_->compile(outputs, *entry);
+  const Gate::Pass pass(entry->compiling, stop);
+  if (!entry->grammar && entry->refusal.empty()) state_->compile(outputs, *entry, stop);
   if (!entry->grammar) reject_field("structured_outputs", "{}", entry->refusal);
   return entry->grammar;
 }

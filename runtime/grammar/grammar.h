@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <stop_token>
 
 namespace lockstep {
 
@@ -47,10 +48,12 @@ class GrammarCompiler {
   GrammarCompiler(std::shared_ptr<const Tokenizer> tokenizer, int vocab_size);
   ~GrammarCompiler();
 
-  // Works on the calling thread. Equal requests at once share one compile, and others do not wait
-  // for it. Throws `Error` (invalid_argument, with the param "structured_outputs") for a constraint
-  // that is malformed, cannot be enforced, or is past a limit.
-  std::shared_ptr<const Grammar> compile(const StructuredOutputs& outputs);
+  // Works on the calling thread. Equal requests at once share one compile. Only a few run at a
+  // time, but a light one waits for no heavy one, and a cached one for nothing. Throws `Error`
+  // (invalid_argument, with the param "structured_outputs") for a constraint that is malformed,
+  // cannot be enforced, or is past a limit, and (unavailable) soon after a stop is requested.
+  std::shared_ptr<const Grammar> compile(const StructuredOutputs& outputs,
+                                         const std::stop_token& stop = {});
 
  private:
   struct State;

@@ -14,9 +14,17 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace lockstep {
+
+/// A request that is too long for the context, or for the whole cache. A shorter one may pass.
+class LOCKSTEP_API ContextLengthError : public Error {
+ public:
+  ContextLengthError(const std::string& message, std::string param)
+      : Error(ErrorCode::invalid_argument, message, std::move(param)) {}
+};
 
 struct EngineStats {
   int running = 0;
@@ -73,8 +81,11 @@ class LOCKSTEP_API Engine {
   std::vector<RequestId> submit(std::vector<Request> requests);
   /// Stops a request within a step. An id that has finished is ignored.
   void cancel(RequestId request);
-  /// Refuses new requests, and waits for the accepted ones to finish. Without `own_thread`, it
-  /// steps until they have.
+  /// For a request whose outputs are not being read. While paused it takes no seat, and is the
+  /// first to lose its blocks. Steps that are under way still give it outputs.
+  void set_paused(RequestId request, bool paused);
+  /// Refuses new requests, and waits for the accepted ones to finish, paused or not. Without
+  /// `own_thread`, it steps until they have.
   void drain();
 
   /// Takes the outputs of all requests that have no callback, each one's in order. If there are

@@ -26,6 +26,8 @@ struct ModelInfo {
   int sliding_window = 0;            ///< If every layer has one, the widest. Otherwise 0.
   std::vector<TokenId> end_tokens;   ///< Those with which the model ends an answer.
   TokenId decoder_start_token = -1;  ///< An encoder-decoder's first decoder input.
+  /// With `longrope`, a sequence that outgrows this has other keys from its start. Otherwise 0.
+  int short_context = 0;
 };
 
 }  // namespace lockstep

@@ -64,6 +64,8 @@ struct EngineOptions {
   /// Called once in each process if a rank fails, on a thread of the library's. It comes even while
   /// the thread in `follow` or `step` hangs. It must not destroy the engine.
   std::function<void(std::string_view reason)> on_failure;
+  /// With "priority", a request of a lower `priority` also displaces running ones.
+  std::string scheduling_policy = "fcfs";
 };
 
 }  // namespace lockstep

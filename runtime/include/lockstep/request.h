@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -30,8 +31,8 @@ struct SamplingParams {
   int min_tokens = 0;
 
   float temperature = 1;
-  int top_k = 0;  ///< 0 or -1 keeps all.
-  float top_p = 1;
+  int top_k = 0;    ///< 0 or -1 keeps all.
+  float top_p = 1;  ///< 0 keeps only the likeliest.
   float min_p = 0;
   std::optional<uint64_t> seed;
 
@@ -52,6 +53,8 @@ struct SamplingParams {
   StructuredOutputs structured_outputs;
   /// Special tokens that stay in the text in spite of `skip_special_tokens`.
   std::vector<TokenId> shown_tokens;
+  /// No run of so many tokens comes twice. 0 allows all. Left out, as the model's settings say.
+  std::optional<int> no_repeat_ngram_size;
 };
 
 struct TokenLogprob {
@@ -96,6 +99,8 @@ struct ResumedChoice {
 };
 
 struct Request {
+  static constexpr size_t kLongestCacheSalt = 4096;
+
   std::vector<TokenId> prompt;
   SamplingParams sampling;
   int priority = 0;        ///< Lower runs first.
@@ -111,6 +116,8 @@ struct Request {
   /// If not empty, only these choices run, and each goes on after its tokens. Those count as
   /// generated for `max_tokens`, penalties, stop strings and schemas, and are not output again.
   std::vector<ResumedChoice> resume;
+  /// Stops the compile of its schema or pattern, so that `Engine::submit` throws `unavailable`.
+  std::stop_token stop_token;
 };
 
 }  // namespace lockstep

@@ -49,6 +49,10 @@ struct Chunk {
   /// Which of `input`'s positions need logits, padding counted. -1 is the last that is not padding.
   std::vector<int> logits_at;
   std::optional<Draw> draw;
+
+  /// For a model with a `ModelInfo::short_context`: the sequence's whole length so far, if it goes
+  /// on after this chunk. One that outgrows that context is computed again from position 0.
+  int sequence_length = 0;
 };
 
 struct ChunkResult {
