@@ -17,8 +17,10 @@ function(lockstep_install_notices folder)
     DLPack ${LOCKSTEP_XGRAMMAR_DIR}/3rdparty/dlpack/LICENSE
     picojson ${picojson})
   if(TARGET lockstep_program)
+    string(REGEX REPLACE "^(.*)/lib/.*/Boost-([0-9]+\\.[0-9]+).*" "\\1/share/doc/libboost\\2-dev"
+           boost "${Boost_DIR}")
     list(APPEND notices
-      Boost ${debian}/libboost1.81-dev/copyright
+      Boost ${boost}/copyright
       CLI11 ${debian}/libcli11-dev/copyright)
   endif()
   if(SKBUILD)

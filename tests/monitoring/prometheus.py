@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -10,14 +11,15 @@ import urllib.request
 
 import pytest
 
-from tests.support.program import ROOT
+from tests.support.program import ROOT, USER_CACHE
 from tests.support.server import PATIENCE, wait_for
 
 SHIPPED = ROOT / "monitoring"
 
 
 def installed(program):
-    return shutil.which(program) or pytest.skip(f"{program} is not installed")
+    path = f"{os.environ['PATH']}:{USER_CACHE}/packages/usr/bin"  # See tests/packages.txt.
+    return shutil.which(program, path=path) or pytest.skip(f"{program} is not installed")
 
 
 def promtool(*args, stdin=""):
