@@ -1,4 +1,4 @@
-pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-core)
+pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-core>=1.0)
 
 lockstep_part(monitoring
   SOURCES catalog.cc metrics.cc

@@ -20,7 +20,7 @@ constexpr int kMostBlocks = 1 << 30;
 void require_one_of(std::string_view flag, std::string_view value,
                     std::initializer_list<std::string_view> known) {
   if (std::ranges::count(known, value) == 0) {
-    reject("{} is \"{}\"; use one of {}", flag, value, fmt::join(known, ", "));
+    reject("{} is \"{}\"; use one of {}", flag, value, fmt::join(known.begin(), known.end(), ", "));
   }
 }
 

@@ -1,5 +1,5 @@
-find_package(CURL REQUIRED)
-find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+find_package(CURL 7.73 REQUIRED)
+find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
 
 lockstep_part(checkpoint
   SOURCES download.cc hub.cc hub_cache.cc hub_client.cc safetensors.cc weight_files.cc

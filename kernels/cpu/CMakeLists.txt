@@ -1,5 +1,6 @@
-# Only Highway's headers are used, so nothing needs it at run time.
-find_path(LOCKSTEP_HIGHWAY_INCLUDE hwy/highway.h REQUIRED)
+# A release uses only Highway's headers, and so does not need it at run time.
+pkg_check_modules(highway REQUIRED libhwy>=1.0.3)
+find_path(LOCKSTEP_HIGHWAY_INCLUDE hwy/highway.h HINTS ${highway_INCLUDEDIR} REQUIRED)
 
 lockstep_part(host SOURCES host.cc)
 
@@ -8,6 +9,9 @@ lockstep_part(cpu
     quantized_weights.cc
   LINK lockstep_core lockstep_host lockstep_quantized)
 target_include_directories(lockstep_cpu SYSTEM PRIVATE ${LOCKSTEP_HIGHWAY_INCLUDE})
+# Other builds have its assertions, which call its library.
+target_link_libraries(lockstep_cpu PRIVATE
+  "$<$<NOT:$<CONFIG:Release,RelWithDebInfo,MinSizeRel>>:${highway_LINK_LIBRARIES}>")
 
 # Builds simd/ into the namespace lockstep::cpu::NAME. Highway turns the instructions on for that
 # namespace alone; a -m flag would let them into inline functions that every file shares.

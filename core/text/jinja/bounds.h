@@ -32,7 +32,11 @@ struct Problem : std::runtime_error {
 
 template <typename... Args>
 [[noreturn]] void problem(fmt::format_string<Args...> format, Args&&... args) {
+#if FMT_VERSION >= 100000
+  throw_problem(format.get(), fmt::make_format_args(args...));
+#else
   throw_problem(format, fmt::make_format_args(args...));
+#endif
 }
 
 /// Bounds the time and memory of one rendering. A step is a node of the template, an item of a
