@@ -1,6 +1,8 @@
 #pragma once
 
 // SIGTERM, SIGINT and SIGUSR1 ask the server to stop. Launchers send them to every rank.
+// SIGUSR2 asks too, but never counts as a second signal: a wrapper can send it without knowing
+// whether the ranks got the signal that it got.
 namespace lockstep {
 
 /// For ranks other than 0, which must follow until rank 0 has drained.

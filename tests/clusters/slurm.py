@@ -4,6 +4,7 @@ import os
 import re
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -76,9 +77,17 @@ def test_it_drains_before_its_time_limit(job, tiny_model):
     assert reply["choices"] == batch(tiny_model, [BODY])[0]["choices"]
 
 
-def test_scancel_drains_it_sooner(job):
-    output("scancel", "--signal=USR1", job.id)
-    assert job.end() == ("COMPLETED", "0:0")
+@pytest.mark.parametrize(("flags", "state"), [(["--signal=USR1"], "COMPLETED"), ([], "CANCELLED")])
+def test_scancel_drains_it_sooner(job, flags, state):
+    upload = http_bytes("POST", COMPLETIONS, BODY, {"Expect": "100-continue"})
+    with send(upload[:-5]) as connection:
+        assert b"100 Continue" in connection.recv(100)
+        output("scancel", *flags, job.id)
+        wait_for(lambda: "draining 1 open" in job.log())
+        time.sleep(3)  # In which a launcher that does not wait would kill the ranks.
+        connection.sendall(upload[-5:])
+        assert Response(connection).json()["usage"]["completion_tokens"] == BODY["max_tokens"]
+    assert job.end()[0] == state
 
 
 def test_a_stopped_rank_fails_it(job):

@@ -1,6 +1,5 @@
 """A job across two hosts. tests/network-check makes them, and runs this on the first."""
 
-import signal
 import subprocess
 from pathlib import Path
 
@@ -8,7 +7,8 @@ import psutil
 import pytest
 
 from tests.clusters.processes import ranks, running
-from tests.launch.server.bodies import COMPLETIONS, ENDLESS, EXACT, random_prompt, token_ids
+from tests.launch.server.bodies import COMPLETIONS, ENDLESS, EXACT, random_prompt
+from tests.launch.test_cluster_scripts import assert_drains
 from tests.support.faults import shared_files
 from tests.support.program import ROOT, batch
 from tests.support.server import Server, wait_for
@@ -43,11 +43,20 @@ def test_the_ranks_talk_over_tcp_and_give_one_ranks_bits(server, tiny_model):
     assert reply["choices"] == batch(tiny_model, [BODY])[0]["choices"]
 
 
-def test_a_signal_to_mpirun_drains_both_hosts(server):
-    events = server.request(COMPLETIONS, BODY | {"stream": True}).events()
-    server.process.send_signal(signal.SIGUSR1)
-    assert len(token_ids(events)) == 200
-    assert server.wait() == 0
+@pytest.mark.parametrize("everyone", [False, True], ids=["script", "control group"])
+def test_a_signal_drains_both_hosts(server, everyone):
+    script = psutil.Process(server.process.pid)
+    job = [script, *script.children(recursive=True)] if everyone else [script]
+    assert_drains(server, lambda: [process.terminate() for process in job])
+    assert_nothing_is_left()
+
+
+def test_a_containers_first_process_drains(tiny_model):
+    container = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    wrapper = [*container, ROOT / "launch" / "multi-node", "first:2"]
+    with Server(tiny_model, processes=0, wrapper=wrapper) as server:
+        [first] = psutil.Process(server.process.pid).children()
+        assert_drains(server, first.terminate)
     assert_nothing_is_left()
 
 
