@@ -1,5 +1,6 @@
 """What differs between array libraries. None is imported unless the caller has imported it."""
 
+import math
 import numbers
 import sys
 from collections.abc import Sequence
@@ -94,6 +95,21 @@ def export(name: str, value: Any) -> object:
             return value.__dlpack__(stream=_NO_SYNCHRONISATION)
     except (BufferError, RuntimeError) as error:
         raise ValueError(f"{name} cannot pass through DLPack: {error}") from error
+    return value
+
+
+def number(name: str, value: Any) -> object:
+    """A number or a flag, from whatever holds it. Reading a GPU's tensor waits for its stream."""
+    if not (hasattr(value, "shape") and hasattr(value, "item")):
+        return value
+    if (count := math.prod(value.shape)) != 1:
+        raise TypeError(f"{name} must be one value, but is a tensor of {count}")
+    return value.item()
+
+
+def pair(name: str, value: Any) -> object:
+    if isinstance(value, (list, tuple)) or tuple(getattr(value, "shape", ())) == (2,):
+        return [number(name, item) for item in value]
     return value
 
 

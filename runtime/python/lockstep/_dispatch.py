@@ -3,11 +3,19 @@
 import os
 from collections.abc import Callable
 
-from lockstep._arrays import HOST, Tensor, current_stream, device_of, export, shape_of
+from lockstep._arrays import HOST, Tensor, current_stream, device_of, export, number, pair, shape_of
 from lockstep._core import Context
 
 _contexts: dict[int, Context] = {}
 _threads = 0
+_NUMBERS = """
+    block_size blocksparse_block_size blocksparse_head_sliding_step blocksparse_local_blocks
+    blocksparse_vert_stride causal dropout_p k_scale max_seq_len max_seqlen_k max_seqlen_q
+    num_kv_heads num_splits partition_len rotary_interleaved scale softcap softmax_scale tp_rank
+    v_scale
+"""
+# These arguments are plain values, even when a tensor holds them.
+_READERS = {"window_size": pair, **dict.fromkeys(_NUMBERS.split(), number)}
 
 
 def run(
@@ -18,7 +26,7 @@ def run(
     """Runs an operator where the tensor `leading` is, on its library's current stream."""
     device = device_of(leading)
     context = _contexts.get(device) or _contexts.setdefault(device, Context(device, _threads))
-    exported = {name: export(name, value) for name, value in arguments.items()}
+    exported = {name: _READERS.get(name, export)(name, value) for name, value in arguments.items()}
     operator(context, current_stream(leading, device), exported)
 
 

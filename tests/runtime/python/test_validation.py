@@ -1,5 +1,7 @@
 """Each row spoils a good call in one way. The error must name the argument, and write nothing."""
 
+import inspect
+
 import numpy as np
 import pytest
 
@@ -135,6 +137,9 @@ RULES = {
         ("softcap", INF, "is inf"),
         ("window_size", (-2, 0), r"is \(-2, 0\)"),
         ("window_size", 5, "must be a pair"),
+        ("window_size", ints([1, 2, 3]), "must be a pair"),
+        ("window_size", real(2), "must be an integer"),
+        ("causal", ints([0, 0]), "must be one value"),
         ("alibi_slopes", real(3), "has shape"),
         ("alibi_slopes", real(3, H), "has shape"),
         ("alibi_slopes", real(H, dtype=np.float16), "is float16"),
@@ -274,6 +279,42 @@ def test_a_bad_call_names_the_argument_and_writes_nothing(lockstep, operator, ru
     with pytest.raises((ValueError, TypeError), match=f"^{name} ?{message}"):
         getattr(lockstep, operator)(**arguments)
     assert contents(arguments) == before
+
+
+TAKE_NO_NUMBERS = {"copy_blocks", "swap_blocks", "merge_attention_states"}
+PLAIN_TYPES = (int, float, bool, float | None, tuple[int, int])
+# Values that change the result. The other numbers keep those of the good call, or their defaults.
+TELLING = {"window_size": (2, 0), "softcap": 0.5, "softmax_scale": 0.25, "scale": 0.25}
+
+
+@pytest.mark.parametrize("holder", ["tensor", "row", "array", "scalar", "items"])
+@pytest.mark.parametrize("operator", sorted(good_calls().keys() - TAKE_NO_NUMBERS))
+def test_numbers_and_pairs_may_be_held_in_tensors(lockstep, torch, operator, holder):
+    def held(value):
+        if isinstance(value, tuple) and holder in ("scalar", "items"):
+            return tuple(map(held, value))
+        return {
+            "tensor": torch.tensor,
+            "items": torch.tensor,
+            "row": lambda value: torch.tensor(value).reshape(-1),
+            "array": lambda value: np.array(value, ndmin=1),
+            "scalar": lambda value: np.array(value)[()],
+        }[holder](value)
+
+    function = getattr(lockstep, operator)
+    parameters = inspect.signature(function).parameters.values()
+    known = good_calls()[operator] | TELLING
+    numbers = {
+        p.name: known.get(p.name, p.default) for p in parameters if p.annotation in PLAIN_TYPES
+    }
+
+    def outcome(numbers):
+        arguments = good_calls()[operator]
+        return function(**arguments | numbers), arguments
+
+    np.testing.assert_equal(
+        outcome({name: held(value) for name, value in numbers.items()}), outcome(numbers)
+    )
 
 
 def test_a_bad_thread_count_is_refused(lockstep):
