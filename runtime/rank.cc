@@ -20,7 +20,10 @@ std::filesystem::path locate_model(const EngineOptions& options, Communicator& h
                              .weights = options.load_format != "dummy",
                              .tokenizer = first && !options.skip_tokenizer_init,
                              .log = Logger(first ? options.log : nullptr),
-                             .progress = first ? options.progress : nullptr};
+                             .progress = first ? options.progress : nullptr,
+                             .vet = [&](const std::filesystem::path& folder) {
+                               read_model_spec(folder, options.max_model_len);
+                             }};
   std::string folder;
   together(host, [&] { folder = first ? find_model(request).string() : ""; });
   const std::string own_name = options.model + "\n" + options.revision;

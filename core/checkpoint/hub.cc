@@ -81,9 +81,10 @@ class HubModel {
       if (!wanting) fallback_ = cached;
       return fetch();
     } catch (const std::runtime_error& error) {
+      if (survey(request_, *cached).wanting) throw;
       request_.log.warn("using the cached {}, since it could not be brought up to date: {}",
                         request_.model, error.what());
-      return as_it_is(*cached);
+      return cache_.snapshot(*cached);
     }
   }
 
@@ -110,10 +111,10 @@ class HubModel {
 
   fs::path as_it_is(const std::string& commit) const {
     if (const std::optional<std::string> file = survey(request_, commit).wanting) {
-      request_.log.warn(
-          "the cached {} has no {}, though the hub does, so its answers may differ; run once with "
-          "the hub in reach to fetch it",
-          request_.model, *file);
+      reject(
+          "the cached {} has no {}, though the hub does, so its answers could be wrong; run once "
+          "with the hub in reach to fetch it, or to do without it, give the folder {}",
+          request_.model, *file, cache_.snapshot(commit).string());
     }
     return cache_.snapshot(commit);
   }
@@ -138,7 +139,11 @@ class HubModel {
     if (commit != fallback_) fallback_.reset();
 
     fs::path snapshot = cache_.snapshot(commit);
-    const auto get = [&](const std::string& file) { return obtain(commit, file); };
+    const auto get = [&](const std::string& file) {
+      const bool found = obtain(commit, file);
+      if (found && file == kConfigFile && !fallback_ && request_.vet) request_.vet(snapshot);
+      return found;
+    };
     if (const auto missing = first_missing(request_, snapshot, get))
       reject_incomplete(commit, *missing);
     // New weights always take over, so the tokenizer comes along if the old ones had it.
@@ -208,11 +213,13 @@ class HubModel {
     const std::string code = reply.header("x-error-code");
     const char* login = settings_.token.empty() ? "set HF_TOKEN or run `hf auth login`"
                                                 : "check that your token may read it";
-    if (code == "RevisionNotFound") reject("{} has no revision {}", model, revision_);
+    if (settings_.anonymous) login = "unset HF_HUB_DISABLE_IMPLICIT_TOKEN to send a token";
+    if (code == "RevisionNotFound")
+      reject("{} has no revision {} ({})", model, revision_, reply.failure);
     if (code == "EntryNotFound") reject("{} has no {}, so it cannot be loaded", model, file);
     if (code == "GatedRepo") {
-      reject("{} is gated; accept its terms at {}/{}, and {}", model, settings_.endpoint, model,
-             login);
+      reject("{} is gated ({}); accept its terms at {}/{}, and {}", model, reply.failure,
+             settings_.endpoint, model, login);
     }
     if (reply.status == 401 || reply.status == 403 || reply.status == 404) {
       reject(
@@ -222,8 +229,8 @@ class HubModel {
     }
     if (fallback_) fail("{}: {}", settings_.endpoint, reply.failure);
     if (reply.status == 429) {
-      fail("{} is getting too many requests ({} for {}); wait a few minutes{}", settings_.endpoint,
-           reply.failure, file, settings_.token.empty() ? ", or set HF_TOKEN" : "");
+      fail("{} has had too many requests ({} for {}); try again later, or {}", settings_.endpoint,
+           reply.failure, file, settings_.token.empty() ? login : "check your account's quota");
     }
     fail(
         "there is no folder {}, and its {} cannot be fetched from {}: {}; check the network, or "

@@ -3,6 +3,7 @@
 #include <lockstep/log.h>
 
 #include <filesystem>
+#include <functional>
 #include <string>
 
 #include "core/logger.h"
@@ -16,6 +17,8 @@ struct ModelRequest {
   bool tokenizer = true;
   Logger log;
   ProgressSink progress;
+  /// Sees a hub model's folder once it has its configs, and throws to fetch no more of it.
+  std::function<void(const std::filesystem::path&)> vet;
 };
 
 /// The folder that holds the model, after fetching what a hub name still lacks into the cache.

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cctype>
 #include <cstdlib>
+#include <cstring>
 #include <initializer_list>
 #include <nlohmann/json.hpp>
 #include <random>
@@ -30,17 +31,47 @@ std::string variable(std::initializer_list<const char*> names, std::string fallb
   return fallback;
 }
 
-fs::path home() {
+bool is_on(std::initializer_list<const char*> names) {
+  std::string value = variable(names);
+  for (char& c : value) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return value == "1" || value == "on" || value == "yes" || value == "true";
+}
+
+/// Replaces a leading `~` or `~user`, as Python's `os.path.expanduser` does.
+std::string expand_user(const std::string& path) {
+  if (!path.starts_with('~')) return path;
+  const size_t end = std::min(path.find('/'), path.size());
+  const std::string user = path.substr(1, end - 1);
   passwd entry = {};
   passwd* found = nullptr;
   char buffer[4096];
-  ::getpwuid_r(::getuid(), &entry, buffer, sizeof(buffer), &found);
-  return variable({"HOME"}, found ? found->pw_dir : ".");
+  if (user.empty()) {
+    ::getpwuid_r(::getuid(), &entry, buffer, sizeof(buffer), &found);
+    return variable({"HOME"}, found ? found->pw_dir : ".") + path.substr(end);
+  }
+  ::getpwnam_r(user.c_str(), &entry, buffer, sizeof(buffer), &found);
+  return found ? found->pw_dir + path.substr(end) : path;
+}
+
+/// Replaces each `$NAME` and `${NAME}` that is set, as Python's `os.path.expandvars` does.
+std::string expand_variables(std::string path) {
+  const auto is_word = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
+  for (size_t at = 0; (at = path.find('$', at)) != path.npos;) {
+    const std::string_view rest = std::string_view(path).substr(at + 1);
+    const bool braced = rest.starts_with('{') && rest.find('}') != rest.npos;
+    const std::string name =
+        braced ? std::string(rest.substr(1, rest.find('}') - 1))
+               : std::string(rest.begin(), std::ranges::find_if_not(rest, is_word));
+    const size_t length = name.size() + (braced ? 3 : 1);
+    const char* value = std::getenv(name.c_str());
+    if (value) path.replace(at, length, value);
+    at += value ? std::strlen(value) : length;
+  }
+  return path;
 }
 
 fs::path path_variable(std::initializer_list<const char*> names, const fs::path& fallback) {
-  const std::string value = variable(names, fallback.string());
-  return value.starts_with("~/") ? home() / value.substr(2) : fs::path(value);
+  return expand_variables(expand_user(variable(names, fallback.string())));
 }
 
 std::string first_word(const std::string& text) {
@@ -75,21 +106,22 @@ void publish_text(const fs::path& root, const fs::path& path, std::string_view t
 }  // namespace
 
 HubSettings HubSettings::from_environment() {
-  const fs::path hf_home = path_variable(
-      {"HF_HOME"}, path_variable({"XDG_CACHE_HOME"}, home() / ".cache") / "huggingface");
+  const fs::path hf_home =
+      path_variable({"HF_HOME"}, variable({"XDG_CACHE_HOME"}, "~/.cache") + "/huggingface");
   HubSettings settings{
       .cache = path_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, hf_home / "hub"),
       .endpoint = variable({"HF_ENDPOINT"}, "https://huggingface.co"),
       .token = first_word(variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"})),
       .ca_file = variable({"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"}),
-      .ca_folder = variable({"SSL_CERT_DIR"})};
+      .ca_folder = variable({"SSL_CERT_DIR"}),
+      .anonymous = is_on({"HF_HUB_DISABLE_IMPLICIT_TOKEN"}),
+      .offline = is_on({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"})};
   while (settings.endpoint.ends_with('/')) settings.endpoint.pop_back();
-  if (settings.token.empty()) {
+  if (settings.anonymous) {
+    settings.token.clear();
+  } else if (settings.token.empty()) {
     settings.token = first_word_of_file(path_variable({"HF_TOKEN_PATH"}, hf_home / "token"));
   }
-  std::string offline = variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"});
-  for (char& c : offline) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  settings.offline = offline == "1" || offline == "on" || offline == "yes" || offline == "true";
   const long seconds = std::strtol(variable({"HF_HUB_ETAG_TIMEOUT"}).c_str(), nullptr, 10);
   if (seconds > 0) settings.check_seconds = seconds;
   return settings;

@@ -14,6 +14,7 @@ struct HubSettings {
   std::string token;
   std::string ca_file;
   std::string ca_folder;
+  bool anonymous = false;  ///< The user forbids sending a token.
   bool offline = false;
   /// How long a question to the hub may delay a model that is already in the cache.
   long check_seconds = 2;

@@ -17,6 +17,7 @@ namespace {
 constexpr int kMaxRedirects = 10;
 constexpr long kConnectSeconds = 10;
 constexpr long kStallSeconds = 120;  // A mirror may fetch a whole file before it answers.
+constexpr uint64_t kLongestWaitSeconds = 60;
 
 std::string lower_case(std::string_view text) {
   std::string lower(text);
@@ -61,6 +62,34 @@ std::optional<uint64_t> number_after(std::string_view text, std::string_view mar
 bool is_transient(CURLcode code) {
   return code != CURLE_PEER_FAILED_VERIFICATION && code != CURLE_SSL_CACERT_BADFILE &&
          code != CURLE_URL_MALFORMAT && code != CURLE_UNSUPPORTED_PROTOCOL;
+}
+
+/// Every reply of the hub has a header such as `RateLimit: "resolvers";r=0;t=55`. Its time counts
+/// only when no requests remain.
+std::optional<uint64_t> seconds_to_wait(const HubReply& reply) {
+  if (const std::optional<uint64_t> seconds = reply.number("retry-after")) return seconds;
+  std::string limit = reply.header("ratelimit");
+  std::erase(limit, ' ');
+  const bool spent = reply.status == 429 && number_after(limit, ";r=") == 0U;
+  return spent ? number_after(limit, ";t=") : std::nullopt;
+}
+
+/// Words the reply's status, with the hub's own reason, and judges whether waiting can help.
+void judge(HubReply& reply) {
+  constexpr size_t kLongestReason = 500;
+  std::string reason = reply.header("x-error-message").substr(0, kLongestReason);
+  std::ranges::replace_if(reason, [](unsigned char c) { return c < ' ' || c > '~'; }, '?');
+  reply.failure = fmt::format("HTTP status {}", reply.status);
+  if (!reason.empty()) reply.failure += fmt::format(" \"{}\"", reason);
+
+  const std::optional<uint64_t> wait = seconds_to_wait(reply);
+  // A 429 with a reason and no time is for a quota, and not for the rate.
+  reply.transient = reply.status == 408 || reply.status >= 500 ||
+                    (reply.status == 429 && (wait || reason.empty()));
+  if (reply.transient && wait > kLongestWaitSeconds) {
+    reply.failure += fmt::format(", asking for a wait of {} s", *wait);
+    reply.transient = false;
+  }
 }
 
 }  // namespace
@@ -223,20 +252,15 @@ void HubClient::perform(const std::string& url, Transfer& transfer) {
     return;
   }
   curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &reply.status);
-  reply.failure = fmt::format("HTTP status {}", reply.status);
-  reply.transient = reply.status == 408 || reply.status == 429 || reply.status >= 500;
+  judge(reply);
 }
 
 bool Backoff::wait(const HubReply& reply, std::string_view file) {
   constexpr int kMaxRetries = 5;
   constexpr double kFirstSeconds = 0.25;
-  constexpr double kMaxSeconds = 60;
   if (!reply.transient || tries_ == kMaxRetries) return false;
-  // The hub itself gives the time in a header such as `RateLimit: "resolvers";r=0;t=55`.
-  const uint64_t reset =
-      reply.status == 429 ? number_after(reply.header("ratelimit"), ";t=").value_or(0) : 0;
-  const auto asked = static_cast<double>(reply.number("retry-after").value_or(reset));
-  const double seconds = std::clamp(asked, kFirstSeconds * (1 << tries_++), kMaxSeconds);
+  const auto asked = static_cast<double>(seconds_to_wait(reply).value_or(0));
+  const double seconds = std::max(asked, kFirstSeconds * (1 << tries_++));
   log_.warn("fetching {}: {}; trying again in {} s", file, reply.failure, seconds);
   std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
   return true;

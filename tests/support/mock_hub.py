@@ -99,7 +99,7 @@ class Handler(BaseHTTPRequestHandler):
         if hub.faults and is_large(file) and self.command == "GET":
             fault = hub.faults.pop(0)
         if isinstance(fault, int):
-            self.answer(fault)
+            self.answer(fault, hub.status_headers)
             return
         if isinstance(fault, bytes):
             self.send_chunked(fault)
@@ -176,6 +176,7 @@ class MockHub:
         """Points a client here, and away from the settings of whoever runs the tests."""
         unset = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]
         unset += ["HF_TOKEN_PATH", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]
+        unset += ["HF_HUB_DISABLE_IMPLICIT_TOKEN"]
         ours = {"HF_ENDPOINT": self.url, "HF_HOME": self.cache.parent}
         ours["HF_HUB_ETAG_TIMEOUT"] = 600  # So that a slow machine does not pass for no network.
         ours["no_proxy"] = "127.0.0.1,127.0.0.2"

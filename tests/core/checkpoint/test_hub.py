@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -109,6 +110,40 @@ def test_where_the_cache_is(hub, tmp_path, variable, below):
     assert (place / below / "models--org--tiny/refs/main").read_text() == hub.refs["main"]
 
 
+def their_run(script, env, folder):
+    """`huggingface_hub` reads its settings as it is imported. To it, an empty one is not unset."""
+    env = {name: value for name, value in (os.environ | env).items() if value}
+    command = [
+        sys.executable,
+        "-c",
+        f"from huggingface_hub import constants, hf_hub_download; {script}",
+    ]
+    return subprocess.check_output(command, env=env, cwd=folder, text=True)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"HF_HOME": "$HOME/hf"},
+        {"HF_HOME": "~"},
+        {"HF_HOME": "", "XDG_CACHE_HOME": "${HOME}x/$PART$PART-$NOT_SET/${NOT_SET}/$/${PART"},
+        {"HF_HUB_CACHE": "~/$NESTED", "HF_TOKEN_PATH": "$HOME/${PART}.txt"},
+        {"HUGGINGFACE_HUB_CACHE": "~nobody-at-all/$PART"},
+    ],
+    ids=str,
+)
+def test_paths_are_expanded_as_huggingface_hub_does(hub, tmp_path, monkeypatch, settings):
+    env = hub.env(HOME=tmp_path / "home", PART="é", NESTED="$PART", **settings)
+    script = "print(constants.HF_HUB_CACHE, constants.HF_TOKEN_PATH)"
+    cache, token = (tmp_path / path for path in their_run(script, env, tmp_path).split())
+    hub.token = "hf_made_up"
+    token.parent.mkdir(parents=True, exist_ok=True)
+    token.write_text(hub.token)
+    monkeypatch.chdir(tmp_path)
+    lockstep("plan", MODEL, env=env)
+    assert (cache / "models--org--tiny/refs/main").read_text() == hub.refs["main"]
+
+
 def test_shards(hub, files, answer, tmp_path):
     tensors = llama_tensors(TINY_LLAMA)
     places = {name: f"part {i % 2}.safetensors" for i, name in enumerate(tensors)}
@@ -163,6 +198,25 @@ def test_the_token_goes_to_the_hub_alone(hub, answer, saved):
         (hub.cache.parent / "token").write_text(hub.token + "\n")
     assert generate(hub, HF_TOKEN="" if saved else hub.token).stdout == answer
     assert {seen.authorization for seen in hub.seen if seen.server == "storage"} == {None}
+
+
+@pytest.mark.parametrize(
+    ("disable", "variable", "sent"),
+    [("1", "", None), ("True", "hf_set", None), ("0", "", "Bearer hf_saved")],
+)
+def test_the_token_is_withheld_when_huggingface_hub_withholds_it(
+    hub, tmp_path, disable, variable, sent
+):
+    (tmp_path / "token").write_text("hf_saved")
+    env = hub.env(HF_HUB_DISABLE_IMPLICIT_TOKEN=disable, HF_TOKEN=variable)
+    their_run(f"hf_hub_download('{MODEL}', 'README.md')", env, tmp_path)
+    assert {seen.authorization for seen in hub.seen if seen.file == "README.md"} == {sent}
+    hub.seen.clear()
+    lockstep("plan", MODEL, env=env)
+    assert {seen.authorization for seen in hub.seen} == {sent}
+    hub.token = "hf_other"
+    refusal = generate(hub, status=2, HF_HUB_DISABLE_IMPLICIT_TOKEN=disable).stderr
+    assert ("unset HF_HUB_DISABLE_IMPLICIT_TOKEN" in refusal) == (sent is None)
 
 
 @pytest.mark.parametrize("variable", ["REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"])
@@ -235,12 +289,12 @@ def test_a_commit_that_another_program_half_fetched_is_completed(hub, half_fetch
     assert not hub.seen
 
 
-def test_a_snapshot_that_is_known_to_lack_a_file_is_used_only_with_a_warning(hub, half_fetched):
+def test_a_snapshot_that_is_known_to_lack_a_file_is_refused(hub, half_fetched, answer):
     hub.etag = "0" * 40
-    log = generate(hub).stderr
-    assert "chat_template.jinja arrived corrupt" in log
-    assert "no chat_template.jinja" in log
-    assert "no chat_template.jinja" in generate(hub, HF_HUB_OFFLINE=1).stderr
+    assert "chat_template.jinja arrived corrupt" in generate(hub, status=1).stderr
+    refusal = generate(hub, status=2, HF_HUB_OFFLINE=1).stderr
+    assert "no chat_template.jinja" in refusal
+    assert generate(hub, model=refusal.split("give the folder ")[1].strip()).stdout == answer
 
 
 def test_the_listing_of_huggingface_hub_shows_what_is_missing(hub, half_fetched):
@@ -251,7 +305,7 @@ def test_the_listing_of_huggingface_hub_shows_what_is_missing(hub, half_fetched)
         for name, data in hub.commits[half_fetched].items()
     }
     write_tree_cache(str(hub.cache / "models--org--tiny"), half_fetched, listing)
-    assert "no chat_template.jinja" in generate(hub, HF_HUB_OFFLINE=1).stderr
+    assert "no chat_template.jinja" in generate(hub, status=2, HF_HUB_OFFLINE=1).stderr
     generate(hub)
     assert {seen.file for seen in hub.seen} == {"config.json", "chat_template.jinja"}
 
@@ -289,6 +343,39 @@ def test_a_refusal_is_not_tried_again_or_remembered(hub, answer, status):
 def test_a_rate_limit_is_waited_out(hub, header):
     hub.statuses, hub.status_headers = [429], header
     assert "429; trying again in 1 s" in lockstep("plan", MODEL, env=hub.env()).stderr
+
+
+@pytest.mark.parametrize(
+    ("status", "headers"),
+    [
+        (401, {"X-Error-Code": "GatedRepo"}),
+        (403, {}),
+        (404, {"X-Error-Code": "RevisionNotFound"}),
+        (429, {}),
+        (429, {"RateLimit": '"resolvers";r=2999;t=50'}),
+        (429, {"RateLimit": '"resolvers";r=0;t=280'}),
+        (429, {"Retry-After": 3600}),
+        (503, {"Retry-After": 3600}),
+    ],
+    ids=str,
+)
+def test_a_refusal_gives_the_hubs_reason_at_once(hub, status, headers):
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.errors import HfHubHTTPError
+
+    hub.statuses = [status] * 2
+    hub.status_headers = {"X-Error-Message": "Your {monthly} allowance is spent.", **headers}
+    with pytest.raises(HfHubHTTPError) as theirs:
+        get_hf_file_metadata(hf_hub_url(MODEL, "config.json", endpoint=hub.url), token=False)
+    hub.seen.clear()
+    assert theirs.value.server_message in generate(hub, status=2 if status < 429 else 1).stderr
+    assert len(hub.seen) == 1
+
+
+def test_a_refusal_in_the_middle_of_a_download_gives_the_reason_too(hub):
+    hub.faults, hub.status_headers = ["drop", 429], {"X-Error-Message": "Spent\x1b[2J"}
+    assert '"Spent?[2J"' in generate(hub, status=1).stderr
+    assert len(hub.downloads(WEIGHTS)) == 2
 
 
 def test_a_rate_limit_that_lasts(hub):
@@ -457,6 +544,21 @@ def test_a_model_that_lacks_a_file(hub, missing, words):
     del hub.commits[hub.refs["main"]][missing]
     assert words in generate(hub, status=2).stderr
     assert not hub.downloads("pytorch_model.bin")
+
+
+@pytest.mark.parametrize(
+    ("change", "words", "processes"),
+    [
+        ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM", 0),
+        ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM", 2),
+        ({"quantization_config": {"quant_method": "unheard-of"}}, "unheard-of", 0),
+    ],
+)
+def test_a_model_that_cannot_run_is_refused_after_its_config(hub, files, change, words, processes):
+    hub.publish({**files, "config.json": json.dumps(TINY_LLAMA | change).encode()})
+    for _ in ("fetched", "cached"):
+        assert words in generate(hub, status=2, processes=processes).stderr
+    assert {seen.file for seen in hub.seen} <= {"config.json", "generation_config.json"}
 
 
 def test_a_mistyped_folder(hub, tiny_model):
