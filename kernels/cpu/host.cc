@@ -1,6 +1,7 @@
 #include "kernels/cpu/host.h"
 
 #include <sched.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,6 +10,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace lockstep::cpu {
@@ -16,19 +18,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// A tree of control groups.
-struct Hierarchy {
-  std::string_view marker;  ///< What stands before the group's path in /proc/self/cgroup.
-  std::string_view mount;
-};
-
-constexpr Hierarchy kUnified = {"::/", "sys/fs/cgroup"};
-constexpr Hierarchy kCpuHierarchies[] = {
-    kUnified, {":cpu,cpuacct:/", "sys/fs/cgroup/cpu"}, {":cpu:/", "sys/fs/cgroup/cpu"}};
+constexpr size_t kUnlimited = std::numeric_limits<size_t>::max();
 
 /// The names that one version of control groups uses for memory.
 struct GroupFiles {
-  Hierarchy hierarchy;
+  std::string_view controller;  ///< Empty in version 2, whose one tree has them all.
   std::string_view limit;
   std::string_view usage;
   std::string_view active_files;
@@ -36,11 +30,8 @@ struct GroupFiles {
 };
 
 constexpr GroupFiles kGroupVersions[] = {
-    {kUnified, "memory.max", "memory.current", "active_file", "inactive_file"},
-    {{":memory:/", "sys/fs/cgroup/memory"},
-     "memory.limit_in_bytes",
-     "memory.usage_in_bytes",
-     "total_active_file",
+    {"", "memory.max", "memory.current", "active_file", "inactive_file"},
+    {"memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file",
      "total_inactive_file"}};
 
 /// The number after the word `key`, or with no key the one that starts the file.
@@ -52,14 +43,31 @@ std::optional<size_t> read_number(const fs::path& path, std::string_view key = {
   return file >> number ? std::optional(number) : std::nullopt;
 }
 
+/// Whether a list such as "cpuacct,cpu" has a controller.
+bool lists(const std::string& controllers, std::string_view controller) {
+  return ("," + controllers + ",").find("," + std::string(controller) + ",") != std::string::npos;
+}
+
+/// Version 1 mounts each tree under the names of its controllers, in any order.
+fs::path mount_of(std::string_view controller, const fs::path& root) {
+  fs::path top = root / "sys/fs/cgroup";
+  if (controller.empty()) return top;
+  std::error_code absent;
+  for (const fs::directory_entry& entry : fs::directory_iterator(top, absent)) {
+    if (lists(entry.path().filename(), controller)) return entry.path();
+  }
+  return top / controller;
+}
+
 /// The folders of this process's group, and of all those above it.
-std::vector<fs::path> groups_in(const Hierarchy& hierarchy, const fs::path& root) {
-  std::vector<fs::path> groups = {root / hierarchy.mount};
+std::vector<fs::path> groups_in(std::string_view controller, const fs::path& root) {
+  std::vector<fs::path> groups = {mount_of(controller, root)};
   std::ifstream lines(root / "proc/self/cgroup");
-  for (std::string line; std::getline(lines, line);) {
-    const size_t marker = line.find(hierarchy.marker);
-    if (marker == std::string::npos) continue;
-    for (const fs::path& name : fs::path(line.substr(marker + hierarchy.marker.size()))) {
+  for (std::string id, controllers, path; std::getline(lines, id, ':') &&
+                                          std::getline(lines, controllers, ':') &&
+                                          std::getline(lines, path);) {
+    if (!lists(controllers, controller)) continue;
+    for (const fs::path& name : fs::path(path).relative_path()) {
       groups.push_back(groups.back() / name);
     }
   }
@@ -85,14 +93,21 @@ int core_of(int cpu, const fs::path& root) {
   return siblings >> first ? std::clamp(first, 0, cpu) : cpu;
 }
 
+size_t left_of(size_t limit, size_t used) { return limit - std::min(limit, used); }
+
 size_t room_in_group(const fs::path& group, const GroupFiles& files) {
-  const std::optional<size_t> limit = read_number(group / files.limit);
-  if (!limit) return std::numeric_limits<size_t>::max();
+  const size_t limit = std::min({
+      read_number(group / files.limit).value_or(kUnlimited),
+      // Past this, version 2 slows a process almost to a halt.
+      read_number(group / "memory.high").value_or(kUnlimited),
+      // Version 1's limit from the groups above, which a container cannot see.
+      read_number(group / "memory.stat", "hierarchical_memory_limit").value_or(kUnlimited),
+  });
   // Cached files count as used, but give way. A model that was just read is among them.
   const size_t cached = read_number(group / "memory.stat", files.active_files).value_or(0) +
                         read_number(group / "memory.stat", files.inactive_files).value_or(0);
   const size_t usage = read_number(group / files.usage).value_or(0);
-  return *limit - std::min(*limit, usage - std::min(usage, cached));
+  return left_of(limit, left_of(usage, cached));
 }
 
 size_t system_value(int name, size_t fallback) {
@@ -107,11 +122,27 @@ size_t available_memory(const fs::path& root) {
   size_t room = kibibytes ? *kibibytes * 1024
                           : system_value(_SC_AVPHYS_PAGES, 0) * system_value(_SC_PAGESIZE, 0);
   for (const GroupFiles& files : kGroupVersions) {
-    for (const fs::path& group : groups_in(files.hierarchy, root)) {
+    for (const fs::path& group : groups_in(files.controller, root)) {
       room = std::min(room, room_in_group(group, files));
     }
   }
   return room;
+}
+
+size_t mappable_memory(const fs::path& root) {
+  const auto bytes = [&](const char* file, std::string_view key) {
+    return read_number(root / file, key).value_or(0) * 1024;
+  };
+  size_t room = kUnlimited;
+  for (const auto& [resource, key] : {std::pair(RLIMIT_AS, "VmSize:"), {RLIMIT_DATA, "VmData:"}}) {
+    rlimit limit{};
+    if (getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) continue;
+    room = std::min(room, left_of(limit.rlim_cur, bytes("proc/self/status", key)));
+  }
+  constexpr size_t kNeverOvercommit = 2;
+  if (read_number(root / "proc/sys/vm/overcommit_memory") != kNeverOvercommit) return room;
+  return std::min(
+      room, left_of(bytes("proc/meminfo", "CommitLimit:"), bytes("proc/meminfo", "Committed_AS:")));
 }
 
 int physical_core_count() {
@@ -133,8 +164,8 @@ std::string allowed_cores(const fs::path& root) {
 }
 
 int threads_for(double cores, int sharers, const fs::path& root) {
-  for (const Hierarchy& hierarchy : kCpuHierarchies) {
-    for (const fs::path& group : groups_in(hierarchy, root)) {
+  for (const std::string_view controller : {"", "cpu"}) {
+    for (const fs::path& group : groups_in(controller, root)) {
       cores = std::min(cores, quota_of_group(group) / sharers);
     }
   }

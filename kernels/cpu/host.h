@@ -11,6 +11,9 @@ namespace lockstep::cpu {
 /// The bytes that this process can still take: the least that the machine and each of the control
 /// groups above it have left. `root` is where /proc and /sys are.
 size_t available_memory(const std::filesystem::path& root = "/");
+/// The bytes that it can still map, touched or not, under `ulimit -v`, `ulimit -d` and a kernel
+/// that does not overcommit.
+size_t mappable_memory(const std::filesystem::path& root = "/");
 
 // Cores are physical ones, since a second hardware thread adds nothing to kernels that already fill
 // the vector units.

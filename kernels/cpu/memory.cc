@@ -22,7 +22,7 @@ constexpr size_t kArenaChunk = size_t{64} << 20;
   fail(
       "cannot allocate {} bytes of host memory, with {} available; free some, or use a smaller "
       "model or cache",
-      bytes, available_memory());
+      bytes, std::min(available_memory(), mappable_memory()));
 }
 
 Buffer allocate_from_heap(size_t bytes) {

@@ -134,6 +134,43 @@ TEST_F(AvailableMemory, HeedsAContainerWithTheOlderGroups) {
   EXPECT_EQ(available_memory(root), 3000U);
 }
 
+TEST_F(AvailableMemory, HeedsTheLimitPastWhichAGroupIsThrottled) {
+  write("proc/self/cgroup", "0::/job/step\n");
+  write("sys/fs/cgroup/job/step/memory.max", "7000\n");
+  write("sys/fs/cgroup/job/step/memory.high", "max\n");
+  EXPECT_EQ(available_memory(root), 7000U);
+  write("sys/fs/cgroup/job/memory.max", "max\n");
+  write("sys/fs/cgroup/job/memory.high", "5000\n");
+  write("sys/fs/cgroup/job/memory.current", "1000\n");
+  EXPECT_EQ(available_memory(root), 4000U);
+}
+
+TEST_F(AvailableMemory, HeedsAnOlderParentGroupThatIsOutOfSight) {
+  write("proc/self/cgroup", "4:memory:/pod/container\n");
+  write("sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712\n");
+  write("sys/fs/cgroup/memory/memory.usage_in_bytes", "1000\n");
+  write("sys/fs/cgroup/memory/memory.stat", "cache 0\nhierarchical_memory_limit 6000\n");
+  EXPECT_EQ(available_memory(root), 5000U);
+}
+
+TEST_F(AvailableMemory, HeedsAnOlderParentGroupInASharedTree) {
+  write("proc/self/cgroup", "4:hugetlb,memory:/job/a:b\n");
+  write("sys/fs/cgroup/hugetlb,memory/job/memory.limit_in_bytes", "6000\n");
+  EXPECT_EQ(available_memory(root), 6000U);
+  write("sys/fs/cgroup/hugetlb,memory/job/a:b/memory.limit_in_bytes", "2000\n");
+  EXPECT_EQ(available_memory(root), 2000U);
+}
+
+using MappableMemory = AvailableMemory;
+
+TEST_F(MappableMemory, HeedsAKernelThatDoesNotOvercommit) {
+  write("proc/meminfo", "CommitLimit: 10 kB\nCommitted_AS: 7 kB\n");
+  write("proc/sys/vm/overcommit_memory", "0\n");
+  EXPECT_GT(mappable_memory(root), 10240U);
+  write("proc/sys/vm/overcommit_memory", "2\n");
+  EXPECT_EQ(mappable_memory(root), 3072U);
+}
+
 using DefaultThreads = AvailableMemory;
 
 TEST_F(DefaultThreads, HeedTheSmallestQuotaAboveTheProcess) {
@@ -155,6 +192,19 @@ TEST_F(DefaultThreads, HeedAContainerWithTheOlderGroups) {
   EXPECT_EQ(threads_for(64, 1, root), 64);
   write("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "400000\n");
   EXPECT_EQ(threads_for(64, 1, root), 4);
+}
+
+TEST_F(DefaultThreads, HeedTheOlderGroupsUnderAnyName) {
+  for (const std::string listed : {"cpuacct,cpu", "cpu,cpuacct"}) {
+    for (const std::string mount : {"cpuacct,cpu", "cpu,cpuacct", "cpu"}) {
+      std::filesystem::remove_all(root);
+      write("proc/self/cgroup", "6:cpuset:/other\n5:" + listed + ":/job\n");
+      write("sys/fs/cgroup/cpuset/other/tasks", "");
+      write("sys/fs/cgroup/" + mount + "/job/cpu.cfs_period_us", "100000\n");
+      write("sys/fs/cgroup/" + mount + "/job/cpu.cfs_quota_us", "300000\n");
+      EXPECT_EQ(threads_for(64, 1, root), 3) << listed << " at " << mount;
+    }
+  }
 }
 
 TEST_F(DefaultThreads, CountACoreOnceWhateverItsHardwareThreads) {
