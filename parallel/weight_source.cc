@@ -23,6 +23,10 @@ std::vector<int64_t> squeezed(std::vector<int64_t> shape) {
   return shape;
 }
 
+bool has_infinity(std::span<const uint16_t> halves) {
+  return std::ranges::any_of(halves, [](uint16_t bits) { return (bits & 0x7fff) == 0x7c00; });
+}
+
 class StoredWeights final : public WeightSource {
  public:
   explicit StoredWeights(const std::filesystem::path& folder)
@@ -52,12 +56,18 @@ class StoredWeights final : public WeightSource {
              tensor.file.string(), name, fmt::join(tensor.shape, ", "), fmt::join(shape, ", "));
     }
     const size_t pitch = shape.back() * size_of(*stored);
-    return [&tensor, pitch, type, from = *stored](Range rows, Range columns, void* to) {
+    return [&tensor, name, pitch, type, from = *stored](Range rows, Range columns, void* to) {
       const auto bytes = tensor.bytes.subspan(rows.first * pitch, rows.count * pitch);
       for (size_t row = 0; row < static_cast<size_t>(rows.count); ++row) {
         convert(bytes.data() + row * pitch + columns.first * size_of(from), from,
                 static_cast<std::byte*>(to) + row * columns.count * size_of(type), type,
                 columns.count);
+      }
+      if (type == DType::float16 && from != type &&
+          has_infinity(
+              {static_cast<const uint16_t*>(to), size_t{1} * rows.count * columns.count})) {
+        reject("{}: the tensor {} has values too large for float16; use --dtype bfloat16",
+               tensor.file.string(), name);
       }
       const size_t behind = std::min(rows.first * pitch, kMappedAround);
       Checkpoint::release({bytes.data() - behind, behind + bytes.size()});

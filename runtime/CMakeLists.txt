@@ -17,7 +17,7 @@ lockstep_part(models
 lockstep_part(runtime
   SOURCES admission.cc capacity.cc collective_checks.cc device.cc doctor.cc engine.cc
           engine_core.cc engine_driver.cc executor.cc generation.cc host_input.cc
-          device_name.cc job.cc rank.cc rank_group.cc ranks.cc
+          device_name.cc identity.cc job.cc rank.cc rank_group.cc ranks.cc
           request_checks.cc runner.cc settings.cc step_inputs.cc worker.cc
   LINK lockstep_check lockstep_cpu lockstep_cuda_loader lockstep_grammar lockstep_models
        lockstep_monitoring lockstep_scheduling lockstep_text)

@@ -1,5 +1,6 @@
 #include "runtime/device.h"
 
+#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -34,6 +35,30 @@ int choose_threads(const EngineOptions& options, const Placement& placement, con
         placement.allowed_cores, placement.idle_cores, placement.host);
   }
   return threads;
+}
+
+/// The best that all ranks can use, since the bits depend on it.
+std::string agree_on_instruction_set(Communicator& host, DType weight_type, const Logger& log) {
+  std::vector<std::string> usable;
+  together(host, [&] { usable = usable_instruction_sets(weight_type); });
+  // This one trades accuracy for speed, so no rank may gain or lose it unasked.
+  constexpr std::string_view kRounding = "avx512bf16";
+  require_same(host, "LOCKSTEP_CPU_ISA", usable[0] == kRounding ? kRounding : "another or none");
+  const std::vector<std::string> bests = all_gather(host, usable[0]);
+  const std::vector<std::string> lists =
+      all_gather(host, fmt::format(" {} ", fmt::join(usable, " ")));
+  // Every list is in the same order, and ends with the portable set.
+  const std::string& agreed = *std::ranges::find_if(usable, [&](const std::string& name) {
+    return std::ranges::all_of(
+        lists, [&](const std::string& list) { return list.find(" " + name + " ") != list.npos; });
+  });
+  const auto held_back = std::ranges::find_if(bests, [&](auto& best) { return best != agreed; });
+  if (held_back != bests.end()) {
+    log.info(
+        "all ranks use {}, the best instruction set that they share; rank {} alone would use {}",
+        agreed, held_back - bests.begin(), *held_back);
+  }
+  return agreed;
 }
 
 /// Ranks take the GPUs that `--device` names, or else all that they can see, in turn.
@@ -94,9 +119,11 @@ Device::Device(const EngineOptions& options, const Links& links, const DeviceMod
   const Placement placement = find_placement(host, neighbours_of(options.job.get()));
   if (!module) {
     utilization_ /= placement.sharers;
+    const std::string instruction_set = agree_on_instruction_set(host, weight_type, log);
     together(host, [&] {
-      backend_ = make_cpu_backend(
-          {.weight_type = weight_type, .threads = choose_threads(options, placement, log)});
+      backend_ = make_cpu_backend({.weight_type = weight_type,
+                                   .threads = choose_threads(options, placement, log),
+                                   .instruction_set = instruction_set});
     });
     return;
   }

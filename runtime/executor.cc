@@ -1,40 +1,22 @@
 #include "runtime/executor.h"
 
-#include <xxhash.h>
-
 #include <algorithm>
-#include <fstream>
 
 #include "core/fail.h"
 #include "core/text/load_tokenizer.h"
 #include "parallel/agreement.h"
+#include "runtime/identity.h"
 
 namespace lockstep {
 namespace {
 
-uint64_t hash_file(const std::filesystem::path& path, uint64_t hash) {
-  std::ifstream file(path, std::ios::binary);
-  std::string piece(size_t{1} << 16, '\0');
-  while (file.read(piece.data(), std::ssize(piece)).gcount() > 0) {
-    hash = XXH3_64bits_withSeed(piece.data(), file.gcount(), hash);
-  }
-  return hash;
-}
-
 Language read_language(const EngineOptions& options, const std::filesystem::path& folder) {
   Language language{.generation = read_generation_config(folder, Logger(options.log))};
-  std::vector<TokenId>& end_tokens = language.generation.end_tokens;
-  language.fingerprint = hash_file(folder / "generation_config.json", 0);
-  if (!options.skip_tokenizer_init) {
-    const LoadedTokenizer loaded = load_tokenizer(folder, options.chat_template);
-    language.tokenizer = loaded.tokenizer;
-    if (loaded.end_token) end_tokens.push_back(*loaded.end_token);
-    const std::string info = loaded.tokenizer->info_json();
-    language.fingerprint = XXH3_64bits_withSeed(
-        info.data(), info.size(), hash_file(folder / "tokenizer.json", language.fingerprint));
-  }
-  language.fingerprint = XXH3_64bits_withSeed(
-      end_tokens.data(), end_tokens.size() * sizeof(TokenId), language.fingerprint);
+  LoadedTokenizer loaded;
+  if (!options.skip_tokenizer_init) loaded = load_tokenizer(folder, options.chat_template);
+  language.tokenizer = loaded.tokenizer;
+  if (loaded.end_token) language.generation.end_tokens.push_back(*loaded.end_token);
+  language.hash = hash_language(folder, loaded);
   return language;
 }
 
@@ -95,7 +77,7 @@ ModelInfo Executor::describe(const EngineOptions& options) {
   const Settings& settings = rank_->settings();
   return {.name = options.served_model_name.empty() ? options.model : options.served_model_name,
           .device = rank_->backend().traits().description,
-          .fingerprint = fmt::format("{}-{:016x}", rank_->fingerprint(), language_.fingerprint),
+          .fingerprint = fingerprint_of(options, *rank_, language_.hash),
           .ranks = ranks_.own().control->size(),
           .vocab_size = spec.decoder.shape.vocab_size,
           .encoder_decoder = spec.encoder.has_value(),
@@ -106,7 +88,8 @@ ModelInfo Executor::describe(const EngineOptions& options) {
           .default_sampling = language_.generation.sampling,
           .hidden_size = spec.hidden_size,
           .max_num_batched_tokens = settings.max_batched_tokens,
-          .sliding_window = spec.window()};
+          .sliding_window = spec.window(),
+          .stamps = stamps_of(options, *rank_, language_.hash)};
 }
 
 void Executor::require_leader() const {

@@ -15,7 +15,7 @@ namespace lockstep {
 struct Language {
   std::shared_ptr<const Tokenizer> tokenizer;
   GenerationConfig generation;
-  uint64_t fingerprint = 0;
+  uint64_t hash = 0;
 };
 
 /// A model loaded on all of its ranks, which runs the plans that rank 0 gives to `group`. Whoever

@@ -89,19 +89,8 @@ void Rank::load(const EngineOptions& options, const FolderReader& read_more) {
   require_same(host, "model", fingerprint_);
 
   device_.emplace(options, links_, module, weight_type, log);
-  require_same(host, "LOCKSTEP_CPU_ISA",
-               backend().traits().rounds_matmul_inputs ? "avx512bf16" : "another or none");
-  const std::vector<std::string> sets = all_gather(host, backend().traits().instruction_set);
-  if (const auto odd = std::ranges::adjacent_find(sets, std::not_equal_to()); odd != sets.end()) {
-    log.warn(
-        "rank {} uses {} and rank 0 uses {}, so the last bits of results depend on the ranks; "
-        "set LOCKSTEP_CPU_ISA on every rank to what all of them run",
-        odd - sets.begin() + 1, odd[1], sets[0]);
-  }
   together(host, [&] { settings_ = choose_settings(options, spec_, backend().traits()); });
   require_same(host, "set of options", describe(settings_));
-  fingerprint_ += fmt::format("-{}-{}{}", name_of(weight_type), name_of(settings_.cache_type),
-                              options.quantization);
 
   together(host, [&] { worker_.emplace(device_->context(), host, spec_, *weights, settings_); });
   make_pool(options);

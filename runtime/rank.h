@@ -26,7 +26,7 @@ class Rank {
   const Settings& settings() const { return settings_; }
   Backend& backend() const { return device_->context().backend; }
   Worker& worker() { return *worker_; }
-  /// Of the config, the weights and the number formats.
+  /// Of the config and the weights. Stored batches depend on it: see `stamps_of`.
   const std::string& fingerprint() const { return fingerprint_; }
   /// The size of each rank's pool.
   std::span<const uint64_t> cache_bytes() const { return cache_bytes_; }

@@ -42,11 +42,17 @@ Quantization quantization_named(std::string_view name) {
   return name == "int8" ? Quantization::int8 : Quantization::int4;
 }
 
-DType choose_cache_type(const EngineOptions& options, const BackendTraits& traits) {
-  if (options.kv_cache_dtype == "auto") {
-    const bool all_float32 = options.dtype != "auto" && traits.weight_type == DType::float32;
-    return all_float32 ? DType::float32 : traits.cache_type;
-  }
+/// The type that the weights are held in, unless the model's values may pass its range.
+DType default_cache_type(const ModelSpec& spec, const BackendTraits& traits) {
+  const bool fits_float16 = spec.stored_type == DType::float16 && !spec.overflows_float16;
+  const bool may_saturate = traits.cache_type == DType::float16 &&
+                            traits.activation_type != DType::float16 && !fits_float16;
+  return may_saturate ? DType::bfloat16 : traits.cache_type;
+}
+
+DType choose_cache_type(const EngineOptions& options, const ModelSpec& spec,
+                        const BackendTraits& traits) {
+  if (options.kv_cache_dtype == "auto") return default_cache_type(spec, traits);
   const DType type = type_named(options.kv_cache_dtype);
   const DType computed = traits.activation_type;
   if (computed != DType::float32 && type != computed && size_of(type) > 1) {
@@ -122,7 +128,7 @@ Settings choose_settings(const EngineOptions& options, const ModelSpec& spec,
   const int tokens = or_default(options.max_num_batched_tokens,
                                 std::max(traits.default_batched_tokens, options.max_num_seqs));
   return {.weights = {traits.weight_type, quantization_named(options.quantization)},
-          .cache_type = choose_cache_type(options, traits),
+          .cache_type = choose_cache_type(options, spec, traits),
           .block_size = or_default(options.block_size, kDefaultBlockSize),
           .max_model_len = length,
           .max_sequences = std::min(or_default(options.max_num_seqs, kDefaultSequences), tokens),

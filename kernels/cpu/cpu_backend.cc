@@ -43,6 +43,7 @@ class CpuBackend final : public Backend {
         traits_{.description = fmt::format("cpu ({}, {} thread{})", set.title, options.threads,
                                            options.threads == 1 ? "" : "s"),
                 .weight_type = options.weight_type,
+                .cache_type = options.weight_type,
                 .rounds_matmul_inputs =
                     set.rounds_matmul_inputs && options.weight_type == DType::bfloat16,
                 .instruction_set = std::string(set.name)} {}
@@ -58,7 +59,9 @@ class CpuBackend final : public Backend {
   }
   std::unique_ptr<Event> make_event() override { return std::make_unique<HostEvent>(); }
   size_t spare_bytes(double utilization) override {
-    const double share = static_cast<double>(available_memory()) * utilization;
+    // The pool is mapped whole. Stacks, heaps and scratch that come later need addresses too.
+    const size_t room = std::min(available_memory(), mappable_memory() / 2);
+    const double share = static_cast<double>(room) * utilization;
     return std::min(static_cast<size_t>(share), kMostSpareBytes);
   }
 
@@ -178,6 +181,18 @@ std::unique_ptr<Backend> make_cpu_backend(const CpuOptions& options) {
       cpu::choose_instruction_set(options.instruction_set, type == DType::bfloat16);
   set.has_vnni &= options.vnni;
   return std::make_unique<cpu::CpuBackend>(options, set);
+}
+
+std::vector<std::string> usable_instruction_sets(DType weight_type) {
+  const bool is_bfloat16 = weight_type == DType::bfloat16;
+  const cpu::InstructionSet own = cpu::choose_instruction_set({}, is_bfloat16);
+  // Rounding concerns only bfloat16 weights.
+  const std::string_view best = own.rounds_matmul_inputs && !is_bfloat16 ? "avx512" : own.name;
+  std::vector<std::string> names;
+  for (const cpu::InstructionSet& set : cpu::supported_instruction_sets()) {
+    if (names.empty() ? set.name == best : !set.rounds_matmul_inputs) names.emplace_back(set.name);
+  }
+  return names;
 }
 
 }  // namespace lockstep

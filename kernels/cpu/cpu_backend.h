@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "kernels/backend.h"
 
@@ -17,5 +18,9 @@ struct CpuOptions {
 };
 
 std::unique_ptr<Backend> make_cpu_backend(const CpuOptions& options);
+
+/// The instruction sets that this process can give weights of a type, best first: the one that it
+/// would take alone, and then the plainer ones that do not round.
+std::vector<std::string> usable_instruction_sets(DType weight_type);
 
 }  // namespace lockstep

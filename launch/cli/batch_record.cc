@@ -1,5 +1,6 @@
 #include "launch/cli/batch_record.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "core/arithmetic.h"
@@ -58,9 +59,11 @@ Record Record::parse(std::string_view line) {
 }
 
 Recorder::Recorder(const ModelInfo& model, const ChatParsers& parsers)
-    : fingerprint_(model.fingerprint), limits_(limits_of(model)) {
+    : models_(model.stamps), limits_(limits_of(model)) {
   if (parsers.tool_call_parser.empty() && parsers.reasoning_parser.empty()) return;
-  fingerprint_ += fmt::format("\n{}\n{}", parsers.tool_call_parser, parsers.reasoning_parser);
+  for (std::string& each : models_) {
+    each += fmt::format("\n{}\n{}", parsers.tool_call_parser, parsers.reasoning_parser);
+  }
 }
 
 std::string Recorder::line(const Ticket& ticket, const openai::Reply& reply) const {
@@ -68,18 +71,22 @@ std::string Recorder::line(const Ticket& ticket, const openai::Reply& reply) con
       R"({0}{1}{2}-{3}","custom_id":{4},)"
       R"("response":{{"status_code":{5},"request_id":"{2}","body":{6}}},"error":{7}}})"
       "\n",
-      kLineStart, kVersion, ticket.request.hex(), stamp(reply.status, ticket.line),
+      kLineStart, kVersion, ticket.request.hex(), stamp(models_.front(), reply.status, ticket.line),
       ticket.custom_id, reply.status, reply.body, error_field(ticket, reply));
 }
 
 bool Recorder::stands(const Record& record, uint64_t line) const {
-  return record.status < 500 && record.stamp == stamp(record.status, line);
+  return record.status < 500 && std::ranges::any_of(
+                                    models_,
+                                    [&](const std::string& model) {
+                                      return record.stamp == stamp(model, record.status, line);
+                                    });
 }
 
-std::string Recorder::stamp(int status, uint64_t line) const {
+std::string Recorder::stamp(const std::string& model, int status, uint64_t line) const {
   // A refusal names its line, and may be lifted by another name or a longer context.
   const std::string conditions =
-      status == 200 ? fingerprint_ : fmt::format("{}\n{}\n{}", fingerprint_, limits_, line);
+      status == 200 ? model : fmt::format("{}\n{}\n{}", model, limits_, line);
   return Digest::of(conditions).hex().substr(0, kStampDigits);
 }
 

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "launch/cli/batch_input.h"
 
@@ -29,6 +30,8 @@ struct Record {
   std::string stamp;
   int status = 0;
 
+  bool is_refusal() const { return status >= 400 && status < 500; }
+
   static Record parse(std::string_view line);
 };
 
@@ -43,9 +46,9 @@ class Recorder {
   bool stands(const Record& record, uint64_t line) const;
 
  private:
-  std::string stamp(int status, uint64_t line) const;
+  std::string stamp(const std::string& model, int status, uint64_t line) const;
 
-  std::string fingerprint_;
+  std::vector<std::string> models_;  ///< See `ModelInfo::stamps`.
   std::string limits_;
 };
 

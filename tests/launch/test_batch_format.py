@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from tests.launch.batch_job import Job
 from tests.support.checkpoints import llama_tensors, save_safetensors
 from tests.support.program import batch_line
@@ -17,15 +19,36 @@ FILES = {
     "tokenizer_config.json": {"eos_token": ".", "chat_template": "{{ messages[0].content }}"},
 }
 
+# Lockstep 0.1.0 wrote a file for each case, and these are its lines, whose ids start with the case.
+RELEASED_CASES = Path(__file__).with_name("format-1-cases.jsonl")
+UNAPPLIED = {"eos_token_id": [3, 0], "suppress_tokens": [1], "min_new_tokens": 2}
+UNAPPLIED |= {"bad_words_ids": [[2]], "max_new_tokens": 3, "no_repeat_ngram_size": 2}
+T5 = {"model_type": "t5", "vocab_size": 4, "d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1}
+T5 |= {"num_heads": 2, "decoder_start_token_id": 0, "eos_token_id": 3, "is_encoder_decoder": True}
+DUMMY = "--load-format dummy"
+# Each has the checkpoint's type, the files that differ, and the flags.
+CASES = {
+    "default": ("bfloat16", {}, ""),
+    "float16 checkpoint": ("float16", {}, ""),
+    "float32 checkpoint": ("float32", {}, ""),
+    "float32": ("bfloat16", {}, "--dtype float32"),
+    "float16": ("bfloat16", {}, "--dtype float16"),
+    "bfloat16 cache": ("bfloat16", {}, "--kv-cache-dtype bfloat16"),
+    "small": ("bfloat16", {}, "--quantization int8 --kv-cache-dtype fp8"),
+    "parsers": ("bfloat16", {}, "--tool-call-parser hermes --reasoning-parser qwen3"),
+    "generation settings": ("bfloat16", {"generation_config.json": UNAPPLIED}, ""),
+    "t5": ("float32", {"config.json": T5, "generation_config.json": {}}, DUMMY),
+}
 
-def released_job(folder):
+
+def released_job(folder, dtype="bfloat16", files=None):
     """The model and the input of format-1.jsonl."""
-    for name, value in FILES.items():
+    for name, value in (FILES | (files or {})).items():
         (folder / name).write_text(json.dumps(value))
     tensors = llama_tensors(CONFIG)
     for values in tensors.values():
         values.fill(0.5)
-    save_safetensors(folder / "model.safetensors", tensors, "bfloat16")
+    save_safetensors(folder / "model.safetensors", tensors, dtype)
     job = Job(folder, folder)
     job.write(
         batch_line("é", {"prompt": "ab", "max_tokens": 1, "temperature": 0}),
@@ -40,3 +63,48 @@ def test_a_released_output_is_still_finished(tmp_path):
     job.target.write_bytes(RELEASED.read_bytes())
     assert "3 of 3 lines are already finished" in job.run("--served-model-name", "m").stderr
     assert job.target.read_bytes() == RELEASED.read_bytes()
+
+
+def case_job(folder, case):
+    dtype, files, flags = CASES[case]
+    job = released_job(folder, dtype, files)
+    chat = [{"role": "developer", "content": "a."}, {"role": "user", "content": "b"}]
+    job.write(
+        batch_line(f"{case}/drawn", {"prompt": "ab", "max_tokens": 4, "seed": 1}),
+        batch_line(f"{case}/chat", {"messages": chat, "max_tokens": 2}),
+    )
+    return job, flags.split()
+
+
+def released_lines(case):
+    lines = RELEASED_CASES.read_text().splitlines(keepends=True)
+    return [line for line in lines if json.loads(line)["custom_id"].startswith(f"{case}/")]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_released_output_resumes_under_the_same_stamp(tmp_path, case):
+    job, flags = case_job(tmp_path, case)
+    first, second = released_lines(case)
+    job.target.write_text(first)
+    assert "1 of 2 lines are already finished" in job.run(*flags, "-tp", 2).stderr
+    assert job.target.read_text().startswith(first)
+    assert [result["id"] for result in job.results()[1:]] == [json.loads(second)["id"]]
+
+
+@pytest.mark.parametrize(
+    ("case", "flags", "env", "kept"),
+    [
+        ("default", "", {"LOCKSTEP_CPU_ISA": "portable"}, True),
+        ("default", "--kv-cache-dtype float16", {}, True),
+        ("bfloat16 cache", "", {}, True),  # These are also the default formats of a GPU.
+        ("default", "--kv-cache-dtype fp8", {}, False),
+        ("small", "--quantization int8", {}, False),
+        ("float32", "", {}, False),
+    ],
+)
+def test_only_formats_that_were_asked_for_undo_an_answer(tmp_path, case, flags, env, kept):
+    job, _ = case_job(tmp_path, case)
+    job.target.write_text("".join(released_lines(case)))
+    job.mark()
+    job.run(*flags.split(), env=env)
+    assert (len(job.kept()), len(job.results())) == (2 * kept, 2)

@@ -33,3 +33,18 @@ def test_peak_resident_size(tmp_path, real_model, processes, threads):
     weights = (real_model / "model.safetensors").stat().st_size
     cache = tokens * config["num_hidden_layers"] * config["num_key_value_heads"] * 64 * 2 * 2
     assert sum(peaks) <= 1.15 * (weights + cache) + 100e6 * processes * threads
+
+
+@pytest.mark.parametrize(("limit", "ranks"), [("--as", 1), ("--as", 3), ("--data", 1)])
+def test_the_default_pool_fits_a_ulimit(tiny_model, limit, ranks):
+    most = 3_000_000 * 1024
+
+    def limited(*words):
+        flags = [tiny_model, "--device", "cpu", "-tp", ranks, "--threads", 2]
+        capped = ["prlimit", f"{limit}={most}", *command(*words, *flags)]
+        return subprocess.check_output(capped, text=True)
+
+    answer = limited("generate", "-p", "Hello", "--max-tokens", 3, "--ignore-eos", "--logprobs", 0)
+    assert len(answer.splitlines()) == 3
+    pools = sum(rank["cache_bytes"] for rank in json.loads(limited("plan", "--json"))["ranks"])
+    assert most / 8 < pools < most / 2

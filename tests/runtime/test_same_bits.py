@@ -12,6 +12,7 @@ from tests.support.program import (
     command,
     has_bfloat16_dot,
     has_cpu_flag,
+    lockstep,
     unlike_ranks,
 )
 from tests.support.server import Server
@@ -20,7 +21,7 @@ ONE_AT_A_TIME = ("--threads", 1, "--max-num-seqs", 1, "--no-enable-prefix-cachin
 FORMATS = {
     "default": (),
     "float32": ("--dtype", "float32"),
-    "float16": ("--dtype", "float16", "--kv-cache-dtype", "bfloat16"),
+    "float16": ("--dtype", "float16", "--kv-cache-dtype", "float16"),
 }
 # Each is the number of MPI processes, and the flags.
 ARRANGEMENTS = {
@@ -87,13 +88,17 @@ def test_ranks_must_all_round_or_none(tiny_model):
     assert "LOCKSTEP_CPU_ISA" in done.stderr
 
 
-def test_ranks_with_unlike_instruction_sets_are_warned_of(tiny_model):
-    if not has_cpu_flag("avx2"):
-        pytest.skip("this chip has no AVX2")
-    rank = command("generate", tiny_model, "-p", "Hello", "--device", "cpu")
-    done = unlike_ranks(*(["env", f"LOCKSTEP_CPU_ISA={s}", *rank] for s in ("avx2", "portable")))
-    assert done.returncode == 0
-    assert "rank 1 uses portable and rank 0 uses avx2" in done.stderr
+@pytest.mark.skipif(not has_cpu_flag("avx2"), reason="this chip has no AVX2")
+@pytest.mark.parametrize("sets", [("avx2", "portable"), ("portable", ""), ("", "avx2", "")])
+def test_unlike_ranks_take_the_best_instruction_set_that_all_have(tiny_model, sets):
+    words = ["generate", tiny_model, "-p", "Hello", "--device", "cpu", "--max-tokens", 20]
+    words += ["--temperature", 0, "--logprobs", 1]
+    shared = "portable" if "portable" in sets else "avx2"
+    done = unlike_ranks(*(["env", f"LOCKSTEP_CPU_ISA={s}", *command(*words)] for s in sets))
+    assert done.returncode == 0, done.stderr
+    assert done.stdout == lockstep(*words, env={"LOCKSTEP_CPU_ISA": shared}).stdout
+    assert f"cpu ({shared}," in done.stderr.lower()
+    assert "warning" not in done.stderr
 
 
 def test_ranks_that_share_no_memory(tiny_model):

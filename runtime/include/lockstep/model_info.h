@@ -11,7 +11,8 @@ namespace lockstep {
 struct ModelInfo {
   std::string name;    ///< The served name.
   std::string device;  ///< Rank 0's, in words.
-  /// Differs if the weights, config, tokenizer or number formats do; not with the rank count.
+  /// Equal where a request can move from one engine to the other. It differs if the weights,
+  /// config, tokenizer, number formats, instruction set or seeded draw do; not with the rank count.
   std::string fingerprint;
   int ranks = 1;
   int vocab_size = 0;
@@ -28,6 +29,10 @@ struct ModelInfo {
   TokenId decoder_start_token = -1;  ///< An encoder-decoder's first decoder input.
   /// With `longrope`, a sequence that outgrows this has other keys from its start. Otherwise 0.
   int short_context = 0;
+  /// For answers that are stored: mark each with the first, and keep one that bears any. They
+  /// differ if the weights, config, tokenizer or the formats that were asked for do. The first is
+  /// the same on any machine, and in a later release with other defaults.
+  std::vector<std::string> stamps;
 };
 
 }  // namespace lockstep
