@@ -1,8 +1,14 @@
 #include "parallel/processes.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <initializer_list>
+#include <string_view>
+
+#include "core/fail.h"
 
 namespace lockstep {
 namespace {
@@ -17,11 +23,43 @@ int announced(std::initializer_list<const char*> names, int least) {
   return least;
 }
 
+bool stands_alone() {
+  const char* setting = std::getenv("LOCKSTEP_STANDALONE");
+  const std::string_view value = setting ? setting : "";
+  if (value.empty() || value == "0") return false;
+  if (value != "1") reject("LOCKSTEP_STANDALONE is \"{}\"; use 1 or 0", value);
+  return true;
+}
+
+bool under_mpirun() { return announced({"OMPI_COMM_WORLD_SIZE"}, 0) > 0; }
+
 }  // namespace
 
 int launched_process_count() {
+  if (stands_alone()) return 1;
   // SLURM_NTASKS would not do: a batch script has it too, and is not one of the tasks.
   return announced({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}, 1);
+}
+
+int launched_rank() {
+  if (launched_process_count() == 1) return 0;
+  return announced({"OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"}, 0);
+}
+
+bool launcher_relays_output() {
+  // In the shell that `srun --pty` gives, a pipe is the user's own.
+  const bool interactive = std::getenv("SLURM_PTY_PORT") && launched_process_count() == 1;
+  return under_mpirun() || (announced({"PMI_SIZE", "SLURM_STEP_NUM_TASKS"}, 0) > 0 && !interactive);
+}
+
+bool launched_without_pmi() {
+  if (under_mpirun() || launched_process_count() == 1) return false;
+  // A task's child inherits the variables, but seldom the socket.
+  if (std::getenv("PMI_FD")) return fcntl(announced({"PMI_FD"}, 0), F_GETFD) < 0;
+  for (char* const* variable = environ; *variable != nullptr; ++variable) {
+    if (std::string_view(*variable).starts_with("PMI")) return false;
+  }
+  return true;
 }
 
 Neighbours launched_neighbours() {

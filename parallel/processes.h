@@ -29,8 +29,14 @@ class Processes {
   virtual void check_thread_level(bool own_thread) const = 0;
 };
 
-/// How many processes the launcher's environment variables announce; 1 without a launcher.
+/// How many processes the launcher's environment variables announce; 1 without a launcher, or with
+/// `LOCKSTEP_STANDALONE=1`.
 int launched_process_count();
+int launched_rank();
+/// See `Launch::relays_output`.
+bool launcher_relays_output();
+/// Whether several processes are announced, and MPI is given no way to find the others.
+bool launched_without_pmi();
 
 /// The launcher's processes on this host, which may be the ranks of several engines.
 struct Neighbours {

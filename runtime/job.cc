@@ -24,6 +24,12 @@ class ProcessJob final : public Job {
 
 }  // namespace
 
+Launch Launch::read() {
+  return {.rank = launched_rank(),
+          .size = launched_process_count(),
+          .relays_output = launcher_relays_output()};
+}
+
 std::shared_ptr<Job> Job::join() {
   return std::make_shared<ProcessJob>(launched_process_count() > 1 ? join_processes() : nullptr);
 }

@@ -75,8 +75,10 @@ void Ranks::join_processes(const EngineOptions& options) {
     processes.check_thread_level(options.own_thread);
     timeout_ = timeout_of(options);
     if (const int wanted = options.tensor_parallel_size; wanted > 0 && wanted != processes.size()) {
-      reject("-tp is {}, but the job has {} processes, which are the ranks; leave it out", wanted,
-             processes.size());
+      reject(
+          "-tp is {}, but the job has {} processes, which are the ranks; leave it out, or set "
+          "LOCKSTEP_STANDALONE=1 for each to run alone",
+          wanted, processes.size());
     }
   });
   // A rank beats at a pace that suits the timeout, so all need the same one.

@@ -1,4 +1,7 @@
 #include <csignal>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "launch/cli/flags.h"
 #include "launch/cli/session.h"
@@ -6,9 +9,25 @@
 namespace lockstep::cli {
 namespace {
 
-int run(Session& session, int argc, char** argv) {
+/// What only prints is rank 0's alone, and so works whether or not the other ranks run it too.
+bool only_prints(const std::vector<std::string>& arguments) {
+  if (arguments.empty()) return false;
+  const auto asks_for_help = [](const std::string& word) {
+    return word == "--help" || word == "-h";
+  };
+  return arguments[0] == "plan" || arguments[0] == "--version" || asks_for_help(arguments[0]) ||
+         (arguments.size() > 1 && asks_for_help(arguments[1]));
+}
+
+int run(std::vector<std::string> arguments) {
+  Session session;
+  if (!only_prints(arguments)) {
+    session.join();
+  } else if (!session.leads()) {
+    return 0;
+  }
   try {
-    run_command_line(session, {argv + 1, argv + argc});
+    run_command_line(session, std::move(arguments));
     return 0;
   } catch (const ReaderGone&) {
     return 0;
@@ -26,8 +45,7 @@ int main(int argc, char** argv) {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   try {
-    Session session;
-    return run(session, argc, argv);
+    return run({argv + 1, argv + argc});
   } catch (const std::exception& error) {
     Console(0).log(lockstep::LogLevel::error, error.what());
     return exit_status(error);

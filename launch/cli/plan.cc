@@ -67,9 +67,7 @@ std::string as_table(const Capacity& capacity) {
 }  // namespace
 
 void plan(Session& session, EngineOptions engine, const PlanOptions& options) {
-  if (!session.leads()) return;
   engine = session.attach(std::move(engine));
-  engine.job = nullptr;
   if (engine.tensor_parallel_size == 0) engine.tensor_parallel_size = session.processes();
   const Capacity capacity = plan_capacity(engine);
   print(options.json ? as_json(capacity) : as_table(capacity));

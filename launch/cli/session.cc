@@ -1,5 +1,6 @@
 #include "launch/cli/session.h"
 
+#include <future>
 #include <utility>
 
 #include "core/fail.h"
@@ -11,6 +12,7 @@ namespace {
 // Time for the open requests to get their errors, and for the usual way out.
 constexpr int kSecondsAfterFailure = 5;
 constexpr int kSecondsToLeave = 60;
+constexpr std::chrono::seconds kUsualTimeToJoin{10};
 
 /// The other ranks are already loading the model, and would wait for this one for ever. A rank
 /// that fails to load makes all of them give up, so this one tries with no model.
@@ -24,7 +26,22 @@ void call_off_loading(EngineOptions options) {
 
 }  // namespace
 
-Session::Session() : job_(Job::join()), console_(job_->rank()) {}
+void Session::join() {
+  std::future<void> reminder;
+  std::promise<void> joining;  // Its end, which comes first, ends the reminder's wait.
+  if (processes() > 1) {
+    reminder = std::async(std::launch::async, [this, joined = joining.get_future()] {
+      if (joined.wait_for(kUsualTimeToJoin) != std::future_status::timeout) return;
+      log().warn(
+          "still waiting for all {} of the launcher's processes to start Lockstep; to run this one "
+          "alone, set LOCKSTEP_STANDALONE=1",
+          processes());
+    });
+  }
+  job_ = Job::join();
+  launch_.rank = job_->rank();
+  logs_errors_ = leads();
+}
 
 LogSink Session::log_sink() {
   return [this](LogLevel level, std::string_view message) { console_.log(level, message); };
@@ -39,7 +56,7 @@ EngineOptions Session::attach(EngineOptions options) {
     console_.progress(static_cast<double>(done) / static_cast<double>(total),
                       fmt::format("{}, {} of {}", file, in_bytes(done), in_bytes(total)));
   };
-  options.on_failure = [rank = job_->rank()](std::string_view reason) {
+  options.on_failure = [rank = launch_.rank](std::string_view reason) {
     exit_within(kSecondsAfterFailure, rank, std::string(reason));
   };
   return options;
@@ -84,7 +101,7 @@ void Session::watch(EngineOptions options, const std::function<void(const Engine
   }
   // Leaving the job waits for the others, and no watchdog is left.
   if (processes() > 1) {
-    exit_within(kSecondsToLeave, job_->rank(), "the work is done, but another rank does not exit");
+    exit_within(kSecondsToLeave, launch_.rank, "the work is done, but another rank does not exit");
   }
 }
 

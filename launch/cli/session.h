@@ -22,12 +22,13 @@ struct Steps {
 /// What every command shares: this process's place in the job, and its console.
 class Session {
  public:
-  /// Joins the job.
-  Session();
+  /// Waits for the job's other processes. Without this, the session has no job.
+  void join();
 
   /// Whether this is rank 0, which alone prints results.
-  bool leads() const { return job_->rank() == 0; }
-  int processes() const { return job_->size(); }
+  bool leads() const { return launch_.rank == 0; }
+  int processes() const { return launch_.size; }
+  bool launcher_relays_output() const { return launch_.relays_output; }
 
   Console& console() { return console_; }
   LogSink log_sink();
@@ -47,8 +48,9 @@ class Session {
   int report(const std::exception& error);
 
  private:
+  Launch launch_ = Launch::read();
   std::shared_ptr<Job> job_;
-  Console console_;
+  Console console_{launch_.rank};
   bool logs_errors_ = leads();  ///< One that all ranks agree on at the start is left to rank 0.
 };
 

@@ -5,8 +5,8 @@ namespace lockstep {
 
 std::unique_ptr<Processes> join_processes() {
   reject(
-      "a launcher started {} processes, but this build has no MPI; run it alone with -tp, or "
-      "build with -DLOCKSTEP_MPI=ON",
+      "a launcher started {} processes, but this build has no MPI; build with "
+      "-DLOCKSTEP_MPI=ON, or set LOCKSTEP_STANDALONE=1 to run this one alone",
       launched_process_count());
 }
 

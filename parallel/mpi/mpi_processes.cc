@@ -119,7 +119,8 @@ class LaunchedProcesses final : public MpiProcesses {
     if (size() != launched_process_count()) {
       fail(
           "the launcher started {} processes, but MPI sees {}; use the mpirun of the MPI that "
-          "Lockstep was built with, or srun --mpi=pmix",
+          "Lockstep was built with, or srun --mpi=pmix, or set LOCKSTEP_STANDALONE=1 to run this "
+          "one alone",
           launched_process_count(), size());
     }
   }
@@ -167,6 +168,16 @@ std::unique_ptr<Processes> join_processes() {
         "MPI has already been started; share one Job::join, or use job_from_mpi in "
         "<lockstep/mpi.h>");
   }
+#ifdef OPEN_MPI
+  // It would end the process, with advice on how to build it.
+  if (launched_without_pmi()) {
+    reject(
+        "the launcher announces {} tasks, but this process has no way to meet them; start the "
+        "ranks "
+        "with srun --mpi=pmix, or set LOCKSTEP_STANDALONE=1 to run this one alone",
+        launched_process_count());
+  }
+#endif
   int level = 0;
   check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level), "MPI_Init_thread");
   return std::make_unique<LaunchedProcesses>();
