@@ -1,5 +1,6 @@
 #include <chrono>
 #include <map>
+#include <set>
 
 #include "core/fail.h"
 #include "launch/cli/batch_input.h"
@@ -21,7 +22,15 @@ struct BatchFiles {
   BatchFiles(const BatchOptions& options, Logger log)
       : input(input_path(options)),
         unfinished(input.survey()),
-        output(output_path(options), std::move(log)) {}
+        output(output_path(options), std::move(log)) {
+    // As from a pipe that failed, or that carried an error page.
+    if (!input.has_requests() && output.answers() > 0) {
+      reject(
+          "the input has no requests, but {} holds {} answer(s), and is left as it is; check the "
+          "input, or choose another output file",
+          options.output, output.answers());
+    }
+  }
 
   static std::string input_path(const BatchOptions& options) {
     return options.input == "-" ? "/dev/stdin" : options.input;
@@ -37,6 +46,16 @@ struct BatchFiles {
   }
 };
 
+/// Results that pass through a launcher can be lost, as to a full disk, with a status of 0.
+void check_output_is_direct(const Session& session, const std::string& output) {
+  if (!session.launcher_relays_output()) return;
+  if (!is_standard_stream(output == "-" ? "/dev/stdout" : output)) return;
+  reject(
+      "-o {} would send the results through mpirun or srun, which hide a failure to write them; "
+      "name an output file",
+      output);
+}
+
 /// Keeps the engine supplied with a bounded number of lines, and writes each result as it comes.
 class BatchRun {
  public:
@@ -49,7 +68,7 @@ class BatchRun {
         total_(files.unfinished.size()) {}
 
   void run() {
-    files_.output.resume(recorder_, files_.unfinished);
+    files_.output.resume(recorder_, lifted_refusals(), files_.unfinished);
     kept_ = total_ - files_.unfinished.size();
     if (kept_ > 0) session_.log().info("{} of {} lines are already finished", kept_, total_);
 
@@ -73,6 +92,34 @@ class BatchRun {
     std::unique_ptr<openai::Call> call;
   };
 
+  std::unique_ptr<openai::Call> submit(const BatchRequest& request,
+                                       std::function<void()> on_ready) {
+    auto call = std::make_unique<openai::Call>(
+        engine_, model_, *request.body,
+        openai::CallOptions{.route = request.route,
+                            .request_id = request.ticket.request.hex(),
+                            .on_ready = std::move(on_ready)});
+    call->submit();
+    return call;
+  }
+
+  /// The requests that the output refuses and this run takes, as after an upgrade.
+  std::set<Digest> lifted_refusals() {
+    std::set<Digest> lifted;
+    const std::set<Digest>& refusals = files_.output.refusals();
+    if (refusals.empty()) return lifted;
+    while (const std::optional<BatchRequest> request = files_.input.next()) {
+      if (request->refusal || !refusals.contains(request->ticket.request)) continue;
+      try {
+        submit(*request, [] {});  // The call is cancelled at once.
+        lifted.insert(request->ticket.request);
+      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the refusal stands.
+      }
+    }
+    files_.input.rewind();
+    return lifted;
+  }
+
   bool has_room() const {
     constexpr size_t kMaxBytes = size_t{64} << 20;
     return std::ssize(running_) < int64_t{2} * engine_.info().max_num_seqs + 64 &&
@@ -90,12 +137,7 @@ class BatchRun {
       return true;
     }
     try {
-      auto call = std::make_unique<openai::Call>(
-          engine_, model_, *request->body,
-          openai::CallOptions{.route = request->route,
-                              .request_id = ticket.request.hex(),
-                              .on_ready = [this, line = ticket.line] { ready_.send(line); }});
-      call->submit();
+      auto call = submit(*request, [this, line = ticket.line] { ready_.send(line); });
       running_.emplace(ticket.line, Running{ticket, request->bytes, std::move(call)});
       running_bytes_ += request->bytes;
     } catch (const std::exception& error) {
@@ -194,7 +236,11 @@ void batch(Session& session, const EngineOptions& engine, const BatchOptions& op
     }
     BatchRun(session, loaded, options.parsers, *files).run();
   };
-  session.run(engine, {.prepare = [&] { files.emplace(options, session.log()); }, .work = work});
+  const auto prepare = [&] {
+    check_output_is_direct(session, options.output);
+    files.emplace(options, session.log());
+  };
+  session.run(engine, {.prepare = prepare, .work = work});
 }
 
 }  // namespace lockstep::cli

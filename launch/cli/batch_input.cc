@@ -64,16 +64,16 @@ BatchInput::BatchInput(std::filesystem::path path)
     : path_(std::move(path)), file_(open_as_utf8(path_)), lines_(*file_, kMaxLineMebibytes << 20) {}
 
 Unfinished BatchInput::survey() {
-  const LineReader start = lines_;
   Unfinished requests;
   while (const std::optional<BatchRequest> request = next()) {
     requests.emplace(request->ticket.request, request->ticket.line);
   }
   check_is_json_lines(*file_, path_.string(), !first_lines_.empty());
-  file_->seek(0);
-  lines_ = start;
+  rewind();
   return requests;
 }
+
+void BatchInput::rewind() { lines_ = LineReader(*file_, kMaxLineMebibytes << 20); }
 
 std::optional<BatchRequest> BatchInput::next() {
   const std::optional<Line> line = lines_.next();
@@ -81,6 +81,7 @@ std::optional<BatchRequest> BatchInput::next() {
   BatchRequest request{.ticket = {.line = line->number}, .bytes = line->text.size()};
   try {
     parse(*line, request);
+    has_requests_ = true;
   } catch (const Error& error) {
     request.refusal = openai::error_reply(error);
     request.ticket.request =

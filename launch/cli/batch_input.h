@@ -40,6 +40,9 @@ class BatchInput {
   /// Reads the whole file, and goes back to its start. Throws if it is not JSON Lines at all.
   Unfinished survey();
   std::optional<BatchRequest> next();
+  void rewind();
+  /// Whether any line that was read has the form of a request.
+  bool has_requests() const { return has_requests_; }
 
  private:
   void parse(const Line& line, BatchRequest& request);
@@ -48,6 +51,7 @@ class BatchInput {
   std::unique_ptr<Descriptor> file_;
   LineReader lines_;
   std::map<Digest, uint64_t> first_lines_;  ///< Of each `custom_id`.
+  bool has_requests_ = false;
 };
 
 }  // namespace lockstep::cli

@@ -96,6 +96,15 @@ void with_advice(Write write) {
   }
 }
 
+/// A reader that leaves early, as `gzip` does on a full disk, leaves the batch unfinished.
+void print_result(std::string_view line) {
+  try {
+    print(line);
+  } catch (const ReaderGone&) {
+    fail("stdout was closed before the last result; with -o FILE, a batch can resume");
+  }
+}
+
 }  // namespace
 
 BatchOutput::BatchOutput(const fs::path& path, Logger log) : path_(path), log_(std::move(log)) {
@@ -106,7 +115,7 @@ BatchOutput::BatchOutput(const fs::path& path, Logger log) : path_(path), log_(s
   unused_ = !fs::exists(status);
   regular_ = unused_ || fs::is_regular_file(status);
   file_ = regular_ ? open_locked(path) : std::make_unique<Descriptor>(path, O_WRONLY);
-  if (regular_) check_is_ours();
+  if (regular_) survey();
 }
 
 BatchOutput::~BatchOutput() {
@@ -117,7 +126,7 @@ BatchOutput::~BatchOutput() {
   }
 }
 
-void BatchOutput::check_is_ours() const {
+void BatchOutput::survey() {
   // A first look spares the time and memory for a huge line of a file that is not even JSON.
   std::string start;
   file_->seek(0);
@@ -128,11 +137,14 @@ void BatchOutput::check_is_ours() const {
   }
   LineReader lines(*file_, kMaxLineBytes);
   for (bool first = true; const std::optional<Line> line = lines.next(); first = false) {
-    read_record(path_, *line, first);
+    const Record record = read_record(path_, *line, first);
+    answers_ += record.status == 200;
+    if (record.is_refusal()) refusals_.insert(record.request);
   }
 }
 
-void BatchOutput::resume(const Recorder& recorder, Unfinished& unfinished) {
+void BatchOutput::resume(const Recorder& recorder, const std::set<Digest>& lifted,
+                         Unfinished& unfinished) {
   unused_ = false;
   if (!regular_) return;
   // Loading the model took a while, and a lock binds only other jobs.
@@ -146,7 +158,8 @@ void BatchOutput::resume(const Recorder& recorder, Unfinished& unfinished) {
   while (const std::optional<Line> line = lines.next()) {
     const Record record = read_record(path_, *line, fates.empty());
     const auto request = unfinished.find(record.request);
-    if (request != unfinished.end() && recorder.stands(record, request->second)) {
+    const bool is_lifted = record.is_refusal() && lifted.contains(record.request);
+    if (request != unfinished.end() && !is_lifted && recorder.stands(record, request->second)) {
       unfinished.erase(request);
       fates.push_back(Fate::keep);
       needs_rewrite |= first_unwanted.has_value();
@@ -231,7 +244,7 @@ void BatchOutput::check_is_undisturbed() const {
 }
 
 void BatchOutput::append(std::string_view line) {
-  if (!file_) return print(line);
+  if (!file_) return print_result(line);
   if (!regular_) return file_->write(line);
   check_is_undisturbed();
   with_advice([&] {
@@ -246,6 +259,7 @@ void BatchOutput::append(std::string_view line) {
 }
 
 void BatchOutput::finish() const {
+  if (!file_) return sync_stdout();
   if (!regular_) return;
   with_advice([&] { file_->sync(); });
   check_is_undisturbed();

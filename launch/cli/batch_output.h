@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <set>
 #include <string_view>
 #include <vector>
 
@@ -22,9 +23,13 @@ class BatchOutput {
   BatchOutput(const BatchOutput&) = delete;
   BatchOutput& operator=(const BatchOutput&) = delete;
 
+  // What the file held when it was opened.
+  size_t answers() const { return answers_; }
+  const std::set<Digest>& refusals() const { return refusals_; }
+
   /// Keeps the results that stand, and takes their requests out of `unfinished`. Answers that no
-  /// longer stand move to a file of their own.
-  void resume(const Recorder& recorder, Unfinished& unfinished);
+  /// longer stand move to a file of their own. No refusal stands for a request in `lifted`.
+  void resume(const Recorder& recorder, const std::set<Digest>& lifted, Unfinished& unfinished);
 
   void append(std::string_view line);
   /// Waits for the disk.
@@ -33,7 +38,8 @@ class BatchOutput {
  private:
   enum class Fate : char { keep, set_aside, drop };
 
-  void check_is_ours() const;
+  /// Throws unless the file is ours.
+  void survey();
   /// What stops two jobs where the file system has no locks.
   void check_is_undisturbed() const;
   void end_last_line();
@@ -47,6 +53,8 @@ class BatchOutput {
   bool regular_ = false;              ///< A pipe or a device is only written to.
   bool unused_ = false;
   uint64_t size_ = 0;  ///< As we left it.
+  size_t answers_ = 0;
+  std::set<Digest> refusals_;
 };
 
 }  // namespace lockstep::cli

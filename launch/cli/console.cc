@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstdio>
@@ -95,6 +96,25 @@ void print(std::string_view text) {
   if (std::fwrite(text.data(), text.size(), 1, stdout) == 1 && std::fflush(stdout) == 0) return;
   if (errno == EPIPE) throw ReaderGone();
   fail("cannot write to stdout: {}", errno_text());
+}
+
+void sync_stdout() {
+  struct stat status = {};
+  const bool is_file = ::fstat(STDOUT_FILENO, &status) == 0 && S_ISREG(status.st_mode);
+  if (is_file && ::fsync(STDOUT_FILENO) != 0 && errno != EINVAL) {
+    fail("cannot write to stdout: {}", errno_text());
+  }
+}
+
+bool is_standard_stream(const std::string& path) {
+  struct stat named = {};
+  if (::stat(path.c_str(), &named) != 0) return false;
+  return std::ranges::any_of(std::array{STDOUT_FILENO, STDERR_FILENO}, [&](int descriptor) {
+    struct stat open = {};
+    return ::fstat(descriptor, &open) == 0 && open.st_dev == named.st_dev &&
+           open.st_ino == named.st_ino &&
+           (S_ISFIFO(open.st_mode) || S_ISSOCK(open.st_mode) || ::isatty(descriptor) != 0);
+  });
 }
 
 std::string in_bytes(uint64_t bytes) {

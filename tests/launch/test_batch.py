@@ -164,6 +164,24 @@ def test_a_longer_context_lifts_a_refusal(job):
     assert (job.kept(), set(job.texts())) == ({"short"}, {"long", "short"})
 
 
+def test_a_refusal_that_would_not_be_given_again_is_lifted(job):
+    job.write(request("now fine"))
+    job.run()
+    fine = job.results()[0]["response"]["request_id"]
+    job.target.unlink()
+    job.write(request("now fine", temperature=-1), request("bad", prompt=[10**6]))
+    job.run()
+    # What a release that refused the line would have written.
+    [refused] = [r["response"]["request_id"] for r in job.results() if r["custom_id"] != "bad"]
+    job.target.write_text(job.target.read_text().replace(refused, fine))
+    job.mark()
+    job.write(request("now fine"), request("bad", prompt=[10**6]))
+    job.run()
+    assert job.kept() == {"bad"}
+    statuses = [(r["custom_id"], r["response"]["status_code"]) for r in job.results()]
+    assert statuses == [("bad", 400), ("now fine", 200)]
+
+
 def xxh3_128(data):
     class Hash(ctypes.Structure):
         _fields_ = [("low", ctypes.c_uint64), ("high", ctypes.c_uint64)]

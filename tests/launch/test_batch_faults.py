@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import signal
 import subprocess
 
@@ -11,7 +12,7 @@ import pytest
 
 from tests.launch.batch_job import Job, request
 from tests.support.file_faults import fault
-from tests.support.program import command, started
+from tests.support.program import MPIRUN, command, lockstep, started
 from tests.support.server import wait_for
 
 
@@ -56,6 +57,53 @@ def test_a_full_disk_loses_nothing(job):
     job.mark()
     job.run()
     assert (job.kept(), len(job.texts())) == (finished, 20)
+
+
+@pytest.mark.parametrize(
+    ("processes", "output"), [(2, "-"), (1, "-"), (2, "/dev/stdout"), (2, "/dev/fd/2")]
+)
+def test_results_never_pass_through_mpirun(job, processes, output):
+    job.target = output
+    refused = job.run(processes=processes, status=2)
+    assert refused.stdout == ""
+    assert refused.stderr.count("hide a failure to write them; name an output file") == 1
+
+
+def test_results_never_pass_through_srun_but_may_in_its_shell(job):
+    job.target = "-"
+    task = {"SLURM_STEP_NUM_TASKS": "1"}
+    assert "name an output file" in job.run(env=task, status=2).stderr
+    assert job.run(env=task | {"SLURM_PTY_PORT": "1"}).stdout.count("\n") == 3
+
+
+def test_a_rank_may_redirect_its_own_stdout_to_a_file(job):
+    rank = command("batch", job.model, "-i", job.source, "-o", "-")
+    shell = ["sh", "-c", 'exec "$@" >> "$0"', job.target]
+    subprocess.run([*MPIRUN, "-np", "2", *shell, *rank], check=True)
+    assert set(job.texts()) == set("abc")
+
+
+def test_a_stdout_that_takes_no_more_is_a_failure(job):
+    job.target = "-"
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as closed, open("/dev/full", "w") as full:
+        for stdout, words in [(closed, "stdout was closed"), (full, "No space left")]:
+            with started(*job.arguments(), stdout=stdout) as process:
+                assert words in process.communicate()[1]
+            assert process.returncode == 1
+
+
+@pytest.mark.parametrize("contents", ["", "\ufeff \r\n\n", "404 Not Found\n", '{"error": "no"}\n'])
+def test_an_input_with_no_requests_leaves_a_finished_output_alone(job, contents):
+    job.run()
+    finished = job.target.read_bytes()
+    job.source.write_text(contents)
+    piped = lockstep("batch", job.model, "-i", "-", "-o", job.target, stdin=contents, status=2)
+    for refused in (piped, job.run(processes=2, status=2)):
+        assert "the input has no requests" in refused.stderr
+    assert job.target.read_bytes() == finished
+    assert set(job.source.parent.iterdir()) == {job.source, job.target}
 
 
 def test_other_files_are_never_overwritten(job):
