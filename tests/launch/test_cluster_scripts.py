@@ -84,7 +84,7 @@ def test_a_second_signal_or_a_kill_leaves_nothing_running(tiny_model, last):
 def test_a_signal_before_the_ranks_have_started_is_not_lost(tiny_model):
     def is_mpirun(process):
         with contextlib.suppress(psutil.NoSuchProcess):
-            return process.name() == "mpirun"
+            return process.name() in ("mpirun", "prterun")
 
     command = [*MULTI_NODE, PROGRAM, "serve", tiny_model, "--port", "0"]
     with psutil.Popen(command, stderr=subprocess.DEVNULL) as script:
