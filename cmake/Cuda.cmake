@@ -2,7 +2,8 @@
 
 set(LOCKSTEP_CUDA AUTO CACHE STRING "Build the CUDA module: AUTO (with a toolkit), ON or OFF")
 set_property(CACHE LOCKSTEP_CUDA PROPERTY STRINGS AUTO ON OFF)
-set(LOCKSTEP_CUDA_CHIPS "80;90" CACHE STRING "GPUs that get machine code; later ones use the PTX")
+set(LOCKSTEP_CUDA_CHIPS auto CACHE STRING
+  "GPUs that get machine code: auto, all or a list such as 80;90. Others use the PTX")
 set(LOCKSTEP_HAS_CUDA OFF)
 if(NOT LOCKSTEP_CUDA)
   return()
@@ -36,11 +37,15 @@ set(CMAKE_CUDA_EXTENSIONS OFF)
 find_path(LOCKSTEP_NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
 find_library(LOCKSTEP_NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ${CUDAToolkit_LIBRARY_DIR})
 
+include(${CMAKE_CURRENT_LIST_DIR}/CudaChips.cmake)
+lockstep_choose_chips(LOCKSTEP_CHOSEN_CHIPS)
+message(STATUS "Building CUDA machine code for: ${LOCKSTEP_CHOSEN_CHIPS}")
+
 # lockstep_cuda_settings(TARGET): how nvcc builds a target's .cu files. The kernels use nothing
 # newer than sm_80, so one PTX serves every chip, which halves the time to build them.
 function(lockstep_cuda_settings target)
   set(options -Xcompiler=-Wall -gencode=arch=compute_80,code=compute_80)
-  foreach(chip IN LISTS LOCKSTEP_CUDA_CHIPS)
+  foreach(chip IN LISTS LOCKSTEP_CHOSEN_CHIPS)
     list(APPEND options -gencode=arch=compute_80,code=sm_${chip})
   endforeach()
   if(LOCKSTEP_WERROR)

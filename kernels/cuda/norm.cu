@@ -111,9 +111,9 @@ void add_norm(const AddNormArgs& args, const Queue& queue) {
                              {args.bias, args.weight, args.norm_bias, args.update_weight});
   with_vector_type(out.dtype, wide, [&]<typename T>(T, auto width) {
     launch(add_norm_kernel<T, width()>,
-           {.grid = dim3(out.count),
-            .threads = kThreads,
-            .shared_bytes = kThreads / kWarpSize * sizeof(float)},
+           LaunchShape{.grid = dim3(out.count),
+                       .threads = kThreads,
+                       .shared_bytes = kThreads / kWarpSize * sizeof(float)},
            queue.stream(), args);
   });
 }

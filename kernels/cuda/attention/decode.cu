@@ -167,7 +167,8 @@ void launch_decode(const AttentionParams& params, const Queue& queue) {
   decode.results = reinterpret_cast<float*>(results.get());
   decode.arrivals = reinterpret_cast<unsigned*>(arrivals.get());
   launch(decode_kernel<Shape>,
-         {.grid = dim3(parts * tiles), .threads = Shape::kThreads, .shared_bytes = kSharedBytes},
+         LaunchShape{
+             .grid = dim3(parts * tiles), .threads = Shape::kThreads, .shared_bytes = kSharedBytes},
          queue.stream(), decode);
 }
 

@@ -101,9 +101,9 @@ void launch_prefill(const AttentionParams& params, const Queue& queue) {
       std::min(params.sequences * ceil_div(params.max_query_len * group, kBlockRows<Shape>),
                params.sequences + params.args.batch.total_queries * group / kBlockRows<Shape>);
   launch(prefill_kernel<Shape>,
-         {.grid = dim3(tiles * params.args.heads.kv_heads),
-          .threads = kThreads,
-          .shared_bytes = kRingStart<Shape> + KeyStream<Shape>::kBytes},
+         LaunchShape{.grid = dim3(tiles * params.args.heads.kv_heads),
+                     .threads = kThreads,
+                     .shared_bytes = kRingStart<Shape> + KeyStream<Shape>::kBytes},
          queue.stream(), params);
 }
 
