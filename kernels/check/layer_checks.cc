@@ -8,6 +8,7 @@
 
 #include "core/dtype.h"
 #include "kernels/check/workbench.h"
+#include "kernels/quantized/format.h"
 
 namespace lockstep {
 namespace {
@@ -71,12 +72,31 @@ Values part_of_matrix(int64_t seed, int first_row, int rows, int first_column, i
   return rounded(std::move(values), type);
 }
 
-std::unique_ptr<Matrix> pack(Backend& backend, const Values& weights, int outputs, int inputs) {
+/// Moves numbers from [-1, 1] to the codes of a type, with both extremes in each group. Groups
+/// differ in scale, by powers of two. So quantising them is exact, and 16-bit types hold them.
+Values on_grid(Values values, Quantization type) {
+  if (type == Quantization::none) return values;
+  const double lowest = type == Quantization::int8 ? -127 : -6;
+  const double highest = type == Quantization::int8 ? 127 : 9;
+  const double largest_step = type == Quantization::int8 ? 0x1p-7 : 0x1p-3;
+  for (int64_t first = 0; first < std::ssize(values); first += quantized::kGroup) {
+    const auto group = std::span(values).subspan(first, quantized::kGroup);
+    const auto [low, high] = std::ranges::minmax_element(group);
+    *low = -1;
+    *high = 1;
+    const double step = largest_step / (1 << pick(3, 4, first));
+    for (double& x : group) x = step * std::round(std::lerp(lowest, highest, (x + 1) / 2));
+  }
+  return values;
+}
+
+std::unique_ptr<Matrix> pack(Backend& backend, const Values& weights, int outputs, int inputs,
+                             Quantization quantization, int unit = 0) {
   const DType type = backend.traits().weight_type;
-  return backend.pack({outputs, inputs, [&](int64_t first_row, int64_t count, void* to) {
-                         convert(weights.data() + first_row * inputs, DType::float64, to, type,
-                                 count * inputs);
-                       }});
+  const auto read = [&](int64_t first_row, int64_t count, void* to) {
+    convert(weights.data() + first_row * inputs, DType::float64, to, type, count * inputs);
+  };
+  return backend.pack({outputs, inputs, read, quantization, unit});
 }
 
 double activate(Activation activation, double x) {
@@ -111,7 +131,9 @@ CheckResult compare_bytes(std::string name, const uint8_t* device, const std::ve
 
 CheckResult check_embed(Backend& backend, const EmbedCase& shape) {
   const BackendTraits& traits = backend.traits();
-  const Values table = part_of_matrix(1, 0, shape.table_rows, 0, shape.width, traits.weight_type);
+  const Values table =
+      on_grid(part_of_matrix(1, 0, shape.table_rows, 0, shape.width, traits.weight_type),
+              shape.quantization);
   const int end = shape.first_token + shape.table_rows;
   const std::vector<int32_t> previous = {shape.first_token, kNoToken, end, std::max(end - 1, 0)};
   const Values before = earlier_sums(shape.accumulate, shape.tokens * shape.width);
@@ -128,7 +150,7 @@ CheckResult check_embed(Backend& backend, const EmbedCase& shape) {
     }
   }
 
-  const auto matrix = pack(backend, table, shape.table_rows, shape.width);
+  const auto matrix = pack(backend, table, shape.table_rows, shape.width, shape.quantization);
   Workbench bench(backend);
   const Rows out = bench.rows(before, traits.partial_type, shape.tokens, shape.width, shape.gap);
   backend.embed({matrix.get(), shape.first_token, bench.put(tokens), bench.put(previous), out,
@@ -193,11 +215,16 @@ CheckResult check_add_norm(Backend& backend, const AddNormCase& shape) {
 CheckResult check_matmul(Backend& backend, const MatmulCase& shape) {
   const BackendTraits& traits = backend.traits();
   const int64_t inputs = shape.inputs;
-  const Values in =
+  // The CPU rounds what it multiplies quantised weights by to int8.
+  const Quantization in_grid =
+      shape.quantization == Quantization::none ? Quantization::none : Quantization::int8;
+  const Values in = on_grid(
       part_of_matrix(1, shape.first_row, shape.rows, shape.first_input, shape.inputs,
-                     traits.rounds_matmul_inputs ? traits.weight_type : traits.activation_type);
-  const Values weight = part_of_matrix(2, shape.first_output, shape.outputs, shape.first_input,
-                                       shape.inputs, traits.weight_type);
+                     traits.rounds_matmul_inputs ? traits.weight_type : traits.activation_type),
+      in_grid);
+  const Values weight = on_grid(part_of_matrix(2, shape.first_output, shape.outputs,
+                                               shape.first_input, shape.inputs, traits.weight_type),
+                                shape.quantization);
   // A library may take its bias in the weight type.
   const Values bias =
       part_of_matrix(3, 0, 1, shape.first_output, shape.outputs, traits.weight_type);
@@ -218,7 +245,8 @@ CheckResult check_matmul(Backend& backend, const MatmulCase& shape) {
     }
   }
 
-  const auto matrix = pack(backend, weight, shape.outputs, shape.inputs);
+  const auto matrix =
+      pack(backend, weight, shape.outputs, shape.inputs, shape.quantization, shape.unit);
   Workbench bench(backend);
   const DType whole_type = shape.float32_out ? DType::float32 : traits.activation_type;
   const Rows out = bench.rows(before, shape.unit > 0 ? traits.partial_type : whole_type, shape.rows,

@@ -19,6 +19,7 @@ struct EmbedCase {
   int gap = 0;
   float scale = 1;
   bool accumulate = false;
+  Quantization quantization = Quantization::none;  ///< See `MatmulCase`.
 };
 CheckResult check_embed(Backend& backend, const EmbedCase& shape);
 
@@ -51,6 +52,8 @@ struct MatmulCase {
   int first_row = 0;
   int first_input = 0;
   int first_output = 0;
+  /// The numbers are then ones that lose nothing by it. Sizes and units are multiples of 32 inputs.
+  Quantization quantization = Quantization::none;
 };
 CheckResult check_matmul(Backend& backend, const MatmulCase& shape);
 

@@ -1,5 +1,7 @@
 #include "kernels/check/self_check.h"
 
+#include <fmt/format.h>
+
 #include "kernels/check/attention_check.h"
 #include "kernels/check/layer_checks.h"
 #include "kernels/check/sample_check.h"
@@ -8,7 +10,8 @@ namespace lockstep {
 
 std::vector<CheckResult> check_kernels(Backend& backend) {
   std::vector<CheckResult> results;
-  const auto run = [&]<typename Case>(const char* name, CheckResult (*check)(Backend&, const Case&),
+  const auto run = [&]<typename Case>(const std::string& name,
+                                      CheckResult (*check)(Backend&, const Case&),
                                       const std::type_identity_t<Case>& shape) {
     try {
       results.push_back(check(backend, shape));
@@ -21,6 +24,16 @@ std::vector<CheckResult> check_kernels(Backend& backend) {
   run("add and norm", check_add_norm, {.rows = 5, .width = 200, .bias = true});
   run("matmul", check_matmul, {.rows = 19, .inputs = 136, .outputs = 88, .bias = true});
   run("sharded matmul", check_matmul, {.rows = 3, .inputs = 200, .outputs = 72, .unit = 64});
+  for (const auto& [name, type] :
+       {std::pair("int8", Quantization::int8), std::pair("int4", Quantization::int4)}) {
+    run(fmt::format("{} embed", name), check_embed,
+        {.tokens = 14, .table_rows = 50, .width = 64, .first_token = 10, .quantization = type});
+    // A GPU splits a long sum, and joins the parts of a few rows in a way of their own.
+    run(fmt::format("{} matmul, decode", name), check_matmul,
+        {.rows = 2, .inputs = 1056, .outputs = 40, .bias = true, .quantization = type});
+    run(fmt::format("{} matmul, prefill", name), check_matmul,
+        {.rows = 19, .inputs = 1056, .outputs = 40, .unit = 128, .quantization = type});
+  }
   run("activation", check_activate, {.rows = 4, .width = 136});
   run("rotary angles", check_rotary_angles, {.tokens = 6, .pairs = 32});
   run("rotary and cache write", check_rotate_and_cache, {.tokens = 5});

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "core/dtype.h"
 
@@ -12,6 +13,7 @@ namespace lockstep {
 namespace {
 
 constexpr size_t kGuardBytes = 256;
+constexpr size_t kLeastStagingBytes = size_t{1} << 20;
 constexpr std::byte kBlankByte{0xff};
 
 }  // namespace
@@ -84,24 +86,34 @@ void Workbench::check_guards(CheckResult& result) {
 
 void Workbench::write(const void* host, void* device, size_t bytes) {
   if (bytes == 0) return;
-  std::byte* staging = staged_.emplace_back(backend_.allocate(bytes, Memory::staging)).get();
+  std::byte* staging = stage(bytes);
   std::memcpy(staging, host, bytes);
   backend_.upload(staging, device, bytes);
 }
 
 void Workbench::read(const void* device, void* host, size_t bytes) {
   if (bytes == 0) return;
-  const Buffer staging = backend_.allocate(bytes, Memory::staging);
-  backend_.download(device, staging.get(), bytes);
+  std::byte* staging = stage(bytes);
+  backend_.download(device, staging, bytes);
   wait();
-  std::memcpy(host, staging.get(), bytes);
+  std::memcpy(host, staging, bytes);
+}
+
+std::byte* Workbench::stage(size_t bytes) {
+  if (staged_bytes_ > 0 && staged_bytes_ + bytes > staging_bytes_) wait();
+  if (bytes > staging_bytes_) {
+    const size_t room = std::max(2 * bytes, kLeastStagingBytes);
+    staging_ = backend_.allocate(room, Memory::staging);
+    staging_bytes_ = room;
+  }
+  return &staging_[std::exchange(staged_bytes_, staged_bytes_ + bytes)];
 }
 
 void Workbench::wait() {
   const auto event = backend_.make_event();
   event->record();
   event->wait([] {});
-  staged_.clear();
+  staged_bytes_ = 0;
 }
 
 }  // namespace lockstep

@@ -57,11 +57,15 @@ class Workbench {
   };
 
   void read(const void* device, void* host, size_t bytes);
+  /// Staging memory that is not used again before the next `wait`.
+  std::byte* stage(size_t bytes);
   void wait();
 
   Backend& backend_;
   std::vector<Allocation> allocations_;
-  std::vector<Buffer> staged_;
+  Buffer staging_;  ///< One for all copies, since pinning memory for a GPU takes long.
+  size_t staging_bytes_ = 0;
+  size_t staged_bytes_ = 0;
   bool gaps_blank_ = true;
 };
 
