@@ -1,6 +1,7 @@
 # Communicators on host memory, what ranks agree on through them, and the watchdog.
 lockstep_part(host_ranks
-  SOURCES agreement.cc paced_communicator.cc placement.cc processes.cc shared_memory.cc
+  SOURCES agreement.cc device_module.cc paced_communicator.cc placement.cc processes.cc
+          shared_memory.cc
           watch/pulse_history.cc watch/shared_lifeline.cc watch/vitals.cc watch/watchdog.cc
   LINK lockstep_core lockstep_host)
 # The sums of the all-reduce need the vectoriser.

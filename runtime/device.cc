@@ -18,6 +18,9 @@
 namespace lockstep {
 namespace {
 
+/// Connecting many GPUs takes far longer than a step.
+constexpr double kLeastSecondsToJoin = 300;
+
 /// Loading the module costs 150 ms and 200 MB, so `auto` first looks for a driver's device file.
 bool may_have_gpu() {
   return std::getenv("LOCKSTEP_CUDA_MODULE") || access("/dev/nvidiactl", F_OK) == 0 ||
@@ -61,7 +64,7 @@ std::string agree_on_instruction_set(Communicator& host, DType weight_type, cons
   return agreed;
 }
 
-/// Ranks take the GPUs that `--device` names, or else all that they can see, in turn.
+/// Ranks take the GPUs that `--device` names, or else all that they can use, in turn.
 int choose_gpu(const EngineOptions& options, Communicator& host, const DeviceModule& module,
                const Placement& placement) {
   int index = 0;
@@ -73,19 +76,21 @@ int choose_gpu(const EngineOptions& options, Communicator& host, const DeviceMod
       reject("--device is {}, but this process sees {} GPU(s), numbered from 0", options.device,
              gpus.size());
     }
-    index = named.empty() ? placement.seat % static_cast<int>(gpus.size())
+    const std::vector<int> usable = usable_gpus(module);
+    index = named.empty() ? usable[placement.seat % usable.size()]
                           : named[placement.local_rank % named.size()];
     uuid = gpus[index].uuid;
   });
   const std::vector<std::string> places = all_gather(host, uuid + " on " + placement.host);
-  const std::vector<uint64_t> counts = all_gather(host, module.devices().size());
+  const std::vector<uint64_t> counts = all_gather(host, usable_gpus(module).size());
   together(host, [&] {
     for (int rank = 0; rank < host.size(); ++rank) {
       const auto first = std::ranges::find(places, places[rank]) - places.begin();
       if (first == rank) continue;
       reject(
-          "ranks {} and {} are both on the GPU {}, as rank {} sees {} GPU(s); start one rank for "
-          "each GPU, or check --device and CUDA_VISIBLE_DEVICES",
+          "ranks {} and {} are both on the GPU {}, as rank {} sees {} GPU(s) that it can use; "
+          "start "
+          "one rank for each GPU, or check --device and CUDA_VISIBLE_DEVICES",
           first, rank, places[rank], rank, counts[rank]);
     }
   });
@@ -100,7 +105,7 @@ const DeviceModule* choose_module(const EngineOptions& options, const Logger& lo
   if (!required && (kind == DeviceName::Kind::cpu || !may_have_gpu())) return nullptr;
   try {
     const DeviceModule& module = load_cuda_module();
-    module.devices();
+    usable_gpus(module);
     return &module;
   } catch (const Error& error) {
     if (required) throw;
@@ -111,10 +116,12 @@ const DeviceModule* choose_module(const EngineOptions& options, const Logger& lo
 
 Device::Device(const EngineOptions& options, const Links& links, const DeviceModule* module,
                DType weight_type, const Logger& log)
-    : vitals_(*links.vitals),
+    : host_(*links.control),
+      vitals_(*links.vitals),
       activity_(module ? Activity::waiting : Activity::computing),
       collectives_(links.data.get()),
-      utilization_(options.gpu_memory_utilization) {
+      utilization_(options.gpu_memory_utilization),
+      time_to_join_(std::max(options.step_timeout, kLeastSecondsToJoin)) {
   Communicator& host = *links.control;
   const Placement placement = find_placement(host, neighbours_of(options.job.get()));
   if (!module) {
@@ -128,17 +135,43 @@ Device::Device(const EngineOptions& options, const Links& links, const DeviceMod
     return;
   }
   const int gpu = choose_gpu(options, host, *module, placement);
+  const bool shares_process = host.size() > 1 && processes_of(options.job.get()) == nullptr;
+  if (shares_process && !options.enforce_eager) {
+    log.info(
+        "decoding without CUDA graphs, in which NCCL can deadlock when one process has several "
+        "GPUs; to have them, start a process for each GPU with mpirun or srun");
+  }
+  const bool graphs = !options.enforce_eager && !shares_process;
+  std::unique_ptr<DeviceCommunicator> nccl;
   together(host, [&] {
     backend_ = module->make_backend(
-        {.device = gpu, .weight_type = weight_type, .graphs = !options.enforce_eager, .log = log});
+        {.device = gpu, .weight_type = weight_type, .graphs = graphs, .log = log});
+    if (host.size() > 1) nccl = module->make_communicator(*backend_, host);
   });
-  if (host.size() == 1) return;
-  device_communicator_ = module->make_communicator(*backend_, host);
-  if (processes_of(options.job.get()) == nullptr) {
+  if (!nccl) return;
+  join(*nccl, host, time_to_join_);
+  nccl_ = nccl.get();
+  device_communicator_ = std::move(nccl);
+  if (shares_process) {
     device_communicator_ = make_paced_communicator(std::move(device_communicator_), host);
   }
   device_communicator_ = watched(std::move(device_communicator_), vitals_);
   collectives_ = device_communicator_.get();
+}
+
+bool Device::record(int size, const std::function<void()>& work, const Logger& log) {
+  auto& gpu = static_cast<GpuBackend&>(*backend_);
+  try {
+    const Vitals::Stage stage = busy();
+    together(host_, [&] { gpu.record(size, work); });
+    return true;
+  } catch (const AgreedError& error) {
+    log.warn("decoding without CUDA graphs, since one could not be captured: {}", error.what());
+  }
+  // NCCL needs a collective to be in a graph on all ranks or none, and does not outlive an error.
+  gpu.stop_replaying();
+  if (nccl_ != nullptr) join(*nccl_, host_, time_to_join_);
+  return false;
 }
 
 }  // namespace lockstep

@@ -2,6 +2,8 @@
 
 #include <lockstep/options.h>
 
+#include <chrono>
+#include <functional>
 #include <memory>
 
 #include "core/logger.h"
@@ -25,16 +27,23 @@ class Device {
   /// What this rank may still take for its cache.
   size_t spare_bytes() const { return backend_->spare_bytes(utilization_); }
 
+  /// Has every rank record `work`, which has just run, for the replays of this size. If any fails
+  /// to, all give up replaying, and this returns false.
+  bool record(int size, const std::function<void()>& work, const Logger& log);
+
   /// While the result lives, the watchdog expects progress. Throws if a rank has failed.
   Vitals::Stage busy() const { return {vitals_, activity_}; }
 
  private:
+  Communicator& host_;
   Vitals& vitals_;
   Activity activity_;  ///< A GPU's host spins while it waits, so its CPU time proves nothing.
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Communicator> device_communicator_;
   Communicator* collectives_;
   double utilization_;
+  DeviceCommunicator* nccl_ = nullptr;  ///< Inside `device_communicator_`.
+  std::chrono::duration<double> time_to_join_;
 };
 
 }  // namespace lockstep

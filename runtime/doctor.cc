@@ -88,13 +88,14 @@ class Examination {
       together(host_, [&] {
         module = &load_cuda_module();
         gpus = module->devices();
+        usable_gpus(*module);
       });
+      note("cuda", module->versions());
     } catch (const AgreedError& error) {
       if (needs_gpu()) throw;
       note("cuda", fmt::format("not checked: {}", error.what()));
-      return nullptr;
+      module = nullptr;
     }
-    note("cuda", module->versions());
     for (size_t i = 0; i < gpus.size(); ++i) {
       note(fmt::format("gpu {}", i),
            fmt::format("{}, sm_{}, {:.1f} GiB, {}", gpus[i].name, gpus[i].compute_capability,
@@ -111,17 +112,17 @@ class Examination {
       try {
         device.emplace(options_, links_, module, type,
                        Logger(first && host_.rank() == 0 ? options_.log : nullptr));
-      } catch (const Error& error) {
-        links_.vitals->alarm().check();
+      } catch (const AgreedError& error) {
         diagnosis_.checks.push_back({name, "set-up", error.what()});
         return;
       }
       const RankContext rank = device->context();
       const Vitals::Stage stage = device->busy();
       if (first) note_ranks(rank.backend);
+      // These come first, since they are quick, and a broken link ends the examination.
+      if (host_.size() > 1) record(name, type, collectives_or_abort(rank));
       // After a kernel has faulted, a GPU runs nothing more.
       if (!record(name, type, check_kernels(rank.backend)) && module != nullptr) return;
-      if (host_.size() > 1) record(name, type, collectives_or_abort(rank));
     }
   }
 

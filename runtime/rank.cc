@@ -94,6 +94,7 @@ void Rank::load(const EngineOptions& options, const FolderReader& read_more) {
 
   together(host, [&] { worker_.emplace(device_->context(), host, spec_, *weights, settings_); });
   make_pool(options);
+  record_graphs(log);
 }
 
 void Rank::make_pool(const EngineOptions& options) {
@@ -110,6 +111,19 @@ void Rank::make_pool(const EngineOptions& options) {
   blocks = static_cast<int>(std::ranges::min(all_gather(host, blocks)));
   together(host, [&] { worker_->make_pool(blocks); });
   cache_bytes_ = all_gather(host, worker_->pool().bytes());
+}
+
+// Now, so that no request waits for a capture or is lost with one.
+void Rank::record_graphs(const Logger& log) {
+  const auto rehearse = [this](int size) {
+    const Vitals::Stage stage = busy();
+    return worker_->rehearse(size);
+  };
+  for (const int size : worker_->replay_sizes()) {
+    if (device_->record(size, rehearse(size), log)) continue;
+    rehearse(size);  // If it is the GPU that has failed, this says so.
+    return;
+  }
 }
 
 std::string Rank::abort(const std::exception& error) const {

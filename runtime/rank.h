@@ -39,6 +39,7 @@ class Rank {
  private:
   void load(const EngineOptions& options, const FolderReader& read_more);
   void make_pool(const EngineOptions& options);
+  void record_graphs(const Logger& log);
 
   const Links& links_;
   ModelSpec spec_;

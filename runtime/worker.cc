@@ -98,6 +98,30 @@ void Worker::warm_up() {
   pool_.reset();
 }
 
+std::vector<int> Worker::replay_sizes() const {
+  std::vector<int> sizes;
+  for (int sequences = settings_.max_sequences; settings_.replay && sequences > 0; --sequences) {
+    const int size = rank_.backend.replay_size(sequences, settings_.max_sequences);
+    if (size > 0 && (sizes.empty() || size != sizes.back())) sizes.push_back(size);
+  }
+  return sizes;
+}
+
+std::function<void()> Worker::rehearse(int size) {
+  StepPlan plan{.tokens = {0}, .sequences = {{.query_len = 1, .key_len = 1}}, .block_tables = {0}};
+  if (settings_.max_encoder_tokens > 0) plan.cross_sequences = plan.sequences;
+  Flight& flight = flights_[submitted_ % 2];
+  flight.start->record();
+  StackInput input = inputs_.stage(plan, submitted_, size).decoder;
+  input.previous_tokens = as_tokens(previous_tokens_);
+  const auto forward = [this, input] { model_.decode(input, {}, *pool_); };
+  forward();
+  flight.end->record();
+  ++submitted_;
+  wait();
+  return forward;
+}
+
 int Worker::replay_size(const StepPlan& plan) const {
   const bool decodes = !plan.tokens.empty() && plan.tokens.size() == plan.sequences.size();
   if (!settings_.replay || !decodes || std::ranges::count(plan.tokens, kEmbedded) > 0) return 0;

@@ -23,7 +23,7 @@ class Worker {
          const Settings& settings);
   ~Worker();
 
-  /// Replaces the pool. Only before the first plan that is replayed.
+  /// Replaces the pool. Only before a step is recorded.
   void make_pool(int num_blocks);
   const BlockPool& pool() const { return *pool_; }
   /// The memory that one block takes, over all layers.
@@ -31,6 +31,11 @@ class Worker {
   /// Runs the largest step once, on all ranks together, and drops the pool that it ran in.
   void warm_up();
   int warm_up_blocks() const;
+  /// Every size that a decode step may be padded to and replayed at, from the largest down.
+  std::vector<int> replay_sizes() const;
+  /// Runs a decode step of such a size once, on all ranks together, while the pool holds nothing.
+  /// Returns what the replays of that size do.
+  std::function<void()> rehearse(int size);
 
   bool has_room() const { return in_flight() < rank_.backend.traits().steps_in_flight; }
   int in_flight() const { return static_cast<int>(submitted_ - finished_); }

@@ -15,11 +15,13 @@ set(sources
   layers.cu
   norm.cu
   operator_kernels.cu
+  plain_product.cu
   rotary.cu
   stopwatch.cu
   check.cc
   cuda_backend.cc
   device_limits.cc
+  device_scope.cc
   devices.cc
   graphs.cc
   matmul.cc

@@ -38,7 +38,7 @@ CudaBackend::CudaBackend(const GpuOptions& options)
       use_graphs_(options.graphs),
       queue_(options.device),
       loader_(queue_, options.weight_type),
-      matmul_(queue_, options.weight_type),
+      matmul_(queue_, options.weight_type, options.log),
       graphs_(queue_) {}
 
 CudaBackend::~CudaBackend() {
@@ -135,6 +135,17 @@ void CudaBackend::replay(int size, const std::function<void()>& work) {
   if (!use_graphs_) return work();
   select_device(queue_.device());
   graphs_.replay(size, work);
+}
+
+void CudaBackend::record(int size, const std::function<void()>& work) {
+  select_device(queue_.device());
+  graphs_.record(size, work);
+}
+
+void CudaBackend::stop_replaying() {
+  use_graphs_ = false;
+  cudaSetDevice(queue_.device());
+  graphs_.clear();
 }
 
 DeviceLimits CudaBackend::measure_limits(const std::function<void()>& together) {

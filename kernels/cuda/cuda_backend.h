@@ -8,7 +8,7 @@
 namespace lockstep::cuda {
 
 /// One GPU and one stream. Each call leaves that GPU as the calling thread's current device.
-class CudaBackend final : public Backend {
+class CudaBackend final : public GpuBackend {
  public:
   explicit CudaBackend(const GpuOptions& options);
   ~CudaBackend() override;
@@ -38,12 +38,13 @@ class CudaBackend final : public Backend {
 
   int replay_size(int sequences, int limit) const override;
   void replay(int size, const std::function<void()>& work) override;
+  void record(int size, const std::function<void()>& work) override;
+  void stop_replaying() override;
   DeviceLimits measure_limits(const std::function<void()>& together) override;
   void* stream() override { return queue_.stream(); }
 
   /// Selects the device, too.
   const Queue& queue() const;
-  void forget_graphs() { graphs_.clear(); }
 
  private:
   void copy(const void* from, void* to, size_t bytes, cudaMemcpyKind kind) const;

@@ -57,10 +57,16 @@ std::string format_uuid(const cudaUUID_t& uuid) {
 GpuInfo describe(int device) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, device), "cudaGetDeviceProperties");
-  return {.name = properties.name,
-          .uuid = format_uuid(properties.uuid),
-          .memory_bytes = properties.totalGlobalMem,
-          .compute_capability = properties.major * 10 + properties.minor};
+  GpuInfo info{.name = properties.name,
+               .uuid = format_uuid(properties.uuid),
+               .memory_bytes = properties.totalGlobalMem,
+               .compute_capability = properties.major * 10 + properties.minor};
+  if (info.compute_capability < kOldestCapability) {
+    info.obstacle =
+        fmt::format("GPU {} ({}) is sm_{}, but the kernels need sm_{} (Ampere) or later", device,
+                    info.name, info.compute_capability, kOldestCapability);
+  }
+  return info;
 }
 
 }  // namespace
@@ -84,10 +90,7 @@ GpuInfo require_device(int device) {
     reject("there is no GPU {}; this process sees {}", device, count);
   }
   GpuInfo info = describe(device);
-  if (info.compute_capability < kOldestCapability) {
-    reject("GPU {} ({}) is sm_{}, but the kernels need sm_{} or later; use --device cpu", device,
-           info.name, info.compute_capability, kOldestCapability);
-  }
+  if (!info.obstacle.empty()) reject("{}; use the CPU or another GPU", info.obstacle);
   return info;
 }
 

@@ -60,13 +60,11 @@ void Graphs::replay(int size, const std::function<void()>& work) {
   if (const auto found = graphs_.find(size); found != graphs_.end()) {
     return check(cudaGraphLaunch(found->second.get(), queue_.stream()), "cudaGraphLaunch");
   }
-  // The first run is a plain one, since libraries may load code and connect ranks on first use,
-  // which a capture forbids. Recording then overlaps it.
   work();
-  graphs_.emplace(size, record(work));
+  record(size, work);
 }
 
-Graphs::Graph Graphs::record(const std::function<void()>& work) const {
+void Graphs::record(int size, const std::function<void()>& work) {
   Capture capture(queue_.stream());
   work();
   const Capture::Result recorded = capture.finish();
@@ -75,7 +73,7 @@ Graphs::Graph Graphs::record(const std::function<void()>& work) const {
   Graph made(graph);
   // Otherwise its first launch would, in the middle of a step.
   check(cudaGraphUpload(graph, queue_.stream()), "cudaGraphUpload");
-  return made;
+  graphs_[size] = std::move(made);
 }
 
 }  // namespace lockstep::cuda

@@ -15,16 +15,15 @@ class Graphs {
 
   explicit Graphs(const Queue& queue) : queue_(queue) {}
 
-  /// See `Backend::replay_size` and `Backend::replay`.
+  /// See `GpuBackend`. A replay of a size that has no graph runs the work, and then records it.
   static int padded_size(int sequences, int limit);
   void replay(int size, const std::function<void()>& work);
+  void record(int size, const std::function<void()>& work);
 
   void clear() { graphs_.clear(); }
 
  private:
   using Graph = Handle<cudaGraphExec_t, cudaGraphExecDestroy>;
-
-  Graph record(const std::function<void()>& work) const;
 
   const Queue& queue_;
   std::map<int, Graph> graphs_;

@@ -57,6 +57,16 @@ void* open_module(const fs::path& path) {
 
 }  // namespace
 
+std::vector<int> usable_gpus(const KernelModule& module) {
+  const std::vector<GpuInfo> gpus = module.devices();
+  std::vector<int> usable;
+  for (int index = 0; index < std::ssize(gpus); ++index) {
+    if (gpus[index].obstacle.empty()) usable.push_back(index);
+  }
+  if (usable.empty()) reject("{}", gpus.front().obstacle);
+  return usable;
+}
+
 const KernelModule& load_cuda_kernels(const std::string& path) {
   auto* entry = reinterpret_cast<CudaEntryPoint*>(dlsym(open_module(path), kCudaEntryPoint));
   if (entry == nullptr) {

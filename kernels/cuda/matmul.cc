@@ -1,6 +1,7 @@
 #include "kernels/cuda/matmul.h"
 
 #include <bit>
+#include <utility>
 
 #include "core/dtype.h"
 #include "core/fail.h"
@@ -56,7 +57,8 @@ class Preference {
 
 }  // namespace
 
-Matmul::Matmul(const Queue& queue, DType weight_type) : queue_(queue), weight_type_(weight_type) {
+Matmul::Matmul(const Queue& queue, DType weight_type, Logger log)
+    : queue_(queue), weight_type_(weight_type), log_(std::move(log)) {
   cublasLtHandle_t library = nullptr;
   check_blas(cublasLtCreate(&library), "cublasLtCreate");
   library_.reset(library);
@@ -95,7 +97,8 @@ void Matmul::multiply(const Rows& in, const void* weights, const Rows& out, bool
                         .out_alignment = alignment_of(out.data, out.stride, out.dtype)};
   auto found = plans_.find(problem);
   if (found == plans_.end()) found = plans_.emplace(problem, make_plan(problem)).first;
-  const Plan& plan = found->second;
+  if (!found->second) return plain_product(in, weights, out, accumulate, queue_);
+  const Plan& plan = *found->second;
 
   const float alpha = 1;
   const float beta = accumulate ? 1 : 0;
@@ -107,7 +110,7 @@ void Matmul::multiply(const Rows& in, const void* weights, const Rows& out, bool
       "cublasLtMatmul");
 }
 
-Matmul::Plan Matmul::make_plan(const Problem& problem) const {
+std::optional<Matmul::Plan> Matmul::make_plan(const Problem& problem) {
   Plan plan{
       .weights = Layout(make_layout(weight_type_, problem.inputs, problem.outputs, problem.inputs)),
       .in = Layout(make_layout(weight_type_, problem.inputs, problem.rows, problem.in_stride)),
@@ -129,11 +132,14 @@ Matmul::Plan Matmul::make_plan(const Problem& problem) const {
       library_.get(), operation_.get(), plan.weights.get(), plan.in.get(), plan.out.get(),
       plan.out.get(), preference.get(), 1, &plan.choice, &found);
   if (status != CUBLAS_STATUS_NOT_SUPPORTED) check_blas(status, "cublasLtMatmulAlgoGetHeuristic");
-  if (found == 0 || plan.choice.state != CUBLAS_STATUS_SUCCESS) {
-    fail("cuBLASLt cannot multiply {} rows of {} by weights of {} x {} into {}", problem.rows,
-         name_of(weight_type_), problem.outputs, problem.inputs, name_of(problem.out_type));
-  }
-  return plan;
+  const bool offered = status == CUBLAS_STATUS_SUCCESS && found > 0;
+  if (offered && plan.choice.state == CUBLAS_STATUS_SUCCESS) return plan;
+  std::exchange(log_, {}).warn(
+      "cuBLASLt cannot multiply {} rows of {} by weights of {} x {} into {}, so such products take "
+      "a slower kernel",
+      problem.rows, name_of(weight_type_), problem.outputs, problem.inputs,
+      name_of(problem.out_type));
+  return std::nullopt;
 }
 
 }  // namespace lockstep::cuda

@@ -5,15 +5,18 @@
 #include <compare>
 #include <cstdint>
 #include <map>
+#include <optional>
 
+#include "core/logger.h"
 #include "kernels/cuda/queue.h"
 
 namespace lockstep::cuda {
 
-/// Matrix products through cuBLASLt, summed in float32. It chooses once for each shape.
+/// Matrix products through cuBLASLt, summed in float32. It chooses once for each shape, and
+/// takes a plain kernel of ours where the library offers nothing.
 class Matmul {
  public:
-  Matmul(const Queue& queue, DType weight_type);
+  Matmul(const Queue& queue, DType weight_type, Logger log);
 
   void run(const MatmulArgs& args);
   /// The product alone, with dense weights at any address. No dimension is 0.
@@ -44,13 +47,14 @@ class Matmul {
     cublasLtMatmulHeuristicResult_t choice{};
   };
 
-  Plan make_plan(const Problem& problem) const;
+  std::optional<Plan> make_plan(const Problem& problem);
 
   const Queue& queue_;
   DType weight_type_;
+  Logger log_;  ///< Silent after its first warning.
   Handle<cublasLtHandle_t, cublasLtDestroy> library_;
   Handle<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> operation_;
-  std::map<Problem, Plan> plans_;
+  std::map<Problem, std::optional<Plan>> plans_;
 };
 
 }  // namespace lockstep::cuda

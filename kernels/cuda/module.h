@@ -18,6 +18,7 @@ struct GpuInfo {
   std::string uuid;
   size_t memory_bytes = 0;
   int compute_capability = 0;  ///< 90 for sm_90.
+  std::string obstacle;        ///< Why the kernels do not run on it. Empty if they do.
 };
 
 struct GpuOptions {
@@ -25,6 +26,17 @@ struct GpuOptions {
   DType weight_type = DType::bfloat16;  ///< float16 or bfloat16.
   bool graphs = true;
   Logger log;
+};
+
+/// A back end whose replays are CUDA graphs.
+class GpuBackend : public Backend {
+ public:
+  /// Records what `work` queues for the replays of this size, and runs none of it. The work has run
+  /// before, since libraries load code and connect ranks on first use, which a capture forbids. If
+  /// this throws, the back end still works.
+  virtual void record(int size, const std::function<void()>& work) = 0;
+  /// Drops the graphs. From now on `replay_size` is 0.
+  virtual void stop_replaying() = 0;
 };
 
 /// The module is loaded on demand, so the library runs without CUDA.
@@ -36,16 +48,19 @@ class KernelModule {
   virtual std::string versions() const = 0;
   /// The GPUs that this process can see. Throws, saying what is missing, if there is none.
   virtual std::vector<GpuInfo> devices() const = 0;
-  virtual std::unique_ptr<Backend> make_backend(const GpuOptions& options) const = 0;
+  virtual std::unique_ptr<GpuBackend> make_backend(const GpuOptions& options) const = 0;
   /// For the public operators, which run on their caller's streams.
   virtual std::unique_ptr<OperatorDevice> make_operator_device(int device) const = 0;
 };
+
+/// The numbers of the GPUs that the kernels run on. Throws, saying why, if there is none.
+std::vector<int> usable_gpus(const KernelModule& module);
 
 /// The module's one exported function. It returns null to a caller of another version.
 using CudaEntryPoint = const KernelModule*(const char* version);
 inline constexpr const char* kCudaEntryPoint = "lockstep_cuda_module";
 /// Raise the last number with any change to a type that crosses into the module.
-inline constexpr const char* kCudaInterfaceVersion = LOCKSTEP_VERSION "/1";
+inline constexpr const char* kCudaInterfaceVersion = LOCKSTEP_VERSION "/2";
 
 /// Loads the module that `LOCKSTEP_CUDA_MODULE` names, or else the one installed with this code.
 /// It stays loaded. Throws, saying what is missing.

@@ -13,6 +13,9 @@ void activate(const ActivateArgs& args, const Queue& queue);
 void fill_rows(const Rows& rows, const float* values, const Queue& queue);
 /// Of float32 rows. See `MatmulArgs::softcap`.
 void soft_cap(const Rows& rows, float limit, const Queue& queue);
+/// See `Matmul::multiply`. It uses no tensor cores.
+void plain_product(const Rows& in, const void* weights, const Rows& out, bool accumulate,
+                   const Queue& queue);
 void rotary_angles(const RotaryAnglesArgs& args, const Queue& queue);
 void rotate_and_cache(const RotateAndCacheArgs& args, const Queue& queue);
 void attend(const AttendArgs& args, const Queue& queue);

@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "kernels/cuda/check.h"
+#include "kernels/cuda/device_scope.h"
+#include "kernels/cuda/devices.h"
 #include "kernels/cuda/operations.h"
 #include "kernels/cuda/operator_kernels.h"
 
@@ -48,6 +50,11 @@ class CudaOperatorDevice final : public OperatorDevice {
     void* memory = nullptr;
     check(cudaHostAlloc(&memory, sizeof(IndexFault), cudaHostAllocMapped), "cudaHostAlloc");
     fault_.reset(new (memory) IndexFault);
+  }
+
+  ~CudaOperatorDevice() override {
+    const DeviceScope scope(device_);
+    fault_.reset();
   }
 
   void set_stream(void* stream) override {
@@ -105,6 +112,7 @@ class CudaOperatorDevice final : public OperatorDevice {
 }  // namespace
 
 std::unique_ptr<OperatorDevice> make_operator_device(int device) {
+  require_device(device);
   return std::make_unique<CudaOperatorDevice>(device);
 }
 

@@ -20,15 +20,6 @@ int attribute(cudaDeviceAttr name, int device) {
 
 }  // namespace
 
-DeviceScope::DeviceScope(int device) noexcept {
-  if (cudaGetDevice(&restore_) != cudaSuccess || restore_ == device) restore_ = -1;
-  cudaSetDevice(device);
-}
-
-DeviceScope::~DeviceScope() {
-  if (restore_ >= 0) cudaSetDevice(restore_);
-}
-
 Buffer allocate_device(int device, size_t bytes) {
   if (bytes == 0) return {};
   select_device(device);
@@ -139,6 +130,9 @@ CudaEvent::CudaEvent(const Queue& queue) : queue_(queue) {
   check(cudaEventCreateWithFlags(&event, cudaEventDefault), "cudaEventCreateWithFlags");
   event_.reset(event);
 }
+
+// On a thread with no device, destroying the event would make a context on device 0.
+CudaEvent::~CudaEvent() { cudaSetDevice(queue_.device()); }
 
 void CudaEvent::record() {
   select_device(queue_.device());

@@ -15,19 +15,6 @@ namespace lockstep::cuda {
 /// every thread starts, would make a context there.
 void select_device(int device);
 
-/// Selects a device for a while, on a thread that has a device of its own.
-class DeviceScope {
- public:
-  /// If the device has failed, it is the next call on it that says so.
-  explicit DeviceScope(int device) noexcept;
-  ~DeviceScope();
-  DeviceScope(const DeviceScope&) = delete;
-  DeviceScope& operator=(const DeviceScope&) = delete;
-
- private:
-  int restore_ = -1;
-};
-
 struct MemoryInfo {
   size_t free = 0;
   size_t total = 0;
@@ -82,6 +69,9 @@ class Queue {
 class CudaEvent final : public Event {
  public:
   explicit CudaEvent(const Queue& queue);
+  CudaEvent(const CudaEvent&) = delete;
+  CudaEvent& operator=(const CudaEvent&) = delete;
+  ~CudaEvent() override;
 
   void record() override;
   void wait(const std::function<void()>& poll) override;

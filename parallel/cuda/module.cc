@@ -16,7 +16,7 @@ class CudaModule final : public DeviceModule {
   std::string versions() const override { return library_versions() + ", " + nccl_version(); }
   std::vector<GpuInfo> devices() const override { return list_devices(); }
 
-  std::unique_ptr<Backend> make_backend(const GpuOptions& options) const override {
+  std::unique_ptr<GpuBackend> make_backend(const GpuOptions& options) const override {
     return std::make_unique<CudaBackend>(options);
   }
 
@@ -24,8 +24,8 @@ class CudaModule final : public DeviceModule {
     return cuda::make_operator_device(device);
   }
 
-  std::unique_ptr<Communicator> make_communicator(Backend& backend,
-                                                  Communicator& host) const override {
+  std::unique_ptr<DeviceCommunicator> make_communicator(Backend& backend,
+                                                        Communicator& host) const override {
     return make_nccl_communicator(dynamic_cast<CudaBackend&>(backend), host);
   }
 };

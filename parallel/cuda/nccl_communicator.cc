@@ -13,6 +13,7 @@
 #include "core/fail.h"
 #include "kernels/cuda/check.h"
 #include "kernels/cuda/stopwatch.h"
+#include "parallel/patience.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -42,17 +43,10 @@ ncclDataType_t nccl_type(DType type) {
   }
 }
 
-ncclComm_t join(Communicator& host) {
-  ncclUniqueId id{};
-  if (host.rank() == 0) check_nccl(ncclGetUniqueId(&id), "ncclGetUniqueId");
-  // NCCL would wait for ever for a rank that has already given up; the host notices one.
-  const char present = 1;
-  std::vector<char> roll(host.size());
-  host.gather(&present, roll.data(), 1);
-  host.broadcast(&id, sizeof(id));
-  ncclComm_t comm = nullptr;
-  check_nccl(ncclCommInitRank(&comm, host.size(), id, host.rank()), "ncclCommInitRank");
-  return comm;
+int version_code() {
+  int version = 0;
+  check_nccl(ncclGetVersion(&version), "ncclGetVersion");
+  return version;
 }
 
 /// Says which all-reduces to time, since timing all would slow a decode step by several percent.
@@ -75,27 +69,53 @@ class TimingSample {
   bool capturing_ = false;
 };
 
-class NcclCommunicator final : public Communicator {
+/// NCCL's non-blocking form, in which no call waits for a peer where we could not give up.
+class NcclCommunicator final : public DeviceCommunicator {
  public:
   NcclCommunicator(CudaBackend& backend, Communicator& host)
       : backend_(backend),
         host_(host),
         stopwatch_(backend.queue()),
-        milestones_{CudaEvent(backend.queue()), CudaEvent(backend.queue())},
-        comm_(join(host)) {}
+        milestones_{CudaEvent(backend.queue()), CudaEvent(backend.queue())} {}
   NcclCommunicator(const NcclCommunicator&) = delete;
   NcclCommunicator& operator=(const NcclCommunicator&) = delete;
 
   // NCCL does not let go while a graph holds one of its collectives, or perhaps a peer is stuck.
   ~NcclCommunicator() override {
     try {
-      if (comm_ != nullptr) pass_milestone(milestones_[0]);
+      if (comm_ != nullptr && used_) pass_milestone(milestones_[0]);
     } catch (const std::exception& error) {
       give_up(error.what());
     }
-    backend_.forget_graphs();
-    release(ncclCommDestroy);
-    if (released_.valid()) released_.wait_for(std::chrono::seconds(10));
+    backend_.stop_replaying();
+    // Unless it was used, some peer may never have joined.
+    release(used_ ? ncclCommDestroy : ncclCommAbort);
+    await_release();
+  }
+
+  std::string make_address() override {
+    ncclUniqueId id{};
+    check_nccl(ncclGetUniqueId(&id), "ncclGetUniqueId");
+    return {id.internal, sizeof(id.internal)};
+  }
+
+  void begin_joining(const std::string& address) override {
+    release(ncclCommAbort);
+    await_release();
+    used_ = false;
+    ncclUniqueId id{};
+    address.copy(id.internal, sizeof(id.internal));
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    select_device(device_);
+    const ncclResult_t status = ncclCommInitRankConfig(&comm_, size(), id, rank(), &config);
+    if (status != ncclInProgress) check_nccl(status, kJoining);
+  }
+
+  bool has_joined() override {
+    const ncclResult_t status = state();
+    if (status != ncclInProgress) check_nccl(status, kJoining);
+    return status == ncclSuccess;
   }
 
   int rank() const override { return host_.rank(); }
@@ -105,8 +125,7 @@ class NcclCommunicator final : public Communicator {
   void all_reduce(void* data, size_t count, DType type) override {
     if (count == 0) return;
     enqueue(sample_.next_weight(backend_.queue().capturing()), [&](cudaStream_t stream) {
-      check_nccl(ncclAllReduce(data, data, count, nccl_type(type), ncclSum, comm_, stream),
-                 "ncclAllReduce");
+      finish(ncclAllReduce(data, data, count, nccl_type(type), ncclSum, comm_, stream));
     });
   }
 
@@ -114,8 +133,7 @@ class NcclCommunicator final : public Communicator {
     if (bytes == 0) return;
     sample_.restart();
     enqueue(1, [&](cudaStream_t stream) {
-      if (rank() != 0)
-        return check_nccl(ncclSend(from, bytes, ncclUint8, 0, comm_, stream), "ncclSend");
+      if (rank() != 0) return finish(ncclSend(from, bytes, ncclUint8, 0, comm_, stream));
       if (from != to) {
         cuda::check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream),
                     "cudaMemcpyAsync");
@@ -128,16 +146,14 @@ class NcclCommunicator final : public Communicator {
     if (bytes == 0) return;
     sample_.restart();
     enqueue(1, [&](cudaStream_t stream) {
-      check_nccl(ncclBroadcast(data, data, bytes, ncclUint8, 0, comm_, stream), "ncclBroadcast");
+      finish(ncclBroadcast(data, data, bytes, ncclUint8, 0, comm_, stream));
     });
   }
 
   // Within a node NCCL does not notice that a peer has gone, so the host is asked too.
   void check() override {
     guarded([&] {
-      ncclResult_t state = ncclSuccess;
-      check_nccl(ncclCommGetAsyncError(comm_, &state), "ncclCommGetAsyncError");
-      check_nccl(state, "a NCCL collective");
+      check_nccl(state(), kCollective);
       host_.check();
     });
   }
@@ -150,6 +166,26 @@ class NcclCommunicator final : public Communicator {
  private:
   /// So many collectives, twice over, and the kernels between them fit in the driver's queue.
   static constexpr int kMilestoneSpacing = 32;
+
+  static constexpr const char* kCollective = "a NCCL collective";
+  static constexpr const char* kJoining = "connecting the GPUs with NCCL";
+
+  ncclResult_t state() const {
+    ncclResult_t status = ncclSuccess;
+    check_nccl(ncclCommGetAsyncError(comm_, &status), "ncclCommGetAsyncError");
+    return status;
+  }
+
+  /// Waits until a call has queued its work, since ours must come after it. The first of a kind
+  /// connects to the peers, and so waits for them.
+  void finish(ncclResult_t status) {
+    for (Patience patience; status == ncclInProgress; status = state()) {
+      if (patience.linger()) continue;
+      host_.check();
+      std::this_thread::sleep_for(std::chrono::microseconds(100));
+    }
+    check_nccl(status, kCollective);
+  }
 
   /// After any failure NCCL's state is unknown, so this rank stops its kernels and makes no more.
   template <typename Work>
@@ -166,6 +202,7 @@ class NcclCommunicator final : public Communicator {
   template <typename Collective>
   void enqueue(int timing_weight, Collective collective) {
     guarded([&] {
+      used_ = true;
       const Queue& queue = backend_.queue();
       if (!queue.capturing()) limit_lead();
       if (timing_weight > 0) stopwatch_.start();
@@ -195,8 +232,8 @@ class NcclCommunicator final : public Communicator {
       status = ncclRecv(to + peer * bytes, bytes, ncclUint8, peer, comm_, stream);
     }
     const ncclResult_t ended = ncclGroupEnd();
-    check_nccl(status, "ncclRecv");
-    check_nccl(ended, "ncclGroupEnd");
+    finish(status);
+    finish(ended);
   }
 
   void give_up(const std::string& reason) noexcept {
@@ -217,9 +254,13 @@ class NcclCommunicator final : public Communicator {
       released_ = task.get_future();
       std::thread(std::move(task)).detach();
     } catch (const std::exception&) {
-      backend_.forget_graphs();
+      backend_.stop_replaying();
       how(comm);
     }
+  }
+
+  void await_release() const {
+    if (released_.valid()) released_.wait_for(std::chrono::seconds(10));
   }
 
   CudaBackend& backend_;
@@ -229,20 +270,27 @@ class NcclCommunicator final : public Communicator {
   TimingSample sample_;
   std::array<CudaEvent, 2> milestones_;
   uint64_t queued_ = 0;
-  std::string failure_;
+  bool used_ = false;
+  std::string failure_ = "the GPUs are not connected";
   std::future<void> released_;
-  ncclComm_t comm_;  ///< Null once released.
+  ncclComm_t comm_ = nullptr;  ///< Null again once released.
 };
 
 }  // namespace
 
 std::string nccl_version() {
-  int version = 0;
-  check_nccl(ncclGetVersion(&version), "ncclGetVersion");
+  const int version = version_code();
   return fmt::format("NCCL {}.{}.{}", version / 10000, version / 100 % 100, version % 100);
 }
 
-std::unique_ptr<Communicator> make_nccl_communicator(CudaBackend& backend, Communicator& host) {
+std::unique_ptr<DeviceCommunicator> make_nccl_communicator(CudaBackend& backend,
+                                                           Communicator& host) {
+  if (version_code() < NCCL_VERSION(2, 22, 0)) {
+    reject(
+        "{} ranks on GPUs need NCCL 2.22 or later, since older ones can deadlock, but {} is "
+        "loaded; install a newer one, or put its folder first in LD_LIBRARY_PATH",
+        host.size(), nccl_version());
+  }
   return std::make_unique<NcclCommunicator>(backend, host);
 }
 

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "kernels/cuda/cuda_backend.h"
-#include "parallel/communicator.h"
+#include "parallel/device_module.h"
 
 namespace lockstep::cuda {
 
@@ -12,6 +12,7 @@ namespace lockstep::cuda {
 std::string nccl_version();
 
 /// See `DeviceModule::make_communicator`.
-std::unique_ptr<Communicator> make_nccl_communicator(CudaBackend& backend, Communicator& host);
+std::unique_ptr<DeviceCommunicator> make_nccl_communicator(CudaBackend& backend,
+                                                           Communicator& host);
 
 }  // namespace lockstep::cuda

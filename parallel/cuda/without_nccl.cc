@@ -7,7 +7,8 @@ namespace lockstep::cuda {
 
 std::string nccl_version() { return "no NCCL"; }
 
-std::unique_ptr<Communicator> make_nccl_communicator(CudaBackend& /*backend*/, Communicator& host) {
+std::unique_ptr<DeviceCommunicator> make_nccl_communicator(CudaBackend& /*backend*/,
+                                                           Communicator& host) {
   reject("{} ranks on GPUs need NCCL, which this build lacks; install it and build again",
          host.size());
 }

@@ -19,7 +19,7 @@ from typing import Any
 
 from tests.gpu_check import tiny_model
 from tests.support.cuda import EMULATED_MODULE, MODULE
-from tests.support.program import PROGRAM
+from tests.support.program import MPIRUN, PROGRAM
 
 # Llama 3's heads, in a model small enough to emulate.
 LAYERS = 2
@@ -113,7 +113,7 @@ def cut_into_steps(trace: Sequence[Line], device: int) -> list[Step]:
 
 
 def trace_request(ranks: int = 1, flags: Sequence[str] = (), prompt: int = PROMPT) -> Run:
-    """Rank 0's steps for one top-p request, on emulated GPUs of an H100's size."""
+    """Rank 0's steps for one top-p request, with a process for each emulated H100."""
     body = {"prompt": list(range(prompt)), "max_tokens": NEW_TOKENS, "ignore_eos": True}
     body.update(top_p=0.9, seed=1)
     request = {"custom_id": "0", "method": "POST", "url": "/v1/completions", "body": body}
@@ -127,28 +127,12 @@ def trace_request(ranks: int = 1, flags: Sequence[str] = (), prompt: int = PROMP
             "LOCKSTEP_EMULATOR_MULTIPROCESSORS": "132",
             "LOCKSTEP_EMULATOR_TRACE": str(folder / "trace.jsonl"),
         }
-        command = [
-            PROGRAM,
-            "batch",
-            folder,
-            "-i",
-            folder / "in.jsonl",
-            "-o",
-            "-",
-        ]
-        model = [
-            "--load-format",
-            "dummy",
-            "--skip-tokenizer-init",
-            "--device",
-            "cuda",
-            "-tp",
-            ranks,
-        ]
+        files = ["-i", folder / "in.jsonl", "-o", folder / "out.jsonl"]
+        model = [folder, "--load-format", "dummy", "--skip-tokenizer-init", "--device", "cuda"]
         limits = ["--num-blocks", 64, "--max-num-seqs", 1, "--max-num-batched-tokens", prompt]
-        reply = output_of(*command, *model, *limits, "--log-level", "warning", *flags, env=env)
-        if json.loads(reply)["error"]:
-            raise RuntimeError(reply)
+        launcher = [*MPIRUN, "-np", ranks] if ranks > 1 else []
+        arguments = [*model, *files, *limits, "--log-level", "warning", *flags]
+        output_of(*launcher, PROGRAM, "batch", *arguments, env=env)
         trace = list(map(json.loads, (folder / "trace.jsonl").read_text().splitlines()))
     prefill, first_decode, _, decode, _ = cut_into_steps(trace, 0)[-NEW_TOKENS:]
     return Run(prefill, first_decode, decode)

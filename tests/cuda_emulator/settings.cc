@@ -76,7 +76,27 @@ std::vector<int> visible_devices() {
 
 size_t device_memory_bytes() { return number("LOCKSTEP_EMULATOR_MEMORY", int64_t{1} << 30); }
 
-int compute_capability() { return static_cast<int>(number("LOCKSTEP_EMULATOR_ARCH", 90)); }
+int compute_capability(int physical_device) {
+  std::string_view list = variable("LOCKSTEP_EMULATOR_ARCH");
+  if (list.empty()) return 90;
+  for (int i = 0; i < physical_device; ++i) list.remove_prefix(list.find(',') + 1);
+  const auto value = parse(list.substr(0, list.find(',')));
+  require(value.has_value(), cudaErrorInvalidValue, "LOCKSTEP_EMULATOR_ARCH is no list of numbers");
+  return static_cast<int>(*value);
+}
+
+bool is_taken(int physical_device) {
+  return number("LOCKSTEP_EMULATOR_TAKEN", -1) == physical_device;
+}
+
+std::optional<int64_t> captured_before_failure(int physical_device) {
+  const auto [failing, count] = name_and_number("LOCKSTEP_EMULATOR_CAPTURE_FAILURE");
+  return parse(failing) == physical_device ? std::optional(count) : std::nullopt;
+}
+
+bool has_algorithm(int64_t rows) {
+  return rows < number("LOCKSTEP_EMULATOR_NO_ALGORITHM", INT64_MAX);
+}
 
 int multiprocessor_count() {
   return static_cast<int>(number("LOCKSTEP_EMULATOR_MULTIPROCESSORS", 8));
@@ -91,6 +111,10 @@ std::optional<int64_t> operations_before_failure(int rank) {
   const auto [failing, count] = name_and_number("LOCKSTEP_EMULATOR_NCCL_FAILURE");
   return parse(failing) == rank ? std::optional(count) : std::nullopt;
 }
+
+bool fails_to_join(int rank) { return number("LOCKSTEP_EMULATOR_NCCL_ABSENT", -1) == rank; }
+
+std::optional<int64_t> nccl_version() { return parse(variable("LOCKSTEP_EMULATOR_NCCL_VERSION")); }
 
 bool breaks_silently() { return variable("LOCKSTEP_EMULATOR_NCCL_SILENT") == "1"; }
 

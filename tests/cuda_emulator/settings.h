@@ -26,8 +26,19 @@ std::vector<int> visible_devices();
 /// `LOCKSTEP_EMULATOR_MEMORY`: each device's bytes. The default is 1 GiB.
 size_t device_memory_bytes();
 
-/// `LOCKSTEP_EMULATOR_ARCH`: 80, 86, 89 or 90 (the default). It limits shared memory.
-int compute_capability();
+/// `LOCKSTEP_EMULATOR_ARCH`: such as 75 or 90 (the default), or a list, whose last entry serves the
+/// remaining devices. It limits shared memory, and below 80 no kernel runs.
+int compute_capability(int physical_device);
+
+/// `LOCKSTEP_EMULATOR_TAKEN`: the device that another process has to itself.
+bool is_taken(int physical_device);
+
+/// `LOCKSTEP_EMULATOR_CAPTURE_FAILURE=DEVICE:N`: that device's captures take N operations in all,
+/// and the next spoils its capture.
+std::optional<int64_t> captured_before_failure(int physical_device);
+
+/// `LOCKSTEP_EMULATOR_NO_ALGORITHM=N`: cuBLASLt's heuristic finds nothing for N rows or more.
+bool has_algorithm(int64_t rows);
 
 /// `LOCKSTEP_EMULATOR_MULTIPROCESSORS`: what a device reports. The default of 8 lets small batches
 /// fall on either side of filling the chip.
@@ -45,7 +56,13 @@ SourceLine dropped_wait();
 /// `LOCKSTEP_EMULATOR_NCCL_FAILURE=RANK:N`: that rank's link breaks after N operations.
 std::optional<int64_t> operations_before_failure(int rank);
 
-/// `LOCKSTEP_EMULATOR_NCCL_SILENT=1`: that break reports no error, and only hangs.
+/// `LOCKSTEP_EMULATOR_NCCL_ABSENT=RANK`: that rank fails to join, and the others never learn of it.
+bool fails_to_join(int rank);
+
+/// `LOCKSTEP_EMULATOR_NCCL_SILENT=1`: those two report no error, and only hang.
 bool breaks_silently();
+
+/// `LOCKSTEP_EMULATOR_NCCL_VERSION`: such as 22105. The default is that of the header.
+std::optional<int64_t> nccl_version();
 
 }  // namespace lockstep::emulator

@@ -49,6 +49,10 @@ def test_every_kernel_has_code_for_both_chips_and_ptx_for_later_ones():
         assert set(resources(chip)) == ptx
 
 
+def test_every_kernel_has_the_name_that_the_sanitizer_looks_for():
+    assert [name for name in resources(CHIPS[0]) if "lockstep" not in name] == []
+
+
 @pytest.mark.parametrize("chip", CHIPS)
 def test_hot_kernels_keep_everything_in_registers(chip):
     local_bytes = {

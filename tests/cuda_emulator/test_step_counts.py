@@ -23,7 +23,8 @@ TIMED_COLLECTIVE = 3
     ids=["1 rank", "2 ranks", "int4"],
 )
 def test_a_decode_step(ranks, flags):
-    step = trace_request(ranks, flags, prompt=8).decode
+    run = trace_request(ranks, flags, prompt=8)
+    step = run.decode
     inside, outside = LAYERS * LAYER + AROUND_LAYERS, AFTER_GRAPH
     if ranks > 1:
         # Ranks add up the embedding, which is timed, and each half of a layer.
@@ -42,6 +43,7 @@ def test_a_decode_step(ranks, flags):
     assert {name: counts[name] for name in expected} == expected
     assert counts["bytes in uploads"] + counts["bytes in downloads"] < 512
     assert step.calls.count("cudaGraphLaunch") == 1
+    assert run.first_decode.calls.count("cudaGraphLaunch") == 1, "it was not captured at start-up"
     assert len(step.kernels("decode_kernel")) == LAYERS
     for kernel in step.kernels("decode_kernel") + step.kernels("quantized_matmul_kernel"):
         assert kernel["bytes"] < 1.1 * kernel["least"], kernel

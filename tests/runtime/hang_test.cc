@@ -185,16 +185,14 @@ TEST_F(Hang, OfAGpusCollectiveEndsADiagnosis) {
   setenv("LOCKSTEP_EMULATOR_NCCL_FAILURE", "1:2", 1);
   setenv("LOCKSTEP_EMULATOR_NCCL_SILENT", "1", 1);
   options.device = "cuda";
-  options.step_timeout = 3;  // Time for the kernels' checks, which come first.
+  options.step_timeout = 3;
   const std::string error = error_of([&] { diagnose(options); });
   wake();
   unsetenv("LOCKSTEP_CUDA_MODULE");
   unsetenv("LOCKSTEP_EMULATOR_NCCL_FAILURE");
   unsetenv("LOCKSTEP_EMULATOR_NCCL_SILENT");
   EXPECT_SAYS(error, "--step-timeout is 3 s");
-  if (!HasFailure() && !error.starts_with("rank 0 and rank 1 cannot finish a step")) {
-    GTEST_SKIP() << "the kernels' checks used up the timeout: " << error;
-  }
+  EXPECT_TRUE(error.starts_with("rank 0 and rank 1 cannot finish a step")) << error;
 }
 
 TEST_F(Hang, DoesNotHoldUpTheEndOfAnIdleEngine) {

@@ -12,6 +12,7 @@ import pytest
 from tests.support import oracle
 from tests.support.checkpoints import write_llama
 from tests.support.cuda import emulated, needs_emulator, needs_module
+from tests.support.families import ENCODER_DECODERS, write_family
 from tests.support.program import BUILD, batch, batch_line, lockstep
 from tests.support.server import Server
 
@@ -63,9 +64,9 @@ def check_choice(model, body, choice, tolerance):
         assert logits[answer[index]] > np.sort(logits)[-allowed] - 2 * tolerance
 
 
-def run_and_check(model, bodies, *flags, precision="float16", **options):
+def run_and_check(model, bodies, *flags, precision="float16", settings=None, **options):
     flags = (*SMALL_STEPS, "--dtype", precision.replace("fp8", "float16"), *flags)
-    replies = batch(model, bodies, *flags, env=emulated(), **options)
+    replies = batch(model, bodies, *flags, env=emulated(**settings or {}), **options)
     for body, reply in zip(bodies, replies, strict=True):
         assert len(reply["choices"]) == body.get("n", 1), reply
         for choice in reply["choices"]:
@@ -86,11 +87,14 @@ def mixed_requests():
 
 
 @needs_emulator
-@pytest.mark.parametrize("mode", [[], ["--enforce-eager"]], ids=["graphs", "eager"])
-@pytest.mark.parametrize("ranks", [1, 2, 3])
-def test_agrees_with_transformers(tiny_model, ranks, mode):
+@pytest.mark.parametrize(
+    ("flags", "processes"),
+    [([], 0), (["--enforce-eager"], 0), (["-tp", 2], 0), (["-tp", 3], 0), ([], 3)],
+    ids=["graphs", "eager", "2 threads", "3 threads", "3 processes"],
+)
+def test_agrees_with_transformers(tiny_model, flags, processes):
     _, repeating, sampled, _, sharing = run_and_check(
-        tiny_model, mixed_requests(), "-tp", ranks, *mode
+        tiny_model, mixed_requests(), *flags, processes=processes
     )
     tokens = repeating["choices"][0]["token_ids"]
     assert len(set(tokens)) < len(tokens), "the penalties never came into play"
@@ -132,7 +136,7 @@ def test_with_odd_sizes_biases_and_empty_shares(tmp_path):
 def test_with_more_collectives_in_a_step_than_the_host_may_run_ahead(tmp_path):
     model = write_llama(tmp_path, num_hidden_layers=20, hidden_size=24, intermediate_size=32)
     body = {**GREEDY, "prompt": prompt(3, 0), "max_tokens": 3}
-    run_and_check(model, [body], "-tp", 2, "--enforce-eager")
+    run_and_check(model, [body], "-tp", 2)
 
 
 @needs_emulator
@@ -149,13 +153,13 @@ def test_broken_logits_fail_only_their_request(tmp_path, ranks):
     in_prompt = {"prompt": [5, 401, 7], "top_p": 0.9, "top_k": 5, "logprobs": 2}
     in_graph = {"prompt": [5, 6], "logit_bias": {"400": 100}, "repetition_penalty": 1.1}
     # Later requests take over the broken ones' blocks and rows.
-    flags = ["--device", "cuda", "--dtype", "float16", "--max-num-seqs", 3, "--num-blocks", 4]
+    flags = ["--device", "cuda", "--dtype", "bfloat16", "--max-num-seqs", 3, "--num-blocks", 4]
     flags += ["--max-num-batched-tokens", 32, "-tp", ranks]
     replies = batch(model, [in_prompt, in_graph, *sound], *flags, env=emulated(), status=1)
     for reply in replies[:2]:
         assert "NaN or infinite" in reply["error"]["message"]
     for body, reply in zip(sound, replies[2:], strict=True):
-        check_choice(model, body, reply["choices"][0], TOLERANCE["float16"])
+        check_choice(model, body, reply["choices"][0], TOLERANCE["bfloat16"])
 
 
 @needs_emulator
@@ -180,6 +184,50 @@ def test_constrained_requests_beside_a_free_one(tiny_model, ranks):
     assert len(replies[1]["choices"]) == 2
     for choice in replies[1]["choices"]:
         assert re.fullmatch("[0-9]{2}-[xy]{3}", choice["text"])
+
+
+def calls_in(trace, name, device=0):
+    lines = map(json.loads, trace.read_text().splitlines())
+    return [i for i, line in enumerate(lines) if line == {"device": device, "call": name}]
+
+
+@needs_emulator
+def test_every_graph_is_captured_before_the_first_is_launched(tiny_model, tmp_path):
+    bodies = [{**GREEDY, "prompt": prompt(3, seed), "max_tokens": 2 + seed} for seed in range(6)]
+    run_and_check(tiny_model, bodies, settings={"trace": tmp_path / "trace"})
+    captures = calls_in(tmp_path / "trace", "cudaStreamEndCapture")
+    assert len(captures) == len([1, 2, 4, 6])
+    assert captures[-1] < calls_in(tmp_path / "trace", "cudaGraphLaunch")[0]
+
+
+@needs_emulator
+@pytest.mark.parametrize("family", sorted(ENCODER_DECODERS))
+def test_an_encoder_decoder_in_graphs(tmp_path, family):
+    model = write_family(tmp_path, family)
+    bodies = [{**GREEDY, "prompt": prompt(9 + n, n), "max_tokens": 3 + n} for n in range(3)]
+    flags = [*SMALL_STEPS, "--dtype", "bfloat16", "--num-blocks", 16]
+    for reply in batch(model, bodies, *flags, env=emulated(trace=tmp_path / "trace")):
+        assert oracle.logprob_error(model, reply["choices"][0]) < TOLERANCE["bfloat16"]
+    assert calls_in(tmp_path / "trace", "cudaGraphLaunch")
+
+
+@needs_emulator
+@pytest.mark.parametrize(
+    ("processes", "failure"),
+    [(0, "0:0"), (0, "0:40"), (2, "1:1"), (2, "1:3"), (2, "0:40")],
+    ids=["first", "later", "in one rank's kernel", "inside NCCL", "later on rank 0"],
+)
+def test_after_a_failed_capture_every_rank_runs_eagerly(tiny_model, tmp_path, processes, failure):
+    settings = {"capture_failure": failure, "trace": tmp_path / "trace"}
+    run_and_check(tiny_model, mixed_requests()[1:3], processes=processes, settings=settings)
+    assert "cudaStreamBeginCapture" in (tmp_path / "trace").read_text()
+    assert "cudaGraphLaunch" not in (tmp_path / "trace").read_text()
+
+
+@needs_emulator
+@pytest.mark.parametrize("rows", [1, 7], ids=["always", "in prefill"])
+def test_where_cublas_has_no_algorithm(tiny_model, rows):
+    run_and_check(tiny_model, mixed_requests()[1:3], settings={"no_algorithm": rows})
 
 
 @pytest.fixture
@@ -234,7 +282,8 @@ def test_no_room_for_the_cache(attempt):
     [
         (["-tp", 2], 0, "1:2"),  # While warming up.
         (["-tp", 3], 0, "2:60"),
-        (["-tp", 2, "--enforce-eager"], 0, "0:60"),
+        (["-tp", 2], 0, "0:60"),
+        ([], 2, "1:12"),  # Before a capture.
         ([], 2, "1:60"),
     ],
 )
@@ -242,6 +291,51 @@ def test_a_failed_collective_ends_the_job(attempt, flags, processes, failure):
     env = emulated(nccl_failure=failure)
     said = attempt(*SMALL_STEPS, *flags, env=env, processes=processes, status=1, timeout=120)
     assert f"rank {failure[0]}: a NCCL collective failed" in said
+
+
+@needs_emulator
+@pytest.mark.parametrize(("flags", "processes"), [(["-tp", 2], 0), ([], 2)], ids=["threads", "mpi"])
+def test_a_rank_that_cannot_join_nccl_ends_the_job(attempt, flags, processes):
+    env = emulated(nccl_absent=1)
+    said = attempt(*SMALL_STEPS, *flags, env=env, processes=processes, status=1)
+    assert "rank 1: connecting the GPUs with NCCL failed" in said
+
+
+@needs_emulator
+def test_an_old_nccl_is_refused_only_where_it_is_used(attempt):
+    said = attempt(*SMALL_STEPS, "-tp", 2, env=emulated(nccl_version=22105), status=2)
+    assert re.search(r"need NCCL 2\.22 or later.* NCCL 2\.21\.5 is loaded", said)
+    attempt(*SMALL_STEPS, env=emulated(nccl_version=22105))
+    attempt(*SMALL_STEPS, "-tp", 2, env=emulated(nccl_version=22203))
+
+
+@needs_emulator
+def test_the_log_says_why_there_are_no_graphs(attempt):
+    assert "start a process for each GPU" in attempt(*SMALL_STEPS, "-tp", 2, env=emulated())
+    said = attempt(*SMALL_STEPS, env=emulated(capture_failure="0:0"))
+    assert re.search("without CUDA graphs.*cudaErrorStreamCaptureUnsupported", said)
+
+
+@needs_emulator
+@pytest.mark.parametrize(("flags", "processes"), [(["-tp", 2], 0), ([], 2)], ids=["threads", "mpi"])
+def test_no_rank_makes_a_context_on_a_gpu_that_is_not_its_own(attempt, flags, processes):
+    flags = [*SMALL_STEPS[2:], "--device", "cuda:1,2", *flags]
+    assert "CUDA emulator" not in attempt(*flags, env=emulated(taken=0), processes=processes)
+
+
+@needs_emulator
+@pytest.mark.parametrize("arch", [70, 75], ids=["V100", "T4"])
+def test_auto_takes_the_cpu_beside_an_old_gpu_and_says_why(attempt, arch):
+    said = attempt("--device", "auto", env=emulated(arch=arch))
+    assert re.search(rf"running on the CPU.* is sm_{arch}, but the kernels need sm_80", said)
+    assert f"is sm_{arch}" in attempt("--device", "cuda", env=emulated(arch=arch), status=2)
+
+
+@needs_emulator
+def test_ranks_pass_over_an_old_gpu_unless_it_is_named(attempt):
+    flags, env = SMALL_STEPS[2:], emulated(arch="75,90", devices=3)
+    assert "on 2 ranks of cuda:1" in attempt(*flags, "-tp", 2, env=env)
+    assert "is sm_75" in attempt(*flags, "--device", "cuda:0", env=env, status=2)
 
 
 @needs_emulator

@@ -9,6 +9,11 @@ from tests.support.faults import TRANSPORTS
 from tests.support.program import PROGRAM, lockstep, unlike_ranks
 
 KERNELS = {"matmul", "prefill attention", "decode attention", "sampling"}
+KERNELS |= {
+    f"{kind} {name}"
+    for kind in ("int8", "int4")
+    for name in ("embed", "matmul, decode", "matmul, prefill")
+}
 COLLECTIVES = {"all-reduce", "gather", "broadcast"}
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -79,7 +84,8 @@ def test_gpus_check_kernels_and_nccl(flags, processes, ranks):
     assert len({facts[f"gpu {index}"] for index in range(ranks)}) == ranks
     assert "NCCL" in facts["cuda"]
     assert passed(checks, "cpu") >= KERNELS | COLLECTIVES
-    assert passed(checks, "cuda") >= KERNELS | COLLECTIVES | {"all-reduce in a graph"}
+    assert passed(checks, "cuda") >= KERNELS | COLLECTIVES
+    assert ("all-reduce in a graph" in passed(checks, "cuda")) == (processes > 0)
     assert not list(Path("/dev/shm").glob("*emulator*"))
 
 
@@ -104,3 +110,29 @@ def test_a_rank_that_fails_does_not_leave_its_message_to_rank_0():
     env = emulated(nccl_failure="1:2")
     result = lockstep("doctor", "--device", "cuda", processes=2, env=env, status=1)
     assert "[rank 1] rank 1: a NCCL collective failed" in result.stderr
+
+
+@needs_emulator
+@pytest.mark.parametrize(("flags", "processes"), [(["-tp", 2], 0), ([], 2)])
+@pytest.mark.parametrize("absent", [0, 1])
+def test_a_rank_that_cannot_join_nccl_is_named(flags, processes, absent):
+    env = emulated(nccl_absent=absent)
+    _, checks = doctor("--device", "cuda", *flags, processes=processes, env=env, status=1)
+    cause = f"rank {absent}: connecting the GPUs with NCCL failed: a system call failed"
+    assert checks == {("cuda", "set-up"): cause}
+
+
+@needs_emulator
+def test_a_gpu_that_is_too_old_is_listed_and_not_checked():
+    facts, checks = doctor(env=emulated(devices=1, arch=75))
+    assert "sm_75" in facts["gpu 0"]
+    assert facts["cuda"].startswith("not checked: GPU 0 (Emulated GPU) is sm_75")
+    assert passed(checks, "cuda") == set()
+    assert "sm_75" in lockstep("doctor", "--device", "cuda", env=emulated(arch=75), status=2).stderr
+
+
+@needs_emulator
+def test_a_check_pins_memory_a_few_times_and_not_for_each_copy(tmp_path):
+    _, checks = doctor("--device", "cuda", env=emulated(trace=tmp_path / "trace"))
+    runs = 2 * len(passed(checks, "cuda"))
+    assert runs <= (tmp_path / "trace").read_text().count('"cudaHostAlloc"') < 2 * runs

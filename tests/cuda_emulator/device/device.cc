@@ -9,7 +9,7 @@
 namespace lockstep::emulator {
 namespace {
 
-thread_local int selected = 0;
+thread_local Device* selected = nullptr;
 
 }  // namespace
 
@@ -26,11 +26,19 @@ Device& Device::at(int ordinal) {
   return *devices[ordinal];
 }
 
-Device& Device::current() { return at(selected); }
+Device& Device::current() { return at(current_ordinal()); }
 
-int Device::current_ordinal() { return selected; }
+int Device::current_ordinal() { return selected != nullptr ? selected->ordinal() : 0; }
 
-void Device::make_current() const { selected = ordinal_; }
+void Device::make_current() {
+  require(!is_taken(physical_index()), cudaErrorDevicesUnavailable,
+          "this makes a context on device {}, which another process has to itself", ordinal_);
+  selected = this;
+}
+
+Device* Device::context() { return selected; }
+
+void Device::set_context(Device* device) { selected = device; }
 
 int Device::physical_index() const { return visible_devices().at(ordinal_); }
 
@@ -99,9 +107,11 @@ void Device::set_shared_limit(const void* kernel, size_t bytes) {
   shared_limits_[kernel] = bytes;
 }
 
-size_t max_shared_bytes() {
-  const int capability = compute_capability();
-  return size_t{capability == 90 ? 227U : capability == 80 ? 163U : 99U} << 10;
+int Device::capability() const { return compute_capability(physical_index()); }
+
+size_t Device::max_shared_bytes() const {
+  const int chip = capability();
+  return size_t{chip == 90 || chip == 100 ? 227U : chip == 80 ? 163U : chip < 80 ? 64U : 99U} << 10;
 }
 
 }  // namespace lockstep::emulator

@@ -20,11 +20,18 @@ class Device {
   /// The calling thread's.
   static Device& current();
   static int current_ordinal();
-  void make_current() const;
+  /// As in CUDA 12, this makes a context there.
+  void make_current();
+  /// Where the calling thread has a context. Null at first, though its device is then 0.
+  static Device* context();
+  static void set_context(Device* device);
 
   int ordinal() const { return ordinal_; }
   /// Its place in the machine, whichever devices this process can see.
   int physical_index() const;
+  int capability() const;
+  /// The most shared memory that a block can opt in to.
+  size_t max_shared_bytes() const;
 
   /// A blocking stream and the legacy one wait for each other's earlier work.
   std::shared_ptr<Stream> make_stream(bool blocking);
@@ -41,6 +48,7 @@ class Device {
   size_t shared_limit(const void* kernel);
   void set_shared_limit(const void* kernel, size_t bytes);
   uint64_t count_launch() { return launches_++; }
+  int64_t count_captured() { return captured_++; }
   /// Of its memory pool. It is only remembered.
   std::atomic<uint64_t>& release_threshold() { return release_threshold_; }
 
@@ -57,6 +65,7 @@ class Device {
   std::shared_ptr<Stream> legacy_;
   std::atomic<cudaError_t> fault_ = cudaSuccess;
   std::atomic<uint64_t> launches_ = 0;
+  std::atomic<int64_t> captured_ = 0;
   std::atomic<uint64_t> release_threshold_ = 0;
   std::mutex mutex_;
   std::vector<KnownStream> streams_;
@@ -64,8 +73,5 @@ class Device {
 };
 
 inline constexpr size_t kSharedBytesWithoutOptIn = 48 << 10;
-
-/// The most shared memory that a block can opt in to.
-size_t max_shared_bytes();
 
 }  // namespace lockstep::emulator

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "tests/cuda_emulator/device/memory.h"
+#include "tests/cuda_emulator/settings.h"
 
 namespace lockstep::emulator {
 
@@ -43,6 +44,9 @@ void Queue::submit(const Operation& operation) {
     const std::lock_guard lock(captures().mutex);
     if (const auto entry = captures().open.find(this); entry != captures().open.end()) {
       require(!entry->second.spoiled, cudaErrorStreamCaptureInvalidated, "");
+      entry->second.spoiled =
+          device().count_captured() == captured_before_failure(device().physical_index());
+      require(!entry->second.spoiled, cudaErrorStreamCaptureUnsupported, "");
       entry->second.graph.push_back(operation);
       return;
     }

@@ -11,6 +11,7 @@
 #include "tests/cuda_emulator/device/queue.h"
 #include "tests/cuda_emulator/libraries/entry.h"
 #include "tests/cuda_emulator/libraries/gemm.h"
+#include "tests/cuda_emulator/settings.h"
 
 namespace lockstep::emulator {
 namespace {
@@ -232,6 +233,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t context,
                   wish.alignments[i] >= layouts[i].element_bytes(),
               kUnsupported, "matrix {} cannot be aligned to {}", "ABCD"[i], wish.alignments[i]);
     }
+    *count = 0;
+    if (!has_algorithm(layouts[3].columns)) return;
     const Algorithm algorithm = {fingerprint(layouts),
                                  std::min(wish.workspace_bytes, kWantedWorkspace), wish.alignments};
     results[0] = {.workspaceSize = algorithm.workspace_bytes, .wavesCount = 1};

@@ -5,6 +5,7 @@
 #include <source_location>
 #include <string_view>
 
+#include "tests/cuda_emulator/device/device.h"
 #include "tests/cuda_emulator/failure.h"
 #include "tests/cuda_emulator/trace.h"
 
@@ -31,11 +32,22 @@ Status library_call(std::source_location site, Status on_cuda_error, Body body) 
 /// What `cudaGetLastError` will return on this thread.
 inline thread_local cudaError_t last_runtime_error = cudaSuccess;
 
+/// For the few functions of the runtime that need no context.
 template <typename Body>
-cudaError_t runtime_call(Body body, std::source_location site = std::source_location::current()) {
+cudaError_t bare_call(Body body, std::source_location site = std::source_location::current()) {
   const cudaError_t status = library_call(site, cudaErrorUnknown, body);
   if (status != cudaSuccess && status != cudaErrorNotReady) last_runtime_error = status;
   return status;
+}
+
+/// On a thread with no context this makes one on device 0, whichever device the call is about.
+template <typename Body>
+cudaError_t runtime_call(Body body, std::source_location site = std::source_location::current()) {
+  const auto in_context = [&] {
+    if (Device::context() == nullptr) Device::current().make_current();
+    body();
+  };
+  return bare_call(in_context, site);
 }
 
 }  // namespace lockstep::emulator

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <set>
 
@@ -56,8 +57,9 @@ ino_t inode_of(int file) {
 
 std::string describe(const Envelope& envelope) {
   constexpr std::array kCalls = {"ncclAllReduce", "ncclBroadcast", "ncclSend or ncclRecv"};
-  return fmt::format("{} of {} elements of type {}", kCalls[static_cast<int>(envelope.call)],
-                     envelope.count, static_cast<int>(envelope.type));
+  return fmt::format("{} of {} elements of type {}{}", kCalls[static_cast<int>(envelope.call)],
+                     envelope.count, static_cast<int>(envelope.type),
+                     envelope.captured ? " in a graph" : "");
 }
 
 }  // namespace
@@ -75,6 +77,8 @@ struct Link::Channel {
 struct Link::Board {
   struct Seat {
     std::atomic<int> size;  ///< 0 until the rank has joined.
+    pid_t process;
+    size_t host;
     int physical_device;
     Bell progress;
     Bell wanted;
@@ -108,29 +112,49 @@ Link::Link(const ncclUniqueId& id, int rank, int size)
   mapping_ = std::make_unique<Mapping>(sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED, file);
   close(file);
   board_ = reinterpret_cast<Board*>(mapping_->data());
-  join();
-  if (address.process == getpid() && !board_->file_closed.exchange(true)) close(address.file);
+  if (address.process == getpid()) own_file_ = address.file;
+  if (!fails_to_join(rank)) {
+    Board::Seat& own = board_->seats[rank];
+    const char* host = std::getenv("NCCL_HOSTID");
+    own.process = getpid();
+    own.host = std::hash<std::string_view>()(host != nullptr ? host : "");
+    own.physical_device = device_.physical_index();
+    require(own.size.exchange(size) == 0, ncclInvalidUsage, "rank {} joined twice", rank);
+    for (auto& seat : board_->seats) seat.progress.ring();
+  }
   server_ = std::thread(&Link::serve_peers, this);
 }
 
 Link::~Link() {
   abort();
   server_.join();
+  close_file();
 }
 
-void Link::join() {
+void Link::close_file() {
+  if (own_file_ >= 0 && !board_->file_closed.exchange(true)) close(own_file_);
+}
+
+bool Link::has_joined() {
   const auto seats = std::span(board_->seats).first(size_);
-  seats[rank_].physical_device = device_.physical_index();
-  require(seats[rank_].size.exchange(size_) == 0, ncclInvalidUsage, "rank {} joined twice", rank_);
-  for (auto& seat : seats) seat.progress.ring();
-  seats[rank_].progress.wait_until(
-      [&] { return std::ranges::all_of(seats, [](const auto& seat) { return seat.size != 0; }); });
-  std::set<int> devices;
+  require(seats[rank_].size != 0 || breaks_silently(), ncclSystemError, "");
+  if (std::ranges::any_of(seats, [](const auto& seat) { return seat.size == 0; })) return false;
+  close_file();
+  std::set<std::pair<size_t, int>> devices;
   for (const auto& seat : seats) {
     require(seat.size == size_, ncclInvalidUsage, "the ranks disagree on how many they are");
-    require(devices.insert(seat.physical_device).second, ncclInvalidUsage,
+    require(devices.emplace(seat.host, seat.physical_device).second, ncclInvalidUsage,
             "two ranks are on device {}", seat.physical_device);
   }
+  return true;
+}
+
+void Link::wait_for_peers() {
+  board_->seats[rank_].progress.wait_until([&] { return has_joined(); });
+}
+
+bool Link::shares_process() const {
+  return std::ranges::count(board_->seats, getpid(), &Board::Seat::process) > 1;
 }
 
 Link::Channel& Link::channel(int from, int to) const {

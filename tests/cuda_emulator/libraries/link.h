@@ -27,6 +27,7 @@ struct Envelope {
   Call call{};
   ncclDataType_t type{};
   size_t count = 0;
+  bool captured = false;
 
   bool operator==(const Envelope&) const = default;
 };
@@ -48,9 +49,13 @@ class Link : public std::enable_shared_from_this<Link> {
  public:
   static ncclUniqueId make_id();
 
-  /// Returns once all ranks have joined.
   Link(const ncclUniqueId& id, int rank, int size);
   ~Link();
+
+  /// Whether all ranks have come. Throws if this one fails to, or they do not fit together.
+  bool has_joined();
+  void wait_for_peers();
+  bool shares_process() const;
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -82,7 +87,7 @@ class Link : public std::enable_shared_from_this<Link> {
   };
 
   Channel& channel(int from, int to) const;
-  void join();
+  void close_file();
   bool advance(const Transfer& transfer, size_t& done);
   bool hang(ncclResult_t error);
   void serve_peers();
@@ -92,6 +97,7 @@ class Link : public std::enable_shared_from_this<Link> {
   Device& device_ = Device::current();
   std::unique_ptr<Mapping> mapping_;
   Board* board_;
+  int own_file_ = -1;  ///< Behind the id, if this process made that.
   std::optional<int64_t> operations_left_;
   std::atomic<ncclResult_t> error_ = ncclSuccess;
   std::atomic<bool> aborted_ = false;

@@ -1,4 +1,4 @@
-// NCCL, for blocking communicators with one device each.
+// NCCL, for communicators with one device each.
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -9,16 +9,55 @@
 #include "tests/cuda_emulator/device/queue.h"
 #include "tests/cuda_emulator/libraries/entry.h"
 #include "tests/cuda_emulator/libraries/link.h"
+#include "tests/cuda_emulator/settings.h"
 
 namespace lockstep::emulator {
 namespace {
 
-using Links = Handles<ncclComm_t, Link, ncclInvalidArgument>;
+/// A non-blocking one does the work of a call only once it has been asked about it twice, so a
+/// caller that does not wait for the answer fails on every run.
+struct Communicator {
+  std::shared_ptr<Link> link;
+  bool blocking = true;
+  std::function<bool()> pending;  ///< Says whether it is done.
+  int polls = 0;
+  ncclResult_t failure = ncclSuccess;  ///< Of a call, after which it can only be aborted.
+
+  ncclResult_t state() const {
+    if (failure != ncclSuccess) return failure;
+    return pending ? ncclInProgress : link->error();
+  }
+
+  void advance() {
+    try {
+      if (pending()) pending = nullptr;
+    } catch (const std::exception& error) {
+      report("NCCL", error.what());
+      const auto* own = dynamic_cast<const Failure<ncclResult_t>*>(&error);
+      failure = own != nullptr ? own->status() : ncclUnhandledCudaError;
+      pending = nullptr;
+    }
+  }
+
+  void begin(std::function<bool()> work) {
+    require(!pending, ncclInvalidArgument, "the last call is still in progress");
+    require(state() == ncclSuccess, state(), "");
+    pending = std::move(work);
+    polls = 0;
+    if (blocking) advance();
+    outcome = state();
+  }
+
+  /// What the call that this thread is in returns, unless it throws.
+  static inline thread_local ncclResult_t outcome = ncclSuccess;
+};
+
+using Communicators = Handles<ncclComm_t, Communicator, ncclInvalidArgument>;
 
 /// The sends and receives since `ncclGroupStart`, which make progress together.
 struct Group {
   int depth = 0;
-  std::shared_ptr<Link> link;
+  ncclComm_t comm = nullptr;
   cudaStream_t stream = nullptr;
   std::vector<Transfer> transfers;
 };
@@ -27,7 +66,9 @@ thread_local Group group;
 
 template <typename Body>
 ncclResult_t call(Body body, std::source_location site = std::source_location::current()) {
-  return library_call(site, ncclUnhandledCudaError, body);
+  Communicator::outcome = ncclSuccess;
+  const ncclResult_t status = library_call(site, ncclUnhandledCudaError, body);
+  return status != ncclSuccess ? status : Communicator::outcome;
 }
 
 /// Rounds at each step, as a ring does.
@@ -76,49 +117,74 @@ std::span<std::byte> buffer(const Link& link, const void* data, const Envelope& 
 }
 
 /// Queues the transfers, and then `finish` if they were not aborted.
+void queue_transfers(const std::shared_ptr<Link>& link, Queue& queue,
+                     std::vector<Transfer> transfers, const std::function<void()>& finish) {
+  const bool captured = queue.capturing();
+  std::vector<int> peers;
+  peers.reserve(transfers.size());
+  for (Transfer& transfer : transfers) {
+    transfer.envelope.captured = captured;
+    peers.push_back(transfer.peer);
+  }
+  const auto run = [=] {
+    require(!captured || !link->shares_process(), cudaErrorLaunchFailure,
+            "a graph with a collective can deadlock where one process has several of its GPUs");
+    size_t bytes = 0;
+    for (const Transfer& transfer : transfers) {
+      require_live(transfer.data.data(), transfer.data.size());
+      bytes += transfer.data.size();
+    }
+    trace_work(link->device().ordinal(), "collective", bytes);
+    if (link->exchange(transfers)) finish();
+  };
+  queue.submit({.run = run, .on_queued = [=, hold = link->hold()](const Milestone& done) {
+                  link->expect(done, peers);
+                }});
+}
+
 void submit(
-    const std::shared_ptr<Link>& link, cudaStream_t stream, const std::vector<Transfer>& transfers,
+    ncclComm_t comm, cudaStream_t stream, const std::vector<Transfer>& transfers,
     const std::function<void()>& finish = [] {}) {
+  const auto communicator = Communicators::get(comm);
+  const auto link = communicator->link;
   const auto queue = Queue::of(stream);
   require(&queue->device() == &link->device(), ncclInvalidArgument,
           "the stream is on device {}, and the communicator on device {}",
           queue->device().ordinal(), link->device().ordinal());
-  require(link->error() == ncclSuccess, link->error(), "");
-  std::vector<int> peers;
-  peers.reserve(transfers.size());
-  for (const Transfer& transfer : transfers) peers.push_back(transfer.peer);
-  queue->submit({.run =
-                     [=] {
-                       size_t bytes = 0;
-                       for (const Transfer& transfer : transfers) {
-                         require_live(transfer.data.data(), transfer.data.size());
-                         bytes += transfer.data.size();
-                       }
-                       trace_work(link->device().ordinal(), "collective", bytes);
-                       if (link->exchange(transfers)) finish();
-                     },
-                 .on_queued = [=, hold = link->hold()](
-                                  const Milestone& done) { link->expect(done, peers); }});
+  communicator->begin([=] {
+    queue_transfers(link, *queue, transfers, finish);
+    return true;
+  });
 }
 
 std::shared_ptr<Link> link_for_collective(ncclComm_t comm) {
   require(group.depth == 0, ncclInvalidUsage, "a collective inside a group is not emulated");
-  return Links::get(comm);
+  return Communicators::get(comm)->link;
 }
 
 void add_to_group(ncclComm_t comm, cudaStream_t stream, Transfer transfer, const void* data) {
-  const auto link = Links::get(comm);
+  const auto link = Communicators::get(comm)->link;
   require(transfer.peer >= 0 && transfer.peer < link->size() && transfer.peer != link->rank(),
           ncclInvalidArgument, "rank {} of {} has no peer {}", link->rank(), link->size(),
           transfer.peer);
   transfer.data = buffer(*link, data, transfer.envelope);
   if (transfer.data.empty()) return;
-  if (group.depth == 0) return submit(link, stream, {transfer});
-  require(group.transfers.empty() || (group.link == link && group.stream == stream),
+  if (group.depth == 0) return submit(comm, stream, {transfer});
+  require(group.transfers.empty() || (group.comm == comm && group.stream == stream),
           ncclInvalidUsage, "a group of several communicators or streams is not emulated");
-  group.link = link;
+  group.comm = comm;
   group.stream = stream;
   group.transfers.push_back(transfer);
+}
+
+void join(ncclComm_t* comm, int size, const ncclUniqueId& id, int rank, bool blocking) {
+  Queue::refuse_unsafe_call();
+  Device::current().make_current();
+  const auto link = std::make_shared<Link>(id, rank, size);
+  if (blocking) link->wait_for_peers();
+  const auto communicator = std::make_shared<Communicator>(link, blocking);
+  *comm = Communicators::add(communicator);
+  communicator->begin([link] { return link->has_joined(); });
 }
 
 }  // namespace
@@ -127,11 +193,13 @@ void add_to_group(ncclComm_t comm, cudaStream_t stream, Transfer transfer, const
 using namespace lockstep::emulator;
 
 ncclResult_t ncclGetVersion(int* version) {
-  return call([&] { *version = NCCL_VERSION_CODE; });
+  return call([&] { *version = static_cast<int>(nccl_version().value_or(NCCL_VERSION_CODE)); });
 }
 
 const char* ncclGetErrorString(ncclResult_t result) {
   if (result == ncclSuccess) return "no error";
+  if (result == ncclSystemError) return "a system call failed";
+  if (result == ncclUnhandledCudaError) return "a CUDA call failed";
   return result == ncclRemoteError ? "the link to a peer broke" : "refused by the emulator";
 }
 
@@ -142,19 +210,29 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int rank) {
+  return call([&] { join(comm, size, id, rank, true); });
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config) {
   return call([&] {
-    Queue::refuse_unsafe_call();
-    *comm = Links::add(std::make_shared<Link>(id, rank, size));
+    const ncclConfig_t fresh = NCCL_CONFIG_INITIALIZER;
+    require(config->magic == fresh.magic, ncclInvalidArgument, "the config was not initialised");
+    join(comm, size, id, rank, config->blocking != 0);
   });
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) {
-  return call([&] { *error = Links::get(comm)->error(); });
+  return call([&] {
+    const auto communicator = Communicators::get(comm);
+    if (communicator->pending && communicator->polls++ > 0) communicator->advance();
+    *error = communicator->state();
+  });
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   return call([&] {
-    const auto link = Links::remove(comm);
+    const auto link = Communicators::remove(comm)->link;
     link->abort();
     link->wait_for_holds();
   });
@@ -162,7 +240,9 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   return call([&] {
-    const auto link = Links::remove(comm);
+    require(!Communicators::get(comm)->pending, ncclInvalidArgument,
+            "a call is still in progress, so the communicator can only be aborted");
+    const auto link = Communicators::remove(comm)->link;
     link->drain();
     link->wait_for_holds();
   });
@@ -187,7 +267,7 @@ ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataTyp
       transfers.push_back({peer, true, envelope, own});
       transfers.push_back({peer, false, envelope, term(peer)});
     }
-    submit(link, stream, transfers, [=, rank = link->rank(), size = link->size()] {
+    submit(comm, stream, transfers, [=, rank = link->rank(), size = link->size()] {
       std::memcpy(term(rank).data(), own.data(), bytes);
       std::memcpy(sums.data(), term(0).data(), bytes);
       for (int peer = 1; peer < size; ++peer) element_of(type).add_to(sums, term(peer).data());
@@ -209,7 +289,7 @@ ncclResult_t ncclBroadcast(const void* from, void* to, size_t count, ncclDataTyp
     for (int peer = 0; peer < link->size(); ++peer) {
       if ((peer == root) != is_root) transfers.push_back({peer, is_root, envelope, data});
     }
-    submit(link, stream, transfers);
+    submit(comm, stream, transfers);
   });
 }
 
@@ -236,6 +316,6 @@ ncclResult_t ncclGroupEnd() {
     require(group.depth > 0, ncclInvalidUsage, "no group was started");
     if (--group.depth > 0) return;
     const Group ended = std::exchange(group, {});
-    if (ended.link) submit(ended.link, ended.stream, ended.transfers);
+    if (ended.comm != nullptr) submit(ended.comm, ended.stream, ended.transfers);
   });
 }

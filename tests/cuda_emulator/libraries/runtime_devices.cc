@@ -1,6 +1,7 @@
 // The CUDA runtime: devices, errors and kernels. As with every stand-in, a function that is not
 // here does not link.
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
@@ -30,6 +31,8 @@ constexpr std::array kErrors = {
     LOCKSTEP_ERROR(cudaErrorInvalidConfiguration, "invalid launch configuration"),
     LOCKSTEP_ERROR(cudaErrorInvalidPitchValue, "invalid pitch"),
     LOCKSTEP_ERROR(cudaErrorInvalidDeviceFunction, "invalid device function"),
+    LOCKSTEP_ERROR(cudaErrorDevicesUnavailable, "the device is busy or unavailable"),
+    LOCKSTEP_ERROR(cudaErrorNoKernelImageForDevice, "there is no code for the device"),
     LOCKSTEP_ERROR(cudaErrorNoDevice, "no CUDA-capable device is detected"),
     LOCKSTEP_ERROR(cudaErrorInvalidDevice, "invalid device ordinal"),
     LOCKSTEP_ERROR(cudaErrorInvalidResourceHandle, "invalid resource handle"),
@@ -70,18 +73,18 @@ Kernel find_kernel(const void* entry) {
   return found->second;
 }
 
-int attribute_value(cudaDeviceAttr attribute) {
+int attribute_value(const Device& device, cudaDeviceAttr attribute) {
   switch (attribute) {
     case cudaDevAttrMultiProcessorCount:
       return multiprocessor_count();
     case cudaDevAttrMaxSharedMemoryPerBlockOptin:
-      return static_cast<int>(max_shared_bytes());
+      return static_cast<int>(device.max_shared_bytes());
     case cudaDevAttrMaxSharedMemoryPerMultiprocessor:
-      return static_cast<int>(max_shared_bytes()) + 1024;
+      return static_cast<int>(device.max_shared_bytes()) + 1024;
     case cudaDevAttrComputeCapabilityMajor:
-      return compute_capability() / 10;
+      return device.capability() / 10;
     case cudaDevAttrComputeCapabilityMinor:
-      return compute_capability() % 10;
+      return device.capability() % 10;
     default:
       refuse(cudaErrorInvalidValue, "attribute {} is not emulated", static_cast<int>(attribute));
   }
@@ -95,6 +98,22 @@ void check_shape(dim3 grid, dim3 block) {
   require(std::min({grid.x, grid.y, grid.z}) > 0 && grid.x <= INT32_MAX &&
               std::max(grid.y, grid.z) <= UINT16_MAX,
           cudaErrorInvalidConfiguration, "a grid cannot be {} x {} x {}", grid.x, grid.y, grid.z);
+}
+
+CUresult get_context(CUcontext* context) {
+  *context = reinterpret_cast<CUcontext>(Device::context());
+  return CUDA_SUCCESS;
+}
+
+CUresult set_context(CUcontext context) {
+  Device::set_context(reinterpret_cast<Device*>(context));
+  return CUDA_SUCCESS;
+}
+
+void* driver_function(std::string_view name) {
+  if (name == "cuCtxGetCurrent") return reinterpret_cast<void*>(&get_context);
+  require(name == "cuCtxSetCurrent", cudaErrorNotSupported, "{} is not emulated", name);
+  return reinterpret_cast<void*>(&set_context);
 }
 
 }  // namespace
@@ -115,45 +134,55 @@ const char* cudaGetErrorString(cudaError_t error) { return text_of(error).text; 
 cudaError_t cudaGetLastError() { return std::exchange(last_runtime_error, cudaSuccess); }
 
 cudaError_t cudaRuntimeGetVersion(int* version) {
-  return runtime_call([&] { *version = CUDART_VERSION; });
+  return bare_call([&] { *version = CUDART_VERSION; });
 }
 
 cudaError_t cudaDriverGetVersion(int* version) { return cudaRuntimeGetVersion(version); }
 
+#if CUDART_VERSION >= 13000
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** address, unsigned /*version*/,
+                                             unsigned long long /*flags*/,
+                                             cudaDriverEntryPointQueryResult* /*found*/) {
+  return bare_call([&] { *address = driver_function(name); });
+}
+#else
+cudaError_t cudaGetDriverEntryPoint(const char* name, void** address, unsigned long long /*flags*/,
+                                    cudaDriverEntryPointQueryResult* /*found*/) {
+  return bare_call([&] { *address = driver_function(name); });
+}
+#endif
+
 cudaError_t cudaGetDeviceCount(int* count) {
-  return runtime_call([&] {
+  return bare_call([&] {
     require(!visible_devices().empty(), cudaErrorNoDevice, "");
     *count = static_cast<int>(visible_devices().size());
   });
 }
 
 cudaError_t cudaGetDevice(int* device) {
-  return runtime_call([&] { *device = Device::current().ordinal(); });
+  return bare_call([&] { *device = Device::current().ordinal(); });
 }
 
 cudaError_t cudaSetDevice(int device) {
-  return runtime_call([&] { Device::at(device).make_current(); });
+  return bare_call([&] { Device::at(device).make_current(); });
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
-  return runtime_call([&] {
+  return bare_call([&] {
     const int index = Device::at(device).physical_index();
     // A field that is not emulated reads as -1.
     std::memset(properties, kPoison, sizeof *properties);
     std::strcpy(properties->name, "Emulated GPU");
     std::memset(properties->uuid.bytes, 0xE0 + index, sizeof properties->uuid.bytes);
     properties->totalGlobalMem = device_memory_bytes();
-    properties->major = attribute_value(cudaDevAttrComputeCapabilityMajor);
-    properties->minor = attribute_value(cudaDevAttrComputeCapabilityMinor);
+    properties->major = Device::at(device).capability() / 10;
+    properties->minor = Device::at(device).capability() % 10;
     properties->multiProcessorCount = multiprocessor_count();
   });
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
-  return runtime_call([&] {
-    Device::at(device);
-    *value = attribute_value(attribute);
-  });
+  return bare_call([&] { *value = attribute_value(Device::at(device), attribute); });
 }
 
 cudaError_t cudaDeviceSynchronize() {
@@ -173,10 +202,11 @@ cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute
     find_kernel(kernel);
     require(attribute == cudaFuncAttributeMaxDynamicSharedMemorySize, cudaErrorInvalidValue,
             "attribute {} is not emulated", static_cast<int>(attribute));
-    require(value >= 0 && static_cast<size_t>(value) <= max_shared_bytes(), cudaErrorInvalidValue,
-            "sm_{} gives a block {} bytes of shared memory, not {}", compute_capability(),
-            max_shared_bytes(), value);
-    Device::current().set_shared_limit(kernel, value);
+    Device& device = Device::current();
+    require(value >= 0 && static_cast<size_t>(value) <= device.max_shared_bytes(),
+            cudaErrorInvalidValue, "sm_{} gives a block {} bytes of shared memory, not {}",
+            device.capability(), device.max_shared_bytes(), value);
+    device.set_shared_limit(kernel, value);
   });
 }
 
@@ -185,6 +215,8 @@ cudaError_t cudaLaunchKernel(const void* entry, dim3 grid, dim3 block, void** ar
   return runtime_call([&] {
     const Kernel kernel = find_kernel(entry);
     Device& device = Device::current();
+    require(device.capability() >= 80, cudaErrorNoKernelImageForDevice,
+            "the kernels are built for sm_80 and later, not sm_{}", device.capability());
     check_shape(grid, block);
     require(shared_bytes <= device.shared_limit(entry), cudaErrorInvalidValue,
             "the kernel may use {} bytes of shared memory on this device, not {}; opt in first",

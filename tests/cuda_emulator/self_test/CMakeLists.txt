@@ -3,8 +3,9 @@ emulate_cuda(emulated_ptx_probes)
 set(emulated emulated_ptx_probes lockstep_cuda_emulator lockstep_core)
 
 lockstep_test(cuda_emulator
-  SOURCES misuse_test.cc nccl_test.cc runtime_test.cc simt_test.cu
-  LINK ${emulated} lockstep_cuda_loader)
+  SOURCES host_test.cc misuse_test.cc nccl_test.cc runtime_test.cc simt_test.cu
+          ${PROJECT_SOURCE_DIR}/kernels/cuda/device_scope.cc
+  LINK ${emulated} lockstep_check lockstep_cuda_loader lockstep_host_ranks)
 emulate_cuda(cuda_emulator_test)
 add_dependencies(cuda_emulator_test lockstep_cuda_emulated)
 target_compile_definitions(cuda_emulator_test PRIVATE

@@ -60,20 +60,48 @@ void on_ranks(int size, const std::function<void(const Rank&)>& work) {
 TEST(Nccl, OneRankThatWaitsDrivesTheOthersLazyStreams) {
   std::latch first_has_read(1);
   on_ranks(3, [&](const Rank& rank) {
+    for (int run = 0; run < 2; ++run) rank.all_reduce();
+    if (rank.index != 0) first_has_read.wait();
+    EXPECT_EQ(rank.values(), std::vector<float>(kCount, 3 * (1 + 2 + 3)));
+    if (rank.index == 0) first_has_read.count_down();
+    EXPECT_EQ(ncclCommDestroy(rank.comm), ncclSuccess);
+  });
+}
+
+TEST(Nccl, RanksOfOneProcessCannotReplayACollective) {
+  const auto replay = [](const Rank& rank) {
     cudaGraph_t graph = nullptr;
     cudaGraphExec_t executable = nullptr;
     cudaStreamBeginCapture(rank.stream, cudaStreamCaptureModeThreadLocal);
     rank.all_reduce();
     cudaStreamEndCapture(rank.stream, &graph);
     cudaGraphInstantiateWithFlags(&executable, graph);
-    for (int run = 0; run < 2; ++run) cudaGraphLaunch(executable, rank.stream);
-    if (rank.index != 0) first_has_read.wait();
-    EXPECT_EQ(rank.values(), std::vector<float>(kCount, 3 * (1 + 2 + 3)));
-    if (rank.index == 0) first_has_read.count_down();
+    cudaGraphLaunch(executable, rank.stream);
+    EXPECT_EQ(cudaStreamSynchronize(rank.stream), cudaErrorLaunchFailure);
     cudaGraphExecDestroy(executable);
     cudaGraphDestroy(graph);
-    EXPECT_EQ(ncclCommDestroy(rank.comm), ncclSuccess);
-  });
+    ncclCommAbort(rank.comm);
+    cudaDeviceReset();
+  };
+  expect_report([&] { on_ranks(2, replay); }, {"can deadlock"});
+}
+
+TEST(Nccl, ANonBlockingCallMustBeWaitedFor) {
+  ncclUniqueId id;
+  ncclGetUniqueId(&id);
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  Rank rank;
+  ASSERT_EQ(ncclCommInitRankConfig(&rank.comm, 1, id, 0, &config), ncclInProgress);
+  cudaMalloc(reinterpret_cast<void**>(&rank.data), kCount * sizeof(float));
+  for (int call = 0; call < 2; ++call) {
+    expect_report([&] { EXPECT_EQ(rank.all_reduce(), ncclInvalidArgument); }, {"in progress"});
+    EXPECT_EQ(rank.error(), ncclInProgress);
+    EXPECT_EQ(rank.error(), ncclSuccess);
+    EXPECT_EQ(rank.all_reduce(), ncclInProgress);
+  }
+  ncclCommAbort(rank.comm);
+  cudaFree(rank.data);
 }
 
 TEST(Nccl, SendsInAGroupDoNotWaitForEachOther) {
