@@ -12,5 +12,14 @@ add_executable(ptx_probes_emulated print_probes.cc)
 target_link_libraries(ptx_probes_emulated PRIVATE
   emulated_ptx_probes lockstep_cuda_emulator lockstep_core)
 
-set_target_properties(ptx_probes ptx_probes_emulated PROPERTIES
+# These load whichever module LOCKSTEP_CUDA_MODULE names.
+set(programs list_gpus nccl_processes real_sizes)
+foreach(program IN LISTS programs)
+  add_executable(${program} ${program}.cc)
+  target_link_libraries(${program} PRIVATE lockstep_check lockstep_cuda_loader lockstep_host_ranks)
+  target_compile_options(${program} PRIVATE -O0)
+endforeach()
+target_sources(nccl_processes PRIVATE ${PROJECT_SOURCE_DIR}/runtime/collective_checks.cc)
+
+set_target_properties(ptx_probes ptx_probes_emulated ${programs} PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)

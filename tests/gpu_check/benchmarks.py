@@ -58,9 +58,9 @@ def time_kernels(programs: Programs) -> str:
     return "\n".join(lines)
 
 
-def time_engine(programs: Programs, folder: Path, gpu_gib: float) -> str:
-    if not programs.emulate and gpu_gib < LLAMA_3_8B_GIB:
-        raise Skip(f"an 8B model needs {LLAMA_3_8B_GIB} GiB, and the GPU has {gpu_gib}")
+def time_engine(programs: Programs, folder: Path, gpu_gib: float | None) -> str:
+    if not programs.emulate and gpu_gib is not None and gpu_gib < LLAMA_3_8B_GIB:
+        raise Skip(f"an 8B model needs {LLAMA_3_8B_GIB} GiB, and the GPU has {gpu_gib:.1f}")
     sizes, title, tokens = ({}, "tiny", 4) if programs.emulate else (LLAMA_3_8B, "8B", 256)
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps({**tiny_model.CONFIG, **sizes}))

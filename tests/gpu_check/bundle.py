@@ -31,6 +31,7 @@ def copy(source: Path, target: Path) -> None:
 def pack(build: Path, folder: Path, emulate: bool) -> int:
     """Returns the bundle's size in bytes."""
     names = [files.LOCKSTEP, files.MODULE, files.PROBES, files.EMULATED_PROBES, files.BENCHMARK]
+    names += [files.LIST_GPUS, files.NCCL_PROCESSES, files.REAL_SIZES]
     names += files.SUITES + [files.EMULATED_MODULE] * emulate
     if missing := [name for name in names if not (build / name).exists()]:
         raise Failure(f"{build} lacks {', '.join(missing)}; build with -DLOCKSTEP_TESTS=ON")

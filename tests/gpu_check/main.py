@@ -1,4 +1,4 @@
-"""Checks the CUDA back end on this machine's GPUs, in under 8 minutes, and writes one report.
+"""Checks the CUDA back end on this machine's GPUs, in under 10 minutes, and writes one report.
 
 The exit status is 0 if nothing failed, 1 if something did, and 77 if there is no GPU.
 """
@@ -18,8 +18,6 @@ from .programs import LOADER, Failure, Programs, Skip
 from .steps import STEPS, Machine, Step, find_machine
 
 NO_GPU = 77
-# The emulator is far slower than a GPU, and often shares its cores.
-EMULATOR_PATIENCE = 10
 
 
 def default_root() -> Path:
@@ -72,8 +70,7 @@ def check(programs: Programs, skipped: list[str], report: Path) -> int:
         say(machine.description)
         for name, step in STEPS.items():
             start = time.monotonic()
-            # What a step leaves of its time passes to the next.
-            programs.deadline += step.seconds * (EMULATOR_PATIENCE if programs.emulate else 1)
+            programs.allow(step.seconds)
             programs.log.append(f"\n== {name}")
             verdict, details = ("skipped", "--skip") if name in skipped else run_step(step, machine)
             verdicts.append(verdict)

@@ -16,6 +16,9 @@ MODULE = "lib/liblockstep_cuda.so"
 EMULATED_MODULE = "lib/liblockstep_cuda_emulated.so"
 PROBES = "tests/ptx_probes"
 EMULATED_PROBES = "tests/ptx_probes_emulated"
+LIST_GPUS = "tests/list_gpus"
+NCCL_PROCESSES = "tests/nccl_processes"
+REAL_SIZES = "tests/real_sizes"
 BENCHMARK = "bin/cuda_kernels_bench"
 # GoogleTest programs whose tests end in /gpu and /emulated.
 SUITES = ["tests/kernels_test"]
@@ -56,11 +59,17 @@ class Programs:
         self.root = root
         self.emulate = emulate
         self.log: list[str] = []
-        self.deadline = float("inf")
+        self.deadline = 0.0
+        # The emulator is far slower than a GPU, and often shares its cores.
+        self.patience = 10 if emulate else 1
         self.is_bundle = (root / LOADER).exists()
         inherited = os.environ.get("LD_LIBRARY_PATH", "").split(":")
         folders = [root / "lib", *filter(None, inherited), *nvidia_library_folders()]
         self.library_path = ":".join(map(str, folders))
+
+    def allow(self, seconds: float) -> None:
+        """Gives the next step its time, and whatever the earlier ones have left of theirs."""
+        self.deadline = max(self.deadline, time.monotonic()) + seconds * self.patience
 
     def command(self, name: str, *arguments: object) -> list[str]:
         if not (self.root / name).exists():
@@ -118,7 +127,7 @@ class Programs:
         return process.returncode, stdout, stderr
 
     def _seconds_left(self) -> float:
-        return min(max(self.deadline - time.monotonic(), 0), 3600)
+        return max(self.deadline - time.monotonic(), 0)
 
 
 def _stop(process: subprocess.Popen[str]) -> tuple[str, str]:

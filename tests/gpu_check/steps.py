@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 import shutil
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +12,11 @@ from pathlib import Path
 from . import benchmarks, tiny_model
 from .programs import (
     EMULATED_PROBES,
+    LIST_GPUS,
     LOCKSTEP,
+    NCCL_PROCESSES,
     PROBES,
+    REAL_SIZES,
     SUITES,
     Failure,
     Programs,
@@ -23,6 +25,8 @@ from .programs import (
 )
 
 DOCTOR = ["doctor", "--device", "cuda"]
+FINDING_SECONDS = 30
+SHARING_REFUSED = 77
 
 
 @dataclass
@@ -31,7 +35,7 @@ class Machine:
     scratch: Path
     description: str
     gpus: int
-    first_gpu_gib: float
+    first_gpu_gib: float | None
 
     @property
     def ranks(self) -> int:
@@ -45,17 +49,31 @@ class Step:
 
 
 def find_machine(programs: Programs, scratch: Path) -> Machine:
-    programs.deadline = time.monotonic() + (300 if programs.emulate else 40)
-    _, stdout, stderr = programs.attempt(programs.command(LOCKSTEP, "doctor", "--json"))
-    if not stdout.startswith("{"):
-        raise Failure(f"lockstep doctor did not run: {stderr.strip()}")
-    facts = [(fact["name"], fact["value"]) for fact in json.loads(stdout)["facts"]]
-    gpus = sum(name.startswith("gpu ") for name, _ in facts)
-    if gpus == 0:
-        raise Skip(dict(facts)["cuda"].replace("not checked: ", ""))
-    description = "\n".join(f"{name:9} {value}" for name, value in facts)
-    gib = float(dict(facts)["gpu 0"].split(" GiB")[0].split()[-1])
-    return Machine(programs, scratch, description, gpus, gib)
+    """Raises Skip if no GPU can be used. Whatever else goes wrong, the steps get their turn."""
+    programs.allow(FINDING_SECONDS)
+    command = programs.command(LIST_GPUS)
+    try:
+        report = json.loads(programs.run(command))
+    except (Failure, ValueError) as failure:
+        description = f"The GPUs could not be listed, so the steps assume one: {failure}"
+        return Machine(programs, scratch, description, 1, None)
+    if "error" in report:
+        raise Skip(report["error"])
+    gpus = report["gpus"]
+    lines = [report["versions"]]
+    for gpu in gpus:
+        gib = gpu["bytes"] / 2**30
+        lines.append(f"gpu {gpu['index']}: {gpu['name']}, sm_{gpu['chip']}, {gib:.1f} GiB")
+    return Machine(programs, scratch, "\n".join(lines), len(gpus), gpus[0]["bytes"] / 2**30)
+
+
+def check_doctor(machine: Machine) -> str:
+    programs = machine.programs
+    status, stdout, stderr = programs.attempt(programs.command(LOCKSTEP, *DOCTOR))
+    lines = stdout.splitlines()
+    if status != 0:
+        raise Failure("\n".join([*(line for line in lines if "FAILED" in line), stderr.strip()]))
+    return "\n".join([*(line for line in lines if line.startswith("library")), stderr.strip()])
 
 
 def differing_wrappers(real: str, emulated: str) -> list[str]:
@@ -111,16 +129,34 @@ def check_model(machine: Machine) -> str:
     )
 
 
+def check_real_sizes(machine: Machine) -> str:
+    programs = machine.programs
+    # The emulator runs all of these in tests/extended.
+    status, stdout, stderr = programs.attempt(
+        programs.command(REAL_SIZES, *["norm"] * programs.emulate)
+    )
+    if status != 0:
+        raise Failure((stdout + stderr).strip())
+    return stdout.strip()
+
+
 def check_nccl(machine: Machine) -> str:
-    programs, ranks = machine.programs, str(machine.ranks)
-    if machine.ranks < 2:
-        raise Skip("it needs two GPUs")
-    programs.run(programs.command(LOCKSTEP, *DOCTOR, "-tp", ranks))
-    if programs.is_bundle or not shutil.which("mpirun"):
-        return f"{ranks} ranks as threads; no MPI here for ranks as processes"
-    launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-    programs.run([*launcher, "-np", ranks, *programs.command(LOCKSTEP, *DOCTOR)])
-    return f"{ranks} ranks as threads, and as processes"
+    programs, ranks = machine.programs, str(max(machine.ranks, 2))
+    status, stdout, stderr = programs.attempt(programs.command(NCCL_PROCESSES, ranks))
+    if status == SHARING_REFUSED:
+        raise Skip(f"NCCL would not run two ranks on one GPU: {stdout.strip()}")
+    if status != 0:
+        raise Failure((stdout + stderr).strip())
+    where = "that share one GPU" if machine.gpus == 1 else "with a GPU each"
+    lines = [f"{ranks} processes {where}: {', '.join(stdout.splitlines())}"]
+    if machine.gpus > 1:
+        programs.run(programs.command(LOCKSTEP, *DOCTOR, "-tp", ranks))
+        lines.append(f"lockstep doctor on {ranks} threads")
+    if machine.gpus > 1 and not programs.is_bundle and shutil.which("mpirun"):
+        launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+        programs.run([*launcher, "-np", ranks, *programs.command(LOCKSTEP, *DOCTOR)])
+        lines.append(f"lockstep doctor on {ranks} MPI processes")
+    return "\n".join(lines)
 
 
 def check_sanitizer(machine: Machine) -> str:
@@ -131,11 +167,16 @@ def check_sanitizer(machine: Machine) -> str:
     found = [path for place in places if (path := shutil.which("compute-sanitizer", path=place))]
     if not found:
         raise Skip("compute-sanitizer is not installed")
+    # cuBLAS's kernels would take most of the time, and what is found in them is not ours to mend.
+    # The same goes for calls that the library expects to fail. CUDA 12.2 has an older flag.
+    is_new = "--kernel-name" in programs.run([found[0], "--help"])
+    only_ours = ["--kernel-name" if is_new else "--kernel-regex", "kns=lockstep"]
+    only_ours += ["--report-api-errors", "no"]
     tools = ["memcheck", "racecheck", "synccheck"]
     for tool in tools:
-        sanitizer = [found[0], "--tool", tool, "--error-exitcode", "1"]
+        sanitizer = [found[0], "--tool", tool, "--error-exitcode", "1", *only_ours]
         programs.run([*sanitizer, *programs.command(LOCKSTEP, *DOCTOR)])
-    return f"{', '.join(tools)} found nothing in lockstep doctor"
+    return f"{', '.join(tools)} found nothing in our kernels under lockstep doctor"
 
 
 def time_engine(machine: Machine) -> str:
@@ -143,10 +184,12 @@ def time_engine(machine: Machine) -> str:
     return benchmarks.time_engine(machine.programs, folder, machine.first_gpu_gib)
 
 
-# With the 40 s that finding the GPUs may take, the limits add up to under 8 minutes.
+# With the time for finding the GPUs, the limits add up to under 10 minutes.
 STEPS = {
     "ptx": Step(check_ptx, 10),
+    "doctor": Step(check_doctor, 40),
     "operators": Step(check_operators, 90),
+    "real-sizes": Step(check_real_sizes, 70),
     "model": Step(check_model, 50),
     "nccl": Step(check_nccl, 70),
     "sanitizer": Step(check_sanitizer, 90),

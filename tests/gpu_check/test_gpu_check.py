@@ -8,8 +8,17 @@ from pathlib import Path
 
 import pytest
 
-from tests.gpu_check.programs import BENCHMARK, LOCKSTEP, SUITES, Programs
-from tests.gpu_check.steps import STEPS, differing_wrappers
+from tests.gpu_check.programs import (
+    BENCHMARK,
+    LIST_GPUS,
+    LOCKSTEP,
+    NCCL_PROCESSES,
+    REAL_SIZES,
+    SUITES,
+    Failure,
+    Programs,
+)
+from tests.gpu_check.steps import STEPS, Machine, check_sanitizer, differing_wrappers
 from tests.support.cuda import needs_emulator
 from tests.support.program import BUILD, ROOT
 
@@ -64,7 +73,8 @@ def test_the_bundle_is_small_and_needs_none_of_this_machines_libraries(bundle):
     assert sum(file.stat().st_size for file in bundle.rglob("*") if file.is_file()) < 50e6
     assert not [file for file in bundle.rglob("*") if re.match("lib(cu[db]|nccl)", file.name)]
     programs = Programs(bundle, emulate=True)
-    for name in [LOCKSTEP, BENCHMARK, *SUITES]:
+    programs.allow(60)
+    for name in [LOCKSTEP, BENCHMARK, LIST_GPUS, NCCL_PROCESSES, REAL_SIZES, *SUITES]:
         loader, *arguments = programs.command(name)
         listing = programs.run([loader, "--list", *arguments])
         libraries = [Path(path) for path in re.findall(r"(/\S+) \(0x", listing)]
@@ -88,3 +98,57 @@ def test_a_step_that_fails_is_reported_and_the_others_still_run(tmp_path):
     assert [verdicts(output)[step] for step in ("ptx", "nccl")] == ["passed", "FAILED"]
     assert "1 passed, 1 failed" in output
     assert "NCCL" in output.partition("nccl: FAILED")[2]
+
+
+@needs_emulator
+def test_nccl_runs_on_a_single_gpu(tmp_path):
+    flags = ["--build", BUILD, "--emulate", *only("nccl")]
+    output = gpu_check(SCRIPT, tmp_path, *flags, LOCKSTEP_EMULATOR_DEVICES="1")
+    assert "share one GPU: all-reduce, gather, broadcast, all-reduce in a graph" in output
+    refusing = {"LOCKSTEP_EMULATOR_DEVICES": "1", "LOCKSTEP_EMULATOR_NCCL_ABSENT": "1"}
+    assert verdicts(gpu_check(SCRIPT, tmp_path, *flags, **refusing))["nccl"] == "skipped"
+
+
+@needs_emulator
+def test_a_gpu_that_is_too_old_is_none(tmp_path):
+    flags = ["--build", BUILD, "--emulate"]
+    assert "is sm_75" in gpu_check(SCRIPT, tmp_path, *flags, status=77, LOCKSTEP_EMULATOR_ARCH="75")
+
+
+def script(path, text):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+
+
+def test_no_early_failure_costs_the_later_steps(tmp_path):
+    script(tmp_path / LIST_GPUS, "exit 1")
+    script(tmp_path / LOCKSTEP, "echo 'matmul FAILED: wrong'; exit 1")
+    script(tmp_path / REAL_SIZES, "echo 'norm: ok'")
+    flags = ["--build", tmp_path, *only("doctor", "real-sizes")]
+    output = gpu_check(SCRIPT, tmp_path, *flags, status=1)
+    assert [verdicts(output)[step] for step in ("doctor", "real-sizes")] == ["FAILED", "passed"]
+    assert "matmul FAILED: wrong" in output
+
+
+def test_a_step_has_its_time_after_another_has_overrun(tmp_path):
+    programs = Programs(tmp_path, emulate=False)
+    programs.allow(0)
+    with pytest.raises(Failure, match="out of time"):
+        programs.run(["sleep", "600"])
+    programs.deadline -= 1000
+    programs.allow(600)
+    assert programs.run(["sh", "-c", "sleep 0.1; echo done"]) == "done\n"
+
+
+@pytest.mark.parametrize("flag", ["--kernel-regex", "--kernel-name"])
+def test_the_sanitizer_checks_only_our_kernels(tmp_path, monkeypatch, flag):
+    script(tmp_path / LOCKSTEP, "")
+    script(tmp_path / "bin" / "compute-sanitizer", f"echo '  {flag} arg'")
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    programs = Programs(tmp_path, emulate=False)
+    programs.allow(600)
+    check_sanitizer(Machine(programs, tmp_path, "", 1, None))
+    runs = [line for line in programs.log if " --tool " in line]
+    assert len(runs) == 3
+    assert all(f" {flag} kns=lockstep " in line for line in runs)

@@ -1,0 +1,77 @@
+// Checks the kernels on GPU 0 at the sizes of Llama 3's 8B and 70B models, against float64. Work is
+// split in other ways there than at the sizes of the operator suite.
+//
+//     real_sizes [WORD]    runs the cases whose names hold the word
+
+#include <fmt/core.h>
+
+#include <string_view>
+#include <type_traits>
+
+#include "kernels/check/attention_check.h"
+#include "kernels/check/layer_checks.h"
+#include "kernels/check/sample_check.h"
+#include "kernels/cuda/module.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kHidden = 4096;
+constexpr int kMlp = 14336;
+constexpr int kVocabulary = 128256;
+
+bool all_pass(Backend& backend, std::string_view word) {
+  bool passed = true;
+  const auto run = [&]<typename Case>(const std::string& name,
+                                      CheckResult (*check)(Backend&, const Case&),
+                                      const std::type_identity_t<Case>& shape) {
+    if (name.find(word) == std::string::npos) return;
+    const CheckResult result = check(backend, shape);
+    fmt::print("{}: {}\n", name, result.passed() ? "ok" : "FAILED: " + result.failure);
+    std::fflush(stdout);
+    passed = passed && result.passed();
+  };
+  run("norm", check_add_norm, {.rows = 33, .width = 2 * kHidden});
+  run("activation", check_activate, {.rows = 130, .width = kMlp});
+  run("rotary angles", check_rotary_angles, {.tokens = 512, .pairs = 64, .max_position = 131072});
+  run("rotary and cache write", check_rotate_and_cache,
+      {.tokens = 130, .group = 4, .kv_heads = 8, .head_dim = 128, .pairs = 64});
+  run("logits", check_matmul,
+      {.rows = 2, .inputs = kHidden, .outputs = kVocabulary / 16, .float32_out = true});
+  // The reference takes a second for each billion terms, which limits the outputs.
+  for (const auto& [name, type] :
+       {std::pair("bfloat16", Quantization::none), std::pair("int8", Quantization::int8),
+        std::pair("int4", Quantization::int4)}) {
+    run(fmt::format("{} product, 1 row", name), check_matmul,
+        {.rows = 1, .inputs = kHidden, .outputs = 6144, .quantization = type});
+    run(fmt::format("{} product, 32 rows", name), check_matmul,
+        {.rows = 32, .inputs = kMlp, .outputs = 1024, .unit = 128, .quantization = type});
+    run(fmt::format("{} product, 512 rows", name), check_matmul,
+        {.rows = 512, .inputs = kHidden, .outputs = 768, .quantization = type});
+  }
+  // One rank of eight holds such heads of the 70B model.
+  const auto attention = [](std::vector<SequenceShape> sequences) {
+    return AttentionCase{
+        .sequences = std::move(sequences), .query_heads = 8, .group = 8, .head_dim = 128};
+  };
+  run("decode attention, 32,768 keys", check_attention, attention({{1, 32768}, {1, 100}}));
+  run("decode attention, 128 requests", check_attention,
+      attention(std::vector<SequenceShape>(128, {1, 600})));
+  run("prefill attention, 1,024 tokens", check_attention, attention({{1024, 1024}}));
+  run("prefill attention, 8,192 keys", check_attention, attention({{1, 3000}, {96, 8192}}));
+  run("sampling", check_sample, random_sample_case(12, kVocabulary, 1));
+  return passed;
+}
+
+}  // namespace
+}  // namespace lockstep
+
+int main(int argc, char** argv) {
+  try {
+    const auto backend = lockstep::load_cuda_kernels().make_backend({});
+    return lockstep::all_pass(*backend, argc > 1 ? argv[1] : "") ? 0 : 1;
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "error: {}\n", error.what());
+    return 1;
+  }
+}
