@@ -2,8 +2,9 @@ add_subdirectory(chat)
 add_subdirectory(grammar)
 
 lockstep_part(scheduling
-  SOURCES scheduling/block_tables.cc scheduling/sampler_state.cc scheduling/scheduler.cc
-          scheduling/step_plan.cc stop_strings.cc
+  SOURCES scheduling/block_tables.cc scheduling/request_queue.cc scheduling/sampler_state.cc
+          scheduling/scheduler.cc scheduling/step_budget.cc scheduling/step_plan.cc
+          scheduling/token_mask.cc scheduling/token_rules.cc mask_pool.cc stop_strings.cc
   LINK lockstep_kvcache)
 
 lockstep_part(models

@@ -1,5 +1,6 @@
 #include "runtime/admission.h"
 
+#include <lockstep/engine.h>
 #include <xxhash.h>
 
 #include <algorithm>
@@ -57,27 +58,34 @@ class Room {
   void require_tokens(int wanted) const {
     const int64_t room = in_context();
     if (room < std::min(wanted, 1)) {
-      reject_field("prompt",
-                   "the prompt has {} tokens, but --max-model-len is {}{}; shorten it or raise the "
-                   "limit",
-                   input_, model_.max_model_len,
-                   room == 0 ? ", which leaves no room to answer" : "");
+      refuse("prompt", model_.max_model_len,
+             fmt::format("the prompt has {} tokens{}; shorten it, or raise --max-model-len", input_,
+                         room == 0 ? ", which leaves no room to answer" : ""));
     }
     if (wanted > room) {
-      reject_field("max_tokens",
-                   "the prompt has {} tokens and max_tokens is {}, but --max-model-len is {}; "
-                   "lower max_tokens to {}, or raise the limit",
-                   input_, wanted, model_.max_model_len, room);
+      refuse("max_tokens", model_.max_model_len,
+             fmt::format("the prompt has {} tokens and max_tokens is {}; lower max_tokens to {}, "
+                         "or raise --max-model-len",
+                         input_, wanted, room));
     }
     if (blocks_for(wanted) > model_.num_blocks) {
-      reject_field(blocks_for(0) > model_.num_blocks ? "prompt" : "max_tokens",
-                   "the request needs {} blocks (a prompt of {} tokens and max_tokens {}), but the "
-                   "whole pool has {}; shorten it, or raise --num-blocks or the cache's memory",
-                   blocks_for(wanted), input_, wanted, model_.num_blocks);
+      refuse(blocks_for(0) > model_.num_blocks ? "prompt" : "max_tokens",
+             int64_t{model_.num_blocks} * model_.block_size,
+             fmt::format("the request needs {} blocks (a prompt of {} tokens and max_tokens {}), "
+                         "and the whole pool has {}; shorten it, or raise --num-blocks or the "
+                         "cache's memory",
+                         blocks_for(wanted), input_, wanted, model_.num_blocks));
     }
   }
 
  private:
+  // Agent libraries shorten a history only when they see OpenAI's words.
+  [[noreturn]] static void refuse(const char* field, int64_t most, std::string_view why) {
+    throw ContextLengthError(
+        fmt::format("This model's maximum context length is {} tokens. However, {}", most, why),
+        field);
+  }
+
   int64_t in_context() const {
     return input_ > model_.max_model_len ? -1 : model_.max_model_len - decoder_prompt_;
   }
@@ -120,6 +128,36 @@ void give_to_encoder(Task& task, const GenerationConfig& generation) {
   if (task.embeddings.empty()) return;
   const EmbeddingDigest digest = digest_embeddings(task.embeddings);
   append_bytes(task.cache_salt, std::span(digest));
+}
+
+/// Keeps the keys of a sequence that has outgrown the short context apart from all others.
+void note_short_context(Task& task, const ModelInfo& model) {
+  task.short_context = model.short_context;
+  // It is longer than any that a client may choose.
+  if (task.short_context > 0)
+    task.long_salt = task.cache_salt + std::string(Request::kLongestCacheSalt + 1, ' ');
+}
+
+/// The model's own limits give way to the request's, and to the room that there is.
+void settle_lengths(Task& task, const Admission& admission) {
+  const GenerationConfig& generation = admission.generation;
+  SamplingParams& sampling = task.sampling;
+  const Room room(task.input_length(), admission);
+  const bool own_max = sampling.max_tokens != generation.sampling.max_tokens;
+  room.require_tokens(own_max ? sampling.max_tokens.value_or(1) : 1);
+  task.max_tokens = std::min(sampling.max_tokens.value_or(room.tokens()), room.tokens());
+  if (const int left = generation.max_length - task.prompt_length();
+      !sampling.max_tokens && left > 0) {
+    task.max_tokens = std::min(task.max_tokens, std::max(left, sampling.min_tokens));
+  }
+  if (sampling.min_tokens == generation.sampling.min_tokens) {
+    const int least = std::max(sampling.min_tokens, generation.min_length - task.prompt_length());
+    sampling.min_tokens = std::min(least, task.max_tokens);
+  }
+  if (sampling.min_tokens > task.max_tokens) {
+    reject_field("min_tokens", "min_tokens is {}, but it must be at most max_tokens ({})",
+                 sampling.min_tokens, task.max_tokens);
+  }
 }
 
 void check_prompt(const Request& request, const ModelInfo& model) {
@@ -188,6 +226,9 @@ Task make_task(Request& request, const Admission& admission) {
   const GenerationConfig& generation = admission.generation;
   check_prompt(request, model);
   settle_sampling(request.sampling, model);
+  if (!admission.has_tokenizer && request.sampling.stop == generation.sampling.stop) {
+    request.sampling.stop.clear();
+  }
   check_stops(request.sampling.stop, admission.has_tokenizer);
   check_salt(request.cache_salt);
 
@@ -198,7 +239,9 @@ Task make_task(Request& request, const Admission& admission) {
             .client_salt = std::move(request.cache_salt),
             .embeddings = std::move(request.prompt_embeds),
             .vocab_size = model.vocab_size,
-            .resume = std::move(request.resume)};
+            .resume = std::move(request.resume),
+            .rules = &generation.rules};
+  note_short_context(task, model);
   const size_t embedded = count_embeddings("prompt_embeds", task.embeddings, model);
   if (embedded > 0) task.prompt.assign(embedded, kEmbedded);
   if (model.encoder_decoder) give_to_encoder(task, generation);
@@ -206,13 +249,7 @@ Task make_task(Request& request, const Admission& admission) {
   if (task.prompt_length() == 1) task.forced_first = generation.forced_first;
 
   const SamplingParams& sampling = task.sampling;
-  const Room room(task.input_length(), admission);
-  room.require_tokens(sampling.max_tokens.value_or(1));
-  task.max_tokens = sampling.max_tokens.value_or(room.tokens());
-  if (sampling.min_tokens > task.max_tokens) {
-    reject_field("min_tokens", "min_tokens is {}, but it must be at most max_tokens ({})",
-                 sampling.min_tokens, task.max_tokens);
-  }
+  settle_lengths(task, admission);
   for (int first = 0; !model.encoder_decoder && std::cmp_less(first, embedded);
        first += model.block_size) {
     task.digests.push_back(digest_embeddings(task.embeddings_of(first, first + model.block_size)));
@@ -234,6 +271,7 @@ Task make_lookup(std::span<const TokenId> prompt, std::string_view salt,
   check_tokens("prompt", prompt, admission.model);
   check_salt(salt);
   Task task{.prompt = {prompt.begin(), prompt.end()}, .cache_salt = std::string(salt)};
+  note_short_context(task, admission.model);
   if (admission.model.encoder_decoder) give_to_encoder(task, admission.generation);
   return task;
 }

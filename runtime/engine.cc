@@ -1,5 +1,6 @@
 #include <lockstep/engine.h>
 
+#include <filesystem>
 #include <tuple>
 
 #include "core/fail.h"
@@ -9,6 +10,16 @@
 #include "runtime/models/model_weights.h"
 
 namespace lockstep {
+namespace {
+
+/// Metrics are open to all, so they do not tell where a model's folder is.
+std::string name_in_metrics(const EngineOptions& options, const ModelInfo& info) {
+  const std::filesystem::path path = std::filesystem::path(info.name).lexically_normal();
+  if (!options.served_model_name.empty() || !path.is_absolute()) return info.name;
+  return (path.has_filename() ? path : path.parent_path()).filename();
+}
+
+}  // namespace
 
 class Engine::Impl {
  public:
@@ -44,7 +55,7 @@ class Engine::Impl {
   void make_metrics(const EngineOptions& options) {
     const ModelInfo& info = executor.info();
     metrics.emplace(MetricsConfig{.prefix = options.metrics_prefix,
-                                  .model_name = info.name,
+                                  .model_name = name_in_metrics(options, info),
                                   .block_size = info.block_size,
                                   .num_blocks = info.num_blocks,
                                   .max_model_len = info.max_model_len,
@@ -70,7 +81,8 @@ class Engine::Impl {
                                    .max_sequences = info.max_num_seqs,
                                    .max_tokens = info.max_num_batched_tokens,
                                    .window = info.sliding_window,
-                                   .prefix_caching = options.enable_prefix_caching},
+                                   .prefix_caching = options.enable_prefix_caching,
+                                   .by_priority = options.scheduling_policy == "priority"},
                    EngineCore::Parts{.ranks = executor.group(),
                                      .metrics = *metrics,
                                      .outbox = outbox,
@@ -130,6 +142,10 @@ std::vector<RequestId> Engine::submit(std::vector<Request> requests) {
 }
 
 void Engine::cancel(RequestId request) { impl_->leader().cancel(request); }
+
+void Engine::set_paused(RequestId request, bool paused) {
+  impl_->leader().set_paused(request, paused);
+}
 
 void Engine::drain() { impl_->leader().drain(); }
 

@@ -1,9 +1,17 @@
 #include "runtime/engine_core.h"
 
 #include <algorithm>
+#include <new>
 
 namespace lockstep {
 namespace {
+
+constexpr const char* kNoneChosen =
+    "no token could be chosen: the model's logits were NaN or infinite, or every token was "
+    "forbidden, as by a constraint that the vocabulary cannot spell; check the weights, or try "
+    "--dtype bfloat16 or float32";
+constexpr const char* kNoMemory =
+    "the host ran out of memory for this request; try again, or lower n, max_tokens or logprobs";
 
 /// Runs the host's code, and gives what it threw.
 template <typename Call>
@@ -21,22 +29,43 @@ std::optional<std::string> failure_of(const Call& call) {
 }  // namespace
 
 EngineCore::EngineCore(const SchedulerConfig& config, Parts parts)
-    : parts_(std::move(parts)), scheduler_(config) {
+    : parts_(std::move(parts)), scheduler_(with_masks(config)) {
   if (parts_.on_cache_events) scheduler_.report_to(&cache_events_);
 }
 
+SchedulerConfig EngineCore::with_masks(SchedulerConfig config) {
+  config.run_mask = [this](const std::shared_ptr<TokenMask>& mask) { masks_.run(mask); };
+  return config;
+}
+
 void EngineCore::add(Submission&& submission) {
-  const RequestId id = submission.task->id;
-  scheduler_.add(submission.task);
+  const std::shared_ptr<const Task> task = submission.task;
   const size_t first = outputs_.size();
-  generations_.try_emplace(id, std::move(submission), parts_.tokenizer, parts_.metrics, outputs_);
-  for (const Output& ended : std::span(outputs_).subspan(first))
-    scheduler_.finish(id, ended.choice);
+  generations_.try_emplace(task->id, std::move(submission), parts_.tokenizer, parts_.metrics,
+                           outputs_);
+  try {
+    scheduler_.add(task);
+  } catch (const std::bad_alloc&) {
+    return end(task->id, FinishReason::error, kNoMemory);
+  }
+  for (const Output& ended : std::span(outputs_).subspan(first)) {
+    scheduler_.finish(task->id, ended.choice);
+  }
+}
+
+void EngineCore::set_paused(RequestId request, bool paused) {
+  scheduler_.set_paused(request, paused);
+}
+
+void EngineCore::resume_all() {
+  for (const auto& [request, generation] : generations_) set_paused(request, false);
 }
 
 void EngineCore::step(std::unique_lock<std::mutex>& held) {
+  if (!parts_.ranks.busy()) masks_.await_quick();
   while (parts_.ranks.has_room()) {
     const StepPlan* next = plan();
+    for (const RequestId id : scheduler_.started()) generations_.at(id).note_start(Clock::now());
     if (!next) break;
     note_start(*next);
     unlocked(held, [&] { parts_.ranks.submit(*next); });
@@ -45,6 +74,8 @@ void EngineCore::step(std::unique_lock<std::mutex>& held) {
     const StepResult result = unlocked(held, [&] { return parts_.ranks.wait(); });
     parts_.ranks.check();  // A step that hung may end after the host has gone.
     commit(result);
+  } else if (outputs_.empty()) {
+    masks_.await_any();
   }
   deliver();
 }
@@ -60,7 +91,6 @@ int EngineCore::cached_tokens(const Task& lookup) const {
 }
 
 void EngineCore::note_start(const StepPlan& plan) {
-  for (const RequestId id : scheduler_.started()) generations_.at(id).note_start(Clock::now());
   publish_figures();
   tokens_in_flight_.push_back(static_cast<int>(plan.tokens.size() + plan.encoder_tokens.size()));
 }
@@ -69,23 +99,24 @@ void EngineCore::commit(const StepResult& result) {
   parts_.metrics.record_step(tokens_in_flight_.front(), parts_.ranks.figures());
   tokens_in_flight_.pop_front();
   const Clock::time_point now = Clock::now();
-  std::vector<RequestId> failed;
+  std::vector<std::pair<RequestId, const char*>> failed;
   std::unique_lock lock(cache_mutex_);
   for (Progress& progress : scheduler_.commit(result)) {
     if (progress.finish_reason == FinishReason::error) {
-      failed.push_back(progress.request);
-    } else if (auto output = generations_.at(progress.request).advance(progress, now)) {
+      failed.emplace_back(progress.request, progress.out_of_memory ? kNoMemory : kNoneChosen);
+      continue;
+    }
+    try {
+      std::optional<Output> output = generations_.at(progress.request).advance(progress, now);
+      if (!output) continue;
       if (output->stop_string) scheduler_.finish(output->request, output->choice);
       outputs_.push_back(std::move(*output));
+    } catch (const std::bad_alloc&) {
+      failed.emplace_back(progress.request, kNoMemory);
     }
   }
   lock.unlock();
-  for (const RequestId request : failed) {
-    end(request, FinishReason::error,
-        "no token could be chosen: the model's logits were NaN or infinite, or every token was "
-        "forbidden, as by a constraint that the vocabulary cannot spell; check the weights, or try "
-        "--dtype bfloat16 or float32");
-  }
+  for (const auto& [request, error] : failed) end(request, FinishReason::error, error);
 }
 
 void EngineCore::end(RequestId request, FinishReason reason, const std::string& error) {

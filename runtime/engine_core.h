@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "runtime/generation.h"
+#include "runtime/mask_pool.h"
 #include "runtime/outbox.h"
 #include "runtime/rank_group.h"
 
@@ -41,6 +42,8 @@ class EngineCore {
 
   void add(Submission&& submission);
   void cancel(RequestId request) { end(request, FinishReason::cancelled, {}); }
+  void set_paused(RequestId request, bool paused);
+  void resume_all();
   /// Ends every request, and delivers their last outputs.
   void end_all(FinishReason reason, const std::string& error);
 
@@ -54,6 +57,7 @@ class EngineCore {
   void step(std::unique_lock<std::mutex>& held);
 
  private:
+  SchedulerConfig with_masks(SchedulerConfig config);
   const StepPlan* plan();
   void note_start(const StepPlan& plan);
   void commit(const StepResult& result);
@@ -66,6 +70,7 @@ class EngineCore {
   Parts parts_;
   /// Held wherever the prefix cache may change, and never while the ranks or the host's code run.
   mutable std::mutex cache_mutex_;
+  MaskPool masks_;
   Scheduler scheduler_;
   std::vector<CacheEvent> cache_events_;
   std::unordered_map<RequestId, Generation> generations_;

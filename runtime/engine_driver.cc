@@ -157,6 +157,7 @@ std::vector<RequestId> EngineDriver::submit(std::vector<Task> tasks, std::span<R
   for (size_t index = 0; index < tasks.size(); ++index) {
     Task& task = tasks[index];
     ids.push_back(task.id = ++last_id_);
+    task.group = ids.front();
     if (!requests[index].on_output) outbox_.expect(task.id);
     inbox_.tokens += task.prompt.size() + task.encoder_input.size();
     inbox_.submissions.push_back({.task = std::make_shared<const Task>(std::move(task)),
@@ -173,13 +174,20 @@ void EngineDriver::cancel(RequestId request) {
   wake_.notify_one();
 }
 
+void EngineDriver::set_paused(RequestId request, bool paused) {
+  const std::scoped_lock lock(mutex_);
+  if (stopped() || draining_) return;
+  inbox_.errands.emplace_back([=, this](auto&) { core_.set_paused(request, paused); });
+  wake_.notify_one();
+}
+
 void EngineDriver::drain() {
   require_no_callback("drain");
   std::unique_lock lock(mutex_);
   draining_ = true;
-  const auto idle = [&] {
-    return closed_ || (!has_work_ && !turn_start_ && inbox_.submissions.empty());
-  };
+  inbox_.errands.emplace_back([this](auto&) { core_.resume_all(); });
+  wake_.notify_one();
+  const auto idle = [&] { return closed_ || (!has_work_ && !turn_start_ && inbox_.empty()); };
   while (!own_thread_ && !idle()) {
     lock.unlock();
     take_turn(true);

@@ -31,6 +31,7 @@ class EngineDriver {
   /// Numbers the tasks, and queues all or none.
   std::vector<RequestId> submit(std::vector<Task> tasks, std::span<Request> requests);
   void cancel(RequestId request);
+  void set_paused(RequestId request, bool paused);
   void drain();
   bool step();
   std::optional<Request> extract(RequestId request);

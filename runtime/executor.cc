@@ -89,6 +89,7 @@ ModelInfo Executor::describe(const EngineOptions& options) {
           .hidden_size = spec.hidden_size,
           .max_num_batched_tokens = settings.max_batched_tokens,
           .sliding_window = spec.window(),
+          .short_context = spec.short_context(),
           .stamps = stamps_of(options, *rank_, language_.hash)};
 }
 

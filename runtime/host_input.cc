@@ -152,6 +152,47 @@ void SlotLedger::check() {
   }
 }
 
+bool RopeLedger::is_short(const Chunk& chunk, const Unpadded& input) const {
+  return std::max(chunk.sequence_length, chunk.position + input.count()) <= model_.short_context;
+}
+
+void RopeLedger::add_step(std::span<const Chunk> chunks, std::span<const Unpadded> inputs) {
+  if (model_.short_context == 0) return;
+  const int size = model_.block_size;
+  std::map<BlockId, bool> written;
+  for (size_t index = 0; index < chunks.size(); ++index) {
+    const Chunk& chunk = chunks[index];
+    const int count = inputs[index].count();
+    for (int at = ceil_div(chunk.position, size); count > 0 && at * size < chunk.position + count;
+         ++at) {
+      written[chunk.blocks[at]] = is_short(chunk, inputs[index]);
+    }
+  }
+  for (size_t index = 0; index < chunks.size(); ++index) {
+    const Chunk& chunk = chunks[index];
+    if (inputs[index].count() == 0) continue;
+    const int window = model_.sliding_window;
+    const int first = window > 0 ? std::max(0, chunk.position + 1 - window) : 0;
+    for (int at = first / size; at * size < chunk.position; ++at) {
+      const std::map<BlockId, bool>& known = written.contains(chunk.blocks[at]) ? written : short_;
+      const auto found = known.find(chunk.blocks[at]);
+      if (found == known.end() || found->second == is_short(chunk, inputs[index])) continue;
+      reject_field(
+          "sequence_length",
+          "{} reads keys that were computed for a sequence of {} {} tokens, and this "
+          "model's keys differ past that; compute it again from position 0, with its whole "
+          "length in each chunk's sequence_length",
+          inputs[index].name(), found->second ? "at most" : "over", model_.short_context);
+    }
+  }
+  for (const auto& [block, kind] : written) short_[block] = kind;
+}
+
+void RopeLedger::add_copy(const BlockPair& copy) {
+  short_.erase(copy.to);
+  if (short_.contains(copy.from)) short_[copy.to] = short_[copy.from];
+}
+
 void check_copies(std::span<const BlockPair> copies, const ModelInfo& model) {
   std::unordered_set<BlockId> taken;
   for (const BlockPair& copy : copies) {

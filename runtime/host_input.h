@@ -4,6 +4,7 @@
 
 #include <lockstep/runner.h>
 
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
@@ -65,6 +66,22 @@ class SlotLedger {
 
   const ModelInfo& model_;
   std::vector<Use> uses_;
+};
+
+/// Which of `longrope`'s two sets of factors turned the keys in each block.
+class RopeLedger {
+ public:
+  explicit RopeLedger(const ModelInfo& model) : model_(model) {}
+
+  bool is_short(const Chunk& chunk, const Unpadded& input) const;
+  /// Throws if a chunk would read keys of the other kind. Otherwise notes what they all write.
+  /// Their tables have been checked.
+  void add_step(std::span<const Chunk> chunks, std::span<const Unpadded> inputs);
+  void add_copy(const BlockPair& copy);
+
+ private:
+  const ModelInfo& model_;
+  std::map<BlockId, bool> short_;  ///< Of the blocks that have been written.
 };
 
 /// Throws unless the copies can run in any order.

@@ -61,12 +61,13 @@ void settle_sampling(SamplingParams& s, const ModelInfo& model) {
   require("temperature", s.temperature, s.temperature >= 0 && std::isfinite(s.temperature),
           "0 or more");
   require("top_k", s.top_k, s.top_k >= -1, "1 or more, or 0 or -1 for no limit");
-  require("top_p", s.top_p, s.top_p > 0 && s.top_p <= 1, "above 0 and at most 1");
+  require_between("top_p", s.top_p, 0.0F, 1.0F);
   require_between("min_p", s.min_p, 0.0F, 1.0F);
   require_between("presence_penalty", s.presence_penalty, -2.0F, 2.0F);
   require_between("frequency_penalty", s.frequency_penalty, -2.0F, 2.0F);
   require("repetition_penalty", s.repetition_penalty,
           s.repetition_penalty > 0 && std::isfinite(s.repetition_penalty), "above 0");
+  require_between("no_repeat_ngram_size", s.no_repeat_ngram_size.value_or(0), 0, kLongestNgram);
   const int most_top = std::min(kMostTopLogprobs, model.vocab_size);
   require_between("logprobs", s.logprobs.value_or(0), 0, most_top);
   require_between("prompt_logprobs", s.prompt_logprobs.value_or(0), 0, most_top);
@@ -79,6 +80,10 @@ void settle_sampling(SamplingParams& s, const ModelInfo& model) {
 
   // Dividing by less than this overflows float32, and the choice is the likeliest token anyway.
   if (s.temperature < 1e-5F) s.temperature = 0;
+  if (s.top_p == 0) {
+    s.temperature = 0;
+    s.top_p = 1;
+  }
   if (!s.seed) s.seed = random_seed();
 }
 

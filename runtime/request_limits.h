@@ -7,6 +7,7 @@ namespace lockstep {
 inline constexpr int kMostChoices = 1024;
 inline constexpr int kMostTopLogprobs = 20;
 inline constexpr int kMostStopStrings = 256;
+inline constexpr int kLongestNgram = 64;
 inline constexpr int kLongestStopString = 1024;
 
 }  // namespace lockstep

@@ -70,7 +70,7 @@ void check_step(std::span<const Chunk> chunks, std::span<const Unpadded> inputs,
 class Runner::Impl {
  public:
   explicit Impl(const EngineOptions& options)
-      : executor(without_thread(options)), model(executor.info()) {}
+      : executor(without_thread(options)), model(executor.info()), ropes(model) {}
 
   /// Waits for other threads' calls, and leaves `plan` empty.
   std::unique_lock<std::mutex> begin() {
@@ -108,7 +108,9 @@ class Runner::Impl {
         const Chunk& chunk = chunks[index];
         const Unpadded& input = inputs[index];
         if (input.count() == 0 || (input.count() == 1) != single) continue;
-        rows[index] = plan.add_chunk(input.at(chunk.position, chunk.blocks), model.block_size);
+        ChunkInput placed = input.at(chunk.position, chunk.blocks);
+        placed.short_rope = ropes.is_short(chunk, input);
+        rows[index] = plan.add_chunk(placed, model.block_size);
         if (model.encoder_decoder)
           plan.add_cross(chunk.cross_blocks, chunk.encoder_length, model.block_size);
       }
@@ -127,16 +129,19 @@ class Runner::Impl {
     check_tokens("generated", draw.generated, model);
     Task task{.prompt = draw.prompt,
               .forced_first = executor.language().generation.forced_first,
-              .sampling = draw.sampling};
+              .sampling = draw.sampling,
+              .rules = &executor.language().generation.rules};
     settle_sampling(task.sampling, model);
     task.seed = *task.sampling.seed;
     SamplerState sampler(task, draw.choice);
-    for (const TokenId token : draw.generated) sampler.add_generated(token);
-    return sampler.row(position, -1, plan);
+    std::vector<TokenId> tokens = draw.prompt;
+    for (const TokenId token : draw.generated) sampler.add_generated(tokens.emplace_back(token));
+    return sampler.row(tokens, position, -1, plan);
   }
 
   Executor executor;
   const ModelInfo& model;
+  RopeLedger ropes;
   StepPlan plan;
 
  private:
@@ -182,6 +187,7 @@ std::vector<ChunkResult> Runner::run(std::span<const Chunk> chunks) {
     }
   }
 
+  impl_->ropes.add_step(chunks, inputs);
   const StepResult step = impl_->execute();
   for (int sample = 0; sample < std::ssize(drawing); ++sample) {
     if (step.chosen[sample].token == kNoToken) continue;
@@ -221,6 +227,7 @@ void Runner::copy_blocks(std::span<const BlockPair> copies) {
   check_copies(copies, impl_->model);
   for (const BlockPair& copy : copies) {
     if (std::ssize(impl_->plan.copies) == impl_->model.max_num_seqs) impl_->flush();
+    impl_->ropes.add_copy(copy);
     impl_->plan.copies.push_back({.from = copy.from, .to = copy.to});
   }
   impl_->flush();

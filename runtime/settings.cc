@@ -77,6 +77,7 @@ void check_options(const EngineOptions& options) {
   if (!options.quantization.empty()) {
     require_one_of("--quantization", options.quantization, {"int8", "int4"});
   }
+  require_one_of("--scheduling-policy", options.scheduling_policy, {"fcfs", "priority"});
   require_at_most("--tensor-parallel-size", options.tensor_parallel_size, 1024);
   require_at_most("--threads", options.threads, 1024);
   require_at_most("--num-blocks", options.num_blocks, kMostBlocks);

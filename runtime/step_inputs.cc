@@ -1,12 +1,13 @@
 #include "runtime/step_inputs.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace lockstep {
 namespace {
 
 size_t token_bytes(size_t count) {
-  return 2 * StepBuffer::bytes_for<int32_t>(count) + StepBuffer::bytes_for<int64_t>(count);
+  return 3 * StepBuffer::bytes_for<int32_t>(count) + StepBuffer::bytes_for<int64_t>(count);
 }
 
 }  // namespace
@@ -30,6 +31,7 @@ StagedPlan StepInputs::stage(const StepPlan& plan, uint64_t step, int padded_siz
   buffer_.begin(step);
   StagedPlan staged{.decoder = add_tokens(plan, plan.tokens, plan.sequences, padded_size)};
   StackInput& decoder = staged.decoder;
+  decoder.angle_rows = add_angle_rows(plan, decoder.count);
   decoder.batch = add_batch(plan.sequences, padded_size);
   if (!plan.cross_sequences.empty()) decoder.cross = add_batch(plan.cross_sequences, padded_size);
   decoder.batch.block_tables = decoder.cross.block_tables = buffer_.add_copy(plan.block_tables);
@@ -65,6 +67,16 @@ StackInput StepInputs::add_tokens(const StepPlan& plan, std::span<const int32_t>
           .tokens = tokens.device,
           .positions = positions.device,
           .slots = slots.device};
+}
+
+const int32_t* StepInputs::add_angle_rows(const StepPlan& plan, int count) {
+  const auto rows = buffer_.add<int32_t>(count);
+  std::iota(rows.host.begin(), rows.host.end(), 0);
+  for (const int32_t index : plan.short_rope) {
+    const SequenceSpan& sequence = plan.sequences[index];
+    for (int32_t& row : rows.host.subspan(sequence.first_row, sequence.query_len)) row += count;
+  }
+  return rows.device;
 }
 
 SequenceBatch StepInputs::add_batch(std::span<const SequenceSpan> sequences, int padded_size) {

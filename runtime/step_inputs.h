@@ -26,6 +26,7 @@ class StepInputs {
  private:
   StackInput add_tokens(const StepPlan& plan, std::span<const int32_t> ids,
                         std::span<const SequenceSpan> sequences, int padded_size);
+  const int32_t* add_angle_rows(const StepPlan& plan, int count);
   SequenceBatch add_batch(std::span<const SequenceSpan> sequences, int padded_size);
   StackInput add_encoder(const StepPlan& plan);
 

@@ -36,6 +36,8 @@ void add_cache_flags(CLI::App& command, EngineOptions& engine) {
   flags.count("--max-num-batched-tokens N", engine.max_num_batched_tokens, "Tokens in one step");
   flags.count("--max-queued-requests N", engine.max_queued_requests,
               "Past this, serve answers 429 [4096]");
+  flags.value("--scheduling-policy POLICY", engine.scheduling_policy,
+              "With priority, a lower one displaces running work [fcfs]");
   flags.value("--quantization TYPE", engine.quantization, "int8 or int4, applied while loading");
   flags.value("--kv-cache-dtype TYPE", engine.kv_cache_dtype,
               "float32, float16, bfloat16, fp8_e4m3 or fp8_e5m2 [auto]");

@@ -111,6 +111,7 @@ EngineOptions engine_options(const lockstep_options& given) {
   options.max_num_seqs = given.max_num_seqs;
   options.max_num_batched_tokens = given.max_num_batched_tokens;
   options.max_queued_requests = given.max_queued_requests;
+  options.scheduling_policy = text_or(given.scheduling_policy, options.scheduling_policy);
   options.skip_tokenizer_init = given.skip_tokenizer_init;
   options.enforce_eager = given.enforce_eager;
   options.enable_prefix_caching = !given.no_prefix_caching;
@@ -145,7 +146,8 @@ LoadedModel::LoadedModel(const lockstep_options& options, const ModelInfo& info,
             .decoder_start_token = info.decoder_start_token,
             .end_tokens = store_.array(info.end_tokens),
             .end_token_count = info.end_tokens.size(),
-            .default_sampling = describe(info.default_sampling, store_)} {
+            .default_sampling = describe(info.default_sampling, store_),
+            .short_context = static_cast<size_t>(info.short_context)} {
   if (tokenizer) tokenizer_ = {tokenizer, ChatFormat(tokenizer, parsers_of(options))};
 }
 

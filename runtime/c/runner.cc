@@ -1,5 +1,8 @@
 #include <lockstep/runner.h>
 
+#include <algorithm>
+#include <climits>
+
 #include "runtime/c/models.h"
 #include "runtime/c/requests.h"
 
@@ -26,6 +29,7 @@ Chunk chunk_of(const lockstep_chunk& given) {
   chunk.blocks = copy(given.blocks, given.block_count, "blocks");
   chunk.cross_blocks = copy(given.cross_blocks, given.cross_block_count, "cross_blocks");
   chunk.encoder_length = given.encoder_length;
+  chunk.sequence_length = static_cast<int>(std::min<size_t>(given.sequence_length, INT_MAX));
   chunk.logits_at = copy(given.logits_at, given.logits_at_count, "logits_at");
   if (given.sampling != nullptr) {
     Draw& draw = chunk.draw.emplace();

@@ -34,6 +34,9 @@ class Config {
   /// A nested object, which is empty if left out.
   Config section(const std::string& key) const;
 
+  /// For a value of another kind. Null if it is left out.
+  const Json* find(const std::string& key) const;
+
   bool empty() const;
   /// A value as JSON.
   std::string show(const std::string& key) const;
@@ -43,7 +46,6 @@ class Config {
 
  private:
   Config() = default;
-  const Json* find(const std::string& key) const;
   template <typename T, typename Test>
   std::vector<T> list(const std::string& key, const char* kind, Test is_kind) const;
 

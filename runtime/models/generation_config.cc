@@ -1,44 +1,35 @@
 #include "runtime/models/generation_config.h"
 
+#include <algorithm>
 #include <array>
-#include <cmath>
+#include <limits>
+#include <nlohmann/json.hpp>
 
 #include "core/model_file.h"
 #include "runtime/models/config.h"
+#include "runtime/request_limits.h"
 
 namespace lockstep {
 namespace {
 
-/// The settings of `transformers` that change an answer, each with the value that does not.
+/// The settings of `transformers` that choose a way of decoding that we lack, each with the value
+/// that does not.
 constexpr auto kUnappliedNumbers = std::to_array<std::pair<const char*, double>>({
     {"num_beams", 1},
     {"length_penalty", 1},
-    {"no_repeat_ngram_size", 0},
-    {"encoder_no_repeat_ngram_size", 0},
     {"encoder_repetition_penalty", 1},
     {"typical_p", 1},
     {"epsilon_cutoff", 0},
     {"eta_cutoff", 0},
     {"penalty_alpha", 0},
     {"guidance_scale", 1},
-    {"min_length", 0},
-    {"min_new_tokens", 0},
 });
 /// Those that have no such value.
-constexpr std::array kUnappliedKeys = {"max_new_tokens",
-                                       "stop_strings",
-                                       "top_h",
-                                       "bad_words_ids",
-                                       "force_words_ids",
-                                       "suppress_tokens",
-                                       "begin_suppress_tokens",
-                                       "forced_eos_token_id",
-                                       "sequence_bias",
-                                       "exponential_decay_length_penalty",
-                                       "dola_layers",
+constexpr std::array kUnappliedKeys = {"top_h", "force_words_ids",
+                                       "exponential_decay_length_penalty", "dola_layers",
                                        "watermarking_config"};
 
-void warn_of_unapplied(const Config& config, const Config& model, const Logger& log) {
+void warn_of_unapplied(const Config& config, const Logger& log) {
   const auto warn = [&](const char* key) {
     log.warn("the model's generation settings set {} to {:.80}, which Lockstep does not apply", key,
              config.show(key));
@@ -49,9 +40,69 @@ void warn_of_unapplied(const Config& config, const Config& model, const Logger& 
   for (const char* key : kUnappliedKeys) {
     if (config.has(key)) warn(key);
   }
-  // Many folders only repeat the context here.
-  const double context = model.number("max_position_embeddings", HUGE_VAL);
-  if (config.number("max_length", context) < context) warn("max_length");
+}
+
+/// A whole number from 0 to `most`, and 0 if it is left out.
+int read_count(const Config& config, const char* key, int most = 1 << 24) {
+  const int count = config.number(key, 0) == 0 ? 0 : config.size(key);
+  if (count > most) config.refuse(key, fmt::format("it must be at most {}", most));
+  return count;
+}
+
+/// `bad_words_ids` lists runs of tokens, and `sequence_bias` pairs of a run and its bias.
+void read_runs(const Config& config, const char* key, bool with_bias,
+               std::vector<TokenRules::Bias>& biases) {
+  if (!config.has(key)) return;
+  const auto require = [&](bool holds) {
+    if (holds) return;
+    config.refuse(key, with_bias ? "it must list pairs of token ids and a bias, as [[[7, 8], -1.5]]"
+                                 : "it must list lists of token ids, as [[7, 8]]");
+  };
+  const Json& entries = *config.find(key);
+  require(entries.is_array());
+  for (const Json& entry : entries) {
+    require(!with_bias || (entry.is_array() && entry.size() == 2 && entry[1].is_number()));
+    const Json& run = with_bias ? entry[0] : entry;
+    require(run.is_array() && !run.empty() && std::ranges::all_of(run, [](const Json& token) {
+              return token.is_number_unsigned() && token <= std::numeric_limits<TokenId>::max();
+            }));
+    const double bias = with_bias ? std::clamp(entry[1].get<double>(), -1e30, 1e30) : kForbidden;
+    biases.push_back({run.get<std::vector<TokenId>>(), static_cast<float>(bias)});
+  }
+}
+
+TokenRules read_rules(const Config& config, const std::vector<TokenId>& end_tokens) {
+  TokenRules rules{
+      .suppressed_first = config.integers("begin_suppress_tokens"),
+      .no_repeat_ngram_size = read_count(config, "no_repeat_ngram_size", kLongestNgram),
+      .encoder_no_repeat_ngram_size =
+          read_count(config, "encoder_no_repeat_ngram_size", kLongestNgram)};
+  read_runs(config, "bad_words_ids", false, rules.biases);
+  // As in `transformers`, an end token is no bad word.
+  std::erase_if(rules.biases, [&](const TokenRules::Bias& word) {
+    return word.tokens.size() == 1 && std::ranges::count(end_tokens, word.tokens.front()) > 0;
+  });
+  read_runs(config, "sequence_bias", true, rules.biases);
+  for (const TokenId token : config.integers("suppress_tokens")) {
+    rules.biases.push_back({{token}, kForbidden});
+  }
+  rules.reads_history =
+      rules.encoder_no_repeat_ngram_size > 0 ||
+      std::ranges::any_of(rules.biases, [](const auto& each) { return each.tokens.size() > 1; });
+  return rules;
+}
+
+void read_lengths(const Config& config, GenerationConfig& result) {
+  // What `transformers` used to write into every folder, whatever its maker wanted.
+  constexpr int kUnchosenLength = 20;
+  result.sampling.min_tokens = read_count(config, "min_new_tokens");
+  if (!config.has("min_new_tokens")) result.min_length = read_count(config, "min_length");
+  if (config.has("max_new_tokens")) {
+    result.sampling.max_tokens = config.size("max_new_tokens");
+  } else if (const double length = config.number("max_length", 0);
+             length > 1 && length < 1 << 24 && length != kUnchosenLength) {
+    result.max_length = config.size("max_length");
+  }
 }
 
 }  // namespace
@@ -80,13 +131,26 @@ GenerationConfig read_generation_config(const std::filesystem::path& folder, con
   read("repetition_penalty", sampling.repetition_penalty);
   if (config.number("top_k", 0) > 0) sampling.top_k = config.size("top_k");
   if (!config.flag("do_sample", true)) sampling.temperature = 0;
-  warn_of_unapplied(config, model, log);
+  result.asks_to_sample = config.flag("do_sample", false);
+  sampling.stop = config.texts("stop_strings");
+  result.rules = read_rules(config, result.end_tokens);
+  read_lengths(config, result);
+  warn_of_unapplied(config, log);
   return result;
 }
 
-void fit_to_model(GenerationConfig& generation, const ModelInfo& model) {
+void fit_to_model(GenerationConfig& generation, ModelInfo& model) {
   const auto unknown = [&](TokenId token) { return token < 0 || token >= model.vocab_size; };
   std::erase_if(generation.end_tokens, unknown);
+  std::erase_if(generation.rules.suppressed_first, unknown);
+  std::erase_if(generation.rules.biases,
+                [&](const auto& each) { return std::ranges::any_of(each.tokens, unknown); });
+  if (model.encoder_decoder) {
+    // These translate and summarise, and at temperature 1 they write nonsense.
+    if (!generation.asks_to_sample) generation.sampling.temperature = 0;
+    if (generation.max_length > 0) generation.sampling.max_tokens = generation.max_length - 1;
+  }
+  model.default_sampling = generation.sampling;
   if (model.encoder_decoder && unknown(generation.decoder_start.value_or(-1))) {
     reject("the model has no decoder_start_token_id in its vocabulary; set one in config.json");
   }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/logger.h"
+#include "runtime/scheduling/token_rules.h"
 
 namespace lockstep {
 
@@ -15,12 +16,18 @@ struct GenerationConfig {
   std::vector<TokenId> end_tokens;
   std::optional<TokenId> decoder_start;  ///< For an encoder-decoder.
   std::optional<TokenId> forced_first;
+  TokenRules rules;
+  bool asks_to_sample = false;  ///< Whether `do_sample` is there, and true.
+  /// Of the decoder's prompt and answer together, or 0. They stand in for the limits in `sampling`.
+  int min_length = 0;
+  int max_length = 0;
 };
 
 /// Reads `generation_config.json`, and warns of each setting in it that we do not apply.
 GenerationConfig read_generation_config(const std::filesystem::path& folder, const Logger& log);
 
-/// Drops end tokens that the model cannot produce, and throws if it cannot start as these say.
-void fit_to_model(GenerationConfig& generation, const ModelInfo& model);
+/// Drops tokens that the model cannot produce, and settles its default sampling. Throws if it
+/// cannot start as these say.
+void fit_to_model(GenerationConfig& generation, ModelInfo& model);
 
 }  // namespace lockstep

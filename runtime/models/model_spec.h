@@ -114,6 +114,8 @@ struct ModelSpec {
   int layer_count() const { return static_cast<int>(decoder.layers.size()); }
   /// The widest window if every layer has one, and otherwise 0.
   int window() const;
+  /// As in `ModelInfo`.
+  int short_context() const { return rotaries.empty() ? 0 : rotaries.front().short_context; }
   /// Every number that the arithmetic depends on, for comparing two models.
   uint64_t fingerprint() const;
   /// Throws if the model cannot be shared among so many.

@@ -73,17 +73,26 @@ void scale_as_yarn(const Settings& settings, RotarySpec& spec) {
   spec.context = std::max(spec.context, stretched(settings.trained_positions, factor));
 }
 
-// Chosen once: were it by each sequence's length, chunking would change the keys.
+std::vector<float> slowed_by(const Config& scaling, const std::string& key,
+                             std::vector<float> frequencies) {
+  const std::vector<double> factors = scaling.numbers(key);
+  if (factors.size() != frequencies.size() || std::ranges::min(factors) <= 0) {
+    scaling.refuse(key, fmt::format("it must be {} numbers above 0", frequencies.size()));
+  }
+  for (size_t pair = 0; pair < factors.size(); ++pair) slow(frequencies[pair], factors[pair], 1);
+  return frequencies;
+}
+
 void scale_as_longrope(const Settings& settings, int max_model_len, RotarySpec& spec) {
   const Config& scaling = settings.scaling;
   const int longest = max_model_len > 0 ? max_model_len : settings.positions;
-  const std::string key = longest > settings.trained_positions ? "long_factor" : "short_factor";
-  const std::vector<double> factors = scaling.numbers(key);
-  if (factors.size() != spec.frequencies.size() || std::ranges::min(factors) <= 0) {
-    scaling.refuse(key, fmt::format("it must be {} numbers above 0", spec.frequencies.size()));
+  const bool can_outgrow = longest > settings.trained_positions;
+  if (can_outgrow) {
+    spec.short_frequencies = slowed_by(scaling, "short_factor", spec.frequencies);
+    spec.short_context = settings.trained_positions;
   }
-  for (size_t pair = 0; pair < factors.size(); ++pair)
-    slow(spec.frequencies[pair], factors[pair], 1);
+  spec.frequencies =
+      slowed_by(scaling, can_outgrow ? "long_factor" : "short_factor", spec.frequencies);
   for (const char* other : {"long_mscale", "short_mscale"}) {
     if (scaling.has(other)) scaling.refuse(other, "Lockstep implements only attention_factor");
   }
@@ -151,7 +160,8 @@ RotarySpec read_rotary(const Config& config, const RotaryBasis& basis) {
     scaling.refuse(key, "Lockstep implements default, linear, llama3, yarn and longrope");
   }
   const auto is_finite = [](float number) { return std::isfinite(number); };
-  if (!is_finite(spec.scale) || !std::ranges::all_of(spec.frequencies, is_finite)) {
+  if (!is_finite(spec.scale) || !std::ranges::all_of(spec.frequencies, is_finite) ||
+      !std::ranges::all_of(spec.short_frequencies, is_finite)) {
     reject("the RoPE settings in config.json give numbers that are not finite; correct them");
   }
   return spec;

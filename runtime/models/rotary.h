@@ -12,14 +12,16 @@ struct RotarySpec {
   std::vector<float> frequencies;  ///< One for each pair of a head that turns.
   float scale = 1;                 ///< Multiplies the sines and cosines.
   int context = 0;                 ///< The longest sequence that these settings allow.
+  /// With `longrope`, these turn all of a sequence while it has at most `short_context` tokens.
+  std::vector<float> short_frequencies;
+  int short_context = 0;
 };
 
 /// What a family knows about its rotary embedding before the RoPE settings are read.
 struct RotaryBasis {
   int head_dim = 0;
-  int positions = 0;  ///< The config's own limit.
-  int max_model_len =
-      0;  ///< The user's, or 0. It chooses between `longrope`'s two sets of factors.
+  int positions = 0;      ///< The config's own limit.
+  int max_model_len = 0;  ///< The user's, or 0.
   double base = 10000;
   /// The default share of a head that turns. Empty for a family in which all of it must.
   std::optional<double> share;

@@ -86,10 +86,32 @@ void Stack::prepare_positions(const StackInput& input) const {
                          .accumulate = true});
   }
   for (size_t index = 0; index < frequencies_.size(); ++index) {
-    rank_.backend.rotary_angles({.positions = input.positions,
-                                 .frequencies = frequencies_[index].get(),
-                                 .scale = model_.rotaries[index].scale,
-                                 .out = space_.angles[index].first(input.count)});
+    const auto compute = [&](const DeviceVector& frequencies, const Rows& out) {
+      rank_.backend.rotary_angles({.positions = input.positions,
+                                   .frequencies = frequencies.get(),
+                                   .scale = model_.rotaries[index].scale,
+                                   .out = out});
+    };
+    const Rows angles = space_.angles[index].first(input.count);
+    if (model_.rotaries[index].short_context == 0) {
+      compute(frequencies_[index], angles);
+      continue;
+    }
+    // Both sets for every token, after the rows from which it is turned, and then its own of them.
+    const size_t pitch = pitch_of(angles);
+    const auto after = [&](Rows rows) {
+      rows.data = static_cast<std::byte*>(rows.data) + input.count * pitch;
+      return rows;
+    };
+    compute(frequencies_[index], after(angles));
+    compute(short_frequencies_[index], after(after(angles)));
+    rank_.backend.copy_rows({.from = after(angles).data,
+                             .from_pitch = pitch,
+                             .index = input.angle_rows,
+                             .to = angles.data,
+                             .to_pitch = pitch,
+                             .count = input.count,
+                             .bytes = angles.width * sizeof(float)});
   }
 }
 

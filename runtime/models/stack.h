@@ -17,6 +17,8 @@ struct StackInput {
   const int32_t* tokens = nullptr;
   const int32_t* previous_tokens = nullptr;
   const int32_t* positions = nullptr;
+  /// Each token's own row, plus `count` if `longrope`'s short factors turn it.
+  const int32_t* angle_rows = nullptr;
   /// In the pool. An encoder's are where the decoder's cross-attention will look.
   const int64_t* slots = nullptr;
   SequenceBatch batch;
@@ -86,6 +88,7 @@ class Stack {
   std::unique_ptr<Matrix> positions_;
   int first_position_ = 0;
   std::vector<DeviceVector> frequencies_;
+  std::vector<DeviceVector> short_frequencies_;
   DeviceVector alibi_slopes_;
   DeviceVector relative_bias_;
   std::vector<Block> blocks_;

@@ -40,6 +40,7 @@ Stack::Stack(RankContext rank, const ModelSpec& model, const StackSpec& spec,
   }
   for (const RotarySpec& rotary : model.rotaries) {
     frequencies_.emplace_back(rank.backend, rotary.frequencies);
+    short_frequencies_.emplace_back(rank.backend, rotary.short_frequencies);
   }
   const int heads = spec.shape.query_heads;
   if (model.alibi) alibi_slopes_ = {rank.backend, alibi_slopes(heads, shard_.query_heads)};

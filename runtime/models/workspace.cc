@@ -26,7 +26,8 @@ Workspace::Workspace(RankContext rank, const ModelSpec& spec, int max_tokens)
       expanded(widest(rank, spec, max_tokens, 2, spec.decoder.mlp.up.empty() ? 1 : 2)),
       mixed(widest(rank, spec, max_tokens, 0, 1)) {
   for (const RotarySpec& rotary : spec.rotaries) {
-    angles.emplace_back(rank.backend, DType::float32, max_tokens,
+    angles.emplace_back(rank.backend, DType::float32,
+                        (rotary.short_context > 0 ? 3 : 1) * max_tokens,
                         2 * static_cast<int>(rotary.frequencies.size()));
   }
 }

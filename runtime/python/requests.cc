@@ -61,6 +61,7 @@ EngineOptions read_options(const Arguments& given) {
   options.quantization = given.text("quantization");
   options.gpu_memory_utilization = given.real64("gpu_memory_utilization");
   options.enable_prefix_caching = given.flag("enable_prefix_caching");
+  options.scheduling_policy = given.text("scheduling_policy");
   options.metrics_prefix = given.text("metrics_prefix");
   const auto count = [&](const char* name) { return optional_integer(given, name).value_or(0); };
   options.tensor_parallel_size = count("tensor_parallel_size");
@@ -158,6 +159,11 @@ nb::dict to_dict(const SamplingParams& sampling) {
   fields["min_p"] = sampling.min_p;
   fields["top_k"] = sampling.top_k;
   fields["repetition_penalty"] = sampling.repetition_penalty;
+  fields["min_tokens"] = sampling.min_tokens;
+  if (sampling.max_tokens) fields["max_tokens"] = *sampling.max_tokens;
+  nb::list stops;
+  for (const std::string& stop : sampling.stop) stops.append(to_str(stop));
+  if (!sampling.stop.empty()) fields["stop"] = stops;
   return fields;
 }
 

@@ -47,16 +47,24 @@ std::vector<BlockId> BlockTables::cached_encoding(const Task& task) const {
 int BlockTables::cached_tokens(const Task& task) const {
   if (!task.encoder_input.empty()) return cached_encoding(task).empty() ? 0 : task.input_length();
   const auto reusable = std::span(task.prompt).first(task.prompt.size() - 1);
-  return static_cast<int>(allocator_.longest_match(task.cache_salt, reusable).size()) * block_size_;
+  const std::string& salt = task.salt(task.is_long(task.prompt_length()));
+  return static_cast<int>(allocator_.longest_match(salt, reusable).size()) * block_size_;
 }
 
-bool BlockTables::admit(Sequence& sequence) {
+int BlockTables::own_blocks(const Sequence& sequence) const {
+  const Task& task = *sequence.task;
+  const int shared = task.sampling.n > 1 ? task.prompt_length() / block_size_ : 0;
+  const auto held = static_cast<int>(sequence.blocks.size());
+  return std::max(0, held - std::max(shared, sequence.dropped_blocks));
+}
+
+int BlockTables::admit(Sequence& sequence) {
   const Task& task = *sequence.task;
   // The last token is always computed, even on a full hit: sampling needs its logits. So is every
   // position that has yet to be scored.
   const size_t reusable = sequence.scoring() ? sequence.scored : sequence.length() - 1;
   std::vector<BlockId> blocks = allocator_.longest_match(
-      task.cache_salt, std::span(sequence.tokens).first(sequence.borrows ? reusable : 0),
+      sequence.salt(), std::span(sequence.tokens).first(sequence.borrows ? reusable : 0),
       task.digests);
   const auto hits = static_cast<int>(blocks.size());
   const int dropped = blocks_behind_window(hits * block_size_);
@@ -68,7 +76,9 @@ bool BlockTables::admit(Sequence& sequence) {
   reused.insert(reused.end(), cross.begin(), cross.end());
   const auto in_use = std::ranges::count_if(
       reused, [&](BlockId block) { return allocator_.references(block) > 0; });
-  if (live + cross_count(task) - in_use > allocator_.available_blocks()) return false;
+  const int missing =
+      live + cross_count(task) - static_cast<int>(in_use) - allocator_.available_blocks();
+  if (missing > 0) return missing;
 
   for (const BlockId block : reused) allocator_.retain(block);
   sequence.encoded = !cross.empty();
@@ -81,7 +91,8 @@ bool BlockTables::admit(Sequence& sequence) {
   sequence.remembered_blocks = hits;
   sequence.trust = hits > 0 ? Sequence::Trust::borrowed : Sequence::Trust::computed;
   sequence.planned = hits * block_size_;
-  return true;
+  sequence.admitted = true;
+  return 0;
 }
 
 bool BlockTables::make_writable(Sequence& sequence, std::vector<BlockCopy>& copies) {
@@ -103,8 +114,7 @@ bool BlockTables::make_writable(Sequence& sequence, std::vector<BlockCopy>& copi
   return true;
 }
 
-int BlockTables::extend(Sequence& sequence, int budget) {
-  const int wanted = std::min(sequence.behind(), budget);
+int BlockTables::extend(Sequence& sequence, int wanted) {
   const auto room = [&] { return std::ssize(sequence.blocks) * block_size_ - sequence.planned; };
   while (room() < wanted && allocator_.available_blocks() > 0) {
     sequence.blocks.push_back(*allocator_.allocate());
@@ -122,6 +132,7 @@ void BlockTables::share_prompt(const Sequence& parent, Sequence& child) {
   child.trust = parent.trust;
   for (const BlockId block : live_blocks(child)) allocator_.retain(block);
   for (const BlockId block : child.cross_blocks) allocator_.retain(block);
+  child.admitted = true;
   child.planned = length - 1;
   child.remembered_blocks = std::min(parent.remembered_blocks, child.planned / block_size_);
 }
@@ -132,7 +143,7 @@ void BlockTables::remember(Sequence& sequence, int computed) {
     allocator_.remember(
         sequence.blocks[index],
         {.parent = index > 0 ? sequence.blocks[index - 1] : kNoBlock,
-         .salt = sequence.task->cache_salt,
+         .salt = sequence.salt(),
          .tokens = std::span(sequence.tokens).subspan(index * block_size_, block_size_),
          .digest = digest_of(index, sequence.task->digests)});
   }
@@ -143,14 +154,13 @@ void BlockTables::remember_encoding(const Sequence& sequence) {
   const std::vector tokens(block_size_, kEncoded);
   BlockId parent = kNoBlock;
   for (const BlockId block : sequence.cross_blocks) {
-    allocator_.remember(block,
-                        {.parent = parent, .salt = sequence.task->cache_salt, .tokens = tokens});
+    allocator_.remember(block, {.parent = parent, .salt = sequence.salt(), .tokens = tokens});
     parent = block;
   }
 }
 
 void BlockTables::forget(const Sequence& sequence) {
-  allocator_.forget_matches(sequence.task->cache_salt, sequence.tokens, sequence.task->digests);
+  allocator_.forget_matches(sequence.salt(), sequence.tokens, sequence.task->digests);
 }
 
 void BlockTables::slide_window(Sequence& sequence, int computed) {
@@ -168,6 +178,8 @@ void BlockTables::release(Sequence& sequence) {
   sequence.blocks.clear();
   sequence.cross_blocks.clear();
   sequence.dropped_blocks = 0;
+  sequence.admitted = false;
+  sequence.long_rope = sequence.task->is_long(sequence.length());
 }
 
 }  // namespace lockstep

@@ -23,13 +23,13 @@ class BlockTables {
 
   /// Gives an empty table blocks for all its tokens, or a window's worth, and skips those that are
   /// cached. With less we would start prompts that cannot finish. If too few are left, does
-  /// nothing.
-  bool admit(Sequence& sequence);
+  /// nothing, and returns how many more it needs.
+  int admit(Sequence& sequence);
   /// Makes the sequence's next position writable; false if that takes a block and none is left. A
   /// copy's source keeps a reference, which the caller releases once the copy has run.
   bool make_writable(Sequence& sequence, std::vector<BlockCopy>& copies);
-  /// How many of the next `budget` positions the sequence needs and can get blocks for.
-  int extend(Sequence& sequence, int budget);
+  /// How many of the next `wanted` positions the sequence can get blocks for.
+  int extend(Sequence& sequence, int wanted);
   /// Starts `child` one token short of the end of the parent's prompt, in the same blocks.
   void share_prompt(const Sequence& parent, Sequence& child);
 
@@ -46,6 +46,8 @@ class BlockTables {
 
   /// How many of the task's input tokens `admit` would find cached.
   int cached_tokens(const Task& task) const;
+  /// About how many blocks it would free to release the sequence.
+  int own_blocks(const Sequence& sequence) const;
   const BlockAllocator& allocator() const { return allocator_; }
   void report_to(std::vector<CacheEvent>* events) { allocator_.report_to(events); }
 

@@ -1,8 +1,9 @@
 #include "runtime/scheduling/sampler_state.h"
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <functional>
-#include <limits>
 #include <utility>
 
 #include "core/arithmetic.h"
@@ -22,6 +23,31 @@ auto place_of(TokenId token, auto& adjustments) {
   return std::ranges::lower_bound(adjustments, token, {}, &TokenAdjustment::token);
 }
 
+/// Whether the biases forbid every token that the mask allows.
+bool forbid_all(const std::map<TokenId, float>& biases, std::span<const uint32_t> mask) {
+  int allowed = 0;
+  for (const uint32_t word : mask) allowed += std::popcount(word);
+  for (const auto& [token, bias] : biases) {
+    allowed -= std::isinf(bias) && (mask[token / 32] >> token % 32 & 1);
+  }
+  return allowed == 0;
+}
+
+/// Adds to the adjustments from `first` on, which are sorted and stay so.
+void add_biases(const std::map<TokenId, float>& biases, std::vector<TokenAdjustment>& adjustments,
+                size_t first) {
+  const size_t count = adjustments.size() - first;
+  for (const auto& [token, bias] : biases) {
+    const std::span<TokenAdjustment> own = std::span(adjustments).subspan(first, count);
+    if (const auto place = place_of(token, own); place != own.end() && place->token == token) {
+      place->bias += bias;
+    } else {
+      adjustments.push_back({.token = token, .bias = bias});
+    }
+  }
+  std::ranges::sort(std::span(adjustments).subspan(first), {}, &TokenAdjustment::token);
+}
+
 }  // namespace
 
 double draw_uniform(uint64_t seed, int choice, int position) {
@@ -30,7 +56,10 @@ double draw_uniform(uint64_t seed, int choice, int position) {
 }
 
 SamplerState::SamplerState(const Task& task, int choice)
-    : task_(task), choice_(choice), next_is_forced_(task.forced_first) {}
+    : task_(task),
+      choice_(choice),
+      mask_(task.grammar ? std::make_shared<TokenMask>(task) : nullptr),
+      next_is_forced_(task.forced_first) {}
 
 bool SamplerState::penalised() const {
   const SamplingParams& sampling = task_.sampling;
@@ -63,34 +92,29 @@ void SamplerState::note_request() {
 void SamplerState::add_generated(TokenId token) {
   if (penalised()) ++adjustment(token).generated;
   const bool forced = std::exchange(next_is_forced_, false);
-  if (task_.grammar && !forced) unmatched_.push_back(token);
+  if (mask_ && !forced) mask_->accept(token);
 }
 
-Matcher& SamplerState::matcher() {
-  if (!matcher_) matcher_ = task_.start_matcher();
-  for (const TokenId token : unmatched_) matcher_->accept(token);
-  unmatched_.clear();
-  return *matcher_;
+bool SamplerState::prepare_mask(const MaskRunner& runner) {
+  if (!mask_) return true;
+  if (mask_->request()) runner ? runner(mask_) : mask_->compute();
+  return mask_->ready();
 }
 
-int SamplerState::add_mask(bool may_end, StepPlan& plan) {
+std::span<const uint32_t> SamplerState::add_mask(bool may_end, StepPlan& plan) {
   const size_t first = plan.masks.size();
   plan.masks.resize(first + ceil_div(task_.vocab_size, 32));
   const std::span<uint32_t> words = std::span(plan.masks).subspan(first);
-  try {
-    matcher().fill_mask(words);
-    if (!may_end) {
-      for (const TokenId token : task_.end_tokens) words[token / 32] &= ~(1U << token % 32);
-    }
-    exhausted_ = std::ranges::all_of(words, std::logical_not()) && matcher_->complete();
-  } catch (const std::exception&) {
-    // With no token allowed, this request fails and the others go on.
-    std::ranges::fill(words, 0);
+  std::ranges::copy(mask_->words(), words.begin());
+  if (!may_end) {
+    for (const TokenId token : task_.end_tokens) words[token / 32] &= ~(1U << token % 32);
   }
-  return static_cast<int>(first);
+  exhausted_ = std::ranges::all_of(words, std::logical_not()) && mask_->complete();
+  return words;
 }
 
-SampleRow SamplerState::row(int position, int pending, StepPlan& plan) {
+SampleRow SamplerState::row(std::span<const TokenId> tokens, int position, int pending,
+                            StepPlan& plan) {
   if (!noted_request_) note_request();
   const SamplingParams& sampling = task_.sampling;
   std::vector<TokenAdjustment>& adjustments = plan.adjustments;
@@ -100,9 +124,15 @@ SampleRow SamplerState::row(int position, int pending, StepPlan& plan) {
   if (!may_end) {
     const std::span<TokenAdjustment> own = std::span(adjustments).subspan(first);
     for (const TokenId token : task_.end_tokens) {
-      place_of(token, own)->bias = -std::numeric_limits<float>::infinity();
+      place_of(token, own)->bias = kForbidden;
     }
   }
+  const auto first_mask = static_cast<int32_t>(plan.masks.size());
+  const std::span<const uint32_t> mask = mask_ ? add_mask(may_end, plan) : std::span<uint32_t>();
+  // An answer is sure to fit its constraint, so the rules give way where they would end it.
+  const std::map<TokenId, float> biases = rule_biases(task_, tokens, position);
+  if (!biases.empty() && !(mask_ && forbid_all(biases, mask)))
+    add_biases(biases, adjustments, first);
   return {.uniform = draw_uniform(task_.seed, choice_, position),
           .temperature = sampling.temperature,
           .min_p = sampling.min_p,
@@ -112,11 +142,11 @@ SampleRow SamplerState::row(int position, int pending, StepPlan& plan) {
           .frequency_penalty = sampling.frequency_penalty,
           .presence_penalty = sampling.presence_penalty,
           .first_adjustment = static_cast<int32_t>(first),
-          .adjustment_count = static_cast<int32_t>(adjustments_.size()),
+          .adjustment_count = static_cast<int32_t>(adjustments.size() - first),
           .pending = penalised() ? pending : -1,
           .forced_token = position == 1 ? task_.forced_first.value_or(-1) : -1,
           .top_count = sampling.logprobs.value_or(-1),
-          .first_mask = task_.grammar ? add_mask(may_end, plan) : -1};
+          .first_mask = mask_ ? first_mask : -1};
 }
 
 }  // namespace lockstep

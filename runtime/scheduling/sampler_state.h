@@ -5,6 +5,7 @@
 
 #include "runtime/scheduling/step_plan.h"
 #include "runtime/scheduling/task.h"
+#include "runtime/scheduling/token_mask.h"
 
 namespace lockstep {
 
@@ -17,9 +18,12 @@ class SamplerState {
   SamplerState(const Task& task, int choice);
 
   void add_generated(TokenId token);
-  /// How to choose the token at `position`. Appends to the plan's adjustments and masks. With a
-  /// grammar, no token may be pending.
-  SampleRow row(int position, int pending, StepPlan& plan);
+  /// Has the grammar's next mask computed, if it is not yet under way: by `runner`, or else here.
+  /// Returns whether `row` may be called.
+  bool prepare_mask(const MaskRunner& runner);
+  /// How to choose the token at `position`, which follows `tokens` and any pending one. Appends to
+  /// the plan's adjustments and masks. If the task reads its history, no token may be pending.
+  SampleRow row(std::span<const TokenId> tokens, int position, int pending, StepPlan& plan);
   /// Whether the latest row allowed no token because the grammar had reached its end.
   bool exhausted() const { return exhausted_; }
 
@@ -27,15 +31,13 @@ class SamplerState {
   bool penalised() const;
   TokenAdjustment& adjustment(TokenId token);
   void note_request();
-  Matcher& matcher();
-  int add_mask(bool may_end, StepPlan& plan);
+  std::span<const uint32_t> add_mask(bool may_end, StepPlan& plan);
 
   const Task& task_;
   int choice_;
   bool noted_request_ = false;
   std::vector<TokenAdjustment> adjustments_;  ///< Sorted by token.
-  std::unique_ptr<Matcher> matcher_;
-  std::vector<TokenId> unmatched_;  ///< Generated, and not yet given to the matcher.
+  std::shared_ptr<TokenMask> mask_;           ///< With a grammar.
   bool next_is_forced_;
   bool exhausted_ = false;
 };

@@ -1,6 +1,7 @@
 #include "runtime/scheduling/scheduler.h"
 
 #include <algorithm>
+#include <new>
 #include <utility>
 
 namespace lockstep {
@@ -8,26 +9,30 @@ namespace lockstep {
 Scheduler::Scheduler(const SchedulerConfig& config)
     : config_(config),
       tables_(config.num_blocks, config.block_size, config.window, config.prefix_caching,
-              config.hash) {}
+              config.hash),
+      queue_(config.by_priority) {}
 
 void Scheduler::add(const std::shared_ptr<const Task>& task) {
   const auto add_choice = [&](int choice, std::span<const TokenId> generated) {
-    start_waiting(
-        sequences_.try_emplace({task->id, choice}, task, choice, generated).first->second);
+    Sequence& sequence =
+        sequences_.try_emplace({task->id, choice}, task, choice, generated).first->second;
+    enqueue(sequence, queue_, tables_);
+    // Only near its turn, so that a request costs nothing while it waits.
+    if (queue_.waiting() <= config_.max_sequences) sequence.sampler.prepare_mask(config_.run_mask);
   };
   if (task->resume.empty()) add_choice(0, {});
   for (const ResumedChoice& resumed : task->resume) add_choice(resumed.choice, resumed.tokens);
 }
 
-void Scheduler::start_waiting(Sequence& sequence) {
-  waiting_.insert(&sequence);
-  totals_.waiting_tokens += sequence.tokens.size() + sequence.task->encoder_input.size();
-}
-
-bool Scheduler::stop_waiting(Sequence& sequence) {
-  if (waiting_.erase(&sequence) == 0) return false;
-  totals_.waiting_tokens -= sequence.tokens.size() + sequence.task->encoder_input.size();
-  return true;
+void Scheduler::set_paused(RequestId request, bool paused) {
+  const auto end = sequences_.lower_bound({request + 1, 0});
+  for (auto next = sequences_.lower_bound({request, 0}); next != end; ++next) {
+    Sequence& sequence = next->second;
+    if (sequence.paused == paused) continue;
+    queue_.leave(sequence);
+    sequence.paused = paused;
+    if (!sequence.finished && !sequence.starting_over) enqueue(sequence, queue_, tables_);
+  }
 }
 
 void Scheduler::finish(RequestId request, int choice) {
@@ -42,7 +47,7 @@ void Scheduler::finish(RequestId request) {
 
 void Scheduler::finish(Sequence& sequence) {
   sequence.finished = true;
-  if (!stop_waiting(sequence)) std::erase(running_, &sequence);
+  queue_.leave(sequence);
   retire_if_idle(sequence);
 }
 
@@ -53,24 +58,29 @@ void Scheduler::retire_if_idle(Sequence& sequence) {
   sequences_.erase({sequence.task->id, sequence.choice});
 }
 
-void Scheduler::start_running(Sequence& sequence) {
-  running_.insert(std::ranges::upper_bound(running_, &sequence, ByOrder()), &sequence);
-}
-
-// A grammar's next mask depends on that token. To plan the others without it would halve its speed.
+// How to choose its next token depends on that one. To plan the others without it would halve its
+// speed.
 bool Scheduler::awaits_constrained_token() const {
-  return !in_flight_.empty() && std::ranges::any_of(running_, [](const Sequence* sequence) {
-    return sequence->unsampled > 0 && sequence->task->grammar;
+  return !in_flight_.empty() && std::ranges::any_of(queue_.seated(), [](const Sequence* sequence) {
+    return sequence->unsampled > 0 && sequence->task->reads_history();
   });
 }
 
 const StepPlan* Scheduler::plan() {
   started_.clear();
   if (awaits_constrained_token()) return nullptr;
-  Step step;
-  step.chunks.reserve(running_.size());
-  int budget = config_.max_tokens;
-  if (continue_running(step, budget)) admit_waiting(step, budget);
+  StepBudget budget(config_, queue_, tables_);
+  budget.share_out();
+  totals_.preemptions += budget.preemptions;
+  for (Sequence* sequence : budget.admitted) note_admission(*sequence);
+
+  Step step{.copies = std::move(budget.copies)};
+  step.chunks.reserve(queue_.seated().size());
+  for (Sequence* sequence : queue_.seated()) {
+    if (const int count = std::exchange(sequence->scheduled, 0)) {
+      step.chunks.push_back({.sequence = sequence, .count = count});
+    }
+  }
   if (step.chunks.empty()) return nullptr;
 
   plan_.clear();
@@ -87,61 +97,15 @@ const StepPlan* Scheduler::plan() {
   return &plan_;
 }
 
-/// False if blocks ran short, in which case it is no time to start more requests.
-bool Scheduler::continue_running(Step& step, int& budget) {
-  const uint64_t preemptions = totals_.preemptions;
-  const auto active = [&] { return std::min<int>(std::ssize(running_), config_.max_sequences); };
-  for (int index = 0; index < active(); ++index) {
-    Sequence& sequence = *running_[index];
-    if (sequence.behind() == 0) continue;
-    if (!make_room(sequence, step)) return false;
-    // Each later sequence is left one token, so that a long prompt never stalls an answer.
-    const int count = tables_.extend(sequence, budget - (active() - index - 1));
-    step.chunks.push_back({.sequence = &sequence, .count = count});
-    budget -= count;
-  }
-  return totals_.preemptions == preemptions;
-}
-
-/// Preempts from the back of the order until `sequence` has its block. The first in the order can
-/// always take all it needs, so every request finishes.
-bool Scheduler::make_room(Sequence& sequence, Step& step) {
-  while (!tables_.make_writable(sequence, step.copies)) {
-    Sequence& victim = *running_.back();
-    if (&victim == &sequence || victim.steps_in_flight > 0) return false;
-    tables_.release(victim);
-    running_.pop_back();
-    start_waiting(victim);
-    ++totals_.preemptions;
-  }
-  return true;
-}
-
-void Scheduler::admit_waiting(Step& step, int budget) {
-  for (bool first = true; budget > 0 && !waiting_.empty(); first = false) {
-    Sequence& sequence = **waiting_.begin();
-    const Task& task = *sequence.task;
-    // An encoder's input cannot be chunked, so the first of a step may go over the budget.
-    const auto encoder_length = static_cast<int>(task.encoder_input.size());
-    if (std::ssize(running_) >= config_.max_sequences || (!first && encoder_length > budget) ||
-        !tables_.admit(sequence)) {
-      return;
-    }
-    stop_waiting(sequence);
-    start_running(sequence);
-    if (sequence.cached_tokens < 0) {
-      sequence.cached_tokens = encoder_length > 0
-                                   ? (sequence.encoded ? encoder_length : 0)
-                                   : std::min(sequence.planned, task.prompt_length());
-      totals_.prefix_queries += config_.prefix_caching ? task.input_length() : 0;
-      totals_.prefix_hits += sequence.cached_tokens;
-      started_.push_back(task.id);
-    }
-    const bool encodes = encoder_length > 0 && !std::exchange(sequence.encoded, true);
-    const int count = tables_.extend(sequence, budget);
-    step.chunks.push_back({.sequence = &sequence, .count = count, .encodes = encodes});
-    budget -= count + (encodes ? encoder_length : 0);
-  }
+void Scheduler::note_admission(Sequence& sequence) {
+  if (sequence.cached_tokens >= 0) return;
+  const Task& task = *sequence.task;
+  sequence.cached_tokens = task.encoder_input.empty()
+                               ? std::min(sequence.planned, task.prompt_length())
+                               : (sequence.encoded ? task.input_length() : 0);
+  totals_.prefix_queries += config_.prefix_caching ? task.input_length() : 0;
+  totals_.prefix_hits += sequence.cached_tokens;
+  started_.push_back(task.id);
 }
 
 void Scheduler::write_tokens(Chunk& chunk) {
@@ -159,16 +123,18 @@ void Scheduler::write_tokens(Chunk& chunk) {
                                                 : std::span<const float>(),
        .position = first,
        .blocks = sequence.blocks,
-       .dropped_blocks = sequence.dropped_blocks},
+       .dropped_blocks = sequence.dropped_blocks,
+       .short_rope = task.short_context > 0 && !sequence.long_rope},
       config_.block_size);
   ++sequence.steps_in_flight;
 }
 
-void Scheduler::write_encoder(const Chunk& chunk) {
-  const Sequence& sequence = *chunk.sequence;
+void Scheduler::write_encoder(Chunk& chunk) {
+  Sequence& sequence = *chunk.sequence;
   const Task& task = *sequence.task;
   if (task.encoder_input.empty()) return;
   plan_.add_cross(sequence.cross_blocks, task.input_length(), config_.block_size);
+  chunk.encodes = !std::exchange(sequence.encoded, true);
   if (!chunk.encodes) return;
   plan_.add_encoder({.tokens = task.encoder_input,
                      .embeddings = task.embeddings,
@@ -194,7 +160,7 @@ void Scheduler::write_samples(Chunk& chunk) {
   const int pending = sequence.unsampled > 0 ? sequence.latest_sample : -1;
   ++sequence.unsampled;
   sequence.latest_sample =
-      sample_at(chunk.end - 1, sequence.sampler.row(chunk.end, pending, plan_));
+      sample_at(chunk.end - 1, sequence.sampler.row(sequence.tokens, chunk.end, pending, plan_));
 }
 
 std::span<Progress> Scheduler::commit(const StepResult& result) {
@@ -261,23 +227,34 @@ void Scheduler::commit(const Chunk& chunk, const StepResult& result) {
 
   const bool finished = progress.finish_reason != FinishReason::none;
   if (finished || !chosen.empty()) progress_.push_back(std::move(progress));
-  if (prompt_done && sequence.choice == 0 && task.resume.empty()) fork(sequence);
+  try {
+    if (prompt_done && sequence.choice == 0 && task.resume.empty()) fork(sequence);
+  } catch (const std::bad_alloc&) {
+    progress_.push_back(
+        {.request = task.id, .finish_reason = FinishReason::error, .out_of_memory = true});
+  }
   tables_.slide_window(sequence, chunk.end);
-  if (finished) finish(sequence);
+  if (finished) return finish(sequence);
+  if (sequence.outgrown() && sequence.steps_in_flight == 0) compute_again(sequence);
+  if (chunk.samples) sequence.sampler.prepare_mask(config_.run_mask);
+}
+
+void Scheduler::compute_again(Sequence& sequence) {
+  queue_.leave(sequence);
+  tables_.release(sequence);
+  enqueue(sequence, queue_, tables_);
 }
 
 /// Takes back a chunk whose failure may be another prompt's doing. Once none is left in flight, the
 /// sequence waits to compute all of its tokens itself.
 void Scheduler::start_over(const Chunk& chunk) {
   Sequence& sequence = *chunk.sequence;
-  std::erase(running_, &sequence);
+  queue_.leave(sequence);
   sequence.borrows = false;
   sequence.scored -= chunk.scored;
   sequence.unsampled -= chunk.samples;
   sequence.starting_over = sequence.steps_in_flight > 0;
-  if (sequence.starting_over) return;
-  tables_.release(sequence);
-  start_waiting(sequence);
+  if (!sequence.starting_over) compute_again(sequence);
 }
 
 /// The other choices begin once the first has computed the prompt.
@@ -294,15 +271,23 @@ void Scheduler::fork(const Sequence& parent) {
     Sequence& child = sequences_.try_emplace({task.id, choice}, parent.task, choice).first->second;
     child.cached_tokens = parent.cached_tokens;
     tables_.share_prompt(parent, child);
-    start_running(child);
+    child.paused = parent.paused;
+    // Those that wait with a stronger claim will take the seat back.
+    if (!child.paused && std::ssize(queue_.seated()) < config_.max_sequences) {
+      queue_.seat(child);
+    } else {
+      enqueue(child, queue_, tables_);
+    }
+    if (choice < config_.max_sequences) child.sampler.prepare_mask(config_.run_mask);
   }
 }
 
 SchedulerFigures Scheduler::figures() const {
   const BlockAllocator& allocator = tables_.allocator();
   SchedulerFigures figures = totals_;
-  figures.running = static_cast<int>(running_.size());
-  figures.waiting = static_cast<int>(waiting_.size());
+  figures.running = static_cast<int>(queue_.seated().size() + queue_.parked().size());
+  figures.waiting = queue_.waiting();
+  figures.waiting_tokens = queue_.waiting_tokens();
   figures.used_blocks = allocator.used_blocks();
   figures.cached_blocks = allocator.cached_blocks();
   figures.free_blocks = allocator.free_blocks();

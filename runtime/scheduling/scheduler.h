@@ -4,25 +4,14 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <set>
 #include <span>
 #include <vector>
 
 #include "monitoring/metrics.h"
-#include "runtime/scheduling/block_tables.h"
+#include "runtime/scheduling/step_budget.h"
 #include "runtime/scheduling/step_plan.h"
 
 namespace lockstep {
-
-struct SchedulerConfig {
-  int num_blocks = 0;
-  int block_size = 0;
-  int max_sequences = 0;  ///< In one step; at most `max_tokens`.
-  int max_tokens = 0;     ///< In one step.
-  int window = 0;         ///< If every layer has a sliding window, the widest.
-  bool prefix_caching = true;
-  PrefixIndex::Hash hash = nullptr;
-};
 
 /// What a committed step gave one choice.
 struct Progress {
@@ -33,8 +22,9 @@ struct Progress {
   std::vector<PositionLogprobs> prompt_logprobs;  ///< For this step's part of the prompt.
   int cached_tokens = 0;
   /// `stop` with no token means that a grammar has reached its end. `error` means that the logits
-  /// were not finite, or that no token was allowed.
+  /// were not finite, or that no token was allowed, unless memory ran out.
   FinishReason finish_reason = FinishReason::none;
+  bool out_of_memory = false;
 };
 
 /// Decides what each step computes. It is pure: no thread, clock, device or I/O.
@@ -49,11 +39,14 @@ class Scheduler {
   /// Ends a choice, or all choices. Nothing more is reported for them.
   void finish(RequestId request, int choice);
   void finish(RequestId request);
+  /// A paused request has no seat, and is the first to lose its blocks.
+  void set_paused(RequestId request, bool paused);
 
-  bool has_work() const { return !sequences_.empty(); }
-  /// The next step, valid until the next call. Null if nothing can run before a commit.
+  /// False if all that is left is paused.
+  bool has_work() const { return !in_flight_.empty() || !queue_.seated().empty() || queue_.next(); }
+  /// The next step, valid until the next call. Null if nothing can run before a commit or a mask.
   const StepPlan* plan();
-  /// The requests for which that step is the first.
+  /// The requests that the latest call admitted for the first time.
   std::span<const RequestId> started() const { return started_; }
   /// Takes in the oldest step in flight. The result lasts until the next commit.
   std::span<Progress> commit(const StepResult& result);
@@ -79,32 +72,24 @@ class Scheduler {
     std::vector<Chunk> chunks;
     std::vector<BlockCopy> copies;
   };
-  struct ByOrder {
-    bool operator()(const Sequence* a, const Sequence* b) const { return a->order() < b->order(); }
-  };
 
   bool awaits_constrained_token() const;
-  void start_waiting(Sequence& sequence);
-  bool stop_waiting(Sequence& sequence);
-  bool continue_running(Step& step, int& budget);
-  bool make_room(Sequence& sequence, Step& step);
-  void admit_waiting(Step& step, int budget);
+  void note_admission(Sequence& sequence);
   void write_tokens(Chunk& chunk);
-  void write_encoder(const Chunk& chunk);
+  void write_encoder(Chunk& chunk);
   void write_samples(Chunk& chunk);
 
   void commit(const Chunk& chunk, const StepResult& result);
   void start_over(const Chunk& chunk);
   void fork(const Sequence& parent);
-  void start_running(Sequence& sequence);
+  void compute_again(Sequence& sequence);
   void finish(Sequence& sequence);
   void retire_if_idle(Sequence& sequence);
 
   SchedulerConfig config_;
   BlockTables tables_;
   std::map<std::pair<RequestId, int>, Sequence> sequences_;
-  std::set<Sequence*, ByOrder> waiting_;
-  std::vector<Sequence*> running_;  ///< In order. Forks can take it past `max_sequences`.
+  RequestQueue queue_;
   std::deque<Step> in_flight_;
 
   StepPlan plan_;

@@ -2,7 +2,7 @@
 
 #include <memory>
 #include <span>
-#include <tuple>
+#include <string>
 #include <vector>
 
 #include "kvcache/prefix_index.h"
@@ -29,6 +29,7 @@ struct Sequence {
         scores(task->sampling.prompt_logprobs &&
                (task->resume.empty() ? index == 0 : generated.empty())) {
     for (const TokenId token : generated) add_generated(token);
+    long_rope = task->is_long(length());
   }
 
   void add_generated(TokenId token) {
@@ -45,7 +46,9 @@ struct Sequence {
   }
   /// Whether some prompt token still lacks the log-probability that was asked for.
   bool scoring() const { return scores && scored < task->prompt_length() - 1; }
-  auto order() const { return std::tuple(task->priority, task->id, choice); }
+  /// Whether its keys were turned for a short sequence, which it no longer is.
+  bool outgrown() const { return !long_rope && task->is_long(length()); }
+  const std::string& salt() const { return task->salt(long_rope); }
 
   std::shared_ptr<const Task> task;
   int choice;
@@ -53,6 +56,8 @@ struct Sequence {
   SamplerState sampler;
   bool scores;  ///< Whether it is the one to compute the prompt's log-probabilities.
 
+  bool admitted = false;  ///< Whether it has its block tables.
+  bool long_rope = false;
   std::vector<BlockId> blocks;  ///< Those that have left the window are `kNoBlock`.
   std::vector<BlockId> cross_blocks;
   bool encoded = false;  ///< Whether `cross_blocks` are filled, once the steps in flight are done.
@@ -64,6 +69,12 @@ struct Sequence {
   Trust trust = Trust::computed;
   bool borrows = true;  ///< Until borrowed blocks have failed it.
 
+  // What `RequestQueue` orders it by. These change only while it is out of the queue.
+  bool paused = false;
+  int work = 0;   ///< About how many tokens it has to compute before it can sample.
+  int seat = -1;  ///< While it has one: how many of its group's were taken before.
+
+  int scheduled = 0;  ///< Its tokens in the step that is being planned.
   int steps_in_flight = 0;
   int unsampled = 0;           ///< How many of those steps sample a token for it.
   int latest_sample = 0;       ///< Its logit row in the latest of them.

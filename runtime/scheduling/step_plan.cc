@@ -12,6 +12,7 @@ template <typename Plan, typename Visitor>
 void for_each_sent(Plan& plan, Visitor visit) {
   visit(plan.tokens);
   visit(plan.sequences);
+  visit(plan.short_rope);
   visit(plan.block_tables);
   visit(plan.copies);
   visit(plan.logit_rows);
@@ -51,6 +52,7 @@ SequenceSpan add_span(const ChunkInput& input, std::vector<int32_t>& tokens,
 }  // namespace
 
 int StepPlan::add_chunk(const ChunkInput& chunk, int block_size) {
+  if (chunk.short_rope) short_rope.push_back(static_cast<int32_t>(sequences.size()));
   sequences.push_back(add_span(chunk, tokens, block_tables, block_size));
   append(embeddings, chunk.embeddings);
   return sequences.back().first_row;

@@ -20,6 +20,7 @@ struct ChunkInput {
   int position = 0;                   ///< Of the first.
   std::span<const BlockId> blocks;    ///< May be longer than needed.
   int dropped_blocks = 0;             ///< Only so many of the first may be `kNoBlock`.
+  bool short_rope = false;            ///< Whether `longrope`'s short factors turn it.
 };
 
 /// One step, flat and complete: a worker makes no decision, so it cannot drift. The scheduler and
@@ -29,6 +30,7 @@ struct StepPlan {
   /// sampled, and `kEmbedded` takes the next row of `embeddings`.
   std::vector<int32_t> tokens;
   std::vector<SequenceSpan> sequences;  ///< Those with one token come first.
+  std::vector<int32_t> short_rope;      ///< Indices into `sequences`, as in `ChunkInput`.
   std::vector<int32_t> block_tables;
   std::vector<BlockCopy> copies;    ///< Made before anything else.
   std::vector<int32_t> logit_rows;  ///< Indices into `tokens`.

@@ -12,6 +12,7 @@
 
 #include "kvcache/prefix_index.h"
 #include "runtime/grammar/grammar.h"
+#include "runtime/scheduling/token_rules.h"
 
 namespace lockstep {
 
@@ -35,6 +36,23 @@ struct Task {
   int vocab_size = 0;
   std::vector<ResumedChoice> resume;
 
+  const TokenRules* rules = nullptr;  ///< The model's, which outlive the task.
+  /// Tasks that were submitted together share one client's part of the seats. This is the id of the
+  /// first of them, for the others.
+  std::optional<RequestId> group;
+  int short_context = 0;  ///< As in `ModelInfo`.
+  std::string long_salt;  ///< Stands for `cache_salt` once a sequence has outgrown that.
+
+  RequestId group_id() const { return group.value_or(id); }
+  bool is_long(int length) const { return short_context > 0 && length > short_context; }
+  const std::string& salt(bool long_rope) const { return long_rope ? long_salt : cache_salt; }
+  int no_repeat_ngram_size() const {
+    return sampling.no_repeat_ngram_size.value_or(rules ? rules->no_repeat_ngram_size : 0);
+  }
+  /// Whether the host must know each token before it can say how to choose the next.
+  bool reads_history() const {
+    return grammar || no_repeat_ngram_size() > 0 || (rules && rules->reads_history);
+  }
   int prompt_length() const { return static_cast<int>(prompt.size()); }
   /// How many tokens the client sent.
   int input_length() const {

@@ -37,6 +37,18 @@ class EngineApi : public testing::Test {
   static constexpr int kEndless = 60000;
 };
 
+TEST_F(EngineApi, APausedRequestIsNoWorkUntilADrain) {
+  options.own_thread = false;
+  Engine engine(options);
+  const RequestId id = engine.submit({.prompt = {1, 2, 3}, .sampling = {.max_tokens = 5}});
+  EXPECT_TRUE(engine.step());
+  engine.set_paused(id, true);
+  EXPECT_FALSE(engine.step());
+  EXPECT_EQ(engine.poll(id).size(), 1);
+  engine.drain();
+  EXPECT_EQ(engine.poll(id).size(), 4);
+}
+
 TEST_F(EngineApi, CancellingReleasesTheBlocks) {
   std::promise<Output> last;
   Engine engine(options);

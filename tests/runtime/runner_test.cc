@@ -59,6 +59,31 @@ SamplingParams sampling_for(int max_tokens, bool embedded) {
   return sampling;
 }
 
+TEST(Longrope, AHostComputesASequenceAgainOnceItOutgrowsTheShortContext) {
+  const TinyModel model(Kind::longrope);
+  const Draw draw{.sampling = {.temperature = 0, .logprobs = 0}, .prompt = made_up_prompt(38)};
+  Request request{.prompt = draw.prompt, .sampling = draw.sampling};
+  request.sampling.max_tokens = 4;
+  Engine engine(model.options());
+  const Answer expected = answers_of(engine, request).at(0);
+
+  Runner runner(model.options(2));
+  ASSERT_EQ(runner.info().short_context, TinyModel::kShortContext);
+  const Blocks blocks = {5, 2, 7};
+  Answer answer =
+      decode(runner, {{.input = {draw.prompt}, .blocks = blocks, .draw = draw}}, 3).at(0);
+  std::vector<TokenId> tokens = draw.prompt;
+  for (const auto& [token, logprob] : answer) tokens.push_back(token);
+  const Chunk last{.input = {{tokens.back()}}, .position = 40, .blocks = blocks, .draw = draw};
+  EXPECT_THAT([&] { runner.run({&last, 1}); }, ThrowsMessage<Error>(HasSubstr("from position 0")));
+
+  const Chunk again{
+      .input = {{tokens.begin(), tokens.end() - 1}}, .blocks = blocks, .sequence_length = 41};
+  runner.run({&again, 1});
+  answer.push_back(decode(runner, {last}, 1).at(0).at(0));
+  EXPECT_EQ(answer, expected);
+}
+
 struct Case {
   Kind kind = Kind::llama;
   int ranks = 1;

@@ -22,7 +22,7 @@ void add(Simulation& simulation, const Task& task) {
 }
 
 /// Prompts are mostly zeros, so that they often share prefixes with each other and with answers.
-Task random_task(RequestId id, const SchedulerConfig& config, bool encoder) {
+Task random_task(RequestId id, const SchedulerConfig& config, bool encoder, int short_context) {
   const int cross_blocks = encoder ? pick(1, config.num_blocks / 2) : 0;
   const bool window_fits = most_live_blocks(config.window, config.block_size) <= config.num_blocks;
   const int slots = window_fits ? 99 : (config.num_blocks - cross_blocks) * config.block_size;
@@ -40,6 +40,8 @@ Task random_task(RequestId id, const SchedulerConfig& config, bool encoder) {
                               pick(0, 1));
     for (const TokenId token : task.encoder_input) task.cache_salt += std::to_string(token);
   }
+  task.short_context = short_context;
+  task.long_salt = task.cache_salt + "long";
   task.vocab_size = 5;
   if (pick(0, 3) == 0) task.grammar = std::make_shared<NoRepeats>();
   if (task.max_tokens > 0 && pick(0, 4) == 0) {
@@ -56,7 +58,7 @@ Task random_task(RequestId id, const SchedulerConfig& config, bool encoder) {
 /// The parameter is the number of steps in flight.
 class Scheduling : public testing::TestWithParam<size_t> {
  protected:
-  static constexpr SchedulerConfig kRoomy{
+  static inline const SchedulerConfig kRoomy{
       .num_blocks = 64, .block_size = 4, .max_sequences = 8, .max_tokens = 16};
 };
 INSTANTIATE_TEST_SUITE_P(InFlight, Scheduling, testing::Values(1, 2));
@@ -70,20 +72,24 @@ TEST_P(Scheduling, EveryRequestGetsItsOwnAnswerAndEveryBlockComesBack) {
                            .block_size = pick(1, 4),
                            .max_sequences = pick(1, 6),
                            .prefix_caching = pick(0, 3) > 0,
-                           .hash = pick(0, 1) ? weak_hash : nullptr};
+                           .hash = pick(0, 1) ? weak_hash : nullptr,
+                           .by_priority = pick(0, 1) > 0};
     config.max_tokens = config.max_sequences + pick(0, 12);
     const bool encoder = config.num_blocks > 1 && pick(0, 3) == 0;
     if (!encoder && pick(0, 2) == 0) config.window = pick(1, 9);
     const bool with_poison = !encoder && pick(0, 2) == 0;
+    const int short_context = !encoder && pick(0, 2) == 0 ? pick(1, 15) : 0;
     Simulation simulation(config, GetParam());
+    simulation.slow_masks = pick(0, 1) > 0;
     std::vector<Task> tasks;
     std::set<RequestId> cancelled;
     std::set<std::pair<RequestId, int>> stopped;  // As by a stop string.
     for (int turn = pick(1, 50); turn > 0; --turn) {
-      const int action = pick(0, 12);
+      const int action = pick(0, 15);
       if (action < 4) {
-        tasks.push_back(random_task(tasks.size(), config, encoder));
+        tasks.push_back(random_task(tasks.size(), config, encoder, short_context));
         Task& task = tasks.back();
+        if (tasks.size() > 1 && pick(0, 2) == 0) task.group = tasks.end()[-2].group_id();
         if (with_poison && action == 0) task.prompt[pick(0, task.prompt_length() - 1)] = kPoison;
         add(simulation, task);
       } else if (action == 4 && !tasks.empty()) {
@@ -95,10 +101,16 @@ TEST_P(Scheduling, EveryRequestGetsItsOwnAnswerAndEveryBlockComesBack) {
             std::next(begun.begin(), pick(1, static_cast<int>(begun.size())) - 1)->first;
         simulation.scheduler.finish(key.first, key.second);
         stopped.insert(key);
+      } else if (action == 6 && !tasks.empty()) {
+        simulation.scheduler.set_paused(pick(0, static_cast<int>(tasks.size()) - 1),
+                                        pick(0, 2) > 0);
+      } else if (action == 7 && !simulation.late_masks.empty()) {
+        simulation.compute_mask();
       } else if (simulation.scheduler.has_work()) {
         simulation.step();
       }
     }
+    for (const Task& task : tasks) simulation.scheduler.set_paused(task.id, false);
     simulation.finish_all();
 
     for (const Task& task : tasks) {
@@ -176,6 +188,134 @@ TEST_P(Scheduling, LowerPriorityRunsFirst) {
   add(simulation, task_of(1, 3, 2));
   add(simulation, urgent);
   EXPECT_EQ(simulation.step().tokens, urgent.prompt);
+}
+
+/// How many steps it takes until the request's first choice has finished.
+int steps_for(Simulation& simulation, const Task& task) {
+  add(simulation, task);
+  int steps = 0;
+  for (; !simulation.finished.contains({task.id, 0}); ++steps) simulation.step();
+  return steps;
+}
+
+void run_steps(Simulation& simulation, int count) {
+  for (int step = 0; step < count; ++step) simulation.step();
+}
+
+TEST_P(Scheduling, ManyChoicesLeaveASeatToANewcomerWhateverPriorityTheyClaim) {
+  Simulation simulation(kRoomy, GetParam());
+  Task many = task_of(1, 3, 12);
+  many.sampling.n = 12;
+  many.priority = -5;
+  add(simulation, many);
+  run_steps(simulation, 4);
+  EXPECT_LE(steps_for(simulation, task_of(2, 3, 2)), 3 + GetParam());
+  simulation.finish_all();
+  EXPECT_EQ(simulation.scheduler.figures().preemptions, 0);  // Giving up a seat loses no work.
+  for (int choice = 0; choice < 12; ++choice) {
+    EXPECT_EQ((simulation.answers[{1, choice}]), answer_alone(many, choice));
+  }
+}
+
+TEST_P(Scheduling, ManyPromptsOfOneClientLeaveANewcomerASeatAndBlocks) {
+  SchedulerConfig config = kRoomy;
+  config.num_blocks = 24;
+  for (int later = 3; later < 40; ++later) {
+    Simulation simulation(config, GetParam());
+    for (RequestId id = 1; id <= 30; ++id) {
+      Task one = task_of(id, 5, 30);
+      one.group = 1;
+      add(simulation, one);
+    }
+    run_steps(simulation, later);
+    EXPECT_LE(steps_for(simulation, task_of(31, 3, 2)), 4 + 2 * GetParam()) << later;
+  }
+}
+
+TEST_P(Scheduling, APriorityDisplacesRunningWorkOnlyUnderThatPolicy) {
+  for (const bool by_priority : {false, true}) {
+    SchedulerConfig config = kRoomy;
+    config.max_sequences = 1;
+    config.by_priority = by_priority;
+    Simulation simulation(config, GetParam());
+    const Task first = task_of(1, 3, 30);
+    add(simulation, first);
+    run_steps(simulation, 2);
+    Task urgent = task_of(2, 3, 2);
+    urgent.priority = -1;
+    steps_for(simulation, urgent);
+    EXPECT_EQ(simulation.finished.contains({1, 0}), !by_priority);
+    simulation.finish_all();
+    EXPECT_EQ((simulation.answers[{1, 0}]), answer_alone(first, 0));
+  }
+}
+
+TEST_P(Scheduling, AClaimedPriorityTakesNoBlocksFromAnEarlierRequest) {
+  SchedulerConfig config = kRoomy;
+  config.num_blocks = 10;
+  Simulation simulation(config, GetParam());
+  add(simulation, task_of(1, 3, 30));
+  simulation.step();
+  Task urgent = task_of(2, 3, 30);
+  urgent.priority = -1;
+  add(simulation, urgent);
+  while (simulation.finished.empty()) simulation.step();
+  EXPECT_GT(simulation.scheduler.figures().preemptions, 0);
+  EXPECT_TRUE(simulation.finished.contains({1, 0}));
+}
+
+TEST_P(Scheduling, AShortPromptSharesTheStepWithLongOnesThatCameBefore) {
+  SchedulerConfig config = kRoomy;
+  config.num_blocks = 500;
+  Simulation simulation(config, GetParam());
+  add(simulation, task_of(1, 600, 1));
+  add(simulation, task_of(2, 600, 1));
+  simulation.step();
+  EXPECT_LE(steps_for(simulation, task_of(3, 3, 1)), GetParam());
+  EXPECT_LE(steps_for(simulation, task_of(4, 80, 1)), 80 / 7 + GetParam());
+  EXPECT_FALSE(simulation.finished.contains({1, 0}));
+}
+
+TEST_P(Scheduling, PromptsThatAreAlikeStillFindTheirPrefixCached) {
+  Simulation simulation(kRoomy, GetParam());
+  Task task = task_of(1, 100, 1);
+  for (; task.id <= 3; ++task.id) add(simulation, task);
+  simulation.finish_all();
+  // Less what was in flight when each began.
+  EXPECT_GE(simulation.cached_tokens[2], 96 - 16 * GetParam());
+  EXPECT_GE(simulation.cached_tokens[3], 96 - 16 * GetParam());
+}
+
+TEST_P(Scheduling, APausedRequestStandsStillAndIsTheFirstToLoseItsBlocks) {
+  SchedulerConfig config = kRoomy;
+  config.num_blocks = 12;
+  Simulation simulation(config, GetParam());
+  const Task unread = task_of(1, 20, 10);
+  add(simulation, unread);
+  run_steps(simulation, 3);
+  simulation.scheduler.set_paused(1, true);
+  simulation.finish_all();
+  const size_t generated = simulation.answers[{1, 0}].size();
+  EXPECT_LT(generated, 5);
+  EXPECT_EQ(steps_for(simulation, task_of(2, 3, 40)), 40);
+  EXPECT_EQ(simulation.scheduler.figures().preemptions, 1);
+  EXPECT_EQ((simulation.answers[{1, 0}].size()), generated);
+  simulation.scheduler.set_paused(1, false);
+  simulation.finish_all();
+  EXPECT_EQ((simulation.answers[{1, 0}]), answer_alone(unread, 0));
+}
+
+TEST_P(Scheduling, AMaskThatIsLateDelaysOnlyItsOwnRequest) {
+  Simulation simulation(kRoomy, GetParam());
+  simulation.slow_masks = true;
+  Task constrained = task_of(1, 3, 5);
+  constrained.vocab_size = 5;
+  constrained.grammar = std::make_shared<NoRepeats>();
+  add(simulation, constrained);
+  EXPECT_EQ(steps_for(simulation, task_of(2, 3, 10)), 10);
+  EXPECT_TRUE((simulation.answers[{1, 0}].empty()));
+  simulation.finish_all();
+  EXPECT_EQ((simulation.answers[{1, 0}]), answer_alone(constrained, 0));
 }
 
 TEST_P(Scheduling, AFullHitStillComputesTheLastTokenAndSaltsKeepTenantsApart) {

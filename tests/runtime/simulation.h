@@ -21,6 +21,11 @@ inline int window_start(int position, int window) {
   return window > 0 ? std::max(0, position + 1 - window) : 0;
 }
 
+/// A token as the cache holds it. As with `longrope`, a short sequence's keys are not a long one's.
+inline TokenId key_of(TokenId token, bool short_rope) {
+  return short_rope && token != kPoison ? token + 1'000'000 : token;
+}
+
 inline uint64_t extend_digest(uint64_t digest, TokenId token) {
   return (digest ^ (digest >> 29)) * 0x9e3779b97f4a7c15U + token + 1;
 }
@@ -67,7 +72,7 @@ inline std::vector<TokenId> answer_alone(const Task& task, int choice, int windo
     uint64_t digest = 0;
     for (const TokenId token : task.encoder_input) digest = extend_digest(digest, token);
     for (int key = window_start(length - 1, window); key < length; ++key) {
-      digest = extend_digest(digest, tokens[key]);
+      digest = extend_digest(digest, key_of(tokens[key], length <= task.short_context));
     }
     const uint32_t mask = task.grammar ? NoRepeats::mask_after(std::span(tokens).last(count)) : 31;
     if (mask == 0) break;
@@ -83,17 +88,22 @@ inline std::vector<TokenId> answer_alone(const Task& task, int choice, int windo
 class Simulation {
  public:
   Simulation(const SchedulerConfig& config, size_t depth)
-      : scheduler(config),
+      : scheduler(with_masks(config)),
         config_(config),
         depth_(depth),
         pool_(config.num_blocks, std::vector<TokenId>(config.block_size, -7)) {}
 
-  /// Plans ahead as far as it may, and commits one step. Returns that step's plan.
+  /// Plans ahead as far as it may, and commits one step. Returns that step's plan, which is empty
+  /// if all wait for masks.
   StepPlan step() {
     while (queue_.size() < depth_) {
       const StepPlan* plan = scheduler.plan();
       if (!plan) break;
       queue_.push_back(*plan);
+    }
+    if (queue_.empty() && !late_masks.empty()) {
+      compute_mask();
+      return {};
     }
     require(!queue_.empty(), "there is work, but nothing is planned");
     StepPlan plan = std::move(queue_.front());
@@ -115,6 +125,11 @@ class Simulation {
     return plan;
   }
 
+  void compute_mask() {
+    late_masks.front()->compute();
+    late_masks.pop_front();
+  }
+
   void finish_all() {
     for (int steps = 0; scheduler.has_work(); ++steps) {
       require(steps < 100'000, "the requests never finish");
@@ -122,6 +137,8 @@ class Simulation {
     }
   }
 
+  bool slow_masks = false;  ///< They then wait for `compute_mask`.
+  std::deque<std::shared_ptr<TokenMask>> late_masks;
   Scheduler scheduler;
   std::map<std::pair<RequestId, int>, std::vector<TokenId>> answers;
   std::set<std::pair<RequestId, int>> finished;
@@ -131,6 +148,13 @@ class Simulation {
   std::set<RequestId> failed;
 
  private:
+  SchedulerConfig with_masks(SchedulerConfig config) {
+    config.run_mask = [this](const std::shared_ptr<TokenMask>& mask) {
+      slow_masks ? late_masks.push_back(mask) : mask->compute();
+    };
+    return config;
+  }
+
   static void require(bool holds, const char* otherwise) {
     if (!holds) throw std::logic_error(otherwise);
   }
@@ -148,17 +172,20 @@ class Simulation {
       pool_.at(copy.to) = pool_.at(copy.from);
     }
     std::set<const TokenId*> written;
-    const auto store = [&](const SequenceSpan& sequence, const std::vector<int32_t>& tokens) {
+    const auto store = [&](const SequenceSpan& sequence, const std::vector<int32_t>& tokens,
+                           bool short_rope) {
       for (int i = 0; i < sequence.query_len; ++i) {
         const TokenId token = tokens.at(sequence.first_row + i);
         TokenId& place = slot(plan, sequence, sequence.key_len - sequence.query_len + i);
         require(written.insert(&place).second, "two sequences write to one slot");
-        place = token >= 0 ? token : previous_.at(-1 - token).token;
+        place = key_of(token >= 0 ? token : previous_.at(-1 - token).token, short_rope);
       }
     };
     for (const SequenceSpan& sequence : plan.encoder_sequences)
-      store(sequence, plan.encoder_tokens);
-    for (const SequenceSpan& sequence : plan.sequences) store(sequence, plan.tokens);
+      store(sequence, plan.encoder_tokens, false);
+    for (int index = 0; index < std::ssize(plan.sequences); ++index) {
+      store(plan.sequences[index], plan.tokens, std::ranges::count(plan.short_rope, index) > 0);
+    }
   }
 
   /// Returns whether the chunk is spoilt.

@@ -1,7 +1,6 @@
 """Every family agrees with its reference, and gives the same bits however it is run."""
 
 import json
-import re
 from functools import cache
 
 import numpy as np
@@ -139,14 +138,6 @@ def test_an_fp8_cache_takes_the_checkpoints_scales(tmp_path, tiny_model, name):
     flags = ("--kv-cache-dtype", "fp8")
     body = request("llama")
     assert choices(model, [body], *flags) == choices(tiny_model, [body], *flags)
-
-
-def test_a_generation_setting_that_we_do_not_apply_is_named(tmp_path):
-    model = write_family(tmp_path, "t5")
-    unapplied = {"num_beams": 4, "max_length": 142, "min_new_tokens": 3, "stop_strings": ["."]}
-    (model / "generation_config.json").write_text(json.dumps(unapplied | {"eta_cutoff": 0}))
-    stderr = lockstep("generate", model, "--prompt", "Hi", "--max-tokens", 2).stderr
-    assert set(re.findall(r"settings set (\w+)", stderr)) == set(unapplied)
 
 
 def test_gemma_3s_limit_includes_its_scaling(checkpoint):

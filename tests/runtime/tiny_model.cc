@@ -41,7 +41,7 @@ class Tensors {
   std::string data_;
 };
 
-std::string add_llama(Tensors& tensors, bool windowed) {
+std::string add_llama(Tensors& tensors, TinyModel::Kind kind) {
   for (const std::string layer : {"model.layers.0.", "model.layers.1."}) {
     tensors.add(layer + "input_layernorm", kHidden);
     tensors.add(layer + "self_attn.q_proj", kHidden, kHidden);
@@ -54,8 +54,14 @@ std::string add_llama(Tensors& tensors, bool windowed) {
     tensors.add(layer + "mlp.down_proj", kHidden, kMlp);
   }
   tensors.add("model.norm", kHidden);
-  return std::string(windowed ? R"({"model_type": "mistral", "sliding_window": 20,)"
-                              : R"({"model_type": "llama",)") +
+  std::string start = R"({"model_type": "llama",)";
+  if (kind == TinyModel::Kind::windowed)
+    start = R"({"model_type": "mistral", "sliding_window": 20,)";
+  if (kind == TinyModel::Kind::longrope) {
+    start += R"("original_max_position_embeddings": 40, "rope_scaling": {"type": "longrope",
+                "short_factor": [1, 1, 1, 1, 1, 1, 1, 1], "long_factor": [2, 3, 4, 5, 6, 7, 8, 9]},)";
+  }
+  return start +
          R"("hidden_size": 48, "intermediate_size": 160, "vocab_size": 199, "num_hidden_layers": 2,
             "num_attention_heads": 3, "num_key_value_heads": 1, "tie_word_embeddings": true,
             "max_position_embeddings": 65536})";
@@ -92,7 +98,7 @@ TinyModel::TinyModel(Kind kind) {
   Tensors tensors;
   table_ = tensors.add(kind == Kind::t5 ? "shared" : "model.embed_tokens", kVocabulary, kHidden);
   std::ofstream(folder_ / "config.json")
-      << (kind == Kind::t5 ? add_t5(tensors) : add_llama(tensors, kind == Kind::windowed));
+      << (kind == Kind::t5 ? add_t5(tensors) : add_llama(tensors, kind));
   tensors.save(folder_ / "model.safetensors");
 }
 

@@ -13,10 +13,11 @@ namespace lockstep {
 /// A model folder with seeded weights and no tokenizer, which lasts as long as this does.
 class TinyModel {
  public:
-  enum class Kind { llama, windowed, t5 };
+  enum class Kind { llama, windowed, longrope, t5 };
   static constexpr int kHidden = 48;
   static constexpr int kVocabulary = 199;
   static constexpr int kWindow = 20;
+  static constexpr int kShortContext = 40;
 
   explicit TinyModel(Kind kind = Kind::llama);
   ~TinyModel() { std::filesystem::remove_all(folder_); }

@@ -77,7 +77,8 @@ class LOCKSTEP_API Engine {
   /// Queues a request, or throws `Error` with the field at fault. A schema or pattern that is new
   /// is compiled here, on the caller's thread.
   RequestId submit(Request request);
-  /// Queues all of them for the same step, or throws and queues none.
+  /// Queues all of them for the same step, or throws and queues none. They count as one client, and
+  /// share one client's part of the seats.
   std::vector<RequestId> submit(std::vector<Request> requests);
   /// Stops a request within a step. An id that has finished is ignored.
   void cancel(RequestId request);
@@ -94,8 +95,8 @@ class LOCKSTEP_API Engine {
   /// The same, for one request. It does not wait for one that has ended or been extracted.
   std::vector<Output> poll(RequestId request, std::chrono::milliseconds timeout = {});
 
-  /// Without `own_thread`: runs one step and its callbacks, and says whether work is left. If a
-  /// rank fails, every request ends with an error, and this throws.
+  /// Without `own_thread`: runs one step and its callbacks, and says whether work is left that is
+  /// not paused. If a rank fails, every request ends with an error, and this throws.
   bool step();
 
   /// Takes an unfinished request out, between two steps; nothing if it has finished. It gets no

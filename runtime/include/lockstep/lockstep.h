@@ -133,6 +133,8 @@ typedef struct lockstep_options {
   void (*on_cache_events)(const lockstep_cache_event* events, void* user);
   void (*on_failure)(const char* reason, void* user); /* Once a process, if a rank fails. */
   void* user;
+
+  const char* scheduling_policy; /* "fcfs", or "priority" to let that displace running work. */
 } lockstep_options;
 
 /* ---- Requests ---- */
@@ -307,6 +309,7 @@ typedef struct lockstep_model_info {
   const lockstep_token* end_tokens;
   size_t end_token_count;
   const lockstep_sampling* default_sampling; /* From generation_config.json. */
+  size_t short_context; /* With longrope, a longer sequence has other keys. Otherwise 0. */
 } lockstep_model_info;
 
 typedef struct lockstep_rank_capacity {
@@ -487,10 +490,12 @@ typedef struct lockstep_chunk {
   size_t logits_at_count;
   const lockstep_sampling* sampling; /* How to draw the next token. Null draws none. */
   int32_t choice;                    /* A draw depends on the seed, this, and the position. */
-  const lockstep_token* prompt;      /* The sequence so far, which only the penalties read. */
+  const lockstep_token* prompt;      /* The sequence so far, for penalties and the model's rules. */
   size_t prompt_count;
   const lockstep_token* generated;
   size_t generated_count;
+  /* With a short_context: the sequence's whole length so far, if it goes on after this chunk. */
+  size_t sequence_length;
 } lockstep_chunk;
 
 typedef struct lockstep_chunk_result {

@@ -30,7 +30,7 @@ struct Draw {
   /// `seed`, `logit_bias`, `logprobs` and the penalties. When to stop is up to the host.
   SamplingParams sampling;
   int choice = 0;  ///< Draws depend on the seed, this, and the position.
-  /// The sequence so far. Only the penalties read these two.
+  /// The sequence so far. Only the penalties and the model's rules on tokens read these two.
   std::vector<TokenId> prompt;
   std::vector<TokenId> generated;
 };

@@ -24,7 +24,6 @@ _IGNORED = {
     "distributed_executor_backend",
     "enable_chunked_prefill",
     "enable_prompt_embeds",
-    "scheduling_policy",
     "swap_space",
     "trust_remote_code",
 }
@@ -66,6 +65,7 @@ class LLM:
         max_model_len: int | None = None,
         max_num_seqs: int | None = None,
         max_num_batched_tokens: int | None = None,
+        scheduling_policy: str = "fcfs",
         served_model_name: str | None = None,
         metrics_prefix: str = "lockstep_",
         **ignored: object,

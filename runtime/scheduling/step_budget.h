@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "runtime/scheduling/block_tables.h"
+#include "runtime/scheduling/request_queue.h"
+
+namespace lockstep {
+
+struct SchedulerConfig {
+  int num_blocks = 0;
+  int block_size = 0;
+  int max_sequences = 0;  ///< In one step; at most `max_tokens`.
+  int max_tokens = 0;     ///< In one step.
+  int window = 0;         ///< If every layer has a sliding window, the widest.
+  bool prefix_caching = true;
+  PrefixIndex::Hash hash = nullptr;
+  bool by_priority = false;  ///< A lower priority also displaces running sequences.
+  MaskRunner run_mask;       ///< Without it, masks are computed while planning.
+};
+
+/// Shares out one step's seats, blocks and tokens. Afterwards each seated sequence has its tokens
+/// in `scheduled`.
+class StepBudget {
+ public:
+  StepBudget(const SchedulerConfig& config, RequestQueue& queue, BlockTables& tables);
+
+  void share_out();
+
+  std::vector<BlockCopy> copies;
+  std::vector<Sequence*> admitted;  ///< Each was given its block tables.
+  int preemptions = 0;
+
+ private:
+  enum class Outcome {
+    seated,
+    not_now,  ///< It lacks a seat or tokens, or its blocks are about to be freed.
+    no_blocks,
+  };
+
+  /// How many of its tokens could be computed now.
+  int ready(Sequence& sequence) const;
+  /// The first seated sequence that wants more tokens than it has, or null.
+  Sequence* first_reader() const;
+  bool can_encode(const Sequence& sequence) const;
+  /// Gives a seated sequence its first token, if it can use one. False if it has no block for it.
+  bool begin(Sequence& sequence);
+  /// Gives it up to `most` more.
+  void grant(Sequence& sequence, int most);
+  void serve_shorter_prompts();
+  void serve_queue();
+
+  Outcome admit(Sequence& sequence);
+  Outcome find_blocks(Sequence& sequence);
+  Sequence* lender_for(const Sequence& sequence, int missing) const;
+  bool unseat(Sequence& sequence);
+  bool preempt(Sequence& sequence);
+
+  const SchedulerConfig& config_;
+  RequestQueue& queue_;
+  BlockTables& tables_;
+  int left_;
+  bool encodes_ = false;
+  bool short_of_blocks_ = false;
+};
+
+/// Puts a sequence that is out of the queue in line.
+void enqueue(Sequence& sequence, RequestQueue& queue, const BlockTables& tables);
+
+}  // namespace lockstep
