@@ -1,6 +1,7 @@
 #include "core/json.h"
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <unordered_map>
@@ -120,7 +121,11 @@ class Builder {
                    what_, max_body_token_ids);
     }
     if (++counted_ <= max_body_values) return;
-    const bool known = field == "messages" || field == "tools" || field == "chat_template_kwargs";
+    // The server logs the field at fault, so it cannot be any text that a client chooses.
+    constexpr std::array may_be_large = {
+        "messages",   "tools",           "chat_template_kwargs", "prompt", "stop", "stop_token_ids",
+        "logit_bias", "response_format", "structured_outputs"};
+    const bool known = std::ranges::count(may_be_large, field) > 0;
     reject_field(known ? std::string(field) : "",
                  "{} has more than the limit of {} JSON values; send fewer", what_,
                  max_body_values);

@@ -53,7 +53,7 @@ struct BatchOptions {
 };
 void batch(Session& session, const EngineOptions& engine, const BatchOptions& options);
 
-void serve(Session& session, const EngineOptions& engine, const ServeOptions& options);
+void serve(Session& session, const EngineOptions& engine, ServeOptions options);
 
 struct BenchOptions {
   int input_len = 512;

@@ -200,11 +200,17 @@ class CommandLine {
     flags.value("--host ADDRESS", serve_.host, "0.0.0.0 lets other machines in [127.0.0.1]");
     flags.value("--port N", serve_.port, "0 takes a free one [8000]");
     flags.value("--api-key KEY", serve_.api_keys, "One or more; or set LOCKSTEP_API_KEY")
+        ->take_all();
+    flags
+        .value("--allowed-origins ORIGIN", serve_.allowed_origins,
+               "Web pages that may call it [none]")
         ->take_all()
-        ->envname("LOCKSTEP_API_KEY");
+        ->allow_extra_args(false);
     flags.count("--max-connections N", serve_.max_connections, "More are refused [8192]");
     flags.count("--max-total-body-bytes SIZE", serve_.max_total_body_bytes,
                 "Of all open requests; more are refused [1G]");
+    flags.count("--max-total-reply-bytes SIZE", serve_.max_total_reply_bytes,
+                "Held for all open requests; more are refused [1G]");
     flags.value("--idle-timeout SECONDS", serve_.idle_seconds, "Ends a silent connection [75]")
         ->check(CLI::Range(0.001, 1e9).description(""));
     add_parser_flags(command, serve_.parsers);

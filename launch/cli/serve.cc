@@ -1,5 +1,6 @@
 #include "launch/server/serve.h"
 
+#include <cstdlib>
 #include <optional>
 
 #include "core/fail.h"
@@ -8,7 +9,12 @@
 
 namespace lockstep::cli {
 
-void serve(Session& session, const EngineOptions& engine, const ServeOptions& options) {
+void serve(Session& session, const EngineOptions& engine, ServeOptions options) {
+  if (options.api_keys.empty()) {
+    for (const char* name : {"LOCKSTEP_API_KEY", "VLLM_API_KEY"}) {
+      if (const char* key = std::getenv(name); key && *key) options.api_keys.emplace_back(key);
+    }
+  }
   for (const std::string& key : options.api_keys) {
     if (key.empty()) reject("--api-key is empty; give a key, or leave the flag out");
   }

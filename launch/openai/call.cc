@@ -1,5 +1,7 @@
 #include "launch/openai/call.h"
 
+#include <xxhash.h>
+
 #include <algorithm>
 #include <random>
 #include <utility>
@@ -15,29 +17,39 @@ namespace {
 /// Enough to fill a write, and little enough that one stream's backlog holds up no other.
 constexpr size_t kEventBytesAtOnce = size_t{16} << 10;
 
-std::optional<Reply> failure_of(const Output& output) {
-  if (output.finish_reason == FinishReason::error) {
-    return error_reply(Error(ErrorCode::failed, output.error));
+/// The next delivery, if there is one. Throws if it, or an earlier one, tells of a failure.
+std::optional<Delivery> take_from(Mailbox& mailbox) {
+  std::optional<Delivery> delivery = mailbox.take();
+  const FinishReason reason = delivery ? delivery->output.finish_reason : FinishReason::none;
+  if (reason == FinishReason::error) throw Error(ErrorCode::failed, delivery->output.error);
+  if (reason == FinishReason::cancelled) {
+    throw Error(ErrorCode::unavailable, "the engine stopped before it could answer");
   }
-  if (output.finish_reason == FinishReason::cancelled) {
-    return error_reply(Error(ErrorCode::unavailable, "the engine stopped before it could answer"));
-  }
-  return std::nullopt;
+  return delivery;
+}
+
+/// Hashed to keep within the engine's limit, which is left to refuse a salt that is past it.
+std::string salt_under(std::optional<size_t> key, const std::string& salt) {
+  if (!key || salt.size() > Request::kLongestCacheSalt) return salt;
+  const XXH128_hash_t hash = XXH3_128bits(salt.data(), salt.size());
+  return fmt::format("{}:{:016x}{:016x}", *key, hash.high64, hash.low64);
 }
 
 std::string event(std::string_view data) { return fmt::format("data: {}\n\n", data); }
 
-std::vector<Request> engine_requests(const ParsedRequest& parsed,
+std::vector<Request> engine_requests(const ParsedRequest& parsed, const CallOptions& options,
                                      const std::shared_ptr<Mailbox>& mailbox) {
   std::vector<Request> requests;
+  const std::string salt = salt_under(options.key, parsed.cache_salt);
   requests.reserve(parsed.prompts.size());
   for (size_t i = 0; i < parsed.prompts.size(); ++i) {
     if (parsed.prompts[i].finished) continue;
     requests.push_back({.prompt = parsed.prompts[i].tokens,
                         .sampling = parsed.sampling,
                         .priority = parsed.priority,
-                        .cache_salt = parsed.cache_salt,
-                        .resume = parsed.prompts[i].resume});
+                        .cache_salt = salt,
+                        .resume = parsed.prompts[i].resume,
+                        .stop_token = options.abandoned});
     requests.back().on_output = [mailbox, i](Output output) { mailbox->put(i, std::move(output)); };
   }
   return requests;
@@ -64,23 +76,23 @@ Model model_of(const Engine& engine, const ChatParsers& parsers) {
 }
 
 struct Call::State {
-  State(Engine& engine, const Model& model, const Fields& body, CallOptions options)
+  State(Engine& engine, const Model& model, const Fields& body, CallOptions given)
       : engine(engine),
+        options(std::move(given)),
         body(body),
         request(parse_request(model, options.route, body)),
         writer(model, request, options.request_id),
-        mailbox(
-            std::make_shared<Mailbox>(std::ranges::count(request.prompts, false, &Prompt::finished),
-                                      request.stream, std::move(options.on_ready))) {}
+        mailbox(std::make_shared<Mailbox>(engine, request, options.replies, options.on_ready)) {}
 
   Engine& engine;
+  CallOptions options;
   std::optional<Fields> body;  ///< Until the request is submitted.
   ParsedRequest request;
   ReplyWriter writer;
   std::shared_ptr<Mailbox> mailbox;  ///< The engine holds it until each prompt's last output.
   std::vector<RequestId> submitted;
   size_t prompts_streamed = 0;
-  std::optional<int> stream_status;
+  std::optional<Reply> stream_end;
 };
 
 Call::Call(Engine& engine, const Model& model, const Json& body, CallOptions options) {
@@ -91,17 +103,15 @@ Call::Call(Engine& engine, const Model& model, const Json& body, CallOptions opt
   state_ = std::make_unique<State>(engine, model, fields, std::move(options));
 }
 
-bool Call::constrained() const {
-  const StructuredOutputs& form = state_->request.sampling.structured_outputs;
-  return !form.json.empty() || form.json_object || !form.regex.empty() || !form.choice.empty();
-}
+bool Call::constrained() const { return state_->request.constrained(); }
 
 void Call::submit() {
   const Fields body = std::exchange(state_->body, std::nullopt).value();
   try {
-    state_->submitted = state_->engine.submit(engine_requests(state_->request, state_->mailbox));
+    state_->submitted =
+        state_->engine.submit(engine_requests(state_->request, state_->options, state_->mailbox));
   } catch (const Error& error) {
-    throw as_sent(error, state_->request.route, body);
+    throw_as_sent(error, state_->request.route, body);
   }
 }
 
@@ -118,36 +128,40 @@ bool Call::carries_prompt() const {
   return request.echo || request.prompt_logprobs;
 }
 
-bool Call::ready() const { return !state_->stream_status && state_->mailbox->ready(); }
+uint64_t Call::reply_bytes() const { return state_->mailbox->bytes(); }
+
+bool Call::ready() const { return !state_->stream_end && state_->mailbox->ready(); }
 
 Reply Call::reply() {
-  std::vector<Delivery> choices;
-  while (std::optional<Delivery> choice = state_->mailbox->take()) {
-    if (std::optional<Reply> failure = failure_of(choice->output)) return std::move(*failure);
-    choices.push_back(std::move(*choice));
+  try {
+    std::vector<Delivery> choices;
+    while (auto choice = take_from(*state_->mailbox)) choices.push_back(std::move(*choice));
+    return {.body = state_->writer.whole(choices, reply_bytes())};
+  } catch (const std::exception& error) {
+    return error_reply(error);
   }
-  return {.body = state_->writer.whole(choices)};
 }
 
 std::string Call::next_events() {
   State& state = *state_;
   std::string events;
-  while (!state.stream_status && events.size() < kEventBytesAtOnce) {
-    const std::optional<Delivery> delivery = state.mailbox->take();
-    if (!delivery) break;
-    const std::optional<Reply> failure = failure_of(delivery->output);
-    events += event(failure ? failure->body : state.writer.chunk(*delivery));
-    if (delivery->output.last) ++state.prompts_streamed;
-    if (!failure && state.prompts_streamed < state.submitted.size()) continue;
-
-    if (!failure && state.request.include_usage) events += event(state.writer.usage_chunk());
-    events += event("[DONE]");
-    state.stream_status = failure ? failure->status : 200;
+  try {
+    while (!state.stream_end && events.size() < kEventBytesAtOnce) {
+      const std::optional<Delivery> delivery = take_from(*state.mailbox);
+      if (!delivery) break;
+      events += event(state.writer.chunk(*delivery));
+      if (!delivery->output.last || ++state.prompts_streamed < state.submitted.size()) continue;
+      if (state.request.include_usage) events += event(state.writer.usage_chunk());
+      state.stream_end.emplace();
+    }
+  } catch (const std::exception& error) {
+    events += event(state.stream_end.emplace(error_reply(error)).body);
   }
+  if (state.stream_end) events += event("[DONE]");
   return events;
 }
 
-std::optional<int> Call::stream_status() const { return state_->stream_status; }
+const std::optional<Reply>& Call::stream_end() const { return state_->stream_end; }
 
 Usage Call::usage() const { return state_->writer.usage(); }
 

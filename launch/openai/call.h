@@ -5,12 +5,14 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <string_view>
 
 #include "core/json.h"
 #include "launch/openai/model.h"
 #include "launch/openai/reply.h"
+#include "launch/openai/reply_budget.h"
 
 namespace lockstep::openai {
 
@@ -33,6 +35,10 @@ struct CallOptions {
   /// on the engine's thread, perhaps before `submit` returns, and never after the
   /// destructor has. It should only wake another thread, and must not use the call.
   std::function<void()> on_ready;
+  /// Which of the server's API keys it came with. No cached prefix is shared across keys.
+  std::optional<size_t> key;
+  ReplyBudget* replies = nullptr;  ///< If set, it outlives the call.
+  std::stop_token abandoned;       ///< Makes `submit` give up a compile.
 };
 
 struct Usage {
@@ -59,6 +65,8 @@ class Call {
   bool streams() const;
   /// Whether the reply repeats or scores the prompt, so that even one event may be large.
   bool carries_prompt() const;
+  /// About how much `reply` would write now.
+  uint64_t reply_bytes() const;
   /// Whether `reply` may be called, or `next_events` has something to give.
   bool ready() const;
 
@@ -67,8 +75,8 @@ class Call {
 
   /// A stream's next server-sent events, a bounded number at a time.
   std::string next_events();
-  /// Once `next_events` has given `[DONE]`: 200, or the status of the error that it reported.
-  std::optional<int> stream_status() const;
+  /// Once `next_events` has given `[DONE]`: a 200 with no body, or the error that it reported.
+  const std::optional<Reply>& stream_end() const;
 
   /// The tokens in what `reply` or `next_events` has given so far.
   Usage usage() const;

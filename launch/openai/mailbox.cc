@@ -3,8 +3,14 @@
 #include <algorithm>
 #include <iterator>
 
+#include "launch/openai/request.h"
+
 namespace lockstep::openai {
 namespace {
+
+constexpr uint64_t kMaxUnreadBytes = uint64_t{1} << 20;
+
+uint64_t event_bytes(const Output& output) { return sizeof(Delivery) + reply_bytes(output); }
 
 template <typename T>
 void append(std::vector<T>& to, std::vector<T>& from) {
@@ -28,22 +34,44 @@ void extend(Output& whole, Output part) {
 
 }  // namespace
 
-Mailbox::Mailbox(size_t prompts, bool streams, std::function<void()> on_ready)
-    : streams_(streams), unfinished_prompts_(prompts), on_ready_(std::move(on_ready)) {}
+Mailbox::Mailbox(Engine& engine, const ParsedRequest& request, ReplyBudget* total,
+                 std::function<void()> on_ready)
+    : engine_(engine),
+      streams_(request.stream),
+      unfinished_prompts_(std::ranges::count(request.prompts, false, &Prompt::finished)),
+      claim_(total),
+      on_ready_(std::move(on_ready)) {
+  claim_.grow(echoed_bytes(request));
+}
 
 void Mailbox::put(size_t prompt, Output output) {
-  if (!store(prompt, std::move(output))) return;
+  {
+    const std::lock_guard lock(mutex_);
+    if (output.last) --unfinished_prompts_;
+    if (closed_) return;
+    try {
+      if (!store(prompt, std::move(output))) return;
+    } catch (const std::exception&) {
+      discard();
+      failure_ = std::current_exception();
+    }
+  }
   const std::lock_guard lock(callback_mutex_);
   if (on_ready_) on_ready_();
 }
 
 bool Mailbox::store(size_t prompt, Output output) {
-  const std::lock_guard lock(mutex_);
-  if (output.last) --unfinished_prompts_;
   if (streams_) {
+    const uint64_t bytes = event_bytes(output);
+    claim_.grow(bytes);
+    unread_ += bytes;
+    if (unread_ > kMaxUnreadBytes && paused_.insert(output.request).second) {
+      engine_.set_paused(output.request, true);
+    }
     deliveries_.push_back({prompt, std::move(output)});
     return deliveries_.size() == 1;
   }
+  claim_.grow(reply_bytes(output));
   Output& choice = growing_[{prompt, output.choice}];
   extend(choice, std::move(output));
   if (unfinished_prompts_ > 0) return false;
@@ -54,15 +82,23 @@ bool Mailbox::store(size_t prompt, Output output) {
 
 std::optional<Delivery> Mailbox::take() {
   const std::lock_guard lock(mutex_);
+  if (failure_) std::rethrow_exception(failure_);
   if (deliveries_.empty()) return std::nullopt;
   Delivery next = std::move(deliveries_.front());
   deliveries_.pop_front();
+  if (!streams_) return next;
+  const uint64_t bytes = event_bytes(next.output);
+  claim_.shrink(bytes);
+  unread_ -= bytes;
+  if (unread_ <= kMaxUnreadBytes / 2) {
+    for (const RequestId request : std::exchange(paused_, {})) engine_.set_paused(request, false);
+  }
   return next;
 }
 
 bool Mailbox::ready() const {
   const std::lock_guard lock(mutex_);
-  return !deliveries_.empty();
+  return failure_ || !deliveries_.empty();
 }
 
 bool Mailbox::complete() const {
@@ -70,8 +106,21 @@ bool Mailbox::complete() const {
   return unfinished_prompts_ == 0;
 }
 
+uint64_t Mailbox::bytes() const {
+  const std::lock_guard lock(mutex_);
+  return claim_.bytes();
+}
+
+void Mailbox::discard() {
+  closed_ = true;
+  growing_.clear();
+  deliveries_.clear();
+  claim_.shrink(claim_.bytes());
+}
+
 void Mailbox::close() {
-  const std::lock_guard lock(callback_mutex_);
+  const std::scoped_lock lock(mutex_, callback_mutex_);
+  discard();
   on_ready_ = nullptr;
 }
 

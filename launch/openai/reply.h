@@ -12,6 +12,7 @@ namespace lockstep::openai {
 struct Reply {
   int status = 200;
   std::string body;
+  std::string reason;  ///< For the log: an error's code and field, and none of the client's text.
 };
 
 /// A refusal with a status and a `code` of its own, which no `ErrorCode` stands for.

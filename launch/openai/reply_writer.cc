@@ -15,12 +15,6 @@ namespace {
 /// double of the same value, so that it reads back exactly as either type.
 double finite(float logprob) { return std::isfinite(logprob) ? logprob : -9999.0; }
 
-bool starts_character(char byte) { return (static_cast<unsigned char>(byte) & 0xc0) != 0x80; }
-
-size_t count_characters(std::string_view bytes) {
-  return std::ranges::count_if(bytes, starts_character);
-}
-
 /// For a slice of UTF-8 text: whether it was cut between characters at both ends.
 bool holds_whole_characters(std::string_view bytes) {
   int missing = 0;
@@ -64,22 +58,19 @@ Json chat_token(const Tokenizer* tokenizer, const TokenLogprob& entry) {
   return result;
 }
 
-Json chat_logprobs(const Tokenizer* tokenizer, const Output& output) {
-  Json result;
-  Json& content = result["content"] = Json::array();
+void write_chat_logprobs(JsonWriter& out, const Tokenizer* tokenizer, const Output& output) {
   for (const PositionLogprobs& position : output.logprobs) {
     Json entry = chat_token(tokenizer, position.chosen);
     Json& top = entry["top_logprobs"] = Json::array();
     for (const TokenLogprob& other : position.top) top.push_back(chat_token(tokenizer, other));
-    content.push_back(std::move(entry));
+    out.value(entry);
   }
-  return result;
 }
 
 /// vLLM's form: null for the first token, then an object keyed by token id for each of the rest.
-Json prompt_logprobs(const Tokenizer* tokenizer, const Output& output, int count) {
-  Json result = Json::array();
-  result.push_back(nullptr);
+void write_prompt_logprobs(JsonWriter& out, const Tokenizer* tokenizer, const Output& output,
+                           int count) {
+  out.value(nullptr);
   for (const PositionLogprobs& position : output.prompt_logprobs) {
     Json entries;
     for (const TokenLogprob& candidate : candidates(position, count)) {
@@ -88,9 +79,17 @@ Json prompt_logprobs(const Tokenizer* tokenizer, const Output& output, int count
       entry["rank"] = candidate.rank;
       entry["decoded_token"] = spell(tokenizer, candidate.token).text;
     }
-    result.push_back(std::move(entries));
+    out.value(entries);
   }
-  return result;
+}
+
+/// Where two tokens are spelled alike, the likelier one keeps the key.
+Json top_logprobs(const Tokenizer* tokenizer, const PositionLogprobs& position, int count) {
+  Json top;
+  for (const TokenLogprob& candidate : candidates(position, count)) {
+    top.emplace(spell(tokenizer, candidate.token).text, finite(candidate.logprob));
+  }
+  return top;
 }
 
 Json finish_reason(const Output& output, const ChatParser& parser) {
@@ -133,38 +132,44 @@ ReplyWriter::ReplyWriter(const Model& model, const ParsedRequest& request,
     : request_(request),
       tokenizer_(model.tokenizer),
       model_(model.info.name),
+      encoder_decoder_(model.info.encoder_decoder),
       id_((request.route == Route::chat ? "chatcmpl-" : "cmpl-") + request_id),
       created_(std::time(nullptr)) {}
 
-std::string ReplyWriter::whole(std::span<const Delivery> choices) {
-  Json reply = envelope();
-  for (const Delivery& delivery : choices) add_choice(reply, admit(delivery));
-  reply["usage"] = usage_json(usage_);
-  return to_text(reply);
+std::string ReplyWriter::whole(std::span<const Delivery> choices, size_t expected_bytes) {
+  return write(choices, expected_bytes, true);
 }
 
 std::string ReplyWriter::chunk(const Delivery& delivery) {
-  Json reply = envelope();
-  add_choice(reply, admit(delivery));
-  if (request_.include_usage) reply["usage"] = nullptr;
-  return to_text(reply);
+  return write({&delivery, 1}, 0, request_.continuous_usage);
 }
 
-std::string ReplyWriter::usage_chunk() const {
-  Json reply = envelope();
-  reply["usage"] = usage_json(usage_);
-  return to_text(reply);
-}
+std::string ReplyWriter::usage_chunk() { return write({}, 0, true); }
 
-Json ReplyWriter::envelope() const {
+std::string ReplyWriter::write(std::span<const Delivery> deliveries, size_t expected_bytes,
+                               bool with_usage) {
+  const bool chat = request_.route == Route::chat;
   const char* chat_object = request_.stream ? "chat.completion.chunk" : "chat.completion";
-  Json reply;
-  reply["id"] = id_;
-  reply["object"] = request_.route == Route::chat ? chat_object : "text_completion";
-  reply["created"] = created_;
-  reply["model"] = model_;
-  reply["choices"] = Json::array();
-  return reply;
+  JsonWriter out(expected_bytes);
+  out.object([&] {
+    out.key("id").value(id_);
+    out.key("object").value(chat ? chat_object : "text_completion");
+    out.key("created").value(created_);
+    out.key("model").value(model_);
+    std::optional<Piece> first;
+    out.key("choices").array([&] {
+      for (const Delivery& delivery : deliveries) {
+        const Piece piece = admit(delivery);
+        out.object([&] { write_choice(out, piece); });
+        if (piece.first) first.emplace(piece);
+      }
+    });
+    if (chat && first) write_prompt_details(out, *first);
+    if (with_usage || request_.include_usage) {
+      out.key("usage").value(with_usage ? usage_json(usage_) : Json());
+    }
+  });
+  return out.take();
 }
 
 ReplyWriter::Piece ReplyWriter::admit(const Delivery& delivery) {
@@ -175,6 +180,11 @@ ReplyWriter::Piece ReplyWriter::admit(const Delivery& delivery) {
   Choice& choice = entry->second;
   if (opens) {
     choice.parser = request_.parser;
+    if (request_.route == Route::completions && request_.sampling.logprobs) {
+      choice.offsets.emplace(
+          tokenizer_.get(), request_.sampling, request_.constrained(),
+          std::span(prompt.tokens).first(encoder_decoder_ ? 0 : prompt.tokens.size()));
+    }
     catch_up(choice, prompt, output);
   }
   usage_.completion_tokens += static_cast<int>(output.tokens.size());
@@ -193,35 +203,41 @@ void ReplyWriter::catch_up(Choice& choice, const Prompt& prompt, const Output& o
   // With no new token, the client had the end too, and so whatever the parser would hold back.
   choice.parser.push(output.resumed_text,
                      output.tokens.empty() ? output.finish_reason : FinishReason::none);
-  if (request_.route == Route::chat || !request_.sampling.logprobs) return;
-  for (const TokenId token : resumed->tokens) {
-    choice.text_offset += count_characters(spell(tokenizer_.get(), token).bytes);
-  }
+  std::vector<size_t> sent;
+  if (choice.offsets) choice.offsets->add(resumed->tokens, output.resumed_text, false, sent);
 }
 
-void ReplyWriter::add_choice(Json& reply, const Piece& piece) const {
-  const bool has_logprobs = request_.sampling.logprobs.has_value();
-  Json choice;
-  choice["index"] = piece.index;
-  if (request_.route == Route::chat) {
-    choice[request_.stream ? "delta" : "message"] = message(piece);
-    choice["logprobs"] = has_logprobs ? chat_logprobs(tokenizer_.get(), piece.output) : Json();
-    if (piece.first) add_prompt_details(reply, piece);
+void ReplyWriter::write_choice(JsonWriter& out, const Piece& piece) const {
+  const bool chat = request_.route == Route::chat;
+  const std::string echo = chat ? "" : echo_of(piece);
+  out.key("index").value(piece.index);
+  if (chat) {
+    out.key(request_.stream ? "delta" : "message").value(message(piece));
   } else {
-    choice["text"] = echo_of(piece) + piece.output.text;
-    choice["logprobs"] = has_logprobs ? completion_logprobs(piece) : Json();
-    if (piece.opens) add_prompt_details(choice, piece);
+    out.key("text").value(echo + piece.output.text);
   }
-  choice["finish_reason"] = finish_reason(piece.output, piece.choice.parser);
-  choice["stop_reason"] = stop_reason(piece.output);
-  if (request_.return_token_ids) choice["token_ids"] = piece.output.tokens;
-  reply["choices"].push_back(std::move(choice));
+  out.key("logprobs");
+  if (!request_.sampling.logprobs) {
+    out.value(nullptr);
+  } else if (chat) {
+    out.object([&] {
+      out.key("content").array([&] { write_chat_logprobs(out, tokenizer_.get(), piece.output); });
+    });
+  } else {
+    out.object([&] { write_completion_logprobs(out, piece, echo); });
+  }
+  if (!chat && piece.opens) write_prompt_details(out, piece);
+  out.key("finish_reason").value(finish_reason(piece.output, piece.choice.parser));
+  out.key("stop_reason").value(stop_reason(piece.output));
+  if (request_.return_token_ids) out.key("token_ids").value(piece.output.tokens);
 }
 
-void ReplyWriter::add_prompt_details(Json& to, const Piece& piece) const {
-  if (request_.return_token_ids) to["prompt_token_ids"] = piece.prompt.tokens;
+void ReplyWriter::write_prompt_details(JsonWriter& out, const Piece& piece) const {
+  if (request_.return_token_ids) out.key("prompt_token_ids").value(piece.prompt.tokens);
   if (const auto count = request_.prompt_logprobs) {
-    to["prompt_logprobs"] = prompt_logprobs(tokenizer_.get(), piece.output, *count);
+    out.key("prompt_logprobs").array([&] {
+      write_prompt_logprobs(out, tokenizer_.get(), piece.output, *count);
+    });
   }
 }
 
@@ -248,42 +264,34 @@ Json ReplyWriter::message(const Piece& piece) const {
   return result;
 }
 
-Json ReplyWriter::completion_logprobs(const Piece& piece) const {
-  Json tokens = Json::array();
-  Json offsets = Json::array();
-  Json logprobs = Json::array();
-  Json tops = Json::array();
-  const auto add_token = [&](TokenId token) {
-    const Spelling spelling = spell(tokenizer_.get(), token);
-    tokens.push_back(spelling.text);
-    offsets.push_back(piece.choice.text_offset);
-    piece.choice.text_offset += count_characters(spelling.bytes);
+void ReplyWriter::write_completion_logprobs(JsonWriter& out, const Piece& piece,
+                                            std::string_view echo) const {
+  const Output& output = piece.output;
+  const bool echoes = request_.echo && piece.opens;
+  // A prompt's first token has no log-probability.
+  const auto write_list = [&](const char* name, const Json& of_first, const auto& of_position) {
+    out.key(name).array([&] {
+      if (echoes) {
+        out.value(of_first);
+        for (const PositionLogprobs& each : output.prompt_logprobs) out.value(of_position(each));
+      }
+      for (const PositionLogprobs& each : output.logprobs) out.value(of_position(each));
+    });
   };
-  const auto add_position = [&](const PositionLogprobs& position) {
-    add_token(position.chosen.token);
-    logprobs.push_back(finite(position.chosen.logprob));
-    // Where two tokens are spelled alike, the likelier one keeps the key.
-    Json top;
-    for (const TokenLogprob& candidate : candidates(position, *request_.sampling.logprobs)) {
-      top.emplace(spell(tokenizer_.get(), candidate.token).text, finite(candidate.logprob));
-    }
-    tops.push_back(std::move(top));
-  };
+  const auto text_of = [&](TokenId token) { return spell(tokenizer_.get(), token).text; };
+  write_list("tokens", text_of(piece.prompt.tokens.front()),
+             [&](const PositionLogprobs& each) { return text_of(each.chosen.token); });
+  write_list("token_logprobs", nullptr,
+             [](const PositionLogprobs& each) { return finite(each.chosen.logprob); });
+  write_list("top_logprobs", nullptr, [&](const PositionLogprobs& each) {
+    return top_logprobs(tokenizer_.get(), each, *request_.sampling.logprobs);
+  });
 
-  if (request_.echo && piece.opens) {
-    add_token(piece.prompt.tokens.front());
-    logprobs.push_back(nullptr);
-    tops.push_back(nullptr);
-    std::ranges::for_each(piece.output.prompt_logprobs, add_position);
-  }
-  std::ranges::for_each(piece.output.logprobs, add_position);
-
-  Json result;
-  result["tokens"] = std::move(tokens);
-  result["token_logprobs"] = std::move(logprobs);
-  result["top_logprobs"] = std::move(tops);
-  result["text_offset"] = std::move(offsets);
-  return result;
+  std::vector<size_t> offsets;
+  if (echoes) piece.choice.offsets->add_echo(piece.prompt.tokens, echo, offsets);
+  piece.choice.offsets->add(output.tokens, output.text, output.finish_reason != FinishReason::none,
+                            offsets);
+  out.key("text_offset").value(offsets);
 }
 
 }  // namespace lockstep::openai

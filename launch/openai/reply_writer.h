@@ -3,12 +3,15 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
 #include "launch/openai/call.h"
+#include "launch/openai/json_writer.h"
 #include "launch/openai/mailbox.h"
 #include "launch/openai/request.h"
+#include "launch/openai/text_offsets.h"
 
 namespace lockstep::openai {
 
@@ -19,9 +22,9 @@ class ReplyWriter {
   ReplyWriter(const Model& model, const ParsedRequest& request, const std::string& request_id);
 
   /// An unstreamed reply, from one delivery for each choice.
-  std::string whole(std::span<const Delivery> choices);
+  std::string whole(std::span<const Delivery> choices, size_t expected_bytes = 0);
   std::string chunk(const Delivery& delivery);
-  std::string usage_chunk() const;
+  std::string usage_chunk();
 
   const Usage& usage() const { return usage_; }
 
@@ -29,7 +32,7 @@ class ReplyWriter {
   /// A choice that has begun.
   struct Choice {
     ChatParser parser;
-    size_t text_offset = 0;  ///< In characters.
+    std::optional<TextOffsets> offsets;  ///< For a completion's log-probabilities.
   };
 
   /// One choice's share of a reply or a chunk.
@@ -45,16 +48,18 @@ class ReplyWriter {
   Piece admit(const Delivery& delivery);
   /// Brings a resumed choice to where the client's earlier stream had left it.
   void catch_up(Choice& choice, const Prompt& prompt, const Output& output) const;
-  void add_choice(Json& reply, const Piece& piece) const;
-  void add_prompt_details(Json& to, const Piece& piece) const;
+  /// A reply or a chunk.
+  std::string write(std::span<const Delivery> deliveries, size_t expected_bytes, bool with_usage);
+  void write_choice(JsonWriter& out, const Piece& piece) const;
+  void write_prompt_details(JsonWriter& out, const Piece& piece) const;
+  void write_completion_logprobs(JsonWriter& out, const Piece& piece, std::string_view echo) const;
   std::string echo_of(const Piece& piece) const;
   Json message(const Piece& piece) const;
-  Json completion_logprobs(const Piece& piece) const;
-  Json envelope() const;
 
   const ParsedRequest& request_;
   std::shared_ptr<const Tokenizer> tokenizer_;
   std::string model_;
+  bool encoder_decoder_;
   std::string id_;
   int64_t created_;
   std::map<int, Choice> choices_;

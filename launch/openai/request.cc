@@ -1,6 +1,7 @@
 #include "launch/openai/request.h"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <nlohmann/json.hpp>
 
@@ -11,21 +12,41 @@ namespace lockstep::openai {
 namespace {
 
 constexpr int kDefaultCompletionTokens = 16;
+constexpr int kEngineChoices = 1024;
 
-/// OpenAI's and vLLM's fields that we lack, each with the values that ask for nothing.
+/// The fields of OpenAI, vLLM and other servers that we lack, each with the values that ask for
+/// nothing.
 constexpr std::string_view kUnsupportedFields = R"({
   "functions": [[]], "function_call": ["none", "auto"], "structural_tag": [],
   "guided_json": [], "guided_regex": [], "guided_choice": [], "guided_grammar": [],
+  "grammar": [""], "json_schema": [], "regex": [""], "ebnf": [""],
   "use_beam_search": [false], "num_beams": [1], "length_penalty": [1], "early_stopping": [false],
-  "typical_p": [1], "no_repeat_ngram_size": [0], "logits_processors": [[]],
+  "typical_p": [1], "logits_processors": [[]], "repetition_detection": [], "vllm_xargs": [{}],
   "allowed_token_ids": [], "bad_words": [[]], "include_stop_str_in_output": [false],
+  "bad_words_ids": [[]], "suppress_tokens": [[]], "thinking_token_budget": [-1],
   "suffix": [""], "truncate_prompt_tokens": [], "prompt_embeds": [],
-  "return_tokens_as_token_ids": [false], "chat_template": [], "documents": [[]],
-  "modalities": [["text"]], "audio": [], "web_search_options": []
+  "return_tokens_as_token_ids": [false], "logprob_token_ids": [[]], "return_prompt_text": [false],
+  "chat_template": [], "documents": [[]], "kv_transfer_params": [{}], "ec_transfer_params": [{}],
+  "continuous_usage_stats": [false], "modalities": [["text"]], "audio": [], "web_search_options": []
 })";
 
+/// What `transformers` and other servers call fields that we have.
+constexpr auto kOtherNames = std::to_array<std::pair<const char*, const char*>>({
+    {"max_output_tokens", "max_tokens"},
+    {"n_predict", "max_tokens"},
+    {"num_predict", "max_tokens"},
+    {"num_return_sequences", "n"},
+    {"repeat_penalty", "repetition_penalty"},
+    {"stop_sequences", "stop"},
+    {"stop_strings", "stop"},
+});
+
+/// The first that is there counts.
+constexpr std::array kMaxTokensNames = {"max_completion_tokens", "max_tokens", "max_new_tokens"};
+
 /// What only a chat can do.
-constexpr std::string_view kChatFields = R"({"tools": [[]], "tool_choice": ["none", "auto"]})";
+constexpr std::string_view kChatFields =
+    R"({"tools": [[]], "tool_choice": ["none", "auto"], "reasoning_effort": []})";
 
 void refuse_fields(const Fields& body, const Json& table, std::string_view where) {
   for (const auto& [name, neutral] : table.get_ref<const Json::object_t&>()) {
@@ -58,11 +79,20 @@ std::map<TokenId, float> read_logit_bias(const Fields& biases) {
 
 SamplingParams read_sampling(const Fields& body, SamplingParams sampling) {
   overlay(sampling.n, body.integer("n"));
-  sampling.max_tokens = body.integer("max_tokens");
-  if (const auto limit = body.integer("max_completion_tokens")) sampling.max_tokens = limit;
+  overlay(sampling.min_tokens, body.integer("min_new_tokens"));
   overlay(sampling.min_tokens, body.integer("min_tokens"));
+  std::optional<int> limit;
+  for (const char* name : kMaxTokensNames) {
+    if (const std::optional<int> given = body.integer(name); !limit) limit = given;
+  }
+  // The model's own limit gives way to `min_tokens`.
+  if (sampling.max_tokens)
+    sampling.max_tokens = std::max(*sampling.max_tokens, sampling.min_tokens);
+  if (limit) sampling.max_tokens = limit;
 
+  if (body.flag("do_sample") == true && sampling.temperature == 0) sampling.temperature = 1;
   overlay(sampling.temperature, body.number("temperature"));
+  if (body.flag("do_sample") == false) sampling.temperature = 0;
   overlay(sampling.top_k, body.integer("top_k"));
   overlay(sampling.top_p, body.number("top_p"));
   overlay(sampling.min_p, body.number("min_p"));
@@ -71,6 +101,7 @@ SamplingParams read_sampling(const Fields& body, SamplingParams sampling) {
   overlay(sampling.presence_penalty, body.number("presence_penalty"));
   overlay(sampling.frequency_penalty, body.number("frequency_penalty"));
   overlay(sampling.repetition_penalty, body.number("repetition_penalty"));
+  sampling.no_repeat_ngram_size = body.integer("no_repeat_ngram_size");
   if (const auto biases = body.object("logit_bias")) sampling.logit_bias = read_logit_bias(*biases);
 
   if (body.find("stop")) sampling.stop = body.texts("stop");
@@ -98,6 +129,7 @@ void read_reply_shape(const Fields& body, ParsedRequest& request) {
   overlay(request.stream, body.flag("stream"));
   if (const auto options = body.object("stream_options")) {
     overlay(request.include_usage, options->flag("include_usage"));
+    overlay(request.continuous_usage, options->flag("continuous_usage_stats"));
   }
   overlay(request.echo, body.flag("echo"));
   overlay(request.include_reasoning, body.flag("include_reasoning"));
@@ -116,7 +148,9 @@ void read_reply_shape(const Fields& body, ParsedRequest& request) {
 
 /// The field of the body that stands behind one that the engine names.
 std::string field_behind(const std::string& param, Route route, const Fields& body) {
-  if (param == "max_tokens" && body.find("max_completion_tokens")) return "max_completion_tokens";
+  for (const char* name : kMaxTokensNames) {
+    if (param == "max_tokens" && body.find(name)) return name;
+  }
   if (param == "resume") return "resume_token_ids";
   if (param == "prompt_logprobs" && !body.find(param)) return "logprobs";
   if (route == Route::chat && param == "prompt") return "messages";
@@ -160,24 +194,15 @@ void check_copies(const ParsedRequest& request, size_t choices) {
   }
 }
 
-/// A prompt is computed once, but the reply may repeat it for each choice.
-void check_repeats(const ParsedRequest& request, size_t n) {
-  constexpr size_t kMaxValues = size_t{1} << 23;
-  const std::optional<int> top = request.sampling.prompt_logprobs;
-  if (!request.echo && !request.return_token_ids && !top) return;
+/// Each choice keeps its own copy of the prompt.
+void check_choices_of_prompts(const ParsedRequest& request) {
+  const size_t n = std::max(request.sampling.n, 1);
+  constexpr size_t kMaxTokens = size_t{1} << 26;
   size_t tokens = 0;
-  for (const Prompt& prompt : request.prompts) tokens += prompt.tokens.size();
-  // The engine refuses more than 20 alternatives, and in better words.
-  const size_t each = top ? 2 + std::clamp(*top, 0, 20) : 1;
-  const bool repeats = request.route == Route::completions || top;
-  const size_t values = tokens * each * (repeats ? n : 1);
-  if (values > kMaxValues) {
-    reject_field(
-        n > 1 ? "n" : "prompt",
-        "the reply would hold {} tokens and log-probabilities of the prompt, but the limit "
-        "is {}; split the request, or lower n or logprobs",
-        values, kMaxValues);
-  }
+  for (const Prompt& prompt : request.prompts) tokens += prompt.tokens.size() * n;
+  if (tokens <= kMaxTokens) return;
+  reject_field("n", "the prompts of all choices have {} tokens, but the limit is {}; lower n",
+               tokens, kMaxTokens);
 }
 
 void check_size(const ParsedRequest& request) {
@@ -190,7 +215,6 @@ void check_size(const ParsedRequest& request) {
                  n, request.prompts.size(), kMaxChoices);
   }
   check_copies(request, choices);
-  check_repeats(request, n);
 }
 
 /// The default gives way to a prompt that nearly fills the context or the pool, and to
@@ -208,7 +232,7 @@ PreparedChat prepare_chat(const Model& model, const Fields& body, SamplingParams
     return read_conversation(model, body, std::move(sampling));
   } catch (const Error& error) {
     if (error.param() != "structured_outputs") throw;
-    throw as_sent(error, Route::chat, body);
+    throw_as_sent(error, Route::chat, body);
   }
 }
 
@@ -228,9 +252,14 @@ void check_unsupported(const Fields& body, Route route) {
   static const Json chat_only = parse_json(kChatFields, "a table of fields");
   refuse_fields(body, everywhere, "");
   if (route != Route::chat) refuse_fields(body, chat_only, " outside a chat");
+  for (const auto& [other, ours] : kOtherNames) {
+    // Clients of several servers send both.
+    if (!body.find(other) || body.find(ours)) continue;
+    reject_field(other, "{} is not a field here; send {} in its place", other, ours);
+  }
 }
 
-Error as_sent(const Error& error, Route route, const Fields& body) {
+void throw_as_sent(const Error& error, Route route, const Fields& body) {
   std::string message = error.what();
   const std::string field = error.param() == "structured_outputs"
                                 ? field_behind_form(body, message)
@@ -238,7 +267,13 @@ Error as_sent(const Error& error, Route route, const Fields& body) {
   if (error.param() == "structured_outputs" || error.param() == "resume") {
     if (message.starts_with(error.param())) message.replace(0, error.param().size(), field);
   }
-  return {error.code(), message, field};
+  if (dynamic_cast<const ContextLengthError*>(&error)) throw ContextLengthError(message, field);
+  throw Error(error.code(), message, field);
+}
+
+bool ParsedRequest::constrained() const {
+  const StructuredOutputs& form = sampling.structured_outputs;
+  return !form.json.empty() || form.json_object || !form.regex.empty() || !form.choice.empty();
 }
 
 ParsedRequest parse_request(const Model& model, Route route, const Fields& body) {
@@ -267,6 +302,10 @@ ParsedRequest parse_request(const Model& model, Route route, const Fields& body)
   if (route == Route::completions && !request.sampling.max_tokens) {
     request.sampling.max_tokens = default_max_tokens(model, request);
   }
+  // The engine refuses that, and in better words.
+  if (request.sampling.n > kEngineChoices) return request;
+  check_choices_of_prompts(request);
+  check_reply_size(request, model.info.max_model_len);
   return request;
 }
 

@@ -22,11 +22,14 @@ struct ParsedRequest {
 
   bool stream = false;
   bool include_usage = false;
+  bool continuous_usage = false;  ///< Every chunk has the usage so far.
   bool include_reasoning = true;
   bool echo = false;
   bool return_token_ids = false;
   /// The field of this name. `sampling` may ask for more, on behalf of `echo`.
   std::optional<int> prompt_logprobs;
+
+  bool constrained() const;
 };
 
 ParsedRequest parse_request(const Model& model, Route route, const Fields& body);
@@ -37,7 +40,7 @@ void check_model(const Model& model, const Fields& body);
 /// Throws if a field that would change the answer is set, and is not one that we support.
 void check_unsupported(const Fields& body, Route route);
 
-/// The engine's refusal, with the name of the field that the client sent.
-Error as_sent(const Error& error, Route route, const Fields& body);
+/// Throws the engine's refusal, with the name of the field that the client sent.
+[[noreturn]] void throw_as_sent(const Error& error, Route route, const Fields& body);
 
 }  // namespace lockstep::openai

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
+#include <charconv>
 #include <ctime>
+#include <nlohmann/json.hpp>
 #include <tuple>
 
 #include "launch/openai/call.h"
 #include "launch/openai/queries.h"
+#include "launch/openai/request.h"
 #include "launch/server/exchanges.h"
 
 namespace lockstep {
@@ -22,12 +24,16 @@ struct Endpoint {
   bool probe = false;
 };
 
+/// A model's name follows it.
+constexpr std::string_view kOneModel = "/v1/models/";
+
 constexpr auto kEndpoints = std::to_array<Endpoint>({
     {"POST", "/v1/completions"},
     {"POST", "/v1/chat/completions"},
     {"POST", "/tokenize"},
     {"POST", "/detokenize"},
     {"GET", "/v1/models"},
+    {"GET", kOneModel},
     {"GET", "/tokenizer_info"},
     {"GET", "/version"},
     {"GET", "/health", true},
@@ -36,33 +42,38 @@ constexpr auto kEndpoints = std::to_array<Endpoint>({
 });
 
 const Endpoint& endpoint_of(const HttpRequest& request) {
-  const auto* found = std::ranges::find(kEndpoints, request.path, &Endpoint::path);
+  const std::string_view path = request.path.starts_with(kOneModel) ? kOneModel : request.path;
+  const auto* found = std::ranges::find(kEndpoints, path, &Endpoint::path);
   if (found == kEndpoints.end()) {
     throw Refusal(404, "unknown_route", fmt::format("there is no route {:.200}", request.path));
   }
   return *found;
 }
 
-/// Takes as long wherever the first difference is, so that timing tells nothing of the key.
-bool matches(std::string_view given, std::string_view key) {
-  unsigned difference = given.size() != key.size();
-  for (size_t i = 0; i < given.size() && !key.empty(); ++i) {
-    difference |= static_cast<unsigned char>(given[i] ^ key[i % key.size()]);
+/// Undoes the percent-encoding of a path.
+std::string unescaped(std::string_view text) {
+  std::string result;
+  for (size_t at = 0; at < text.size(); ++at) {
+    unsigned char byte = text[at];
+    if (byte == '%' && at + 2 < text.size()) {
+      const char* end = &text[at] + 3;
+      unsigned char code = 0;
+      if (std::from_chars(&text[at + 1], end, code, 16).ptr == end) {
+        byte = code;
+        at += 2;
+      }
+    }
+    result += static_cast<char>(byte);
   }
-  return difference == 0;
-}
-
-std::string_view bearer_token(std::string_view authorization) {
-  constexpr std::string_view kScheme = "bearer ";
-  const auto lower = [](unsigned char c) { return std::tolower(c); };
-  const bool is_bearer =
-      std::ranges::equal(authorization.substr(0, kScheme.size()), kScheme, {}, lower);
-  return is_bearer ? authorization.substr(kScheme.size()) : std::string_view();
+  return result;
 }
 
 }  // namespace
 
-Api::Api(ApiOptions options) : options_(std::move(options)), started_(std::time(nullptr)) {}
+Api::Api(ApiOptions options)
+    : options_(std::move(options)),
+      replies_{options_.max_total_reply_bytes},
+      started_(std::time(nullptr)) {}
 
 void Api::attach(Engine& engine) {
   model_ = openai::model_of(engine, options_.parsers);
@@ -71,6 +82,8 @@ void Api::attach(Engine& engine) {
 
 std::optional<HttpReply> Api::screen(const HttpRequest& request) {
   try {
+    options_.access.check_origin(request);
+    if (request.method == "OPTIONS" && !common_headers(request).empty()) return HttpReply{};
     admit(request);
     return std::nullopt;
   } catch (const Error& error) {
@@ -78,9 +91,18 @@ std::optional<HttpReply> Api::screen(const HttpRequest& request) {
     if (reply.status == 405) {
       reply.headers = fmt::format("Allow: {}\r\n", endpoint_of(request).method);
     }
-    options_.log.info("request {}: {:.200} {}", request.id, request.path, reply.status);
+    log_refusal(request, reply);
     return reply;
   }
+}
+
+std::string Api::common_headers(const HttpRequest& request) const {
+  return options_.access.cors_headers(request);
+}
+
+void Api::log_refusal(const HttpRequest& request, const HttpReply& reply) const {
+  options_.log.info("request {}: {:.200} {} {}", request.id, request.path, reply.status,
+                    reply.reason);
 }
 
 void Api::admit(const HttpRequest& request) const {
@@ -91,22 +113,13 @@ void Api::admit(const HttpRequest& request) const {
         fmt::format("{} takes {}, not {:.20}", endpoint.path, endpoint.method, request.method));
   }
   if (endpoint.probe) return;
-  check_key(request.authorization);
+  options_.access.check_key(request);
   if (request.over_connection_limit) {
     throw Refusal(503, "too_many_connections",
                   "the server has as many connections as --max-connections allows; try again");
   }
-  if (request.method == "POST") check_accepting();
-}
-
-void Api::check_key(std::string_view authorization) const {
-  const std::string_view given = bearer_token(authorization);
-  bool known = options_.api_keys.empty();
-  for (const std::string& key : options_.api_keys) known |= matches(given, key);
-  if (known) return;
-  throw Refusal(401, "invalid_api_key",
-                fmt::format("the API key is {}; send it as `Authorization: Bearer KEY`",
-                            given.empty() ? "missing" : "wrong"));
+  // Probes ask for the models, to learn whether to send work.
+  if (request.method == "POST" || request.path.starts_with("/v1/models")) check_accepting();
 }
 
 void Api::check_accepting() const {
@@ -126,12 +139,26 @@ const openai::Model& Api::model() const {
 }
 
 std::unique_ptr<Exchange> Api::open(HttpRequest request, std::function<void()> wake) {
-  if (openai::route_of(request.path)) {
-    return call_exchange(engine(), model(), std::move(request), std::move(wake), options_.log);
+  if (const std::optional<openai::Route> route = openai::route_of(request.path)) {
+    openai::CallOptions call{.route = *route,
+                             .request_id = request.id,
+                             .allow_stream = true,
+                             .on_ready = std::move(wake),
+                             .key = options_.access.check_key(request),
+                             .replies = &replies_,
+                             .abandoned = request.client_gone};
+    return call_exchange(engine(), model(), std::move(request), std::move(call), options_.log);
   }
   // Probes never queue behind the workers.
-  const Pace pace = endpoint_of(request).probe ? Pace::quick : Pace::slow;
-  return simple_exchange(pace, [this, request = std::move(request)] { return answer(request); });
+  const Pace pace = endpoint_of(request).probe ? Pace::quick : pace_for(request.body.size());
+  return simple_exchange(pace, [this, request = std::move(request)] {
+    try {
+      return answer(request);
+    } catch (const Error& error) {
+      if (!endpoint_of(request).probe) log_refusal(request, http_error(error));
+      throw;
+    }
+  });
 }
 
 HttpReply Api::answer(const HttpRequest& request) const {
@@ -144,7 +171,11 @@ HttpReply Api::answer(const HttpRequest& request) const {
   if (path == "/tokenizer_info") return {.body = openai::tokenizer_info(model())};
   if (path == "/version") return {.body = R"({"version":")" LOCKSTEP_VERSION R"("})"};
   const std::string entry = openai::describe_model(model(), options_.model, started_);
-  return {.body = R"({"object":"list","data":[)" + entry + "]}"};
+  if (path.size() <= kOneModel.size())
+    return {.body = R"({"object":"list","data":[)" + entry + "]}"};
+  const Json wanted = {{"model", unescaped(std::string_view(path).substr(kOneModel.size()))}};
+  openai::check_model(model(), Fields(wanted));
+  return {.body = entry};
 }
 
 HttpReply Api::health() const {

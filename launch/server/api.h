@@ -5,10 +5,11 @@
 #include <atomic>
 #include <cstdint>
 #include <string>
-#include <vector>
 
 #include "core/logger.h"
 #include "launch/openai/model.h"
+#include "launch/openai/reply_budget.h"
+#include "launch/server/access.h"
 #include "launch/server/http.h"
 
 namespace lockstep {
@@ -16,7 +17,8 @@ namespace lockstep {
 struct ApiOptions {
   std::string model;  ///< The folder or hub name.
   ChatParsers parsers;
-  std::vector<std::string> api_keys;
+  Access access;
+  uint64_t max_total_reply_bytes = 0;
   Logger log;
 };
 
@@ -31,11 +33,12 @@ class Api final : public HttpService {
   void drain() { draining_ = true; }
 
   std::optional<HttpReply> screen(const HttpRequest& request) override;
+  std::string common_headers(const HttpRequest& request) const override;
   std::unique_ptr<Exchange> open(HttpRequest request, std::function<void()> wake) override;
 
  private:
   void admit(const HttpRequest& request) const;
-  void check_key(std::string_view authorization) const;
+  void log_refusal(const HttpRequest& request, const HttpReply& reply) const;
   void check_accepting() const;
   HttpReply health() const;
   HttpReply answer(const HttpRequest& request) const;
@@ -44,6 +47,7 @@ class Api final : public HttpService {
   const openai::Model& model() const;
 
   const ApiOptions options_;
+  openai::ReplyBudget replies_;
   const int64_t started_;
   openai::Model model_;  ///< Set before `engine_` is.
   std::atomic<Engine*> engine_ = nullptr;

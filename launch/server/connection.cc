@@ -99,7 +99,11 @@ std::string choose_id(std::string_view given) {
   return openai::new_request_id();
 }
 
-awaitable<std::optional<HttpReply>> advance(Exchange& exchange) { co_return exchange.advance(); }
+/// The client may have left while this waited for a thread.
+awaitable<std::optional<HttpReply>> advance(Exchange& exchange, std::stop_token client_gone) {
+  if (client_gone.stop_requested()) co_return std::nullopt;
+  co_return exchange.advance();
+}
 
 /// How the reply to the current request goes on the wire.
 struct Framing {
@@ -107,6 +111,7 @@ struct Framing {
   bool keep_alive = false;
   bool chunked = false;  ///< An HTTP/1.0 client learns of a stream's end when the socket closes.
   bool head_only = false;
+  std::string headers;
 
   std::string head(const HttpReply& reply) const {
     std::string length;
@@ -114,9 +119,9 @@ struct Framing {
     if (reply.more && chunked) length = "Transfer-Encoding: chunked\r\n";
     const std::string_view reason = http::obsolete_reason(http::int_to_status(reply.status));
     return fmt::format(
-        "HTTP/1.1 {} {}\r\nContent-Type: {}\r\nX-Request-Id: {}\r\nConnection: {}\r\n{}{}\r\n",
+        "HTTP/1.1 {} {}\r\nContent-Type: {}\r\nX-Request-Id: {}\r\nConnection: {}\r\n{}{}{}\r\n",
         reply.status, reason, reply.content_type, request_id, keep_alive ? "keep-alive" : "close",
-        length, reply.headers);
+        length, headers, reply.headers);
   }
 
   std::string whole(const HttpReply& reply) const {
@@ -207,8 +212,13 @@ class Connection : public std::enable_shared_from_this<Connection> {
     request.method = framing_.head_only ? "GET" : std::string(header.method_string());
     request.path = target.substr(0, target.find('?'));
     request.authorization = std::string(header[http::field::authorization]);
+    request.host = std::string(header[http::field::host]);
+    request.origin = std::string(header[http::field::origin]);
+    request.preflight_headers = std::string(header[http::field::access_control_request_headers]);
     request.id = framing_.request_id;
     request.over_connection_limit = over_limit_;
+    request.client_gone = closed_.get_token();
+    framing_.headers = all_.service.common_headers(request);
     return request;
   }
 
@@ -248,7 +258,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
   awaitable<void> answer(Exchange& exchange) {
     watch();
     HttpReply reply = co_await next_part(exchange);
-    if (!reply.more) {
+    if (!reply.more && !framing_.head_only && reply.body.size() > kSmallBodyBytes) {
+      co_await send(framing_.head(reply));
+      co_await send(std::move(reply.body));
+    } else if (!reply.more) {
       co_await send(framing_.whole(reply));
     } else {
       framing_.keep_alive = framing_.keep_alive && framing_.chunked;
@@ -269,8 +282,12 @@ class Connection : public std::enable_shared_from_this<Connection> {
       if (!exchange.ready()) {
         co_await wakeup_.async_wait(kNoThrow);
       } else if (const Pace pace = exchange.pace(); pace != Pace::quick) {
-        asio::thread_pool& pool = pace == Pace::slow ? all_.workers : all_.compilers;
-        reply = co_await asio::co_spawn(pool, advance(exchange), asio::use_awaitable);
+        std::optional<asio::thread_pool> own;
+        asio::thread_pool& pool = pace == Pace::slow   ? all_.workers
+                                  : pace == Pace::bulk ? all_.bulk_workers
+                                                       : own.emplace(1);
+        reply = co_await asio::co_spawn(pool, advance(exchange, closed_.get_token()),
+                                        asio::use_awaitable);
       } else {
         reply = exchange.advance();
       }
@@ -344,6 +361,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     error_code ignored;
     std::ignore = socket_.close(ignored);
     wakeup_.cancel();
+    closed_.request_stop();
   }
 
   Connections& all_;
@@ -355,6 +373,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   asio::steady_timer wakeup_;  ///< Never expires; cancelling it wakes the coroutine.
   boost::beast::flat_buffer buffer_;
   Framing framing_;
+  std::stop_source closed_;
   unsigned watch_ = 0;  ///< Tells a wait that ended just before `unwatch` from a current one.
 };
 

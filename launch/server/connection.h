@@ -20,7 +20,7 @@ namespace lockstep {
 struct Connections {
   HttpService& service;
   boost::asio::thread_pool& workers;
-  boost::asio::thread_pool& compilers;
+  boost::asio::thread_pool& bulk_workers;
   std::chrono::milliseconds idle_limit;
   int limit;
   uint64_t body_limit;  ///< Of the bytes in the large bodies of all open requests.

@@ -3,7 +3,6 @@
 #include <chrono>
 #include <nlohmann/json.hpp>
 
-#include "launch/openai/call.h"
 #include "monitoring/dashboard.h"
 
 namespace lockstep {
@@ -38,51 +37,52 @@ std::string describe(const openai::Usage& usage) {
 class CallExchange final : public Exchange {
  public:
   CallExchange(Engine& engine, const openai::Model& model, HttpRequest request,
-               std::function<void()> wake, const Logger& log)
+               openai::CallOptions options, const Logger& log)
       : engine_(engine),
         model_(model),
         log_(log),
         request_(std::move(request)),
-        wake_(std::move(wake)) {}
+        options_(std::move(options)) {}
 
   ~CallExchange() override {
     const std::chrono::duration<double> elapsed = Clock::now() - arrival_;
-    log_.info("request {}: {} {} in {:.3f} s{}", request_.id, request_.path,
-              status_ ? std::to_string(*status_) : "cancelled", elapsed.count(),
-              describe(call_ ? call_->usage() : openai::Usage()));
+    log_.info("request {}: {} {} in {:.3f} s{}", request_.id, request_.path, outcome_,
+              elapsed.count(), describe(call_ ? call_->usage() : openai::Usage()));
   }
 
   bool ready() const override { return !submitted_ || call_->ready(); }
 
   Pace pace() const override {
-    if (!submitted_) return call_ ? Pace::compile : Pace::slow;
-    return call_->streams() && !call_->carries_prompt() ? Pace::quick : Pace::slow;
+    if (!submitted_) return call_ ? Pace::compile : pace_for(request_.body.size());
+    return call_->streams() && !call_->carries_prompt() ? Pace::quick
+                                                        : pace_for(call_->reply_bytes());
   }
 
   std::optional<HttpReply> advance() override {
     if (!submitted_) return start();
     if (call_->streams()) {
       std::string events = call_->next_events();
-      status_ = call_->stream_status();
-      return HttpReply{.body = std::move(events), .more = !status_};
+      const std::optional<openai::Reply>& end = call_->stream_end();
+      if (end) note_outcome(end->status, end->reason);
+      return HttpReply{.body = std::move(events), .more = !end};
     }
     openai::Reply reply = call_->reply();
-    status_ = reply.status;
-    return HttpReply{.status = reply.status, .body = std::move(reply.body)};
+    note_outcome(reply.status, reply.reason);
+    return http_reply(std::move(reply));
   }
 
  private:
   using Clock = std::chrono::steady_clock;
 
+  void note_outcome(int status, const std::string& reason) {
+    outcome_ = fmt::format("{}{}{}", status, reason.empty() ? "" : " ", reason);
+  }
+
   std::optional<HttpReply> start() {
     try {
       if (!call_) {
         body_ = parse_request_body(std::exchange(request_.body, {}));
-        call_.emplace(engine_, model_, body_,
-                      openai::CallOptions{.route = openai::route_of(request_.path).value(),
-                                          .request_id = request_.id,
-                                          .allow_stream = true,
-                                          .on_ready = std::move(wake_)});
+        call_.emplace(engine_, model_, body_, std::move(options_));
         if (call_->constrained()) return std::nullopt;
       }
       call_->submit();
@@ -90,7 +90,7 @@ class CallExchange final : public Exchange {
       call_.reset();
       body_ = nullptr;  // Here, since freeing a large one would hold up the sockets.
       HttpReply reply = http_error(error);
-      status_ = reply.status;
+      if (!request_.client_gone.stop_requested()) note_outcome(reply.status, reply.reason);
       return reply;
     }
     submitted_ = true;
@@ -106,12 +106,12 @@ class CallExchange final : public Exchange {
   const openai::Model& model_;
   const Logger& log_;
   HttpRequest request_;
-  std::function<void()> wake_;
+  openai::CallOptions options_;
   const Clock::time_point arrival_ = Clock::now();
   Json body_;
   std::optional<openai::Call> call_;
   bool submitted_ = false;
-  std::optional<int> status_;  ///< Set once the reply is complete.
+  std::string outcome_ = "cancelled";  ///< Until the reply is complete.
 };
 
 }  // namespace
@@ -121,9 +121,9 @@ std::unique_ptr<Exchange> simple_exchange(Pace pace, std::function<HttpReply()> 
 }
 
 std::unique_ptr<Exchange> call_exchange(Engine& engine, const openai::Model& model,
-                                        HttpRequest request, std::function<void()> wake,
+                                        HttpRequest request, openai::CallOptions options,
                                         const Logger& log) {
-  return std::make_unique<CallExchange>(engine, model, std::move(request), std::move(wake), log);
+  return std::make_unique<CallExchange>(engine, model, std::move(request), std::move(options), log);
 }
 
 HttpReply metrics_reply(const Engine& engine) {

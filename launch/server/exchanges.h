@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "core/logger.h"
-#include "launch/openai/model.h"
+#include "launch/openai/call.h"
 #include "launch/server/http.h"
 
 namespace lockstep {
@@ -16,7 +16,7 @@ std::unique_ptr<Exchange> simple_exchange(Pace pace, std::function<HttpReply()> 
 
 /// An exchange for a completion or chat request. It logs one line, however it ends.
 std::unique_ptr<Exchange> call_exchange(Engine& engine, const openai::Model& model,
-                                        HttpRequest request, std::function<void()> wake,
+                                        HttpRequest request, openai::CallOptions options,
                                         const Logger& log);
 
 HttpReply metrics_reply(const Engine& engine);

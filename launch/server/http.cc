@@ -1,15 +1,14 @@
 #include "launch/server/http.h"
 
-#include "launch/openai/reply.h"
-
 namespace lockstep {
 
-HttpReply http_error(const std::exception& error) {
-  openai::Reply reply = openai::error_reply(error);
-  HttpReply result{.status = reply.status, .body = std::move(reply.body)};
+HttpReply http_reply(openai::Reply reply) {
+  HttpReply result{.status = reply.status, .body = std::move(reply.body), .reason = reply.reason};
   if (reply.status == 429 || reply.status == 503) result.headers = "Retry-After: 1\r\n";
   if (reply.status == 401) result.headers = "WWW-Authenticate: Bearer\r\n";
   return result;
 }
+
+HttpReply http_error(const std::exception& error) { return http_reply(openai::error_reply(error)); }
 
 }  // namespace lockstep

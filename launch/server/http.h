@@ -1,11 +1,15 @@
 #pragma once
 
+#include <cstdint>
 #include <exception>
 #include <functional>
 #include <memory>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <string_view>
+
+#include "launch/openai/reply.h"
 
 // What the HTTP server and the services behind it say to each other.
 namespace lockstep {
@@ -14,9 +18,13 @@ struct HttpRequest {
   std::string method;  ///< A HEAD request comes as GET, and the server drops the reply's body.
   std::string path;    ///< Without the query.
   std::string authorization;
-  std::string id;  ///< The client's `X-Request-Id`, or a new one.
+  std::string host;
+  std::string origin;
+  std::string preflight_headers;  ///< `Access-Control-Request-Headers`.
+  std::string id;                 ///< The client's `X-Request-Id`, or a new one.
   std::string body;
   bool over_connection_limit = false;  ///< The connection will close after this request.
+  std::stop_token client_gone;
 };
 
 /// A reply, or a part of one. Of the parts after the first, only `body` and `more` count.
@@ -26,17 +34,24 @@ struct HttpReply {
   std::string headers;  ///< Further lines, each with its CRLF.
   std::string body;
   bool more = false;
+  std::string reason;  ///< Of an error, for the log.
 };
 
-/// The error in OpenAI's form, with the headers that its status calls for.
+/// With the headers that its status calls for.
+HttpReply http_reply(openai::Reply reply);
+/// The same, for an error in OpenAI's form.
 HttpReply http_error(const std::exception& error);
 
 /// How long some work may take, which decides the threads that do it.
 enum class Pace {
   quick,    ///< The thread of the sockets.
   slow,     ///< In step with the size of a request or reply.
-  compile,  ///< Up to seconds. These have their own threads, so that slow work is not held up.
+  bulk,     ///< The same, for a large one. These take turns on a few threads of their own.
+  compile,  ///< It may wait for other compiles, so each has a thread to itself.
 };
+
+/// For reading or writing so many bytes.
+inline Pace pace_for(uint64_t bytes) { return bytes > uint64_t{1} << 20 ? Pace::bulk : Pace::slow; }
 
 /// The making of one reply. The server destroys it once the reply is sent or the client has gone,
 /// and never uses it from two threads at once.
@@ -59,6 +74,8 @@ class HttpService {
 
   /// Sees a request before its body is read. If it gives a reply, that is the end of it.
   virtual std::optional<HttpReply> screen(const HttpRequest& request) = 0;
+  /// Header lines for whichever reply the request gets.
+  virtual std::string common_headers(const HttpRequest& /*request*/) const { return {}; }
   /// Takes a request that passed `screen`. Any thread may call `wake`, while the exchange lives.
   virtual std::unique_ptr<Exchange> open(HttpRequest request, std::function<void()> wake) = 0;
 };

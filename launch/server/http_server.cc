@@ -66,10 +66,10 @@ class HttpServer::Impl {
         acceptor_(listen_on(io_, options.host, options.port)),
         url_(url_of(acceptor_.local_endpoint())),
         workers_(options.workers),
-        compilers_(options.compilers),
+        bulk_workers_(options.bulk_workers),
         connections_{.service = service,
                      .workers = workers_,
-                     .compilers = compilers_,
+                     .bulk_workers = bulk_workers_,
                      .idle_limit = std::chrono::duration_cast<std::chrono::milliseconds>(
                          std::chrono::duration<double>(options.idle_seconds)),
                      .limit = make_room_for(options.max_connections, log_),
@@ -126,7 +126,7 @@ class HttpServer::Impl {
   tcp::acceptor acceptor_;
   const std::string url_;
   asio::thread_pool workers_;
-  asio::thread_pool compilers_;
+  asio::thread_pool bulk_workers_;
   Connections connections_;
   std::thread thread_;
 };

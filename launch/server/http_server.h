@@ -15,8 +15,8 @@ struct HttpOptions {
   int max_connections = 0;  ///< Lowered if the process may not open that many files.
   double idle_seconds = 0;
   uint64_t max_total_body_bytes = 0;
-  int workers = 1;  ///< Threads for each `Pace` but the quick one.
-  int compilers = 1;
+  int workers = 1;       ///< Threads for `Pace::slow`,
+  int bulk_workers = 1;  ///< and for `Pace::bulk`.
   Logger log;
 };
 

@@ -29,8 +29,7 @@ HttpOptions http_options(const ServeOptions& options, const Logger& log) {
           .idle_seconds = options.idle_seconds,
           .max_total_body_bytes = options.max_total_body_bytes,
           .workers = std::clamp(cores / 2, 4, 16),
-          // More than the cores, so that a schema that is cached seldom waits behind new ones.
-          .compilers = 16,
+          .bulk_workers = std::clamp(cores / 8, 1, 4),
           .log = log};
 }
 
@@ -38,8 +37,12 @@ HttpOptions http_options(const ServeOptions& options, const Logger& log) {
 
 Server::Server(const std::string& model, const ServeOptions& options, Logger log)
     : log_(std::move(log)),
-      api_(std::make_unique<Api>(ApiOptions{
-          .model = model, .parsers = options.parsers, .api_keys = options.api_keys, .log = log_})),
+      api_(std::make_unique<Api>(
+          ApiOptions{.model = model,
+                     .parsers = options.parsers,
+                     .access = Access(options.api_keys, options.allowed_origins),
+                     .max_total_reply_bytes = options.max_total_reply_bytes,
+                     .log = log_})),
       http_(std::make_unique<HttpServer>(*api_, http_options(options, log_))) {
   log_.info("listening on {}, and loading the model", http_->url());
 }

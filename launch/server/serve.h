@@ -19,9 +19,11 @@ struct ServeOptions {
   std::string host = "127.0.0.1";
   uint16_t port = 8000;               ///< 0 takes a free port, and logs it.
   std::vector<std::string> api_keys;  ///< With none, every client is let in.
+  std::vector<std::string> allowed_origins;
   ChatParsers parsers;
   int max_connections = 8192;
   uint64_t max_total_body_bytes = uint64_t{1} << 30;
+  uint64_t max_total_reply_bytes = uint64_t{1} << 30;
   double idle_seconds = 75;  ///< How long a client may stay silent, or leave a reply unread.
 };
 

@@ -80,7 +80,7 @@ void run(Parts parts) {
   const std::string_view body = parts.next();
   const std::string text = utf8::repaired(parts.next());
   Json json;
-  if (!accepts([&] { json = parse_json(body, "the request body"); })) return;
+  if (!accepts([&] { json = parse_request_body(body); })) return;
   for (const openai::Model& model : models) {
     for (const Route route : {Route::completions, Route::chat}) {
       accepts([&] { answer(model, openai::parse_request(model, route, Fields(json)), text); });

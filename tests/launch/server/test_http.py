@@ -4,7 +4,6 @@ import contextlib
 import json
 import resource
 import select
-import socket
 import time
 
 import psutil
@@ -127,20 +126,6 @@ def test_what_breaks_the_protocol_or_a_limit_is_told_so(server, make, status):
 def test_a_request_at_the_limits_is_served(server):
     body = json.dumps(SHORT).encode().ljust(2**24)
     assert server.json(COMPLETIONS, body, {"Cookie": "c" * 32_000})["choices"]
-
-
-def test_a_slow_reader_slows_no_one_and_loses_nothing(server):
-    # About 10 MB of events: more than the kernel's buffers hold.
-    body = {**STREAM, "max_tokens": 600, "n": 16, "temperature": 1, "logprobs": 20}
-    before = server.metric("generation_tokens_total")
-    with socket.socket() as connection:
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
-        connection.connect(("127.0.0.1", server.port))
-        connection.sendall(http_bytes("POST", COMPLETIONS, body, {"X-Request-Id": "slow-reader"}))
-        wait_for(lambda: server.metric("generation_tokens_total") - before == 16 * 600)
-        assert len(token_ids(server.request(COMPLETIONS, STREAM).events())) == 2
-        assert "slow-reader" not in server.log, "its reply should still be held up"
-        assert len(token_ids(Response(connection).events())) == 16 * 600
 
 
 def test_a_thousand_connections_are_all_served(server, thousand_sockets):

@@ -94,6 +94,7 @@ def test_a_signal_drains_the_job(tiny_model, name):
             process.send_signal(getattr(signal, name))
         wait_for(lambda: health(server) == "draining")
         assert server.json(COMPLETIONS, STREAM, status=503)["error"]["code"] == "draining"
+        assert server.json("/v1/models", status=503)["error"]["code"] == "draining"
         assert server.request("/metrics").status == 200
 
         uploading.sendall(upload[-5:])

@@ -11,6 +11,7 @@ from tests.support.server import Response, Server, http_bytes, wait_for
 
 MIB = 1 << 20
 SHORT = {"prompt": [5, 6, 7], "max_tokens": 1}
+WORDY = {"ignore_eos": True, "logprobs": True, "top_logprobs": 20}
 MANY = {"examples": [0] * 500_000}
 FORMAT = {"type": "json_schema", "json_schema": {"schema": MANY}}
 
@@ -31,20 +32,25 @@ def padded(body, size):
 # What is past a limit, the field that is blamed, and the limit as the message gives it.
 TOO_MUCH = {
     "n": (lambda: SHORT | {"n": 2**31 - 1}, "n", "1024"),
-    "prompts": (lambda: {"prompt": ["a"] * 10**6}, "prompt", "2048"),
+    "prompts": (lambda: {"prompt": ["a"] * 10**5}, "prompt", "2048"),
     "choices": (lambda: {"prompt": [[5]] * 2048, "n": 1024}, "n", "16384"),
     "tokens": (lambda: {"prompt": [5] * 10**6}, "prompt", "8192"),
     "text": (lambda: {"prompt": "the sun " * (MIB // 2)}, "prompt", "8192"),
-    "stop-count": (lambda: SHORT | {"stop": ["a"] * 10**6}, "stop", "256"),
+    "stop-count": (lambda: SHORT | {"stop": ["a"] * 10**5}, "stop", "256"),
     "stop-length": (lambda: SHORT | {"stop": "a" * 15 * MIB}, "stop", "1024"),
     "salt": (lambda: SHORT | {"cache_salt": "s" * 4097}, "cache_salt", "4096"),
     "role": (lambda: {"messages": [HELLO[0] | {"role": "r" * 257}]}, "messages[0].role", "256"),
-    "copies": (lambda: SHORT | {"n": 1024, "stop_token_ids": [5] * 10**6}, "n", "split"),
+    "copies": (lambda: SHORT | {"n": 1024, "stop_token_ids": [5] * 10**5}, "n", "split"),
     "repeats": (
         lambda: {"prompt": [5] * 8000, "n": 1024, "echo": True, "logprobs": 20},
         "n",
-        "8388608",
+        "268435456",
     ),
+    "reply": (lambda: {"messages": HELLO, "n": 1024, **WORDY, "max_tokens": 150}, "n", "268435456"),
+    "choice-prompts": (lambda: {"prompt": [5] * 10**5, "n": 1024}, "n", "67108864"),
+    "token-ids": (lambda: {"prompt": [5] * 5 * 10**6}, "prompt", "4194304"),
+    "unknown-values": (lambda: SHORT | {"x": [[]] * 4 * 10**6}, None, "500000"),
+    "unknown-numbers": (lambda: SHORT | {"x": [5] * 10**6}, None, "500000"),
     "tools": (lambda: {"messages": HELLO, "tools": [tool("f")] * 10**5}, "tools", "1024"),
     "messages": (lambda: {"messages": HELLO * 10**5}, "messages", "8192"),
     "message-values": (lambda: {"messages": [{}] * 10**6}, "messages", "500000"),

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <lockstep/request.h>
+
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "core/text/detokenizer.h"
+
+namespace lockstep::openai {
+
+inline bool starts_character(char byte) { return (byte & 0xc0) != 0x80; }
+
+/// Finds where each token of a choice starts in the text that is returned, in characters. A token
+/// that adds no text, such as a start token, is where the next one starts.
+class TextOffsets {
+ public:
+  /// The answer goes on from `before`. With no tokenizer there is no text. The arguments outlive
+  /// this.
+  TextOffsets(const Tokenizer* tokenizer, const SamplingParams& sampling, bool constrained,
+              std::span<const TokenId> before);
+
+  /// For a prompt whose `text` comes before the answer.
+  void add_echo(std::span<const TokenId> tokens, std::string_view text,
+                std::vector<size_t>& offsets);
+  /// `text` is what was sent with these tokens. None starts past the end of a finished text.
+  void add(std::span<const TokenId> tokens, std::string_view text, bool finished,
+           std::vector<size_t>& offsets);
+
+ private:
+  const Tokenizer* tokenizer_;
+  std::optional<Detokenizer> detokenizer_;
+  size_t decoded_ = 0;
+  size_t sent_ = 0;
+};
+
+}  // namespace lockstep::openai
