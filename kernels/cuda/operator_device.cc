@@ -1,9 +1,11 @@
 #include "kernels/cuda/operator_device.h"
 
+#include <atomic>
 #include <cstdint>
 #include <optional>
 #include <utility>
 
+#include "core/fail.h"
 #include "kernels/cuda/check.h"
 #include "kernels/cuda/device_scope.h"
 #include "kernels/cuda/devices.h"
@@ -73,8 +75,13 @@ class CudaOperatorDevice final : public OperatorDevice {
             }};
   }
 
-  void prepare(const PrepareArgs& args) override { run(cuda::prepare, args, fault_.get()); }
+  void prepare(const PrepareArgs& args) override {
+    reject_earlier_fault();
+    run(cuda::prepare, args, fault_.get());
+  }
+
   void check_indices(const CheckIndicesArgs& args) override {
+    reject_earlier_fault();
     run(cuda::check_indices, args, fault_.get());
   }
 
@@ -96,6 +103,18 @@ class CudaOperatorDevice final : public OperatorDevice {
   }
 
  private:
+  /// So that a host that never asks still learns of it. This waits only if there has been one.
+  void reject_earlier_fault() {
+    if (std::atomic_ref(fault_->name).load(std::memory_order_relaxed) == nullptr) return;
+    if (const DeviceScope scope(device_); queue_->capturing()) return;
+    const IndexFault fault = take_fault();
+    reject_field(
+        fault.name,
+        "an earlier call gave no result, since row {} of its {} has {}, which does not fit "
+        "{}; check_indices after each call finds which",
+        fault.row, fault.name, fault.value, fault.source);
+  }
+
   template <typename Operation, typename... Args>
   void run(Operation operation, const Args&... args) {
     const DeviceScope scope(device_);

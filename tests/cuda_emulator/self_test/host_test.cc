@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "kernels/check/layer_checks.h"
+#include "kernels/check/workbench.h"
 #include "kernels/cuda/device_scope.h"
 #include "parallel/agreement.h"
 #include "parallel/device_module.h"
@@ -52,6 +53,30 @@ TEST(Contexts, AThreadGetsItsOwnBack) {
   cudaGetDevice(&outer);
   EXPECT_EQ(outer, 6);
   cudaSetDevice(0);
+}
+
+TEST(BadIndices, FailALaterCallOfAHostThatNeverAsks) {
+  const auto backend = emulated().make_backend({.device = 7});
+  const auto device = emulated().make_operator_device(7);
+  device->set_stream(backend->stream());
+  Workbench bench(*backend);
+  const auto slots = [&](int32_t slot) {
+    return CheckIndicesArgs{.indices = {bench.put(std::vector{slot}), false, 1, 0, "slot_mapping"},
+                            .rows = 1,
+                            .limits = {{32, "key_cache"}},
+                            .out = bench.put(std::vector<int64_t>(1))};
+  };
+  const CheckIndicesArgs good = slots(31);
+  const CheckIndicesArgs bad = slots(32);
+  device->check_indices(bad);
+  EXPECT_EQ(bench.get(bad.out, 1)[0], -1);
+  // A capture cannot wait, and must not be spoiled.
+  backend->record(1, [&] { device->check_indices(good); });
+  expect_report([&] { device->check_indices(good); },
+                {"an earlier call gave no result", "row 0 of its slot_mapping has 32"});
+  device->check_indices(good);
+  EXPECT_EQ(bench.get(good.out, 1)[0], 31);
+  EXPECT_EQ(device->take_fault().name, nullptr);
 }
 
 TEST(OldGpus, OperatorsRefuseThemByName) {
