@@ -1,16 +1,15 @@
-// Says what GPUs there are, as JSON. It runs nothing on them, and so is quick and cannot hang
-// there.
+// Says what GPUs can be used, as JSON, and runs nothing on them. If there is none it says why, and
+// the exit status is 77.
 
-#include <fmt/core.h>
-
+#include <cstdio>
 #include <nlohmann/json.hpp>
 
 #include "kernels/cuda/module.h"
 
 int main() {
   using namespace lockstep;
-  nlohmann::json report;
   try {
+    nlohmann::json report;
     const KernelModule& module = load_cuda_kernels();
     const std::vector<GpuInfo> gpus = module.devices();
     for (const int index : usable_gpus(module)) {
@@ -20,8 +19,9 @@ int main() {
                                 {"bytes", gpus[index].memory_bytes}});
     }
     report["versions"] = module.versions();
+    std::puts(report.dump().c_str());
   } catch (const std::exception& error) {
-    report["error"] = error.what();
+    std::puts(error.what());
+    return 77;
   }
-  fmt::print("{}\n", report.dump());
 }

@@ -26,7 +26,7 @@ from .programs import (
 
 DOCTOR = ["doctor", "--device", "cuda"]
 FINDING_SECONDS = 30
-SHARING_REFUSED = 77
+CANNOT_RUN = 77
 
 
 @dataclass
@@ -53,12 +53,13 @@ def find_machine(programs: Programs, scratch: Path) -> Machine:
     programs.allow(FINDING_SECONDS)
     command = programs.command(LIST_GPUS)
     try:
-        report = json.loads(programs.run(command))
+        status, stdout, _ = programs.attempt(command)
+        if status == CANNOT_RUN:
+            raise Skip(stdout.strip())
+        report = json.loads(stdout)
     except (Failure, ValueError) as failure:
         description = f"The GPUs could not be listed, so the steps assume one: {failure}"
         return Machine(programs, scratch, description, 1, None)
-    if "error" in report:
-        raise Skip(report["error"])
     gpus = report["gpus"]
     lines = [report["versions"]]
     for gpu in gpus:
@@ -143,7 +144,7 @@ def check_real_sizes(machine: Machine) -> str:
 def check_nccl(machine: Machine) -> str:
     programs, ranks = machine.programs, str(max(machine.ranks, 2))
     status, stdout, stderr = programs.attempt(programs.command(NCCL_PROCESSES, ranks))
-    if status == SHARING_REFUSED:
+    if status == CANNOT_RUN:
         raise Skip(f"NCCL would not run two ranks on one GPU: {stdout.strip()}")
     if status != 0:
         raise Failure((stdout + stderr).strip())
