@@ -7,11 +7,10 @@ import subprocess
 
 import pytest
 
+from tests.support.checkpoints import write_llama
 from tests.support.greedy import greedy_text, tokenizer
 from tests.support.program import BUILD, MPIRUN, ROOT
 
-# The examples keep the default 16-bit cache, so the oracle's choices must be clear ones.
-MARGIN = 0.004
 FOX = "The quick brown fox jumps over the lazy dog while the other dogs sleep in the sun. " * 3
 RANKS = (
     "Ranks share the heads of attention, and every rank keeps a pool of blocks for its keys. " * 2
@@ -36,7 +35,13 @@ def build(source, prefix, *flags):
 
 
 def answer(model, prompt):
-    return greedy_text(model, prompt, 16, MARGIN)
+    return greedy_text(model, prompt, 16)
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    """The examples keep the default number formats, which for this checkpoint are the oracle's."""
+    return write_llama(tmp_path_factory.mktemp("float32"), dtype="float32")
 
 
 @pytest.fixture(scope="module")
