@@ -5,13 +5,21 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <filesystem>
+#include <fstream>
 #include <initializer_list>
+#include <optional>
+#include <string>
 #include <string_view>
 
 #include "core/fail.h"
 
 namespace lockstep {
 namespace {
+
+// SLURM_NTASKS would not do: a batch script has it too, and is not one of the tasks.
+constexpr std::initializer_list<const char*> kSizeVariables = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE",
+                                                               "SLURM_STEP_NUM_TASKS"};
 
 /// The number that the first of these variables to be set starts with, and at least `least`.
 int announced(std::initializer_list<const char*> names, int least) {
@@ -33,12 +41,36 @@ bool stands_alone() {
 
 bool under_mpirun() { return announced({"OMPI_COMM_WORLD_SIZE"}, 0) > 0; }
 
+/// The rest of the first of a file's entries that starts with `key`.
+std::optional<std::string> find_entry(const std::filesystem::path& path, char separator,
+                                      std::string_view key) {
+  std::ifstream file(path);
+  for (std::string entry; std::getline(file, entry, separator);) {
+    if (entry.starts_with(key)) return entry.substr(key.size());
+  }
+  return std::nullopt;
+}
+
+/// Whether stdout is that of the launcher's own child, the oldest ancestor that has its variable.
+/// A script in between may have made a pipe of its own.
+bool has_stdout_of_task(const std::string& variable) {
+  const std::filesystem::path self = "/proc/self";
+  std::filesystem::path task = self;
+  while (const auto number = find_entry(task / "status", '\n', "PPid:\t")) {
+    const std::filesystem::path parent = "/proc/" + *number;
+    if (!find_entry(parent / "environ", '\0', variable + "=")) break;
+    task = parent;
+  }
+  std::error_code hidden;
+  const std::filesystem::path own = std::filesystem::read_symlink(self / "fd/1", hidden);
+  return own == std::filesystem::read_symlink(task / "fd/1", hidden) || hidden;
+}
+
 }  // namespace
 
 int launched_process_count() {
   if (stands_alone()) return 1;
-  // SLURM_NTASKS would not do: a batch script has it too, and is not one of the tasks.
-  return announced({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}, 1);
+  return announced(kSizeVariables, 1);
 }
 
 int launched_rank() {
@@ -47,9 +79,12 @@ int launched_rank() {
 }
 
 bool launcher_relays_output() {
-  // In the shell that `srun --pty` gives, a pipe is the user's own.
-  const bool interactive = std::getenv("SLURM_PTY_PORT") && launched_process_count() == 1;
-  return under_mpirun() || (announced({"PMI_SIZE", "SLURM_STEP_NUM_TASKS"}, 0) > 0 && !interactive);
+  // What `srun --pty` relays, it shows on a terminal.
+  if (std::getenv("SLURM_PTY_PORT") && !under_mpirun() && launched_process_count() == 1)
+    return false;
+  const auto variable =
+      std::ranges::find_if(kSizeVariables, [](auto name) { return std::getenv(name); });
+  return variable != kSizeVariables.end() && has_stdout_of_task(*variable);
 }
 
 bool launched_without_pmi() {

@@ -26,9 +26,10 @@ struct BatchFiles {
     // As from a pipe that failed, or that carried an error page.
     if (!input.has_requests() && output.answers() > 0) {
       reject(
-          "the input has no requests, but {} holds {} answer(s), and is left as it is; check the "
-          "input, or choose another output file",
-          options.output, output.answers());
+          "the input has no requests ({}), but {} holds {} answer(s), and is left as it is; check "
+          "the input, or choose another output file",
+          input.first_fault().empty() ? "it is empty" : input.first_fault(), options.output,
+          output.answers());
     }
   }
 

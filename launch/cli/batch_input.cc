@@ -83,6 +83,7 @@ std::optional<BatchRequest> BatchInput::next() {
     parse(*line, request);
     has_requests_ = true;
   } catch (const Error& error) {
+    if (first_fault_.empty()) first_fault_ = fmt::format("line {}: {}", line->number, error.what());
     request.refusal = openai::error_reply(error);
     request.ticket.request =
         Digest::of(fmt::format("line {}\n{}\n{}", line->number, error.what(), line->text));

@@ -43,6 +43,8 @@ class BatchInput {
   void rewind();
   /// Whether any line that was read has the form of a request.
   bool has_requests() const { return has_requests_; }
+  /// What is wrong with the first line that has not, or nothing.
+  const std::string& first_fault() const { return first_fault_; }
 
  private:
   void parse(const Line& line, BatchRequest& request);
@@ -52,6 +54,7 @@ class BatchInput {
   LineReader lines_;
   std::map<Digest, uint64_t> first_lines_;  ///< Of each `custom_id`.
   bool has_requests_ = false;
+  std::string first_fault_;
 };
 
 }  // namespace lockstep::cli

@@ -76,9 +76,16 @@ def test_results_never_pass_through_srun_but_may_in_its_shell(job):
     assert job.run(env=task | {"SLURM_PTY_PORT": "1"}).stdout.count("\n") == 3
 
 
-def test_a_rank_may_redirect_its_own_stdout_to_a_file(job):
+def test_a_script_under_mpirun_does_not_hide_that_it_relays(job):
     rank = command("batch", job.model, "-i", job.source, "-o", "-")
-    shell = ["sh", "-c", 'exec "$@" >> "$0"', job.target]
+    script = [*MPIRUN, "-np", "2", "sh", "-c", '"$@"; exit $?', "sh", *rank]
+    assert "name an output file" in subprocess.run(script, capture_output=True, text=True).stderr
+
+
+@pytest.mark.parametrize("script", ['exec "$@" >> "$0"', '"$@" | cat >> "$0"'])
+def test_a_rank_may_send_its_own_stdout_elsewhere(job, script):
+    rank = command("batch", job.model, "-i", job.source, "-o", "-")
+    shell = ["sh", "-c", script, job.target]
     subprocess.run([*MPIRUN, "-np", "2", *shell, *rank], check=True)
     assert set(job.texts()) == set("abc")
 
@@ -101,7 +108,8 @@ def test_an_input_with_no_requests_leaves_a_finished_output_alone(job, contents)
     job.source.write_text(contents)
     piped = lockstep("batch", job.model, "-i", "-", "-o", job.target, stdin=contents, status=2)
     for refused in (piped, job.run(processes=2, status=2)):
-        assert "the input has no requests" in refused.stderr
+        cause = "line 1: " if contents.strip("\ufeff \r\n") else "it is empty"
+        assert f"the input has no requests ({cause}" in refused.stderr
     assert job.target.read_bytes() == finished
     assert set(job.source.parent.iterdir()) == {job.source, job.target}
 
