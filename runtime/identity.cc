@@ -69,9 +69,14 @@ std::vector<std::string> stamps_of(const EngineOptions& options, const Rank& ran
 std::string fingerprint_of(const EngineOptions& options, const Rank& rank, uint64_t language) {
   const std::string& instruction_set = rank.backend().traits().instruction_set;
   // One draw stands for them all.
+  auto rest = std::bit_cast<uint64_t>(draw_uniform(1, 2, 3));
+  for (const RotarySpec& rotary : rank.spec().rotaries) {
+    const std::vector<float>& turns = rotary.short_frequencies;
+    rest = XXH3_64bits_withSeed(turns.data(), turns.size() * sizeof(float),
+                                rest + rotary.short_context);
+  }
   return fmt::format("{}-{}-{:016x}", spell_as_loaded(options, rank, language),
-                     instruction_set.empty() ? "cuda" : instruction_set,
-                     std::bit_cast<uint64_t>(draw_uniform(1, 2, 3)));
+                     instruction_set.empty() ? "cuda" : instruction_set, rest);
 }
 
 }  // namespace lockstep

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.c_api import call, text
+from tests.support.checkpoints import write_llama
 from tests.support.program import has_cpu_flag
 
 
@@ -24,3 +25,14 @@ def test_it_follows_the_instruction_set(load, monkeypatch):
     first = fingerprint(load)
     monkeypatch.setenv("LOCKSTEP_CPU_ISA", "portable")
     assert fingerprint(load) != first
+
+
+def test_it_follows_both_sets_of_longrope_factors(load, tmp_path):
+    def with_factors(short, long):
+        scaling = {"rope_type": "longrope", "original_max_position_embeddings": 64}
+        scaling |= {"short_factor": [short] * 8, "long_factor": [long] * 8}
+        return fingerprint(
+            load, model=write_llama(tmp_path / f"{short}-{long}", rope_scaling=scaling)
+        )
+
+    assert len({with_factors(1, 4), with_factors(2, 4), with_factors(1, 8)}) == 3
