@@ -21,8 +21,12 @@ FILES = {
 
 # Lockstep 0.1.0 wrote a file for each case, and these are its lines, whose ids start with the case.
 RELEASED_CASES = Path(__file__).with_name("format-1-cases.jsonl")
-UNAPPLIED = {"eos_token_id": [3, 0], "suppress_tokens": [1], "min_new_tokens": 2}
-UNAPPLIED |= {"bad_words_ids": [[2]], "max_new_tokens": 3, "no_repeat_ngram_size": 2}
+UNAPPLIED = {"eos_token_id": [3, 2], "suppress_tokens": [2], "min_new_tokens": 1}
+UNAPPLIED |= {"bad_words_ids": [[1, 1]], "max_new_tokens": 3, "no_repeat_ngram_size": 4}
+WHOLE_CHAT = {
+    "eos_token": ".",
+    "chat_template": "{% for m in messages %}{{ m.content }}{% endfor %}",
+}
 T5 = {"model_type": "t5", "vocab_size": 4, "d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1}
 T5 |= {"num_heads": 2, "decoder_start_token_id": 0, "eos_token_id": 3, "is_encoder_decoder": True}
 DUMMY = "--load-format dummy"
@@ -67,8 +71,8 @@ def test_a_released_output_is_still_finished(tmp_path):
 
 def case_job(folder, case):
     dtype, files, flags = CASES[case]
-    job = released_job(folder, dtype, files)
-    chat = [{"role": "developer", "content": "a."}, {"role": "user", "content": "b"}]
+    job = released_job(folder, dtype, files | {"tokenizer_config.json": WHOLE_CHAT})
+    chat = [{"role": "developer", "content": "a"}, {"role": "user", "content": "b"}]
     job.write(
         batch_line(f"{case}/drawn", {"prompt": "ab", "max_tokens": 4, "seed": 1}),
         batch_line(f"{case}/chat", {"messages": chat, "max_tokens": 2}),
