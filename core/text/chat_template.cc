@@ -109,6 +109,7 @@ std::string cut_at_open_end(std::string_view prompt, std::string_view last_text)
 ChatTemplates::ChatTemplates(const std::map<std::string, std::string>& sources,
                              const std::map<std::string, std::string>& special_tokens) {
   for (const auto& [name, source] : sources) {
+    source_ += source;
     try {
       templates_[name].body.emplace(source);
     } catch (const Error& error) {

@@ -18,6 +18,8 @@ class ChatTemplates {
                 const std::map<std::string, std::string>& special_tokens);
 
   bool empty() const { return templates_.empty(); }
+  /// The text of them all.
+  const std::string& source() const { return source_; }
   std::string render(const Chat& chat, size_t steps = jinja::max_steps) const;
 
  private:
@@ -29,6 +31,7 @@ class ChatTemplates {
   const jinja::Template& choose(bool has_tools) const;
 
   std::map<std::string, Parsed> templates_;
+  std::string source_;
   jinja::Dict defaults_;
 };
 

@@ -37,6 +37,10 @@ std::string Detokenizer::push(TokenId token, bool show) {
   return stream_.take();
 }
 
+bool Detokenizer::skips(TokenId token) const {
+  return !pipeline_->spelling(token, skip_special_tokens_);
+}
+
 std::string Detokenizer::finish() {
   stream_.finish();
   return stream_.take();

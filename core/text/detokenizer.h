@@ -28,6 +28,8 @@ class Detokenizer {
   /// character, a run of byte-fallback tokens, or a space that punctuation would close up.
   /// With `show`, this token is not skipped even if it is special.
   std::string push(TokenId token, bool show = false);
+  /// Whether `push` skips this token unless it is to show it.
+  bool skips(TokenId token) const;
   /// Whatever is held back, at the end of the stream.
   std::string finish();
 

@@ -2,7 +2,11 @@
 
 #include <lockstep/tokenizer.h>
 
+#include <mutex>
+#include <optional>
+
 #include "core/text/chat_template.h"
+#include "core/text/control_tokens.h"
 #include "core/text/pipeline.h"
 #include "core/text/tokenizer_config.h"
 
@@ -36,14 +40,19 @@ class FolderTokenizer final : public Tokenizer {
 
   bool has_chat_template() const override { return !templates_.empty(); }
   std::string render_chat(const Chat& chat) const override { return templates_.render(chat); }
+  std::vector<TokenId> encode_chat(const Chat& chat) const override;
   std::string info_json() const override { return info_json_; }
 
   const Pipeline& pipeline() const { return pipeline_; }
+  /// Found on first use, since that renders the template.
+  const ControlTokens& control_tokens() const;
 
  private:
   Pipeline pipeline_;
   ChatTemplates templates_;
   std::string info_json_;
+  mutable std::mutex finding_controls_;
+  mutable std::optional<ControlTokens> control_tokens_;
 };
 
 }  // namespace lockstep::text

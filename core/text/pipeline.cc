@@ -1,7 +1,10 @@
 #include "core/text/pipeline.h"
 
+#include <algorithm>
+
 #include "core/fail.h"
 #include "core/text/bpe.h"
+#include "core/text/control_tokens.h"
 #include "core/text/unigram.h"
 #include "core/text/utf8.h"
 
@@ -109,7 +112,8 @@ void Pipeline::add_template(const Setting& setting) {
   prefix_.insert(prefix_.begin(), before.begin(), before.end());
 }
 
-std::vector<TokenId> Pipeline::encode(std::string_view text, bool add_special_tokens) const {
+std::vector<TokenId> Pipeline::encode(std::string_view text, bool add_special_tokens,
+                                      const ControlTokens* controls) const {
   if (text.size() > max_text_bytes) {
     reject("the text has {} bytes, but the tokenizer takes at most {}; shorten it", text.size(),
            max_text_bytes);
@@ -119,13 +123,46 @@ std::vector<TokenId> Pipeline::encode(std::string_view text, bool add_special_to
   std::vector<TokenId> tokens;
   if (add_special_tokens) tokens = prefix_;
   const std::function on_token = [&](TokenId id) { tokens.push_back(id); };
-  const OnPiece on_word = [&](Piece word) { model_->encode(word.text, tokens); };
-  const OnPiece on_normalized = [&](Piece piece) { pre_tokenizer_.split(piece, on_word); };
-  raw_tokens_.split({.text = text, .starts_input = true}, on_token, [&](Piece raw) {
-    normalized_tokens_.split({normalizer_(raw.text), raw.starts_input}, on_token, on_normalized);
+  const OnPiece on_word = [&](Piece word) {
+    controls ? encode_as_text(word.text, *controls, tokens) : model_->encode(word.text, tokens);
+  };
+  const OnPiece on_text = [&](Piece piece) { pre_tokenizer_.split(piece, on_word); };
+  split_at_added(text, on_token, [&](Piece piece) {
+    controls ? controls->unmask(piece, on_token, on_text) : on_text(piece);
   });
   if (add_special_tokens) tokens.insert(tokens.end(), suffix_.begin(), suffix_.end());
   return tokens;
+}
+
+void Pipeline::split_at_added(std::string_view text, const std::function<void(TokenId)>& on_token,
+                              const OnPiece& on_text) const {
+  raw_tokens_.split({.text = text, .starts_input = true}, on_token, [&](Piece raw) {
+    normalized_tokens_.split({normalizer_(raw.text), raw.starts_input}, on_token, on_text);
+  });
+}
+
+// A vocabulary may list a control token too, as T5's does. Its characters then go one by one.
+void Pipeline::encode_as_text(std::string_view word, const ControlTokens& controls,
+                              std::vector<TokenId>& tokens) const {
+  const auto first = std::ssize(tokens);
+  model_->encode(word, tokens);
+  const auto is_control = [&](TokenId token) { return controls.contains(token); };
+  if (std::none_of(tokens.begin() + first, tokens.end(), is_control)) return;
+
+  const std::vector<TokenId> given(tokens.begin() + first, tokens.end());
+  tokens.resize(first);
+  std::unordered_map<TokenId, bool> is_spelled;  // The unknown token stands for other text too.
+  for (const TokenId token : given) {
+    const std::string_view spelling = model_->vocabulary().spelling(token).value_or("");
+    const auto [spelled, is_new] = is_spelled.try_emplace(token, false);
+    if (is_new && is_control(token)) spelled->second = word.find(spelling) != std::string::npos;
+    if (spelled->second) {
+      utf8::for_each(spelling,
+                     [&](char32_t, std::string_view one) { model_->encode(one, tokens); });
+    } else {
+      tokens.push_back(token);
+    }
+  }
 }
 
 std::optional<TokenId> Pipeline::find(const std::string& spelling) const {

@@ -17,6 +17,8 @@
 
 namespace lockstep::text {
 
+class ControlTokens;
+
 /// What a folder's other files add to tokenizer.json.
 struct Amendments {
   std::vector<AddedToken> replacing;  ///< Their flags win over the file's.
@@ -29,7 +31,17 @@ class Pipeline {
  public:
   Pipeline(const TokenizerFile& file, const Amendments& amendments);
 
-  std::vector<TokenId> encode(std::string_view text, bool add_special_tokens) const;
+  /// With `controls`, the text may have their masks, and its words never become one of them.
+  std::vector<TokenId> encode(std::string_view text, bool add_special_tokens,
+                              const ControlTokens* controls = nullptr) const;
+  /// The first stages alone: the added tokens, and the normalised text between them.
+  void split_at_added(std::string_view text, const std::function<void(TokenId)>& on_token,
+                      const OnPiece& on_text) const;
+  std::string normalize(std::string_view text) const { return normalizer_(text); }
+
+  /// By their spellings before normalising.
+  const std::unordered_map<std::string, TokenId>& added_ids() const { return added_ids_; }
+  const AddedToken& added(TokenId id) const { return added_.at(id); }
 
   std::optional<TokenId> find(const std::string& spelling) const;
   /// What the decoder is given for an id. Nothing, if it is unknown or skipped.
@@ -43,6 +55,8 @@ class Pipeline {
   void add_tokens(const Setting& listed, const Amendments& amendments);
   void add_post_processor(const Setting& setting);
   void add_template(const Setting& setting);
+  void encode_as_text(std::string_view word, const ControlTokens& controls,
+                      std::vector<TokenId>& tokens) const;
 
   std::unique_ptr<const Model> model_;
   Normalizer normalizer_;

@@ -35,8 +35,13 @@ class LOCKSTEP_API Tokenizer {
   virtual std::string token_bytes(TokenId token) const = 0;
 
   virtual bool has_chat_template() const = 0;
-  /// The prompt for a conversation. It holds its own special tokens, so encode it without more.
+  /// The prompt for a conversation, as text. There the template's special tokens cannot be told
+  /// from any that a message spells, so take the ids from `encode_chat`.
   virtual std::string render_chat(const Chat& chat) const = 0;
+  /// The prompt's ids. In a model's tokenizer, special tokens come from the template alone.
+  virtual std::vector<TokenId> encode_chat(const Chat& chat) const {
+    return encode(render_chat(chat), /*add_special_tokens=*/false);
+  }
 
   /// The tokenizer's settings (special tokens, chat template, class) as a JSON object.
   virtual std::string info_json() const = 0;

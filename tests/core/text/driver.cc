@@ -33,7 +33,8 @@ class Driver {
     if (call == "seconds") return seconds(request);
     if (call == "cpu_seconds") return cpu_seconds(request.at("request"));
     if (call == "stream") return stream(request);
-    if (call == "render") return render(request);
+    if (call == "render") return tokenizer_->render_chat(chat_in(request));
+    if (call == "encode_chat") return tokenizer_->encode_chat(chat_in(request));
     if (call == "encode") {
       return tokenizer_->encode(bytes_in(request.at("text")), request.value("special", true));
     }
@@ -86,12 +87,11 @@ class Driver {
     return {{"pieces", pieces}, {"held", held}};
   }
 
-  Json render(const Json& request) const {
-    return tokenizer_->render_chat(
-        {.messages_json = to_text(request.at("messages")),
-         .variables_json = request.contains("variables") ? to_text(request.at("variables")) : "",
-         .add_generation_prompt = request.value("add_generation_prompt", false),
-         .continue_final_message = request.value("continue_final_message", false)});
+  static Chat chat_in(const Json& request) {
+    return {.messages_json = to_text(request.at("messages")),
+            .variables_json = request.contains("variables") ? to_text(request.at("variables")) : "",
+            .add_generation_prompt = request.value("add_generation_prompt", false),
+            .continue_final_message = request.value("continue_final_message", false)};
   }
 
   std::shared_ptr<const Tokenizer> tokenizer_;
