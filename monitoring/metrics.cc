@@ -79,9 +79,9 @@ struct TokenMetrics {
   Catalog& catalog;
   Counter& prompt = catalog.counter("prompt_tokens_total", "Prompt tokens read, cached or not.");
   Counter& generated = catalog.counter("generation_tokens_total", "Tokens generated.");
-  Histogram& first =
-      catalog.histogram("time_to_first_token_seconds",
-                        "Time from a request's arrival to its first token.", first_token_buckets());
+  Histogram& first = catalog.histogram("time_to_first_token_seconds",
+                                       "Time from a request's arrival to a choice's first token.",
+                                       first_token_buckets());
   Histogram& gap = catalog.histogram("inter_token_latency_seconds",
                                      "Time between two tokens of a choice.", token_gap_buckets());
 };
@@ -89,25 +89,25 @@ struct TokenMetrics {
 struct RequestMetrics {
   Catalog& catalog;
   Buckets lengths;
-  Histogram& total =
-      catalog.histogram("e2e_request_latency_seconds",
-                        "Time from a request's arrival to its last token.", request_time_buckets());
+  Histogram& total = catalog.histogram("e2e_request_latency_seconds",
+                                       "Time from a request's arrival to a choice's last token.",
+                                       request_time_buckets());
   Histogram& queue =
       catalog.histogram("request_queue_time_seconds",
                         "Time from a request's arrival to its first step.", request_time_buckets());
-  Histogram& prefill = catalog.histogram("request_prefill_time_seconds",
-                                         "Time from a request's first step to its first token.",
-                                         request_time_buckets());
+  Histogram& prefill = catalog.histogram(
+      "request_prefill_time_seconds", "Time from a request's first step to a choice's first token.",
+      request_time_buckets());
   Histogram& decode =
       catalog.histogram("request_decode_time_seconds",
-                        "Time from a request's first token to its last.", request_time_buckets());
+                        "Time from a choice's first token to its last.", request_time_buckets());
   Histogram& per_token = catalog.histogram("request_time_per_output_token_seconds",
-                                           "A request's mean time for each token after its first.",
+                                           "A choice's mean time for each token after its first.",
                                            token_gap_buckets());
   Histogram& prompt =
       catalog.histogram("request_prompt_tokens", "Tokens in a request's prompt.", lengths);
-  Histogram& generated = catalog.histogram(
-      "request_generation_tokens", "Tokens generated for all of a request's choices.", lengths);
+  Histogram& generated =
+      catalog.histogram("request_generation_tokens", "Tokens generated for a choice.", lengths);
   Histogram& longest = catalog.histogram("request_max_num_generation_tokens",
                                          "Tokens in a request's longest choice.", lengths);
 };
@@ -209,8 +209,9 @@ void Metrics::record_step(int tokens, std::span<const RankFigures> ranks) {
   }
 }
 
-void Metrics::record_first_output(int prompt_tokens, double seconds_since_arrival) {
-  families_->tokens.prompt.Increment(prompt_tokens);
+void Metrics::record_prompt(int tokens) { families_->tokens.prompt.Increment(tokens); }
+
+void Metrics::record_first_output(double seconds_since_arrival) {
   families_->tokens.first.Observe(seconds_since_arrival);
 }
 
@@ -219,22 +220,24 @@ void Metrics::record_token(double seconds_since_previous) {
   if (seconds_since_previous >= 0) families_->tokens.gap.Observe(seconds_since_previous);
 }
 
-void Metrics::record_choice(std::string_view reason) {
+void Metrics::record_finish(std::string_view reason) {
   families_->finished.at(reason)->Increment();
 }
 
-void Metrics::record_request(const RequestFigures& figures) {
+void Metrics::record_choice(const ChoiceFigures& figures) {
   const RequestMetrics& metrics = families_->requests;
   metrics.total.Observe(figures.queue_seconds + figures.prefill_seconds + figures.decode_seconds);
   metrics.queue.Observe(figures.queue_seconds);
   metrics.prefill.Observe(figures.prefill_seconds);
   metrics.decode.Observe(figures.decode_seconds);
-  // Choices advance side by side, so the longest one sets the pace.
-  const int gaps = figures.max_generation_tokens - 1;
+  const int gaps = figures.generation_tokens - 1;
   metrics.per_token.Observe(gaps > 0 ? figures.decode_seconds / gaps : 0);
   metrics.prompt.Observe(figures.prompt_tokens);
   metrics.generated.Observe(figures.generation_tokens);
-  metrics.longest.Observe(figures.max_generation_tokens);
+}
+
+void Metrics::record_request(int max_generation_tokens) {
+  families_->requests.longest.Observe(max_generation_tokens);
 }
 
 std::string Metrics::render() const {

@@ -44,14 +44,13 @@ struct RankFigures {
   double collective_seconds = 0;
 };
 
-/// A request whose choices have all finished.
-struct RequestFigures {
+/// A choice that has finished. As in vLLM, each counts as a request of its own.
+struct ChoiceFigures {
   int prompt_tokens = 0;
-  int generation_tokens = 0;      ///< Over all choices.
-  int max_generation_tokens = 0;  ///< Of the longest choice.
-  double queue_seconds = 0;       ///< From arrival to its first step.
-  double prefill_seconds = 0;     ///< From there to its first token.
-  double decode_seconds = 0;      ///< From there to its last.
+  int generation_tokens = 0;
+  double queue_seconds = 0;    ///< From arrival to its first step.
+  double prefill_seconds = 0;  ///< From there to its first token.
+  double decode_seconds = 0;   ///< From there to its last.
 };
 
 /// One engine's metrics. One thread records, and any may render.
@@ -63,13 +62,17 @@ class Metrics {
 
   void record_scheduler(const SchedulerFigures& figures);
   void record_step(int tokens, std::span<const RankFigures> ranks);
-  /// A request's first output: its prompt now counts.
-  void record_first_output(int prompt_tokens, double seconds_since_arrival);
+  /// Once for a request, at its first output.
+  void record_prompt(int tokens);
+  /// Once for each choice.
+  void record_first_output(double seconds_since_arrival);
   /// A generated token. The gap is negative for a choice's first.
   void record_token(double seconds_since_previous);
   /// `reason` is "stop", "length", "abort" or "error".
-  void record_choice(std::string_view reason);
-  void record_request(const RequestFigures& figures);
+  void record_finish(std::string_view reason);
+  void record_choice(const ChoiceFigures& figures);
+  /// A request whose choices have all finished.
+  void record_request(int max_generation_tokens);
 
   /// Prometheus's text format. A scrape never sees half of one `record_scheduler`.
   std::string render() const;

@@ -20,8 +20,8 @@ lockstep_part(runtime
           engine_core.cc engine_driver.cc executor.cc generation.cc host_input.cc
           device_name.cc identity.cc job.cc rank.cc rank_group.cc ranks.cc
           request_checks.cc runner.cc settings.cc step_inputs.cc worker.cc
-  LINK lockstep_check lockstep_cpu lockstep_cuda_loader lockstep_grammar lockstep_models
-       lockstep_monitoring lockstep_scheduling lockstep_text)
+  LINK lockstep_chat lockstep_check lockstep_cpu lockstep_cuda_loader lockstep_grammar
+       lockstep_models lockstep_monitoring lockstep_scheduling lockstep_text)
 
 # The shared library. Its parts are compiled with hidden visibility, so it exports the public API.
 add_library(lockstep SHARED $<TARGET_OBJECTS:lockstep_runtime> $<TARGET_OBJECTS:lockstep_operators>)

@@ -33,8 +33,9 @@ Generation::Generation(Submission submission, const Tokenizer* tokenizer, Metric
       unfinished_(task_.resume.empty() ? task_.sampling.n : static_cast<int>(task_.resume.size())) {
   choices_.reserve(task_.sampling.n);
   while (std::ssize(choices_) < task_.sampling.n) {
-    choices_.push_back(
-        {.stops = StopStrings(task_.sampling.stop), .finished = !task_.resume.empty()});
+    choices_.push_back({.reasoning = chat::ReasoningSkipper(task_.sampling.reasoning_start),
+                        .stops = StopStrings(task_.sampling.stop),
+                        .finished = !task_.resume.empty()});
   }
   for (const ResumedChoice& resumed : task_.resume) resume(resumed, outputs);
 }
@@ -67,7 +68,7 @@ void Generation::add_token(Choice& choice, TokenId token, Output& output) const 
 Request Generation::remainder() const {
   Request request = request_of(task_);
   request.on_output = submission_.on_output;
-  if (!first_output_ && task_.resume.empty()) return request;
+  if (!has_output_ && task_.resume.empty()) return request;
   for (int index = 0; index < std::ssize(choices_); ++index) {
     if (!choices_[index].finished) request.resume.push_back({index, choices_[index].tokens});
   }
@@ -84,11 +85,10 @@ std::optional<Output> Generation::advance(Progress& progress, Clock::time_point 
                 .choice = progress.choice,
                 .cached_tokens = cached_tokens_,
                 .finish_reason = progress.finish_reason};
-  if (!first_output_) {
-    first_output_ = now;
-    metrics_.record_first_output(task_.input_length(), seconds_between(submission_.arrival, now));
-  }
-  if (!choice.latest_output) {
+  if (!std::exchange(has_output_, true)) metrics_.record_prompt(task_.input_length());
+  if (!choice.first_output) {
+    choice.first_output = now;
+    metrics_.record_first_output(seconds_between(submission_.arrival, now));
     output.prompt_logprobs = (task_.resume.empty() ? choices_.front() : choice).prompt_logprobs;
     output.resumed_text = std::exchange(choice.resumed_text, {});
   }
@@ -101,6 +101,13 @@ std::optional<Output> Generation::advance(Progress& progress, Clock::time_point 
   choice.latest_output = now;
   if (output.finish_reason != FinishReason::none) finish(choice, output, now);
   return output;
+}
+
+// The text of a special token that is left out of the answer, if a stop string has it.
+std::string Generation::hidden_stop_text(const Choice& choice, TokenId token) const {
+  if (!choice.detokenizer->skips(token) || choice.reasoning.is_reasoning()) return {};
+  std::string text = tokenizer_->token_bytes(token);
+  return choice.stops.mention(text) ? text : "";
 }
 
 void Generation::write_text(Choice& choice, Output& output) const {
@@ -116,48 +123,56 @@ void Generation::write_text(Choice& choice, Output& output) const {
   const bool ends = output.finish_reason != FinishReason::none;
   const TokenId token = choice.tokens.back();
   const bool shown = std::ranges::count(task_.sampling.shown_tokens, token) > 0;
-  std::string piece = end_token ? "" : choice.detokenizer->push(token, shown);
+  const std::string hidden = end_token || shown ? "" : hidden_stop_text(choice, token);
+  std::string piece = end_token ? "" : choice.detokenizer->push(token, shown || !hidden.empty());
   const bool may_stop = std::ssize(choice.tokens) > task_.sampling.min_tokens;
   // Byte tokens are held until their run ends, and a stop string must not wait for that.
   const std::string_view held = choice.detokenizer->held();
-  if (ends || (may_stop && !held.empty() && choice.stops.would_stop(piece + std::string(held)))) {
-    piece += choice.detokenizer->finish();
-  }
-  output.stop_string = choice.stops.push(piece, may_stop, output.text);
+  const auto would_stop = [&] {
+    std::string ignored;
+    return choice.stops.would_stop(
+        chat::ReasoningSkipper(choice.reasoning).push(piece + std::string(held), false, ignored));
+  };
+  if (ends || (may_stop && !held.empty() && would_stop())) piece += choice.detokenizer->finish();
+  const std::string answer = choice.reasoning.push(piece, ends, output.text);
+  output.stop_string = choice.stops.push(answer, may_stop, output.text,
+                                         answer.ends_with(hidden) ? hidden.size() : 0);
   if (output.stop_string) {
     // `stop` promises that the answer fits its constraint, and one that is cut may not.
-    output.finish_reason = task_.grammar ? FinishReason::length : FinishReason::stop;
+    const bool must_fit = task_.grammar && task_.sampling.structured_outputs.calls.empty();
+    output.finish_reason = must_fit ? FinishReason::length : FinishReason::stop;
   }
   if (ends) output.text += choice.stops.held();
 }
 
 void Generation::finish(Choice& choice, Output& output, Clock::time_point now) {
   choice.finished = true;
-  metrics_.record_choice(label_of(output.finish_reason));
+  metrics_.record_finish(label_of(output.finish_reason));
   output.last = --unfinished_ == 0;
-  if (!output.last || !first_output_) return;
-  RequestFigures figures{.prompt_tokens = task_.input_length(),
-                         .queue_seconds = seconds_between(submission_.arrival, start_),
-                         .prefill_seconds = seconds_between(start_, *first_output_),
-                         .decode_seconds = seconds_between(*first_output_, now)};
-  for (const Choice& each : choices_) {
-    const auto generated = static_cast<int>(each.tokens.size());
-    figures.generation_tokens += generated;
-    figures.max_generation_tokens = std::max(figures.max_generation_tokens, generated);
+  if (choice.first_output) {
+    metrics_.record_choice({.prompt_tokens = task_.input_length(),
+                            .generation_tokens = static_cast<int>(choice.tokens.size()),
+                            .queue_seconds = seconds_between(submission_.arrival, start_),
+                            .prefill_seconds = seconds_between(start_, *choice.first_output),
+                            .decode_seconds = seconds_between(*choice.first_output, now)});
   }
-  metrics_.record_request(figures);
+  if (!output.last || !has_output_) return;
+  size_t longest = 0;
+  for (const Choice& each : choices_) longest = std::max(longest, each.tokens.size());
+  metrics_.record_request(static_cast<int>(longest));
 }
 
 void Generation::end(FinishReason reason, const std::string& error, std::vector<Output>& outputs) {
   for (int index = 0; index < std::ssize(choices_); ++index) {
     if (choices_[index].finished) continue;
-    outputs.push_back({.request = task_.id,
-                       .choice = index,
-                       .text = std::string(choices_[index].stops.held()),
-                       .cached_tokens = cached_tokens_,
-                       .finish_reason = reason,
-                       .error = error,
-                       .resumed_text = std::exchange(choices_[index].resumed_text, {})});
+    outputs.push_back(
+        {.request = task_.id,
+         .choice = index,
+         .text = choices_[index].stops.held().append(choices_[index].reasoning.held()),
+         .cached_tokens = cached_tokens_,
+         .finish_reason = reason,
+         .error = error,
+         .resumed_text = std::exchange(choices_[index].resumed_text, {})});
     finish(choices_[index], outputs.back(), Clock::now());
   }
 }

@@ -8,6 +8,7 @@
 
 #include "core/text/detokenizer.h"
 #include "monitoring/metrics.h"
+#include "runtime/chat/reasoning_parser.h"
 #include "runtime/scheduling/scheduler.h"
 #include "runtime/stop_strings.h"
 
@@ -47,17 +48,20 @@ class Generation {
 
  private:
   struct Choice {
-    StopStrings stops;
+    chat::ReasoningSkipper reasoning;
+    StopStrings stops;  ///< They get what follows the reasoning.
     std::optional<Detokenizer> detokenizer;
     std::vector<TokenId> tokens;
     std::string resumed_text;
     std::vector<PositionLogprobs> prompt_logprobs;  ///< Those that it computed itself.
+    std::optional<Clock::time_point> first_output;
     std::optional<Clock::time_point> latest_output;
     bool finished = false;
   };
 
   void resume(const ResumedChoice& resumed, std::vector<Output>& outputs);
   void add_token(Choice& choice, TokenId token, Output& output) const;
+  std::string hidden_stop_text(const Choice& choice, TokenId token) const;
   void write_text(Choice& choice, Output& output) const;
   void finish(Choice& choice, Output& output, Clock::time_point now);
 
@@ -69,7 +73,7 @@ class Generation {
   int unfinished_;
   int cached_tokens_ = 0;
   Clock::time_point start_;
-  std::optional<Clock::time_point> first_output_;
+  bool has_output_ = false;
 };
 
 }  // namespace lockstep

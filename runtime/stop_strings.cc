@@ -5,8 +5,10 @@
 namespace lockstep {
 
 std::optional<std::string> StopStrings::push(std::string_view piece, bool may_stop,
-                                             std::string& out) {
+                                             std::string& out, size_t hidden) {
   held_ += piece;
+  is_hidden_.resize(held_.size() - hidden, false);
+  is_hidden_.resize(held_.size(), true);
   const std::string_view text = held_;
   // The stop that ends first wins, and of those the longest, however the text was cut into pieces.
   const std::string* found = nullptr;
@@ -25,13 +27,28 @@ std::optional<std::string> StopStrings::push(std::string_view piece, bool may_st
     }
   }
   if (found) {
-    out += text.substr(0, found_end - found->size());
+    out += shown(found_end - found->size());
     held_.clear();
+    is_hidden_.clear();
     return *found;
   }
-  out += text.substr(0, safe);
+  out += shown(safe);
   held_.erase(0, safe);
+  is_hidden_.erase(is_hidden_.begin(), is_hidden_.begin() + static_cast<std::ptrdiff_t>(safe));
   return std::nullopt;
+}
+
+bool StopStrings::mention(std::string_view text) const {
+  return std::ranges::any_of(
+      stops_, [&](const std::string& stop) { return stop.find(text) != std::string::npos; });
+}
+
+std::string StopStrings::shown(size_t size) const {
+  std::string text;
+  for (size_t at = 0; at < size; ++at) {
+    if (!is_hidden_[at]) text += held_[at];
+  }
+  return text;
 }
 
 }  // namespace lockstep

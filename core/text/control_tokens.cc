@@ -69,6 +69,17 @@ std::string new_mark() {
   return mark;
 }
 
+std::set<std::string, std::less<>> quoted_in(std::string_view source) {
+  std::set<std::string, std::less<>> texts;
+  for (const char quote : {'"', '\''}) {
+    for (size_t begin = source.find(quote), end = 0; begin != npos; begin = end) {
+      end = source.find(quote, begin + 1);
+      if (end - begin <= longest_name) texts.emplace(source.substr(begin + 1, end - begin - 1));
+    }
+  }
+  return texts;
+}
+
 /// What the templates write around a conversation with no tools. Empty if they refuse one.
 std::string plain_turns(const ChatTemplates& templates) {
   constexpr std::string_view turns = R"({"role": "user", "content": "a"},
@@ -86,7 +97,7 @@ std::string plain_turns(const ChatTemplates& templates) {
 }  // namespace
 
 ControlTokens::ControlTokens(const Pipeline& pipeline, const ChatTemplates& templates)
-    : pipeline_(pipeline), source_(templates.source()), mark_(new_mark()) {
+    : pipeline_(pipeline), quoted_(quoted_in(templates.source())), mark_(new_mark()) {
   const std::string turns = plain_turns(templates);
   // One pass over each, since a tokenizer may have thousands of added tokens.
   const auto added_in = [&](std::string_view text) {
@@ -98,7 +109,7 @@ ControlTokens::ControlTokens(const Pipeline& pipeline, const ChatTemplates& temp
     }
     return found;
   };
-  const std::unordered_set<TokenId> in_source = added_in(source_);
+  const std::unordered_set<TokenId> in_source = added_in(templates.source());
   const std::unordered_set<TokenId> in_turns = added_in(turns);
 
   for (const auto& [spelling, id] : pipeline.added_ids()) {
@@ -141,13 +152,6 @@ void ControlTokens::add(const std::string& spelling, const AddedToken& token, bo
   }
 }
 
-bool ControlTokens::is_templates_word(std::string_view text) const {
-  if (std::ranges::count(chat_words, text) > 0) return true;
-  if (text.size() > longest_name) return false;
-  return jinja::find(source_, fmt::format("'{}'", text)) != npos ||
-         jinja::find(source_, fmt::format("\"{}\"", text)) != npos;
-}
-
 size_t ControlTokens::find_bare_name(std::string_view text) const {
   const std::string_view rest = utf8::strip_left(text, is_bracket);
   if (rest.empty()) return npos;
@@ -157,7 +161,7 @@ size_t ControlTokens::find_bare_name(std::string_view text) const {
     const std::string_view after = std::string_view(lower).substr(size);
     found = found || after.empty() || (after[0] != '_' && is_bracket(utf8::first(after).code));
   });
-  return found && !is_templates_word(text) ? text.size() - rest.size() : npos;
+  return found && !quoted_.contains(text) ? text.size() - rest.size() : npos;
 }
 
 void ControlTokens::Masker::mask_messages(Json& messages) {
@@ -204,6 +208,7 @@ void ControlTokens::Masker::mask(Json& value, const PrefixTree* kept) {
 }
 
 void ControlTokens::Masker::mask(std::string& text, const PrefixTree* kept) {
+  if (!kept && std::ranges::count(chat_words, text) > 0) return;
   const size_t name = kept ? npos : tokens_.find_bare_name(text);
   std::string masked;
   size_t done = 0;

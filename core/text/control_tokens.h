@@ -68,11 +68,10 @@ class ControlTokens {
   std::vector<TokenId> found_in(std::string_view prompt) const;
   /// Where a name starts that the template would make a token of, were it to put brackets around.
   size_t find_bare_name(std::string_view text) const;
-  bool is_templates_word(std::string_view text) const;
 
   const Pipeline& pipeline_;
-  std::string source_;  ///< Of all the templates.
-  std::string mark_;    ///< The digits that start a mask. The character's code follows.
+  std::set<std::string, std::less<>> quoted_;  ///< What stands in quotes in the templates.
+  std::string mark_;  ///< The digits that start a mask. The character's code follows.
   std::unordered_set<TokenId> ids_;
   std::set<char32_t> openers_;  ///< The first characters of those that start with punctuation.
   PrefixTree worded_;           ///< The others.

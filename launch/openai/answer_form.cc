@@ -78,6 +78,13 @@ bool points_at_tool(const Fields& body, std::string_view message) {
          !message.substr(place + kPlace.size()).starts_with("the.answer");
 }
 
+bool must_call(const Fields& body) {
+  const Json* choice = body.find("tool_choice");
+  if (!choice || !choice->is_object()) return choice && *choice == "required";
+  const std::optional<Fields> allowed = Fields(*choice).object("allowed_tools");
+  return !allowed || allowed->text("mode") == "required";
+}
+
 }  // namespace
 
 StructuredOutputs read_answer_form(const Fields& body) {
@@ -91,8 +98,7 @@ StructuredOutputs read_answer_form(const Fields& body) {
 }
 
 std::string field_behind_form(const Fields& body, std::string_view message) {
-  const Json* choice = body.find("tool_choice");
-  if (choice && (choice->is_object() || *choice == "required")) return "tools";
+  if (must_call(body)) return "tools";
   if (points_at_tool(body, message)) return "tools";
   if (read_response_format(body)) return "response_format";
   return read_structured_outputs(body) ? "structured_outputs" : "tools";

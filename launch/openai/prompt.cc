@@ -23,9 +23,10 @@ Chat read_chat(const Fields& body) {
   const Json* messages = body.find("messages");
   if (!messages) reject_missing("messages");
   Chat chat{.messages_json = to_text(*messages)};
-  if (const auto variables = body.object("chat_template_kwargs")) {
-    chat.variables_json = to_text(variables->json());
-  }
+  const std::optional<Fields> given = body.object("chat_template_kwargs");
+  Json variables = given ? given->json() : Json::object();
+  if (const auto effort = body.text("reasoning_effort")) variables["reasoning_effort"] = *effort;
+  if (!variables.empty()) chat.variables_json = to_text(variables);
   chat.continue_final_message = body.flag("continue_final_message").value_or(false);
   chat.add_generation_prompt =
       body.flag("add_generation_prompt").value_or(!chat.continue_final_message);
@@ -36,22 +37,12 @@ Chat read_chat(const Fields& body) {
   return chat;
 }
 
-void read_tool_choice(const Fields& body, ChatRequest& request) {
+std::string read_tool_choice(const Fields& body) {
   const Json* given = body.find("tool_choice");
-  if (!given) return;
-  if (given->is_string()) {
-    request.tool_choice = given->get<std::string>();
-    return;
-  }
+  if (!given) return {};
+  if (given->is_string()) return given->get<std::string>();
   if (!given->is_object()) reject_type("tool_choice", *given, "a string or an object");
-  const Fields choice(*given, "tool_choice");
-  if (const Json* type = choice.find("type"); type && *type != "function") {
-    reject_type(choice.name_of("type"), *type, "\"function\"");
-  }
-  const std::optional<Fields> function = choice.object("function");
-  if (!function) reject_missing(choice.name_of("function"));
-  request.tool_name = function->text("name").value_or("");
-  if (request.tool_name.empty()) reject_missing(function->name_of("name"));
+  return to_text(*given);
 }
 
 }  // namespace
@@ -76,7 +67,7 @@ PreparedChat read_conversation(const Model& model, const Fields& body, SamplingP
   ChatRequest request;
   request.chat = read_chat(body);
   if (const Json* tools = body.find("tools")) request.tools_json = to_text(*tools);
-  read_tool_choice(body, request);
+  request.tool_choice = read_tool_choice(body);
   request.parallel_tool_calls = body.flag("parallel_tool_calls").value_or(true);
   request.add_special_tokens = body.flag("add_special_tokens").value_or(false);
   model.tokenizer_for("messages");
@@ -84,8 +75,14 @@ PreparedChat read_conversation(const Model& model, const Fields& body, SamplingP
 }
 
 std::string read_chat_echo(const Fields& body) {
-  const Fields last(body.find("messages")->back());
-  return last.text("role") == "assistant" ? last.content("content").value_or("") : "";
+  Json last = body.find("messages")->back();
+  if (last["role"] != "assistant") return {};
+  if (last["content"].is_array()) {
+    for (Json& part : last["content"]) {
+      if (part.is_object() && part["type"] == "refusal") part = Json(part["refusal"]);
+    }
+  }
+  return Fields(last).content("content").value_or("");
 }
 
 void read_resume(const Fields& body, int n, std::vector<Prompt>& prompts) {

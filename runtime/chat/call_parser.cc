@@ -41,7 +41,8 @@ void CallParser::push(std::string_view text, ChatDelta& out) {
 }
 
 void CallParser::finish(bool cut_off, ChatDelta& out) {
-  if (streaming_) return;
+  // Under a constraint, what is held is the start of a call that has no arguments yet.
+  if (syntax_.constrained) return;
   // Models do end without the closing tag, and clients do make it a stop string.
   if (state_ == State::closing && matched_ == 0 && !cut_off) {
     emit(std::move(call_), out);
@@ -175,6 +176,25 @@ void CallParser::release(ChatDelta& out) {
   out.content += held_;
   end_call();
   at_edge_ = false;
+}
+
+std::string CallsInReasoning::push(std::string_view text) {
+  std::string settled;
+  for (const char c : text) {
+    held_ += c;
+    parser_.push({&c, 1}, found_);
+    if (!found_.tool_calls.empty()) continue;
+    held_.erase(0, found_.content.size());
+    settled += std::exchange(found_.content, {});
+  }
+  return settled;
+}
+
+const CallParser& CallsInReasoning::finish(ChatDelta& out) {
+  parser_.finish(/*cut_off=*/false, found_);
+  out.reasoning += found_.content;
+  out.tool_calls = std::move(found_.tool_calls);
+  return parser_;
 }
 
 }  // namespace lockstep::chat

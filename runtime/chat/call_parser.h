@@ -7,29 +7,12 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "runtime/chat/call_scanner.h"
+#include "runtime/chat/call_syntax.h"
 
 namespace lockstep::chat {
-
-/// How calls stand in an answer. A tag has its only '<' at its start.
-struct CallSyntax {
-  std::string_view open;
-  std::string_view close;
-  std::string_view arguments_key = "arguments";  ///< The usual one. Either is read.
-  bool bare = false;         ///< A call that starts the answer, or follows one, needs no tag.
-  std::string_view before;   ///< What may stand before the first call, besides white space.
-  std::string_view after;    ///< And after each.
-  bool constrained = false;  ///< The text is sure to be calls, so arguments need not be held.
-};
-
-inline constexpr CallSyntax kHermes{.open = "<tool_call>", .close = "</tool_call>"};
-inline constexpr CallSyntax kLlama3{
-    .open = "<|python_tag|>", .arguments_key = "parameters", .bare = true, .after = ";,"};
-/// What a constraint lets through: only calls, or else a call or an answer in JSON.
-inline constexpr CallSyntax kOnlyCalls{
-    .bare = true, .before = "[", .after = ",]", .constrained = true};
-inline constexpr CallSyntax kCallOrJson{.bare = true};
 
 /// Tells calls from content. It looks at each byte at most twice, so how the text is cut cannot
 /// matter. Only white space and separators that stand alone beside a call are dropped.
@@ -69,6 +52,25 @@ class CallParser {
   ToolCall call_;           ///< One that waits for its closing tag.
   bool streaming_ = false;  ///< The last call's arguments are going out as they come.
   int calls_ = 0;
+};
+
+/// Finds the calls in reasoning. They count only if the answer ends with the reasoning still open,
+/// so all from the first one on is held back until that is known.
+class CallsInReasoning {
+ public:
+  explicit CallsInReasoning(CallParser parser) : parser_(std::move(parser)) {}
+
+  /// Returns what is reasoning in either case.
+  std::string push(std::string_view text);
+  /// What is held, for when it was all reasoning.
+  const std::string& held() const { return held_; }
+  /// For when the answer has ended. Returns the parser, which knows whether there were calls.
+  const CallParser& finish(ChatDelta& out);
+
+ private:
+  CallParser parser_;
+  std::string held_;
+  ChatDelta found_;  ///< In `held_`.
 };
 
 }  // namespace lockstep::chat

@@ -1,12 +1,15 @@
 #include <lockstep/chat.h>
 
+#include <algorithm>
 #include <optional>
 #include <utility>
 
 #include "core/fail.h"
 #include "core/fields.h"
+#include "core/text/control_tokens.h"
 #include "runtime/chat/call_parser.h"
 #include "runtime/chat/messages.h"
+#include "runtime/chat/prompt.h"
 #include "runtime/chat/reasoning_parser.h"
 #include "runtime/chat/template_traits.h"
 #include "runtime/chat/tools.h"
@@ -16,14 +19,13 @@ namespace lockstep {
 namespace {
 
 using chat::CallSyntax;
+using chat::check_value_count;
 using chat::Tools;
-using Start = chat::ReasoningParser::Start;
+using Start = ReasoningStart;
 
 /// Null for an empty name.
 const CallSyntax* syntax_named(const std::string& name) {
-  if (name == "hermes") return &chat::kHermes;
-  if (name == "llama3_json" || name == "llama4_json") return &chat::kLlama3;
-  if (name.empty()) return nullptr;
+  if (const CallSyntax* syntax = chat::find_syntax(name); syntax || name.empty()) return syntax;
   reject_field("tool_call_parser",
                "--tool-call-parser is {}, but must be hermes or llama3_json, or be left to the "
                "chat template",
@@ -40,11 +42,10 @@ Start start_named(const std::string& name) {
 }
 
 /// Where the answer starts, if the template or an unfinished last message has settled that.
-std::optional<Start> start_after(std::string_view prompt, const Chat& chat, const Json& messages) {
+std::optional<Start> start_after(std::string_view prompt, const Chat& chat, std::string_view last) {
   prompt = prompt.substr(0, prompt.find_last_not_of(" \n") + 1);
   if (prompt.ends_with(chat::kThink)) return Start::thinking;
   if (prompt.ends_with(chat::kThinkEnd)) return Start::answering;
-  const auto& last = messages.back()["content"].get_ref<const std::string&>();
   if (!chat.continue_final_message || last.empty()) return std::nullopt;
   const size_t open = last.rfind(chat::kThink);
   const bool is_open =
@@ -52,29 +53,17 @@ std::optional<Start> start_after(std::string_view prompt, const Chat& chat, cons
   return is_open ? Start::thinking : Start::answering;
 }
 
-/// A value takes hundreds of bytes on its way through a template, and as few as two of the text, so
-/// they are counted before any is made. Each but the first follows a comma or an opening bracket.
-void check_value_count(std::string_view json, const std::string& field) {
-  constexpr size_t kMaxValues = 500'000;
-  size_t values = 0;
-  bool in_string = false;
-  for (size_t i = 0; i < json.size(); ++i) {
-    const char c = json[i];
-    if (c == '\\') ++i;
-    if (c == '"') in_string = !in_string;
-    if (!in_string && (c == ',' || c == '[' || c == '{') && ++values > kMaxValues) {
-      reject_field(field, "{} has more than {} JSON values, which is the limit; shorten it", field,
-                   kMaxValues);
-    }
-  }
+bool stops_at_end_of_reasoning(const SamplingParams& sampling) {
+  return std::ranges::any_of(sampling.stop, [](const std::string& stop) {
+    return stop.find(chat::kThinkEnd) != std::string::npos;
+  });
 }
 
-std::string with_tools(const std::string& variables_json, const Json& tools) {
-  Json variables = Json::object();
-  if (!variables_json.empty()) variables = parse_json_field(variables_json, "chat_template_kwargs");
+Json read_variables(const std::string& json) {
+  if (json.empty()) return Json::object();
+  Json variables = parse_json_field(json, "chat_template_kwargs");
   if (!variables.is_object()) reject_type("chat_template_kwargs", variables, "an object");
-  variables["tools"] = tools;
-  return to_text(variables);
+  return variables;
 }
 
 /// Sets the constraint that the tools call for, and returns the parser of what the model may then
@@ -84,7 +73,12 @@ chat::CallParser constrain(const Tools& tools, const CallSyntax& native, Structu
     form = {.json = tools.calls_schema(native)};
     return {chat::kOnlyCalls, tools.names(), tools.parallel()};
   }
-  if (!constrains(form)) return {native, tools.names(), tools.parallel()};
+  if (!constrains(form)) {
+    if (std::string schema = tools.opened_call_schema(native); !schema.empty()) {
+      form = {.json = std::move(schema), .calls = std::string(native.name)};
+    }
+    return {native, tools.names(), tools.parallel()};
+  }
   if (form.json.empty() && !form.json_object) {
     reject_field("tool_choice",
                  "a regex or a choice leaves the model no way to call tools; set tool_choice to "
@@ -107,6 +101,7 @@ void ChatParsers::check() const {
 struct ChatParser::State {
   chat::ReasoningParser reasoning;
   std::optional<chat::CallParser> calls;
+  std::optional<chat::CallsInReasoning> early_calls;  ///< Until the reasoning is over.
 };
 
 ChatParser::ChatParser() : state_(std::make_unique<State>()) {}
@@ -122,6 +117,18 @@ ChatDelta ChatParser::push(std::string_view text, FinishReason reason) {
   const bool last = reason != FinishReason::none;
   ChatDelta delta;
   std::string answer = state_->reasoning.push(text, last, delta.reasoning);
+  if (std::optional<chat::CallsInReasoning>& early = state_->early_calls) {
+    delta.reasoning = early->push(delta.reasoning);
+    if (reason == FinishReason::stop && !state_->reasoning.is_past()) {
+      state_->calls = early->finish(delta);
+      early.reset();
+      return delta;
+    }
+    if (last || state_->reasoning.is_past()) {
+      delta.reasoning += early->held();
+      early.reset();
+    }
+  }
   if (!state_->calls) {
     delta.content = std::move(answer);
     return delta;
@@ -137,24 +144,7 @@ struct ChatFormat::State {
   std::shared_ptr<const Tokenizer> tokenizer;
   chat::TemplateTraits traits;
   Start usual_start;
-
-  const CallSyntax& syntax() const { return traits.syntax ? *traits.syntax : chat::kHermes; }
-
-  std::string render(Chat chat, Json& messages, const Tools& tools) const {
-    if (!traits.shows_tools && tools.choice() != Tools::Choice::none) {
-      chat::add_instructions(messages, tools.instructions(syntax()), traits);
-    } else if (!tools.given().empty()) {
-      chat.variables_json = with_tools(chat.variables_json, tools.given());
-    }
-    chat.messages_json = to_text(messages);
-    check_value_count(chat.messages_json, "messages");  // Arguments in strings have been opened.
-    try {
-      return tokenizer->render_chat(chat);
-    } catch (const Error& error) {
-      if (!error.param().empty()) throw;
-      throw Error(error.code(), error.what(), "messages");
-    }
-  }
+  const text::ControlTokens* controls;  ///< Null if a chat may spell them.
 
   /// Keeps a tag in the text, should it be a special token.
   void show(std::string_view tag, SamplingParams& sampling) const {
@@ -171,7 +161,10 @@ ChatFormat::ChatFormat(std::shared_ptr<const Tokenizer> tokenizer, const ChatPar
   if (!tokenizer) reject("a chat needs the tokenizer; leave out --skip-tokenizer-init");
   chat::TemplateTraits traits = chat::probe_template(*tokenizer);
   if (syntax) traits.syntax = syntax;
-  state_ = std::make_shared<const State>(State{std::move(tokenizer), traits, start});
+  const text::ControlTokens* controls =
+      parsers.trust_special_tokens ? nullptr : text::control_tokens_of(*tokenizer);
+  state_ = std::make_shared<const State>(
+      State{std::move(tokenizer), std::move(traits), start, controls});
 }
 
 PreparedChat ChatFormat::prepare(const ChatRequest& request, SamplingParams sampling) const {
@@ -179,39 +172,55 @@ PreparedChat ChatFormat::prepare(const ChatRequest& request, SamplingParams samp
   check_value_count(request.chat.messages_json, "messages");
   check_value_count(request.chat.variables_json, "chat_template_kwargs");
   check_value_count(request.tools_json, "tools");
+  check_value_count(request.tool_choice, "tool_choice");
   const Tools tools(request);
-  Json messages = chat::read_messages(request.chat.messages_json, model.traits, model.syntax());
-  const std::string prompt = model.render(request.chat, messages, tools);
+  chat::Conversation conversation{
+      .messages = chat::read_messages(request.chat.messages_json, model.traits),
+      .tools = tools.given(),
+      .variables = read_variables(request.chat.variables_json)};
+  const std::string last_text = chat::text_of(conversation.messages.back());
+  chat::Prompt prompt = chat::write_prompt({.tokenizer = *model.tokenizer,
+                                            .traits = model.traits,
+                                            .controls = model.controls,
+                                            .request = request,
+                                            .tools = tools},
+                                           std::move(conversation));
 
   PreparedChat prepared;
+  ChatParser::State& parser = *prepared.parser.state_;
   StructuredOutputs& form = sampling.structured_outputs;
+  const bool is_free = tools.choice() != Tools::Choice::required && !constrains(form);
   if (tools.choice() != Tools::Choice::none) {
-    const bool is_free = tools.choice() == Tools::Choice::automatic && !constrains(form);
-    if (is_free && !model.traits.syntax && model.traits.shows_tools) {
+    if (is_free && !model.traits.syntax) {
       reject_field("tool_choice",
                    "this model's chat template writes calls in a form that cannot be parsed; set "
-                   "tool_choice to \"required\" or a function, or use --chat-template");
+                   "tool_choice to \"required\" or a function, or use --tool-call-parser or "
+                   "--chat-template");
     }
-    prepared.parser.state_->calls = constrain(tools, model.syntax(), form);
+    const CallSyntax& syntax = model.traits.written_syntax();
+    parser.calls = constrain(tools, syntax, form);
     if (is_free) {
-      for (const auto tag : {model.syntax().open, model.syntax().close}) model.show(tag, sampling);
+      for (const auto tag : {syntax.open, syntax.close}) model.show(tag, sampling);
     }
   }
 
   if (model.usual_start != Start::answering) {
-    const std::optional<Start> settled = start_after(prompt, request.chat, messages);
+    const std::optional<Start> settled = start_after(prompt.text, request.chat, last_text);
     Start start = settled.value_or(model.usual_start);
     // The constraint waits for the end of the reasoning, so there must be some, or surely none.
-    if (constrains(form) && !settled) {
+    if (!is_free && !settled) {
       start = model.traits.knows_thinking ? Start::thinking : Start::answering;
     }
-    if (constrains(form) && start == Start::thinking) form.after = chat::kThinkEnd;
+    if (!is_free && start == Start::thinking) form.after = chat::kThinkEnd;
     if (start != Start::answering) {
       for (const auto tag : {chat::kThink, chat::kThinkEnd}) model.show(tag, sampling);
+      if (is_free && parser.calls) parser.early_calls.emplace(*parser.calls);
     }
-    prepared.parser.state_->reasoning = chat::ReasoningParser(start);
+    // A line break that a regex or a choice asks for is part of the answer.
+    parser.reasoning = chat::ReasoningParser(start, !form.regex.empty() || !form.choice.empty());
+    if (!stops_at_end_of_reasoning(sampling)) sampling.reasoning_start = start;
   }
-  prepared.request.prompt = model.tokenizer->encode(prompt, request.add_special_tokens);
+  prepared.request.prompt = std::move(prompt.tokens);
   prepared.request.sampling = std::move(sampling);
   return prepared;
 }

@@ -8,11 +8,14 @@
 
 namespace lockstep::chat {
 
-/// Checks OpenAI's messages, and gives them as the template expects them: `content` is one string,
-/// and no key is null. Calls and results that it would drop become text, written in `syntax`.
-Json read_messages(std::string_view json, const TemplateTraits& traits, const CallSyntax& syntax);
+/// Checks OpenAI's messages, and gives them in one form. No key is null, and arguments are objects.
+/// `content` is a string, or a list of them where there were parts and the template reads parts.
+Json read_messages(std::string_view json, const TemplateTraits& traits);
 
-/// Adds to the system message, or to the first one if the template has no such thing.
-void add_instructions(Json& messages, const std::string& text, const TemplateTraits& traits);
+/// The content of such a message, as one string.
+std::string text_of(const Json& message);
+
+/// Rejects JSON that has too many values to send through a template.
+void check_value_count(std::string_view json, const std::string& field);
 
 }  // namespace lockstep::chat

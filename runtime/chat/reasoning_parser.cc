@@ -10,6 +10,7 @@ std::string ReasoningParser::push(std::string_view text, bool last, std::string&
   std::string answer;
   while (!text.empty() && state_ != State::answer) {
     const bool taken = state_ == State::start ? take_start(text.front(), reasoning, answer)
+                       : state_ == State::gap ? take_gap(text.front())
                                               : take_reasoning(text.front(), reasoning);
     if (taken) text.remove_prefix(1);
   }
@@ -39,7 +40,7 @@ bool ReasoningParser::take_reasoning(char c, std::string& reasoning) {
     held_ += c;
     if (held_ == kThinkEnd) {
       held_.clear();
-      state_ = State::answer;
+      state_ = keeps_line_breaks_ ? State::answer : State::gap;
     }
     return true;
   }
@@ -51,11 +52,27 @@ bool ReasoningParser::take_reasoning(char c, std::string& reasoning) {
   return false;
 }
 
+bool ReasoningParser::take_gap(char c) {
+  if (c != '\n') state_ = State::answer;
+  return c == '\n';
+}
+
 void ReasoningParser::release(std::string& reasoning, std::string& answer) {
   state_ = needs_tag_ ? State::answer : State::reasoning;
   const std::string held = std::exchange(held_, {});
   // What is held may end with the '<' of the closing tag.
   answer += push(held, /*last=*/false, reasoning);
+}
+
+std::string ReasoningSkipper::push(std::string_view text, bool last, std::string& before) {
+  std::string reasoning;
+  std::string answer = parser_.push(text, last, reasoning);
+  held_ += text;
+  if (!parser_.is_undecided()) {
+    before.append(held_, 0, held_.size() - answer.size());
+    held_.clear();
+  }
+  return answer;
 }
 
 }  // namespace lockstep::chat

@@ -1,12 +1,14 @@
 #include "runtime/chat/template_traits.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <initializer_list>
+#include <nlohmann/json.hpp>
 #include <optional>
 
-#include "runtime/chat/reasoning_parser.h"
+#include "core/fail.h"
+#include "core/json.h"
+#include "core/text/utf8.h"
+#include "runtime/chat/call_parser.h"
 
 namespace lockstep::chat {
 namespace {
@@ -14,18 +16,6 @@ namespace {
 constexpr std::string_view kTools = R"({"tools": [{"type": "function", "function": {
   "name": "probe_tool", "description": "A tool.", "parameters": {"type": "object",
   "properties": {"x": {"type": "string", "description": "A text."}}, "required": ["x"]}}}]})";
-constexpr std::string_view kQuestion = R"({"role": "user", "content": "Hello"})";
-
-/// Nothing if the template refuses.
-std::optional<std::string> render(const Tokenizer& tokenizer, std::string_view messages,
-                                  std::string_view variables = kTools) {
-  try {
-    return tokenizer.render_chat(
-        {.messages_json = fmt::format("[{}]", messages), .variables_json = std::string(variables)});
-  } catch (const Error&) {
-    return std::nullopt;
-  }
-}
 
 bool holds(const std::optional<std::string>& text, std::initializer_list<std::string_view> any) {
   return text && std::ranges::any_of(any, [&](std::string_view part) {
@@ -33,79 +23,189 @@ bool holds(const std::optional<std::string>& text, std::initializer_list<std::st
          });
 }
 
-std::string sample_call(std::string_view id, std::string_view value, bool text_arguments) {
-  const std::string arguments = text_arguments ? fmt::format(R"("{{\"x\": \"{}\"}}")", value)
-                                               : fmt::format(R"({{"x": "{}"}})", value);
-  return fmt::format(R"({{"id": "{}", "type": "function",
-                     "function": {{"name": "probe_tool", "arguments": {}}}}})",
-                     id, arguments);
+/// Whether some text starts with the sample call, or has it after a tag.
+bool reads_back(const CallSyntax& syntax, std::string_view text) {
+  CallParser parser(syntax, {"probe_tool"}, /*parallel=*/false);
+  ChatDelta found;
+  parser.push(text, found);
+  parser.finish(/*cut_off=*/false, found);
+  return !found.tool_calls.empty() && to_text(parse_json(found.tool_calls[0].arguments,
+                                                         "a call")) == R"({"x":"probe_argument"})";
 }
 
-std::string having_called(std::string_view calls) {
-  return fmt::format(R"({}, {{"role": "assistant", "content": "", "tool_calls": [{}]}})", kQuestion,
-                     calls);
-}
-
-/// Notes how the template wants calls, and returns its rendering of one, if it has any.
-std::string probe_calls(const Tokenizer& tokenizer, TemplateTraits& traits) {
-  for (const bool text_arguments : {false, true}) {
-    for (const bool short_ids : {false, true}) {
-      const std::string id(short_ids ? kShortId : 3 * kShortId, 'a');
-      const std::string call = sample_call(id, "probe_argument", text_arguments);
-      const std::string asked = having_called(call);
-      const std::string answered = fmt::format(
-          R"({}, {{"role": "tool", "tool_call_id": "{}", "name": "probe_tool",
-          "content": "probe_result"}})",
-          asked, id);
-      std::optional<std::string> text = render(tokenizer, answered);
-      if (!text) text = render(tokenizer, asked);
-      if (!holds(text, {"probe_argument"})) continue;
-      traits.shows_calls = true;
-      traits.shows_results = holds(text, {"probe_result"});
-      traits.text_arguments = text_arguments;
-      traits.short_ids = short_ids;
-      const std::string second = sample_call(id, "probe_second", text_arguments);
-      traits.single_calls = !holds(
-          render(tokenizer, having_called(fmt::format("{}, {}", call, second))), {"probe_second"});
-      return text.value_or("");
-    }
-  }
-  traits.shows_results =
-      holds(render(tokenizer, fmt::format(R"({}, {{"role": "assistant", "content": "Wait"}},
-                                          {{"role": "tool", "content": "probe_result"}})",
-                                          kQuestion)),
-            {"probe_result"}) &&
-      traits.shows_tools;
-  return {};
-}
-
-const CallSyntax* syntax_of(const std::string& sample) {
+/// For a template that renders no calls, by what it tells the model about them.
+const CallSyntax* guess_syntax(const std::optional<std::string>& offered) {
   // Mistral, Qwen3-Coder, GLM, DeepSeek, gpt-oss, Phi-4 and Granite, Kimi, and FunctionGemma.
-  if (holds(sample, {"[TOOL_CALLS]", "<function=", "<arg_key>", "tool▁call", "<|channel|>",
-                     "<|tool_call", "<start_function_call>"})) {
+  if (holds(offered, {"[TOOL_CALLS]", "<function=", "<arg_key>", "tool▁call", "<|channel|>",
+                      "<|tool_call", "<start_function_call>"})) {
     return nullptr;
   }
-  if (holds(sample, {kHermes.open})) return &kHermes;
-  const bool llama =
-      holds(sample, {kLlama3.open, "<|start_header_id|>", R"("parameters": {"x": "probe_arg)"});
-  return llama ? &kLlama3 : &kHermes;
+  if (holds(offered, {kHermes.open})) return &kHermes;
+  return holds(offered, {kLlama3.open, "<|start_header_id|>"}) ? &kLlama3 : &kHermes;
 }
+
+class Prober {
+ public:
+  explicit Prober(const Tokenizer& tokenizer) : tokenizer_(tokenizer) {}
+
+  TemplateTraits probe() {
+    probe_parts("user", [&] { return says("user", "probe_text"); });
+    probe_parts("system", [&] { return says("system", "probe_text") + "," + question(); });
+    probe_parts("assistant", [&] {
+      return fmt::format("{0}, {1}, {0}", question(), says("assistant", "probe_text"));
+    });
+    traits_.shows_system =
+        holds(render(says("system", "probe_text") + "," + question(), ""), {"probe_text"});
+    probe_developer();
+
+    // One that refuses the sample gets the client's tools, and can say what is wrong with them.
+    const std::optional<std::string> offered = render(question());
+    traits_.shows_tools = !offered || holds(offered, {"probe_tool"});
+    probe_calls();
+    if (!traits_.shows_calls) {
+      traits_.syntax = guess_syntax(offered);
+      if (!traits_.syntax && !traits_.shows_tools) traits_.syntax = &kHermes;
+      traits_.shows_results =
+          traits_.shows_tools && probe_parts("tool", [&] {
+            return fmt::format("{}, {}, {}", question(), says("assistant", "Wait"),
+                               says("tool", "probe_text"));
+          });
+    }
+    traits_.knows_thinking = holds(tokenizer_.info_json(), {kThink, kThinkEnd}) ||
+                             tokenizer_.encode(kThinkEnd, /*add_special_tokens=*/false).size() == 1;
+    return traits_;
+  }
+
+ private:
+  /// Nothing if the template refuses.
+  std::optional<std::string> render(std::string_view messages,
+                                    std::string_view variables = kTools) const {
+    try {
+      return tokenizer_.render_chat({.messages_json = fmt::format("[{}]", messages),
+                                     .variables_json = std::string(variables)});
+    } catch (const Error&) {
+      return std::nullopt;
+    }
+  }
+
+  /// Some templates need tools, and some refuse them.
+  std::optional<std::string> render_somehow(std::string_view messages) const {
+    std::optional<std::string> text = render(messages, "");
+    return text ? text : render(messages);
+  }
+
+  /// A message. `more` holds further members, each after a comma.
+  std::string says(std::string_view role, std::string_view text, std::string_view more = "") const {
+    return traits_.reads_parts(role)
+               ? fmt::format(R"({{"role": "{}", "content": [{{"type": "text", "text": "{}"}}]{}}})",
+                             role, text, more)
+               : fmt::format(R"({{"role": "{}", "content": "{}"{}}})", role, text, more);
+  }
+
+  std::string question() const { return says("user", "Hello"); }
+
+  /// Finds the form of content in which the role's text is shown, and returns whether there is one.
+  bool probe_parts(const std::string& role, const std::function<std::string()>& messages) {
+    for (const bool parts : {false, true}) {
+      traits_.parts_by_role[role] = parts;
+      const auto text = role == "tool" ? render(messages()) : render_somehow(messages());
+      if (holds(text, {"probe_text"})) return true;
+    }
+    traits_.parts_by_role.erase(role);
+    return false;
+  }
+
+  /// Many templates print any role's name, or take it for the assistant's. So a template knows the
+  /// role only if it tells it from a word that means nothing.
+  void probe_developer() {
+    if (const auto system = traits_.parts_by_role.find("system");
+        system != traits_.parts_by_role.end()) {
+      traits_.parts_by_role["developer"] = traits_.parts_by_role["developes"] = system->second;
+    }
+    const auto known = render_somehow(says("developer", "probe_text") + "," + question());
+    std::string unknown = utf8::to_lower(
+        render_somehow(says("developes", "probe_text") + "," + question()).value_or(""));
+    for (size_t at = 0; (at = unknown.find("developes", at)) != std::string::npos;) {
+      unknown.replace(at, 9, "developer");
+    }
+    traits_.parts_by_role.erase("developes");
+    traits_.knows_developer = holds(known, {"probe_text"}) && utf8::to_lower(*known) != unknown;
+  }
+
+  std::string call_id() const { return std::string((traits_.short_ids ? 1 : 3) * kShortId, 'a'); }
+
+  std::string sample_call(std::string_view value) const {
+    const std::string arguments = traits_.text_arguments
+                                      ? fmt::format(R"("{{\"x\": \"{}\"}}")", value)
+                                      : fmt::format(R"({{"x": "{}"}})", value);
+    return fmt::format(R"({{"id": "{}", "type": "function",
+                       "function": {{"name": "probe_tool", "arguments": {}}}}})",
+                       call_id(), arguments);
+  }
+
+  std::string having_called(std::string_view calls) const {
+    return question() + "," + says("assistant", "", fmt::format(R"(, "tool_calls": [{}])", calls));
+  }
+
+  /// The format whose parser reads the sample call back from a prompt.
+  const CallSyntax* syntax_in(std::string_view text) const {
+    // The call starts where the text parts from that of a plain answer, white space aside.
+    const std::string plain = render(question() + "," + says("assistant", "Wait")).value_or("");
+    for (const char c : plain) {
+      if (is_space(c)) continue;
+      while (!text.empty() && is_space(text.front())) text.remove_prefix(1);
+      if (!text.starts_with(c)) break;
+      text.remove_prefix(1);
+    }
+    for (const CallSyntax* syntax : {&kHermes, &kLlama3}) {
+      if (reads_back(*syntax, text)) return syntax;
+    }
+    return nullptr;
+  }
+
+  /// With the form of calls that the traits now have.
+  void try_calls() {
+    const std::string call = sample_call("probe_argument");
+    const std::string asked = having_called(call);
+    const auto answered = [&] {
+      return asked + "," +
+             says("tool", "probe_text",
+                  fmt::format(R"(, "tool_call_id": "{}", "name": "probe_tool")", call_id()));
+    };
+    traits_.shows_results = probe_parts("tool", answered);
+    traits_.syntax = nullptr;
+    for (const std::optional<std::string>& text : {render(answered()), render(asked)}) {
+      if (!holds(text, {"probe_argument"})) continue;
+      traits_.shows_calls = true;
+      if (!traits_.syntax) traits_.syntax = syntax_in(*text);
+    }
+    traits_.single_calls =
+        !holds(render(having_called(call + "," + sample_call("probe_second"))), {"probe_second"});
+  }
+
+  /// Takes the first form of calls that can be read back, or else the first that is shown.
+  void probe_calls() {
+    const TemplateTraits before = traits_;
+    TemplateTraits best = before;
+    for (const bool text_arguments : {false, true}) {
+      for (const bool short_ids : {false, true}) {
+        traits_ = before;
+        traits_.text_arguments = text_arguments;
+        traits_.short_ids = short_ids;
+        try_calls();
+        if (traits_.syntax) return;
+        if (traits_.shows_calls && !best.shows_calls) best = traits_;
+      }
+    }
+    traits_ = best;
+  }
+
+  const Tokenizer& tokenizer_;
+  TemplateTraits traits_;
+};
 
 }  // namespace
 
-TemplateTraits probe_template(const Tokenizer& tokenizer) {
-  TemplateTraits traits;
-  const std::string with_system =
-      fmt::format(R"({{"role": "system", "content": "probe_system"}}, {})", kQuestion);
-  traits.shows_system = holds(render(tokenizer, with_system, ""), {"probe_system"});
-  // One that refuses the sample gets the client's tools, and can say what is wrong with them.
-  const std::optional<std::string> offered = render(tokenizer, kQuestion);
-  traits.shows_tools = !offered || holds(offered, {"probe_tool"});
-  const std::string called = probe_calls(tokenizer, traits);
-  traits.syntax = syntax_of(offered.value_or("") + called);
-  traits.knows_thinking = holds(tokenizer.info_json(), {kThink, kThinkEnd}) ||
-                          tokenizer.encode(kThinkEnd, /*add_special_tokens=*/false).size() == 1;
-  return traits;
-}
+TemplateTraits probe_template(const Tokenizer& tokenizer) { return Prober(tokenizer).probe(); }
 
 }  // namespace lockstep::chat

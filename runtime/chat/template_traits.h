@@ -2,12 +2,28 @@
 
 #include <lockstep/tokenizer.h>
 
-#include "runtime/chat/call_parser.h"
+#include <functional>
+#include <map>
+#include <string>
+#include <string_view>
+
+#include "runtime/chat/call_syntax.h"
 
 namespace lockstep::chat {
 
-/// What a chat template does with tools, as found by rendering sample conversations.
+/// What a chat template does with messages and tools, as found by rendering sample conversations.
 struct TemplateTraits {
+  /// Whether it wants `content` as a list of parts. Roles that were not tried go by the user's.
+  bool reads_parts(std::string_view role) const {
+    auto found = parts_by_role.find(role);
+    if (found == parts_by_role.end()) found = parts_by_role.find("user");
+    return found != parts_by_role.end() && found->second;
+  }
+  /// For the calls that we write into a prompt, or constrain.
+  const CallSyntax& written_syntax() const { return syntax ? *syntax : kHermes; }
+
+  std::map<std::string, bool, std::less<>> parts_by_role;
+  bool knows_developer = false;
   bool shows_system = false;
   bool shows_tools = false;
   bool shows_calls = false;

@@ -7,6 +7,7 @@
 
 #include "core/fail.h"
 #include "core/fields.h"
+#include "runtime/grammar/loosening.h"
 
 namespace lockstep::chat {
 namespace {
@@ -41,11 +42,13 @@ void rebase(Json& schema, const std::string& place) {
 }
 
 /// Adds a whole schema to `definitions`, and returns a reference to it. The keys are distinct.
-Json define(Json& definitions, const std::string& key, Json schema) {
+Json define(Json& definitions, const std::string& key, Json schema, bool strict = true) {
   const std::string place = "#/$defs/" + key;
   if (schema.is_object()) {
     schema.erase("$schema");
     schema.erase("$id");
+    schema.erase(grammar::loose_keyword);
+    if (!strict) schema[grammar::loose_keyword] = true;
   }
   rebase(schema, place);
   definitions[key] = std::move(schema);
@@ -74,6 +77,18 @@ Json read_parameters(const Fields& function) {
   return schema;
 }
 
+/// From `{"type": "function", "function": {"name": ...}}`.
+std::string read_name(const Fields& tool) {
+  if (const Json* type = tool.find("type"); type && *type != "function") {
+    reject_type(tool.name_of("type"), *type, "\"function\"");
+  }
+  const std::optional<Fields> function = tool.object("function");
+  if (!function) reject_missing(tool.name_of("function"));
+  std::string name = function->text("name").value_or("");
+  if (name.empty()) reject_missing(function->name_of("name"));
+  return name;
+}
+
 }  // namespace
 
 Tools::Tools(const ChatRequest& request) : parallel_(request.parallel_tool_calls) {
@@ -86,7 +101,8 @@ Tools::Tools(const ChatRequest& request) : parallel_(request.parallel_tool_calls
   std::set<std::string> seen;
   for (const Json& given : given_) {
     const std::string field = fmt::format("tools[{}]", callable_.size());
-    const Tool& tool = callable_.emplace_back(read_tool(given, field));
+    Tool& tool = callable_.emplace_back(read_tool(given, field));
+    tool.place = callable_.size() - 1;
     if (!seen.insert(tool.name).second) {
       reject_field(field + ".function.name", "tools has two named {}; give each its own name",
                    describe(tool.name));
@@ -97,33 +113,22 @@ Tools::Tools(const ChatRequest& request) : parallel_(request.parallel_tool_calls
 
 Tools::Tool Tools::read_tool(const Json& given, const std::string& field) {
   const Fields tool(given, field);
-  if (const Json* type = tool.find("type"); type && *type != "function") {
-    reject_type(tool.name_of("type"), *type, "\"function\"");
-  }
+  const std::string name = read_name(tool);
   const std::optional<Fields> function = tool.object("function");
-  if (!function) reject_missing(tool.name_of("function"));
-  const std::string name = function->text("name").value_or("");
-  if (name.empty()) reject_missing(function->name_of("name"));
   if (name.size() > kMaxNameBytes) {
     reject_type(function->name_of("name"), name, fmt::format("at most {} bytes", kMaxNameBytes));
   }
-  return {name, read_parameters(*function)};
+  return {name, read_parameters(*function), function->flag("strict").value_or(false)};
 }
 
 void Tools::choose(const ChatRequest& request) {
-  const std::string& choice = request.tool_choice;
+  std::string choice = request.tool_choice;
+  if (choice.starts_with('{')) choice = narrow(parse_json_field(choice, "tool_choice"));
   if (!is_among(choice, {"", "none", "auto", "required"})) {
     reject_type("tool_choice", choice, R"("none", "auto", "required" or a function)");
   }
-  if (!request.tool_name.empty()) {
-    std::erase_if(callable_, [&](const Tool& tool) { return tool.name != request.tool_name; });
-    if (callable_.empty()) {
-      reject_field("tool_choice", "tool_choice names {}, which is not among the tools",
-                   describe(request.tool_name));
-    }
-    choice_ = Choice::required;
-    parallel_ = false;
-  } else if (choice == "required") {
+  if (!request.tool_name.empty()) choice = narrow({{"function", {{"name", request.tool_name}}}});
+  if (choice == "required") {
     if (callable_.empty()) {
       reject_field("tool_choice", "tool_choice is \"required\", but there are no tools");
     }
@@ -133,13 +138,52 @@ void Tools::choose(const ChatRequest& request) {
   }
 }
 
+std::string Tools::narrow(const Json& given) {
+  const Fields choice(given, "tool_choice");
+  const Json* type = choice.find("type");
+  if (!type || *type == "function") {
+    keep_only({read_name(choice)});
+    parallel_ = false;
+    return "required";
+  }
+  if (*type != "allowed_tools") {
+    reject_type(choice.name_of("type"), *type, R"("function" or "allowed_tools")");
+  }
+  const std::optional<Fields> allowed = choice.object("allowed_tools");
+  if (!allowed) reject_missing(choice.name_of("allowed_tools"));
+  std::string mode = allowed->text("mode").value_or("auto");
+  if (!is_among(mode, {"auto", "required"})) {
+    reject_type(allowed->name_of("mode"), mode, R"("auto" or "required")");
+  }
+  const std::string field = allowed->name_of("tools");
+  const Json* tools = allowed->find("tools");
+  if (!tools) reject_missing(field);
+  if (!tools->is_array()) reject_type(field, *tools, "a list of tools");
+  std::set<std::string> names;
+  for (size_t i = 0; i < tools->size(); ++i) {
+    names.insert(read_name(Fields((*tools)[i], fmt::format("{}[{}]", field, i))));
+  }
+  keep_only(names);
+  return mode;
+}
+
+void Tools::keep_only(const std::set<std::string>& names) {
+  const std::set<std::string> known = this->names();
+  for (const std::string& name : names) {
+    if (known.contains(name)) continue;
+    reject_field("tool_choice", "tool_choice names {}, which is not among the tools",
+                 describe(name));
+  }
+  std::erase_if(callable_, [&](const Tool& tool) { return !names.contains(tool.name); });
+}
+
 std::set<std::string> Tools::names() const {
   std::set<std::string> names;
   for (const Tool& tool : callable_) names.insert(tool.name);
   return names;
 }
 
-Json Tools::any_call(const CallSyntax& syntax, Json& definitions) const {
+Json Tools::any_call(const CallSyntax& syntax, Json& definitions, bool only_strict) const {
   const std::string arguments(syntax.arguments_key);
   Json calls = Json::array();
   for (const Tool& tool : callable_) {
@@ -147,7 +191,9 @@ Json Tools::any_call(const CallSyntax& syntax, Json& definitions) const {
     call["type"] = "object";
     call["properties"]["name"]["const"] = tool.name;
     call["properties"][arguments] =
-        define(definitions, key_of(tool.name, calls.size()), tool.parameters);
+        only_strict && !tool.strict
+            ? Json{{"type", "object"}}
+            : define(definitions, key_of(tool.name, calls.size()), tool.parameters, tool.strict);
     call["required"] = Json::array({"name", arguments});
     call["additionalProperties"] = false;
     calls.push_back(std::move(call));
@@ -163,6 +209,15 @@ std::string Tools::calls_schema(const CallSyntax& syntax) const {
   return to_text(schema);
 }
 
+std::string Tools::opened_call_schema(const CallSyntax& syntax) const {
+  if (callable_.size() == given_.size() && std::ranges::none_of(callable_, &Tool::strict))
+    return {};
+  Json definitions = Json::object();
+  Json schema = any_call(syntax, definitions, /*only_strict=*/true);
+  schema["$defs"] = std::move(definitions);
+  return to_text(schema);
+}
+
 std::string Tools::call_or_answer_schema(const CallSyntax& syntax, const Json& answer) const {
   Json definitions;
   Json schema = any_call(syntax, definitions);
@@ -171,13 +226,9 @@ std::string Tools::call_or_answer_schema(const CallSyntax& syntax, const Json& a
   return to_text(schema);
 }
 
-std::string Tools::instructions(const CallSyntax& syntax) const {
+std::string Tools::instructions(const CallSyntax& syntax, const Json& shown) const {
   std::string text = "You have these tools:\n";
-  const std::set<std::string> callable = names();
-  for (const Json& tool : given_) {
-    const Json& function = tool["function"];
-    if (callable.contains(function["name"].get<std::string>())) text += to_text(function) + "\n";
-  }
+  for (const Tool& tool : callable_) text += to_text(shown[tool.place]["function"]) + "\n";
   return text + fmt::format("\nTo use one, write:\n{}\n{}", write_call(syntax, "\"NAME\"", "{...}"),
                             choice_ == Choice::required ? "You must use one now."
                                                         : "If none is needed, just answer.");

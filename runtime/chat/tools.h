@@ -29,21 +29,28 @@ class Tools {
 
   /// The schema of one call, or with `parallel` of a list of them.
   std::string calls_schema(const CallSyntax& syntax) const;
+  /// The schema of a call that the model opens by itself. Empty if any call will do.
+  std::string opened_call_schema(const CallSyntax& syntax) const;
   /// The schema of one call, or else of what `answer` allows.
   std::string call_or_answer_schema(const CallSyntax& syntax, const Json& answer) const;
 
-  /// Tells a model of the tools, for a template that does not.
-  std::string instructions(const CallSyntax& syntax) const;
+  /// Tells a model of the tools, for a template that does not. `shown` stands for `given()`.
+  std::string instructions(const CallSyntax& syntax, const Json& shown) const;
 
  private:
   struct Tool {
     std::string name;
     Json parameters;
+    bool strict = false;
+    size_t place = 0;  ///< In `given_`.
   };
 
   static Tool read_tool(const Json& given, const std::string& field);
   void choose(const ChatRequest& request);
-  Json any_call(const CallSyntax& syntax, Json& definitions) const;
+  /// Leaves only the tools that `given` names, and returns the choice among them.
+  std::string narrow(const Json& given);
+  void keep_only(const std::set<std::string>& names);
+  Json any_call(const CallSyntax& syntax, Json& definitions, bool only_strict = false) const;
 
   Json given_ = Json::array();
   std::vector<Tool> callable_;

@@ -4,6 +4,7 @@
 #include <ctime>
 #include <stop_token>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include "core/fail.h"
@@ -14,6 +15,27 @@ template <typename... Args>
 [[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) {
   reject_field("structured_outputs", "structured_outputs: {}",
                fmt::format(format, std::forward<Args>(args)...));
+}
+
+// The refusal of something that is valid, but beyond what a grammar can do, or do within bounds.
+class Unenforceable : public Error {
+ public:
+  Unenforceable(std::string subject, std::string_view message)
+      : Error(ErrorCode::invalid_argument, fmt::format("structured_outputs: {}", message),
+              "structured_outputs"),
+        subject_(std::move(subject)) {}
+
+  const std::string& subject() const { return subject_; }
+
+ private:
+  std::string subject_;
+};
+
+template <typename... Args>
+[[noreturn]] void cannot_enforce(const std::string& subject, fmt::format_string<Args...> why,
+                                 Args&&... args) {
+  throw Unenforceable(subject, fmt::format("cannot enforce {}: {}", subject,
+                                           fmt::format(why, std::forward<Args>(args)...)));
 }
 
 [[noreturn]] inline void abandon() {
@@ -47,8 +69,12 @@ class Budget {
   }
 
   [[noreturn]] void overrun() const {
-    refuse("{} is past the compile budget; simplify it, or lower its counts and lengths", subject);
+    throw Unenforceable(
+        subject,
+        subject + " is past the compile budget; simplify it, or lower its counts and lengths");
   }
+
+  int64_t left() const { return left_; }
 
   // Names what is being compiled, while it lives.
   class Subject {

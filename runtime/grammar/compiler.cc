@@ -7,6 +7,7 @@
 #include "runtime/grammar/gate.h"
 #include "runtime/grammar/grammar.h"
 #include "runtime/grammar/json_rules.h"
+#include "runtime/grammar/loosening.h"
 #include "runtime/grammar/marker.h"
 #include "runtime/grammar/matcher.h"
 #include "runtime/grammar/regex.h"
@@ -31,7 +32,11 @@ std::string checked_key(const StructuredOutputs& outputs) {
   const int kinds = !outputs.json.empty() + outputs.json_object + !outputs.regex.empty() +
                     !outputs.choice.empty();
   if (kinds != 1) refuse("set one of json, json_object, regex and choice, not {}", kinds);
-  std::string key;
+  if (!outputs.calls.empty() &&
+      (!chat::find_syntax(outputs.calls) || outputs.json.empty() || !outputs.after.empty())) {
+    refuse("calls must be hermes or llama3_json, and goes with json alone");
+  }
+  std::string key = outputs.calls + ":";
   const auto add = [&](std::string_view what, std::string_view text, size_t limit) {
     if (text.size() > limit) {
       refuse("{} has {} bytes, but the limit is {}; shorten it", what, text.size(), limit);
@@ -64,6 +69,14 @@ int compiles_at_once() {
   return std::clamp(static_cast<int>(std::thread::hardware_concurrency()) / 8, 1, 4);
 }
 
+grammar::Surroundings surroundings_of(const StructuredOutputs& outputs) {
+  const chat::CallSyntax* calls = chat::find_syntax(outputs.calls);
+  if (!calls) return {.after_text = !outputs.after.empty()};
+  // With no closing tag, a token may still hold the last brace and the separator after it.
+  return {.after_text = true,
+          .closing = calls->close.empty() ? calls->after.substr(0, 1) : calls->close};
+}
+
 grammar::Rules rules_of(const StructuredOutputs& outputs, Budget budget) {
   budget.subject = subject_of(outputs);
   grammar::Rules rules(1);
@@ -74,12 +87,25 @@ grammar::Rules rules_of(const StructuredOutputs& outputs, Budget budget) {
   } else {
     const std::string_view schema = outputs.json;
     rules = json_rules(outputs.json_object ? R"({"type": "object"})" : schema,
-                       !outputs.after.empty(), budget);
+                       surroundings_of(outputs), budget);
   }
   if (!remove_dead_ends(rules)) {
     refuse("no answer can be found that satisfies {}; loosen it", budget.subject);
   }
   return rules;
+}
+
+grammar::Rules best_rules_of(const StructuredOutputs& outputs, bool trial,
+                             const std::stop_token& stop) {
+  const auto new_budget = [&](int64_t steps) { return Budget(steps, trial, stop); };
+  try {
+    return rules_of(outputs, new_budget(rule_steps));
+  } catch (const grammar::Unenforceable&) {
+    if (outputs.json.find(grammar::loose_keyword) == std::string::npos) throw;
+  }
+  StructuredOutputs loose = outputs;
+  loose.json = grammar::loosened(outputs.json, new_budget);
+  return rules_of(loose, new_budget(rule_steps));
 }
 
 }  // namespace
@@ -127,14 +153,17 @@ struct GrammarCompiler::State {
   size_t build(const StructuredOutputs& outputs, Entry& entry, bool trial,
                const std::stop_token& stop) {
     const Gate::Pass pass(trial ? light : heavy, stop);
-    const grammar::Rules rules = rules_of(outputs, Budget(rule_steps, trial, stop));
+    const grammar::Rules rules = best_rules_of(outputs, trial, stop);
     auto tokens = indexed_vocabulary();
     Budget budget(mask_steps, trial, stop);
     budget.subject = subject_of(outputs);
     grammar::Masks masks = compile_masks(rules, *tokens, budget);
-    const size_t bytes =
-        masks.bytes + (outputs.after.size() + 1) * tokens->words() * sizeof(uint32_t);
-    entry.grammar = make_grammar(std::move(masks), outputs.after, std::move(tokens));
+    const chat::CallSyntax* calls = chat::find_syntax(outputs.calls);
+    const size_t free_masks =
+        calls ? 2 * calls->open.size() : outputs.after.size() + 1;  // At most.
+    const size_t bytes = masks.bytes + free_masks * tokens->words() * sizeof(uint32_t);
+    entry.grammar = calls ? make_grammar(std::move(masks), *calls, std::move(tokens))
+                          : make_grammar(std::move(masks), outputs.after, std::move(tokens));
     return bytes;
   }
 

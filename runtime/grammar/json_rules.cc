@@ -43,18 +43,24 @@ class Writer {
  public:
   Writer(std::string_view text, Budget& budget) : schema_(text, budget), budget_(budget) {}
 
-  Rules write(bool after_text) {
+  Rules write(const Surroundings& around) {
     gap_ = add({.leaf = matching(gap_regex, budget_),
                 .followers = {"\"", "{", "}", "[", "]", "-", "0", "1", "2", "3", "4", "5", "6", "7",
                               "8", "9", "true", "false", "null"}});
     Network root = network();
     const int begun = root.state();
     root.join(Rule::start, begun);
-    if (after_text) {
+    if (around.after_text) {
       root.join(root.text(Rule::start, " "), begun);
       root.join(root.maybe(root.text(Rule::start, "\n"), "\n"), begun);
     }
-    root.call_to(begun, value(schema_.root()), {1, 1}, Rule::end);
+    const int written = around.closing.empty() ? Rule::end : root.state();
+    root.call_to(begun, value(schema_.root()), {1, 1}, written);
+    if (!around.closing.empty()) {
+      const int spaced = root.maybe(written, "\n");
+      root.join(root.text(written, " "), spaced);
+      root.join(root.maybe(spaced, around.closing), Rule::end);
+    }
     rules_[0] = root.take();
 
     // A queue, since a schema may nest deeper than the stack would.
@@ -209,10 +215,10 @@ class Writer {
   // A grammar cannot remember, so there is a state for each set of items that may have come.
   void unique_items(Network& net, const Shape& shape, int opened, int closing) {
     const auto cannot = [&] {
-      refuse(
-          "cannot enforce {}: it needs items from a short list of scalars, with at most {} "
-          "ways to pick them; remove it, and drop repeats afterwards",
-          schema_.name(*shape.unique_items, "uniqueItems"), max_sets_of_items);
+      cannot_enforce(schema_.name(*shape.unique_items, "uniqueItems"),
+                     "it needs items from a short list of scalars, with at most {} "
+                     "ways to pick them; remove it, and drop repeats afterwards",
+                     max_sets_of_items);
     };
     const Shapes shapes = schema_.shapes(shape.other_items);
     for (const Shape& item : shapes) {
@@ -275,9 +281,8 @@ class Writer {
                                                    count.min > std::ssize(keys), schema_, budget_);
     // Other keys may repeat, and then they count as one.
     if (!more.empty() && count.min > std::ssize(keys) + 1 && shape.counts_members) {
-      refuse(R"(cannot enforce {}: it needs different keys that are not in "properties"; )"
-             "list them there",
-             schema_.name(*shape.counts_members, "minProperties"));
+      cannot_enforce(schema_.name(*shape.counts_members, "minProperties"),
+                     R"(it needs different keys that are not in "properties"; list them there)");
     }
 
     const auto [opened, closing] = brackets(net, "{}", count.min == 0 && required.empty());
@@ -332,8 +337,8 @@ class Writer {
 
 }  // namespace
 
-Rules json_rules(std::string_view schema, bool after_text, Budget& budget) {
-  return Writer(schema, budget).write(after_text);
+Rules json_rules(std::string_view schema, const Surroundings& around, Budget& budget) {
+  return Writer(schema, budget).write(around);
 }
 
 }  // namespace lockstep::grammar

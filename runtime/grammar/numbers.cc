@@ -139,10 +139,10 @@ Dfa listed_multiples(Number divisor, const NumberLimits& limits, NumberForms for
   const Number last = limits.high ? std::ceil(limits.high->value / divisor) : infinity;
   if (last - first > max_listed_multiples + 2 || scale > 1e15 ||
       std::max(-first, last) * divisor * scale > 1e15) {
-    refuse(
-        "cannot enforce {}: {} needs a minimum and a maximum with at most {} multiples between "
-        "them, each of at most 15 digits",
-        budget.subject, decimal(divisor), max_listed_multiples);
+    cannot_enforce(budget.subject,
+                   "{} needs a minimum and a maximum with at most {} multiples between "
+                   "them, each of at most 15 digits",
+                   decimal(divisor), max_listed_multiples);
   }
   std::vector<std::string> texts;
   for (int64_t i = std::llround(first); i <= last; ++i) {

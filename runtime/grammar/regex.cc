@@ -130,7 +130,7 @@ class Nfa {
 
   int build_lookahead(const Regex& regex, int next) {
     if (open_loops_ > 0) {
-      refuse("cannot enforce {}: it has a lookahead inside * or +; move it out", budget_.subject);
+      cannot_enforce(budget_.subject, "it has a lookahead inside * or +; move it out");
     }
     const int condition = build(regex.parts[0], accept_any_rest);
     State fork;

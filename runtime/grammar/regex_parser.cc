@@ -108,8 +108,8 @@ class Parser {
   }
 
   [[noreturn]] void unsupported(std::string_view what) const {
-    refuse("cannot enforce {}: it has {} at character {}; write it without", budget_.subject, what,
-           position());
+    cannot_enforce(budget_.subject, "it has {} at character {}; write it without", what,
+                   position());
   }
 
   bool take(std::string_view text) {

@@ -67,8 +67,7 @@ std::string Schema::name(const Json& node, std::string_view keyword) const {
 
 const Json& Schema::resolve(const Json& node, const std::string& reference) {
   if (reference != "#" && !reference.starts_with("#/")) {
-    refuse(R"(cannot enforce {}: it must point into this schema, as "#/$defs/Name" does)",
-           name(node, "$ref"));
+    cannot_enforce(name(node, "$ref"), R"(it must point into this schema, as "#/$defs/Name" does)");
   }
   // A subschema with an `$id` is a document of its own.
   const Json* target = &node;
@@ -108,10 +107,10 @@ const Shapes& Schema::expand(Term term, Reading reading) {
     shapes.resize(node.get<bool>());
   } else if (node.is_object()) {
     if (!expanding_.insert(key).second || expanding_.size() > max_nesting) {
-      refuse(
-          "cannot enforce {}: it goes round in a circle, or more than {} subschemas deep, "
-          "without entering an object or an array",
-          name(node, "$ref"), max_nesting);
+      cannot_enforce(name(node, "$ref"),
+                     "it goes round in a circle, or more than {} subschemas deep, "
+                     "without entering an object or an array",
+                     max_nesting);
     }
     shapes = read(term, reading);
     expanding_.erase(key);

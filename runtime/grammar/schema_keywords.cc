@@ -58,8 +58,8 @@ Shape literal(const Json& value, Budget& budget) {
   } else if (value.is_number()) {
     const Number number = number_of(value);
     if (value.is_number_float() && std::abs(number) >= 0x1p63L) {
-      refuse(R"(cannot enforce a "const" or "enum" of {}: it does not fit in 64 bits)",
-             to_text(value));
+      cannot_enforce(fmt::format(R"(a "const" or "enum" of {})", to_text(value)),
+                     "it does not fit in 64 bits");
     }
     shape.types = is_integer(number) ? Shape::integer : Shape::fraction;
     shape.numbers.low = shape.numbers.high = Bound{number};
@@ -131,7 +131,7 @@ class Schema::Reader {
   const Shapes& shapes_of(const Json& part) { return schema_.expand({&part}, reading_); }
 
   [[noreturn]] void cannot(std::string_view keyword, std::string_view why) const {
-    refuse("cannot enforce {}: {}", schema_.name(node_, keyword), why);
+    cannot_enforce(schema_.name(node_, keyword), "{}", why);
   }
   [[noreturn]] void malformed(std::string_view keyword, std::string_view expected) const {
     refuse("{} must be {}", schema_.name(node_, keyword), expected);

@@ -15,6 +15,7 @@ struct Vocabulary {
   Vocabulary(const Tokenizer& tokenizer, int size);
 
   int size() const { return static_cast<int>(bytes.size()); }
+  bool has(TokenId token) const { return token >= 0 && token < size(); }
   // Of a mask.
   size_t words() const { return (bytes.size() + 31) / 32; }
 

@@ -71,22 +71,21 @@ TEST(Metrics, AChoicesFirstTokenCountsButHasNoGap) {
   EXPECT_EQ(value(text, "x_inter_token_latency_seconds_bucket", "le=\"0.075\""), 2);
 }
 
-TEST(Metrics, ARequestsPaceIsItsLongestChoices) {
+TEST(Metrics, EachChoiceHasItsOwnFigures) {
   Metrics metrics(config());
-  metrics.record_request({.prompt_tokens = 500,
-                          .generation_tokens = 12,
-                          .max_generation_tokens = 9,
-                          .queue_seconds = 0.25,
-                          .prefill_seconds = 1,
-                          .decode_seconds = 4});
-  metrics.record_request(
-      {.prompt_tokens = 501, .generation_tokens = 1, .max_generation_tokens = 1});
+  metrics.record_choice({.prompt_tokens = 500,
+                         .generation_tokens = 9,
+                         .queue_seconds = 0.25,
+                         .prefill_seconds = 1,
+                         .decode_seconds = 4});
+  metrics.record_choice({.prompt_tokens = 501, .generation_tokens = 1});
+  metrics.record_request(9);
 
   const std::string text = metrics.render();
   EXPECT_EQ(value(text, "x_e2e_request_latency_seconds_sum"), 5.25);
   EXPECT_EQ(value(text, "x_request_time_per_output_token_seconds_sum"), 0.5);
-  EXPECT_EQ(value(text, "x_request_generation_tokens_sum"), 13);
-  EXPECT_EQ(value(text, "x_request_max_num_generation_tokens_sum"), 10);
+  EXPECT_EQ(value(text, "x_request_generation_tokens_sum"), 10);
+  EXPECT_EQ(value(text, "x_request_max_num_generation_tokens_sum"), 9);
   EXPECT_EQ(value(text, "x_request_prompt_tokens_bucket", "le=\"500\""), 1);
 }
 

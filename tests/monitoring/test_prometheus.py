@@ -117,7 +117,10 @@ def test_every_alert_evaluates_over_metrics_that_exist(run):
 def test_token_counters_equal_the_usage_that_clients_saw(run):
     prompt = sum(usage["prompt_tokens"] for usage in run.usages)
     generated = sum(usage["completion_tokens"] for usage in run.usages)
-    assert total(run, "prompt_tokens_total") == total(run, "request_prompt_tokens_sum") == prompt
+    assert total(run, "prompt_tokens_total") == prompt
+    # The histogram has a prompt once for each choice, and one of 20 tokens has three.
+    rounds = len(run.usages) / len(mixed_bodies(random.Random(0)))
+    assert total(run, "request_prompt_tokens_sum") == prompt + 2 * 20 * rounds
     assert total(run, "generation_tokens_total") == generated
     assert total(run, "request_generation_tokens_sum") == generated
 
@@ -131,7 +134,8 @@ def test_each_request_and_choice_is_counted_once(run):
     assert total(run, "request_success_total") == 16 * rounds
     assert total(run, 'request_success_total{finished_reason="stop"}') >= rounds
     for name in ("time_to_first_token", "e2e_request_latency", "request_queue_time"):
-        assert total(run, f"{name}_seconds_count") == 14 * rounds
+        assert total(run, f"{name}_seconds_count") == 16 * rounds
+    assert total(run, "request_max_num_generation_tokens_count") == 14 * rounds
     assert total(run, "num_requests_running") == total(run, "num_requests_waiting") == 0
     assert total(run, "kv_cache_usage_perc") == 0
 

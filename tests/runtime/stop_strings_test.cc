@@ -40,5 +40,16 @@ TEST(StopStrings, HoweverTheTextIsCutNoPartOfAStopIsSent) {
   });
 }
 
+TEST(StopStrings, HiddenTextCanStopButIsNeverSent) {
+  const std::vector<std::string> stops{"a<s>b"};
+  StopStrings matcher(stops);
+  std::string sent;
+  EXPECT_FALSE(matcher.push("a<s>", true, sent, 3));
+  EXPECT_EQ(matcher.held(), "a");
+  EXPECT_FALSE(matcher.push("ca<s>", true, sent, 3));
+  EXPECT_TRUE(matcher.push("b", true, sent));
+  EXPECT_EQ(sent, "ac");
+}
+
 }  // namespace
 }  // namespace lockstep

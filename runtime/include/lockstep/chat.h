@@ -16,6 +16,8 @@ namespace lockstep {
 struct LOCKSTEP_API ChatParsers {
   std::string tool_call_parser;  ///< "hermes" or "llama3_json". Empty goes by the chat template.
   std::string reasoning_parser;  ///< "qwen3" or "deepseek_r1". Empty leaves reasoning in the text.
+  /// Lets a chat's text spell special tokens, and so forge turns. Otherwise such text stays text.
+  bool trust_special_tokens = false;
 
   /// Throws for an unknown name, as `ChatFormat` would once the model had loaded.
   void check() const;
@@ -24,9 +26,11 @@ struct LOCKSTEP_API ChatParsers {
 /// The fields mean what they do in an OpenAI chat request, and so do those of its messages.
 struct ChatRequest {
   Chat chat;
-  std::string tools_json;   ///< A JSON array of `{"type": "function", "function": ...}`, or empty.
-  std::string tool_choice;  ///< "none", "auto" or "required". Empty is "auto".
-  std::string tool_name;    ///< In place of `tool_choice`: the tool that must be called.
+  std::string tools_json;  ///< A JSON array of `{"type": "function", "function": ...}`, or empty.
+  /// "none", "auto", "required", or OpenAI's object as JSON, such as one of the type
+  /// `allowed_tools`. Empty is "auto".
+  std::string tool_choice;
+  std::string tool_name;  ///< In place of `tool_choice`: the tool that must be called.
   bool parallel_tool_calls = true;
   bool add_special_tokens = false;
 };

@@ -20,6 +20,16 @@ struct StructuredOutputs {
   std::vector<std::string> choice;
   /// If set, the answer is free up to and including this text, such as "</think>".
   std::string after;
+  /// If set to a format of calls, such as "hermes", the answer is free, but each call that it opens
+  /// fits `json`.
+  std::string calls;
+};
+
+/// Whether an answer starts with reasoning, which "</think>" ends.
+enum class ReasoningStart {
+  answering,
+  undecided,  ///< There is reasoning if the text opens with "<think>".
+  thinking,   ///< There is reasoning, with or without that tag.
 };
 
 /// The fields mean what they do in an OpenAI or vLLM request. Start from
@@ -55,6 +65,8 @@ struct SamplingParams {
   std::vector<TokenId> shown_tokens;
   /// No run of so many tokens comes twice. 0 allows all. Left out, as the model's settings say.
   std::optional<int> no_repeat_ngram_size;
+  /// `stop` applies only to what follows the reasoning.
+  ReasoningStart reasoning_start = ReasoningStart::answering;
 };
 
 struct TokenLogprob {

@@ -21,7 +21,9 @@ def chat_fields(
     chat_template_kwargs: Json | None,
 ) -> dict[str, object]:
     tool_name = None
-    if isinstance(tool_choice, Mapping):
+    if isinstance(tool_choice, Mapping) and tool_choice.get("type") == "allowed_tools":
+        tool_choice = json.dumps(dict(tool_choice))
+    elif isinstance(tool_choice, Mapping):
         tool_name, tool_choice = tool_choice.get("function", {}).get("name"), None
         if not tool_name:
             raise ValueError('tool_choice must be "none", "auto", "required" or name a function')

@@ -78,8 +78,11 @@ HARD = {"type": "object", "properties": {"x": {"type": "array", "contains": {"co
     [
         ("response_format", in_format(HARD)),
         ("structured_outputs", {"structured_outputs": {"json": HARD}}),
-        ("tools", {"tools": [tool("f", HARD)], "tool_choice": "required"}),
-        ("tools", {"tools": [tool("f", HARD)], "tool_choice": named("f"), "stream": True}),
+        ("tools", {"tools": [tool("f", HARD, strict=True)], "tool_choice": "required"}),
+        (
+            "tools",
+            {"tools": [tool("f", HARD, strict=True)], "tool_choice": named("f"), "stream": True},
+        ),
     ],
 )
 def test_a_keyword_that_cannot_be_enforced_is_named_with_its_field(server, field, body):

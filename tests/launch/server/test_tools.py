@@ -11,7 +11,7 @@ import pydantic
 import pytest
 
 from tests.launch.server.bodies import CHAT, HELLO, gist, named, tool
-from tests.launch.server.scripted import Scripted
+from tests.launch.server.scripted import END, Scripted
 from tests.support.program import ROOT, batch, lockstep
 from tests.support.server import Server
 
@@ -37,7 +37,7 @@ def history(arguments, call_id="call_0123456789"):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    pieces = [*WEATHER, *NOW, *LLAMA, "Hmm.", "Well."]
+    pieces = [*WEATHER, *NOW, *LLAMA, "Hmm.", "Well.", "Observation:", "\n\n", "Obser", "vation:"]
     return Scripted(tmp_path_factory.mktemp("scripted"), pieces)
 
 
@@ -178,6 +178,36 @@ def test_a_constraint_starts_after_the_reasoning(qwen, model):
     assert (forced["reasoning"], forced["finish"]) == ("Hmm.", "tool_calls")
 
 
+def test_stop_strings_apply_to_the_answer(qwen, model):
+    thought = ["<think>", "Observation:", "</think>", "\n\n"]
+    script = model.say(*thought, "Well.", "Obser", "vation:", "Hmm.")
+    answer = said("Well.", reasoning="Observation:")
+    assert ask(qwen, stop=["Observation:", "\n"], **script) == answer
+    assert ask(qwen, **model.say(*thought, "Well.")) == answer
+    assert ask(qwen, stop="Observation:", **model.say("Well.", "Observation:")) == said("Well.")
+    assert ask(qwen, stop="</think>", **script) == said(reasoning="Observation:")
+
+
+def test_a_call_in_reasoning_that_is_never_closed_counts(qwen, model):
+    script = model.say("<think>", "Hmm.", "<tool_call>", *WEATHER, "</tool_call>")
+    assert ask(qwen, tools=TOOLS, **script) == said(calls=[CALLED], reasoning="Hmm.")
+
+
+def test_a_stop_string_may_hold_a_special_token(qwen, model):
+    script = model.say("Well.", "<|turn|>", "Hmm.", "Obser")
+    for stop, content in [
+        ("<|turn|>", "Well."),
+        (".<|turn|>H", "Well"),
+        ("<|turn|>user", "Well.Hmm.Obser"),
+        ("turn", "Well.Hmm.Obser"),
+    ]:
+        assert ask(qwen, stop=stop, **script) == said(content)
+        [choice] = (
+            qwen.client().completions.create(model="", prompt="a", stop=stop, **script).choices
+        )
+        assert (choice.text, choice.finish_reason) == (content, "stop")
+
+
 @pytest.mark.parametrize("flag", ["--tool-call-parser", "--reasoning-parser"])
 def test_an_unknown_parser_is_refused_before_the_model_is_read(flag):
     assert f'{flag} is "other"' in lockstep("serve", "./absent", flag, "other", status=2).stderr
@@ -259,6 +289,81 @@ def test_arguments_are_an_object_of_the_schema(server, schema):
     for choice in server.complete(**body, n=8, seed=1, max_tokens=400)["choices"]:
         [(_, arguments)] = gist([choice])["calls"]
         assert json.loads(arguments) == {"a": 1}
+
+
+def test_content_has_no_part_of_a_required_call_wherever_it_is_cut(server):
+    body = {"tools": [tool("flag", SCHEMAS["flag"])], "tool_choice": "required", "seed": 1}
+    for limit in range(1, 120, 7):
+        reply = server.client().chat.completions.create(
+            model="", messages=HELLO, max_tokens=limit, n=4, **body
+        )
+        assert not any(choice.message.content for choice in reply.choices)
+
+
+def opened_calls(server, model, opener, **body):
+    """What a model that writes at random, but soon opens a call and then ends, comes to call."""
+    biases = {model.ids[opener]: 12, END: 6}
+    reply = server.client().chat.completions.create(
+        model="", messages=HELLO, logit_bias=biases, presence_penalty=2, frequency_penalty=2,
+        n=12, seed=1, max_tokens=600, **body,
+    )  # fmt: skip
+    answers = checked_calls(reply.model_dump(exclude_none=True)["choices"])
+    assert not any('{"name' in answer["content"] for answer in answers)
+    return {name for answer in answers for name, _ in answer["calls"]}
+
+
+@pytest.mark.parametrize(
+    ("template", "opener"), [("qwen2", "<tool_call>"), ("llama3", "<|python_tag|>")]
+)
+def test_a_call_that_the_model_opens_fits_a_strict_tool(serve, model, template, opener):
+    server = serve(template)
+    tools = [tool(name, SCHEMAS[name], strict=True) for name in ("flag", "colour")]
+    assert opened_calls(server, model, opener, tools=tools) == {"flag", "colour"}
+    assert ask(server, tools=tools, **model.say("Hmm.", "Well.")) == said("Hmm.Well.")
+    assert ask(server, tools=tools, stop="Well", **model.say("Hmm.", "Well.")) == said("Hmm.")
+
+
+def test_strict_tools_leave_a_right_answer_as_it_is(qwen, serve, model):
+    tools = [tool("weather", CITY, strict=True), tool("now")]
+    script = model.say(
+        "<think>", "Hmm.", "</think>", "Well.", "<tool_call>", *WEATHER, "</tool_call>", *NOW
+    )
+    assert ask(qwen, tools=tools, **script) == said("Well.", [CALLED, ["now", "{}"]], "Hmm.")
+    assert ask(serve("llama3"), tools=tools, **model.say(*LLAMA)) == said(calls=[CALLED])
+
+
+def allowed(mode, *names):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [*map(named, names)]}}
+
+
+def test_only_allowed_tools_are_called(qwen, serve, model):
+    server = serve("qwen2")
+    tools = [tool(name, SCHEMAS.get(name), strict=True) for name in ("flag", "colour", "x")]
+    for mode in ("auto", "required"):
+        choice = allowed(mode, "flag", "colour")
+        called = opened_calls(server, model, "<tool_call>", tools=tools, tool_choice=choice)
+        assert called == {"flag", "colour"}
+    body = {"messages": HELLO, "tools": TOOLS, "tool_choice": allowed("auto", "now")}
+    assert ask(qwen, **body, **model.say("Well.", *NOW)) == said("Well.\n", [["now", "{}"]])
+    assert prompt_of(qwen, **body) == prompt_of(qwen, messages=HELLO, tools=TOOLS)
+    error = qwen.json(CHAT, body | {"tool_choice": allowed("auto", "other")}, status=400)["error"]
+    assert error["param"] == "tool_choice"
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(server, choice):
+    tags = {"type": "array", "items": {"type": "string", "maxLength": 2}, "maxItems": 3}
+    enforced = {"type": "object", "properties": {"tags": tags}, "required": ["tags"]}
+    schema = enforced | {"properties": {"tags": tags | {"uniqueItems": True}}}
+    body = {"messages": HELLO, "tool_choice": choice, "parallel_tool_calls": False}
+    error = server.json(CHAT, body | {"tools": [tool("f", schema, strict=True)]}, status=400)
+    assert (error["error"]["param"], "uniqueItems" in error["error"]["message"]) == ("tools", True)
+    reply = server.client().chat.completions.create(
+        model="", tools=[tool("f", schema)], n=8, seed=1, max_tokens=300, **body
+    )
+    for answer in reply.choices if choice == "required" else []:
+        [call] = answer.message.tool_calls
+        jsonschema.validate(json.loads(call.function.arguments), enforced)
 
 
 def test_with_a_response_format_the_model_calls_or_answers_in_it(server):

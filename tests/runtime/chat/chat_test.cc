@@ -196,17 +196,17 @@ TEST(Parsers, AnyTextGivesTheSameHoweverItIsCut) {
     for (Setting setting : {Setting(), kLlama, Setting{.choice = "required"},
                             Setting{.parallel = false}, Setting{.schema = "{}"}}) {
       setting.reasoning = reasoning;
-      parsers.emplace_back(prepare(setting).parser, *reasoning != 0);
+      parsers.emplace_back(prepare(setting).parser, *reasoning != 0 || !setting.choice.empty());
     }
   }
   expect_property([&] {
     std::string text;
     for (int count = pick(0, 12); count > 0; --count) text += any_of(fragments);
     const FinishReason reason = pick(0, 1) == 0 ? FinishReason::stop : FinishReason::length;
-    for (const auto& [parser, reasons] : parsers) {
+    for (const auto& [parser, drops_text] : parsers) {
       const Answer whole = parse(parser, text, reason);
       RC_ASSERT(parse(parser, text, reason, random_size) == whole);
-      if (whole.calls.empty() && !reasons) RC_ASSERT(whole.content == text);
+      if (whole.calls.empty() && !drops_text) RC_ASSERT(whole.content == text);
     }
   });
 }
@@ -264,8 +264,14 @@ TEST(Required, ArgumentsGoOutAsTheyCome) {
   answer.add(parser.push(R"(": 1} }, {"name": "g", "arguments": {}}])", FinishReason::stop));
   EXPECT_EQ(answer, (Answer{"", {kCalled, "g{}"}}));
   EXPECT_TRUE(parser.called());
-  EXPECT_EQ(parse(Setting{.choice = "required"}, R"([{"name": "f)", FinishReason::length),
-            Answer{R"([{"name": "f)"});
+}
+
+TEST(Required, ContentNeverHasPartOfACall) {
+  const ChatParser parser = prepare({.choice = "required"}).parser;
+  const std::string calls = fmt::format("[ {0},\n {0}]", kCall);
+  for (size_t size = 0; size <= calls.size(); ++size) {
+    EXPECT_EQ(parse(parser, calls.substr(0, size), FinishReason::length).content, "") << size;
+  }
 }
 
 TEST(Reasoning, StartsWhereTheParserAndThePromptSay) {
@@ -283,6 +289,26 @@ TEST(Reasoning, StartsWhereTheParserAndThePromptSay) {
   EXPECT_EQ(parse(qwen, "<think>a</thi", FinishReason::length), Answer{.reasoning = "a</thi"});
   EXPECT_EQ(parse(opened, tagged(kCall) + "</think>\n\n" + tagged(kCall)),
             (Answer{"", {kCalled}, tagged(kCall)}));
+}
+
+TEST(Reasoning, TheLineBreaksAfterItAreNotContent) {
+  const Setting qwen{.reasoning = "qwen3"};
+  EXPECT_EQ(parse(qwen, "<think>a</think>\n\n  Yes\n"), (Answer{"  Yes\n", {}, "a"}));
+  EXPECT_EQ(parse(qwen, "\n\nYes"), Answer{"\n\nYes"});
+}
+
+TEST(Reasoning, ACallCountsIfTheAnswerEndsWithinIt) {
+  const Setting qwen{.reasoning = "qwen3"};
+  const std::string call = tagged(kCall);
+  EXPECT_EQ(parse(qwen, "<think>a" + call + "\n" + call), (Answer{"", {kCalled, kCalled}, "a"}));
+  EXPECT_EQ(parse(qwen, "<think>a" + call + "b"), (Answer{"", {kCalled}, "ab"}));
+  EXPECT_EQ(parse(qwen, "<think>a" + call + "b</think>c"), (Answer{"c", {}, "a" + call + "b"}));
+  // The model had not finished thinking it over.
+  EXPECT_EQ(parse(qwen, "<think>a" + call + "b", FinishReason::length),
+            (Answer{"", {}, "a" + call + "b"}));
+  for (const std::string& text : kLookalikes) {
+    EXPECT_EQ(parse(qwen, "<think>a" + text), (Answer{"", {}, "a" + text}));
+  }
 }
 
 TEST(Reasoning, AConstraintWaitsOnlyForAModelThatThinks) {

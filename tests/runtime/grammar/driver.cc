@@ -41,6 +41,7 @@ class Driver {
     StructuredOutputs form{text("json"), job.contains("json_object"), text("regex")};
     form.choice = job.value("choice", form.choice);
     form.after = text("after");
+    form.calls = text("calls");
     begins_text_ = job.contains("begins_text");
     random_.seed(1);
 

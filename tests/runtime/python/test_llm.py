@@ -154,9 +154,11 @@ def test_the_models_settings_the_context_and_the_log(lockstep, tmp_path, torch, 
     for call in (lambda: llm.generate("text"), lambda: llm.chat(MESSAGES)):
         with pytest.raises(ValueError, match="skip_tokenizer_init"):
             call()
-    plain = lockstep.LLM(model, generation_config="vllm", chat_template="<{{ messages[0].role }}>")
+    plain = lockstep.LLM(
+        model, generation_config="vllm", chat_template="<{{ messages[0].content }}>"
+    )
     assert plain.get_default_sampling_params() == lockstep.SamplingParams()
-    assert plain.chat(MESSAGES)[0].prompt == "<user>"
+    assert plain.chat(MESSAGES)[0].prompt == "<Light the hall>"
 
 
 def test_structured_outputs(lockstep, llm, params):
