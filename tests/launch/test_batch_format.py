@@ -7,6 +7,7 @@ import pytest
 
 from tests.launch.batch_job import Job
 from tests.support.checkpoints import llama_tensors, save_safetensors
+from tests.support.cuda import emulated, needs_emulator
 from tests.support.program import batch_line
 
 RELEASED = Path(__file__).with_name("format-1.jsonl")
@@ -112,3 +113,12 @@ def test_only_formats_that_were_asked_for_undo_an_answer(tmp_path, case, flags, 
     job.mark()
     job.run(*flags.split(), env=env)
     assert (len(job.kept()), len(job.results())) == (2 * kept, 2)
+
+
+@needs_emulator
+def test_a_batch_goes_on_on_another_device(tmp_path):
+    job, _ = case_job(tmp_path, "default")
+    job.target.write_text(released_lines("default")[0])
+    small = ("--max-num-batched-tokens", 16, "--max-num-seqs", 1, "--num-blocks", 4)
+    assert "1 of 2 lines are already" in job.run("--device", "cuda", *small, env=emulated()).stderr
+    assert "2 of 2 lines are already" in job.run("--device", "cpu").stderr

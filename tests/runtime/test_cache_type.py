@@ -7,11 +7,22 @@ import pytest
 
 from tests.support import oracle
 from tests.support.checkpoints import write_llama
+from tests.support.cuda import emulated, needs_emulator
 from tests.support.program import batch, lockstep
 
 PROMPT = np.random.default_rng(0).integers(3, 400, 150).tolist()
 BODY = {"prompt": PROMPT, "max_tokens": 12, "temperature": 0, "echo": True, "logprobs": 1}
 BODY |= {"return_token_ids": True, "ignore_eos": True}
+SMALL_GPU = (
+    "--device",
+    "cuda",
+    "--max-num-batched-tokens",
+    32,
+    "--max-num-seqs",
+    1,
+    "--num-blocks",
+    4,
+)
 
 
 def scaling(larger, smaller, factor):
@@ -37,6 +48,15 @@ def test_keys_and_values_beyond_the_range_of_float16(tmp_path, dtype, matrices):
     for factor in (2.0**17, 2.0**-24):
         model = write_llama(tmp_path / str(factor), dtype=dtype, edit=scaling(*matrices, factor))
         assert choice(model, "-tp", 2) == plain  # A power of two changes no rounding.
+
+
+@needs_emulator
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_values_beyond_the_range_of_float16_on_a_gpu(tmp_path, dtype):
+    model = write_llama(tmp_path, dtype=dtype, edit=scaling("v_proj", "o_proj", 2.0**17))
+    body = BODY | {"prompt": PROMPT[:20], "max_tokens": 2}
+    [reply] = batch(model, [body], *SMALL_GPU, env=emulated())
+    assert oracle.logprob_error(model, reply["choices"][0]) < 0.25  # bfloat16 keeps 8 bits.
 
 
 def test_a_float32_model_stays_float32(tmp_path):
