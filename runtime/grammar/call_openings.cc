@@ -1,6 +1,7 @@
 #include "runtime/grammar/call_openings.h"
 
 #include <algorithm>
+#include <deque>
 #include <string>
 
 #include "runtime/chat/call_scanner.h"
@@ -36,7 +37,7 @@ CallOpenings::CallOpenings(const chat::CallSyntax& syntax, const Vocabulary& voc
 }
 
 void CallOpenings::add_states(const chat::CallSyntax& syntax) {
-  std::vector<State> states{{syntax.bare, ""}};
+  std::deque<State> states{{syntax.bare, ""}};
   const auto after = [&](const State& from, char c) -> int {
     if (from.at_edge && c == '{') return opened_by_brace;
     State to{from.at_edge && (chat::is_space(c) || syntax.after.find(c) != std::string::npos),
@@ -49,7 +50,7 @@ void CallOpenings::add_states(const chat::CallSyntax& syntax) {
     return place;
   };
   while (next_.size() < states.size()) {
-    const State from = states[next_.size()];
+    const State& from = states[next_.size()];
     within_tag_.push_back(!from.tag.empty());
     auto& row = next_.emplace_back();
     for (int byte = 0; byte < 256; ++byte) {
