@@ -27,9 +27,8 @@ void stream_answer(Engine& engine, Request request, const std::function<void(con
 }
 
 Conversation::Conversation(const Engine& engine, const ChatOptions& options)
-    : tokenizer_(engine.tokenizer()), options_(options) {
-  if (!tokenizer_) reject("a conversation needs the tokenizer; leave out --skip-tokenizer-init");
-  if (!tokenizer_->has_chat_template()) {
+    : format_(engine.tokenizer()), options_(options) {
+  if (!engine.tokenizer()->has_chat_template()) {
     reject(
         "{} has no chat template; give one with --chat-template FILE, or use `generate` without "
         "--chat",
@@ -54,7 +53,7 @@ std::vector<TokenId> Conversation::ask(const std::string& question) const {
   add("user", question);
   const Chat chat{.messages_json = to_text(messages),
                   .variables_json = options_.template_variables};
-  return tokenizer_->encode(tokenizer_->render_chat(chat), /*add_special_tokens=*/false);
+  return format_.prepare({.chat = chat}, {}).request.prompt;
 }
 
 void Conversation::add_turn(std::string question, std::string answer) {

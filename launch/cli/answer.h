@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/chat.h>
 #include <lockstep/engine.h>
 
 #include <functional>
@@ -28,7 +29,7 @@ class Conversation {
   bool empty() const { return turns_.empty(); }
 
  private:
-  std::shared_ptr<const Tokenizer> tokenizer_;
+  ChatFormat format_;
   const ChatOptions& options_;
   std::vector<std::pair<std::string, std::string>> turns_;
 };

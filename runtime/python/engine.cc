@@ -191,6 +191,10 @@ void bind_engine(nb::module_& module) {
            [](Self self, const nb::dict& fields) {
              return to_str(self.tokenizer().render_chat(read_chat(Arguments(fields)).chat));
            })
+      .def("encode_chat",
+           [](Self self, const nb::dict& fields) {
+             return to_list(self.tokenizer().encode_chat(read_chat(Arguments(fields)).chat));
+           })
       .def("decode",
            [](Self self, const nb::dict& fields) {
              const Arguments given(fields);

@@ -191,7 +191,7 @@ typedef struct lockstep_chat {
   size_t size;
   const char* messages_json;
   const char* tools_json;
-  const char* tool_choice; /* "auto", "none" or "required". */
+  const char* tool_choice; /* "auto", "none", "required", or OpenAI's object as JSON. */
   const char* tool_name;   /* In place of `tool_choice`: the tool that must be called. */
   bool single_tool_call;
   bool no_generation_prompt;

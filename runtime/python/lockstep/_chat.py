@@ -71,5 +71,4 @@ class Tokenizer:
             continue_final_message=continue_final_message,
             chat_template_kwargs={**variables, "tools": tools} if tools else variables,
         )
-        text = self._engine.render_chat(fields)
-        return self.encode(text, add_special_tokens=False) if tokenize else text
+        return self._engine.encode_chat(fields) if tokenize else self._engine.render_chat(fields)
