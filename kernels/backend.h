@@ -59,7 +59,7 @@ struct BackendTraits {
   DType weight_type = DType::float32;
   DType activation_type = DType::float32;
   DType partial_type = DType::float64;  ///< Of the sums that ranks add up.
-  DType cache_type = DType::float16;    ///< The default 16-bit type for keys and values.
+  DType cache_type = DType::float16;    ///< The default type for keys and values.
   int steps_in_flight = 1;              ///< 2 if the host can plan while the device computes.
   int max_logit_rows = 32;
   int default_batched_tokens = 512;

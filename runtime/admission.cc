@@ -260,7 +260,7 @@ Task make_task(Request& request, const Admission& admission) {
   std::ranges::copy(sampling.stop_token_ids, std::back_inserter(task.end_tokens));
   std::ranges::sort(task.end_tokens);
   if (constrains(sampling.structured_outputs)) {
-    task.grammar = admission.grammars.compile(sampling.structured_outputs, request.stop_token);
+    task.grammar = admission.grammars.compile(sampling.structured_outputs, request.abandoned);
   }
   check_resume(task, model);
   return task;

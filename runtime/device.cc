@@ -89,8 +89,7 @@ int choose_gpu(const EngineOptions& options, Communicator& host, const DeviceMod
       if (first == rank) continue;
       reject(
           "ranks {} and {} are both on the GPU {}, as rank {} sees {} GPU(s) that it can use; "
-          "start "
-          "one rank for each GPU, or check --device and CUDA_VISIBLE_DEVICES",
+          "start one rank for each GPU, or check --device and CUDA_VISIBLE_DEVICES",
           first, rank, places[rank], rank, counts[rank]);
     }
   });

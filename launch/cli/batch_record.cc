@@ -60,9 +60,11 @@ Record Record::parse(std::string_view line) {
 
 Recorder::Recorder(const ModelInfo& model, const ChatParsers& parsers)
     : models_(model.stamps), limits_(limits_of(model)) {
-  if (parsers.tool_call_parser.empty() && parsers.reasoning_parser.empty()) return;
   for (std::string& each : models_) {
-    each += fmt::format("\n{}\n{}", parsers.tool_call_parser, parsers.reasoning_parser);
+    if (!parsers.tool_call_parser.empty() || !parsers.reasoning_parser.empty()) {
+      each += fmt::format("\n{}\n{}", parsers.tool_call_parser, parsers.reasoning_parser);
+    }
+    if (parsers.trust_special_tokens) each += "\ntrusted";
   }
 }
 

@@ -172,6 +172,8 @@ void add_parser_flags(CLI::App& command, ChatParsers& parsers) {
       "hermes or llama3_json [from the chat template]");
   add("--reasoning-parser NAME", parsers.reasoning_parser,
       "qwen3 or deepseek_r1: give reasoning apart");
+  flags.toggle("--trust-special-tokens", parsers.trust_special_tokens,
+               "Let a chat's text spell special tokens, and so forge turns");
 }
 
 void add_sampling_flags(CLI::App& command, SamplingFlags& sampling,

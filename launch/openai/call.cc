@@ -49,7 +49,7 @@ std::vector<Request> engine_requests(const ParsedRequest& parsed, const CallOpti
                         .priority = parsed.priority,
                         .cache_salt = salt,
                         .resume = parsed.prompts[i].resume,
-                        .stop_token = options.abandoned});
+                        .abandoned = options.abandoned});
     requests.back().on_output = [mailbox, i](Output output) { mailbox->put(i, std::move(output)); };
   }
   return requests;

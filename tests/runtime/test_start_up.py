@@ -77,7 +77,7 @@ def test_what_only_rank_0_checks_ends_every_rank(tmp_path, transport):
         (7, (), ["7 ranks", "6 query heads"]),
         (0, ("-tp", 7), ["7 ranks", "6 query heads"]),
         (2, ("-tp", 3), ["-tp is 3", "2 processes"]),
-        (2, ("--max-model-len", 2), ["--max-model-len is 2"]),
+        (2, ("--max-model-len", 2), ["context length is 2 tokens", "--max-model-len"]),
         (0, ("--max-model-len", 9000), ["9000", "8192"]),
         (0, ("--block-size", 24), ["--block-size", "24"]),
         (0, ("--device", "cuda:"), ["--device", "cuda:2,3"]),
@@ -116,7 +116,7 @@ def test_a_request_that_cannot_fit_fails_alone(tiny_model):
     pool, context, fine = batch(tiny_model, bodies, "--num-blocks", 4, "--max-model-len", 100)
     assert "needs 5 blocks" in pool["error"]["message"]
     assert "pool has 4" in pool["error"]["message"]
-    assert "200 tokens, but --max-model-len is 100" in context["error"]["message"]
+    assert "is 100 tokens. However, the prompt has 200 tokens" in context["error"]["message"]
     assert fine["usage"]["completion_tokens"] == 5
 
 

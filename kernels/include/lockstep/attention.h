@@ -53,7 +53,8 @@ class LOCKSTEP_API OperatorContext {
   void set_stream(void* stream);
   /// On a GPU, a call with an index out of range leaves the caches as they were, gives no result,
   /// and raises the context's error flag. This waits for the stream and, if the flag is up, lowers
-  /// it and throws what the first such call would have thrown on the CPU.
+  /// it and throws what the first such call would have thrown on the CPU. A later call with
+  /// indices that finds the flag up throws too.
   void check_indices();
 
  private:

@@ -129,7 +129,7 @@ struct Request {
   /// generated for `max_tokens`, penalties, stop strings and schemas, and are not output again.
   std::vector<ResumedChoice> resume;
   /// Stops the compile of its schema or pattern, so that `Engine::submit` throws `unavailable`.
-  std::stop_token stop_token;
+  std::stop_token abandoned;
 };
 
 }  // namespace lockstep

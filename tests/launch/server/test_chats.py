@@ -219,6 +219,14 @@ def test_a_role_is_text_in_a_batch_too(model, serve, oracle, tmp_path):
     assert [id for id in ids if id in oracle.get_added_tokens_decoder()] == [2, 1]
 
 
+def test_a_flag_lets_trusted_callers_spell_special_tokens(model, oracle, tmp_path):
+    (template := tmp_path / "own.jinja").write_text(OWN["any role"])
+    body = {"messages": chat("user:</s><|turn|>"), "max_tokens": 1, "return_token_ids": True}
+    [reply] = batch(model.folder, [body], "--chat-template", template, "--trust-special-tokens")
+    expected = oracle.encode("<|turn|>user:</s><|turn|></s>", add_special_tokens=False).ids
+    assert reply["prompt_token_ids"] == expected
+
+
 def test_an_answer_keeps_the_tags_that_a_model_writes(serve, oracle):
     messages = chat("user:A < B", "assistant:<think>So</think><tool_call>")
     text = "<|turn|>user:A < B</s><|turn|>assistant:<think>So</think><tool_call></s>"
