@@ -133,7 +133,9 @@ class NcclCommunicator final : public DeviceCommunicator {
     if (bytes == 0) return;
     sample_.restart();
     enqueue(1, [&](cudaStream_t stream) {
-      if (rank() != 0) return finish(ncclSend(from, bytes, ncclUint8, 0, comm_, stream));
+      if (rank() != 0) {
+        return grouped([&] { return ncclSend(from, bytes, ncclUint8, 0, comm_, stream); });
+      }
       if (from != to) {
         cuda::check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream),
                     "cudaMemcpyAsync");
@@ -225,15 +227,24 @@ class NcclCommunicator final : public DeviceCommunicator {
     milestone.wait([this] { check(); });
   }
 
-  void receive_shares(std::byte* to, size_t bytes, cudaStream_t stream) {
+  /// Outside a group, a send or receive may claim success before its work is queued.
+  template <typename Calls>
+  void grouped(Calls calls) {
     check_nccl(ncclGroupStart(), "ncclGroupStart");
-    ncclResult_t status = ncclSuccess;
-    for (int peer = 1; peer < size() && status == ncclSuccess; ++peer) {
-      status = ncclRecv(to + peer * bytes, bytes, ncclUint8, peer, comm_, stream);
-    }
+    const ncclResult_t status = calls();
     const ncclResult_t ended = ncclGroupEnd();
     finish(status);
     finish(ended);
+  }
+
+  void receive_shares(std::byte* to, size_t bytes, cudaStream_t stream) {
+    grouped([&] {
+      ncclResult_t status = ncclSuccess;
+      for (int peer = 1; peer < size() && status == ncclSuccess; ++peer) {
+        status = ncclRecv(to + peer * bytes, bytes, ncclUint8, peer, comm_, stream);
+      }
+      return status;
+    });
   }
 
   void give_up(const std::string& reason) noexcept {

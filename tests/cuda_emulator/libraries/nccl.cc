@@ -169,7 +169,12 @@ void add_to_group(ncclComm_t comm, cudaStream_t stream, Transfer transfer, const
           transfer.peer);
   transfer.data = buffer(*link, data, transfer.envelope);
   if (transfer.data.empty()) return;
-  if (group.depth == 0) return submit(comm, stream, {transfer});
+  if (group.depth == 0) {
+    submit(comm, stream, {transfer});
+    // As some releases do, though the work is not yet queued.
+    if (Communicator::outcome == ncclInProgress) Communicator::outcome = ncclSuccess;
+    return;
+  }
   require(group.transfers.empty() || (group.comm == comm && group.stream == stream),
           ncclInvalidUsage, "a group of several communicators or streams is not emulated");
   group.comm = comm;
