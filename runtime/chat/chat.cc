@@ -211,7 +211,7 @@ PreparedChat ChatFormat::prepare(const ChatRequest& request, SamplingParams samp
     if (!is_free && !settled) {
       start = model.traits.knows_thinking ? Start::thinking : Start::answering;
     }
-    if (!is_free && start == Start::thinking) form.after = chat::kThinkEnd;
+    if (constrains(form) && start == Start::thinking) form.after = chat::kThinkEnd;
     if (start != Start::answering) {
       for (const auto tag : {chat::kThink, chat::kThinkEnd}) model.show(tag, sampling);
       if (is_free && parser.calls) parser.early_calls.emplace(*parser.calls);

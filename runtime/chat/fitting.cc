@@ -17,7 +17,19 @@ std::string& text_in(Json& message) {
   return message["content"].get_ref<std::string&>();
 }
 
-Json repaired(Json messages, const Repairs& repairs) {
+void write_calls_as_text(Json& message, const CallSyntax& syntax) {
+  if (!message.contains("tool_calls")) return;
+  std::string content = text_of(message);
+  for (const Json& call : message["tool_calls"]) {
+    if (!content.empty()) content += '\n';
+    const Json& function = call["function"];
+    content += write_call(syntax, to_text(function["name"]), to_text(function["arguments"]));
+  }
+  message.erase("tool_calls");
+  message["content"] = std::move(content);
+}
+
+Json repaired(Json messages, const TemplateTraits& traits, const Repairs& repairs) {
   Json result = Json::array();
   bool joins_next_user = false;
   for (size_t i = 0; i < messages.size(); ++i) {
@@ -34,7 +46,11 @@ Json repaired(Json messages, const Repairs& repairs) {
       text_in(result.back()) += "\n\n" + text_of(message);
       continue;
     }
-    if (repairs.before_calls.contains(i) && !repairs.calls_as_text) {
+    const bool loses_text = repairs.before_calls.contains(i) && !repairs.calls_as_text;
+    if (loses_text && traits.syntax == &kHermes) {
+      // As the model wrote it. Two turns would teach it to stop before a call.
+      write_calls_as_text(message, kHermes);
+    } else if (loses_text) {
       Json text = std::exchange(message["content"], "");
       result.push_back({{"role", message["role"]}, {"content", std::move(text)}});
     }
@@ -57,18 +73,6 @@ void fit_calls(Json& message, const TemplateTraits& traits) {
     Json& arguments = call["function"]["arguments"];
     if (traits.text_arguments) arguments = to_text(arguments);
   }
-}
-
-void write_calls_as_text(Json& message, const CallSyntax& syntax) {
-  if (!message.contains("tool_calls")) return;
-  std::string content = text_of(message);
-  for (const Json& call : message["tool_calls"]) {
-    if (!content.empty()) content += '\n';
-    const Json& function = call["function"];
-    content += write_call(syntax, to_text(function["name"]), to_text(function["arguments"]));
-  }
-  message.erase("tool_calls");
-  message["content"] = std::move(content);
 }
 
 std::string id_in(const Json& object, const char* key) { return object.value(key, ""); }
@@ -148,7 +152,7 @@ bool is_system(const Json& message) {
 
 Json fit_messages(Json messages, const TemplateTraits& traits, const Repairs& repairs,
                   const std::string& instructions) {
-  messages = repaired(std::move(messages), repairs);
+  messages = repaired(std::move(messages), traits, repairs);
   for (Json& message : messages) {
     if (traits.shows_calls && !repairs.calls_as_text) {
       fit_calls(message, traits);

@@ -16,7 +16,7 @@ struct Repairs {
   bool merge_systems = false;     ///< The system messages at the start become one.
   bool calls_as_text = false;     ///< And results too.
   std::set<size_t> to_user;       ///< System messages that join a user's.
-  std::set<size_t> before_calls;  ///< Messages whose text goes ahead of their calls, on its own.
+  std::set<size_t> before_calls;  ///< Messages whose text and calls are not both shown.
 
   bool operator==(const Repairs&) const = default;
 };

@@ -100,12 +100,23 @@ class Writer {
   std::set<size_t> find_lost(const std::string& prompt) const {
     Json labelled = given_.messages;
     std::vector<std::pair<size_t, std::string>> texts;  // By label: its message, and its text.
+    const auto next_label = [&] {
+      return fmt::format("{}{:0{}}", kLabel, texts.size(), kLabelDigits);
+    };
     for (size_t place = 0; place < labelled.size(); ++place) {
       for (Json& part : labelled[place]["content"]) {
         auto& text = part.get_ref<std::string&>();
         if (std::ranges::all_of(text, is_space)) continue;
-        std::string label = fmt::format("{}{:0{}}", kLabel, texts.size(), kLabelDigits);
+        std::string label = next_label();
         texts.emplace_back(place, std::exchange(text, std::move(label)));
+      }
+      // Some templates show a message's text in place of its calls.
+      if (texts.empty() || texts.back().first != place || !labelled[place].contains("tool_calls")) {
+        continue;
+      }
+      for (Json& call : labelled[place]["tool_calls"]) {
+        call["function"]["arguments"] = {{"label", next_label()}};
+        texts.emplace_back(place, call["function"]["name"].get<std::string>());
       }
     }
     std::vector<bool> found(texts.size());

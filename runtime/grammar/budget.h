@@ -49,9 +49,10 @@ class Budget {
   // What a trial throws once it has spent its share. It is no `Error`, so nothing takes it for one.
   struct Heavy {};
 
-  Budget(int64_t steps, bool trial, std::stop_token stop)
+  // With a `fraction` above 1 it is a trial, which has that part of the steps.
+  Budget(int64_t steps, int fraction, std::stop_token stop)
       : left_(steps),
-        heavy_below_(trial ? steps - steps / trial_share : 0),
+        heavy_below_(steps - steps / fraction),
         deadline_(cpu_seconds() + max_seconds),
         stop_(std::move(stop)) {}
 
@@ -94,7 +95,6 @@ class Budget {
 
  private:
   static constexpr int max_seconds = 20;
-  static constexpr int trial_share = 16;
 
   static time_t cpu_seconds() {
     timespec now{};

@@ -12,6 +12,7 @@ namespace {
 struct State {
   bool at_edge;     // A brace would open a call.
   std::string tag;  // The start of one, which has its only '<' there.
+  bool thinking;
   bool operator==(const State&) const = default;
 };
 
@@ -19,9 +20,7 @@ struct State {
 
 CallOpenings::CallOpenings(const chat::CallSyntax& syntax, const Vocabulary& vocabulary,
                            const std::function<bool(std::string_view)>& may_begin)
-    : vocabulary_(vocabulary), tags_{syntax.open} {
-  // A call without a tag may also start the reasoning, or the answer after it.
-  if (syntax.bare) tags_.insert(tags_.end(), {chat::kThink, chat::kThinkEnd});
+    : vocabulary_(vocabulary), tags_{syntax.open, chat::kThink, chat::kThinkEnd} {
   add_states(syntax);
   masks_.assign(next_.size(), std::vector<uint32_t>(vocabulary.words()));
   for (int from = 0; from < std::ssize(next_); ++from) {
@@ -37,13 +36,17 @@ CallOpenings::CallOpenings(const chat::CallSyntax& syntax, const Vocabulary& voc
 }
 
 void CallOpenings::add_states(const chat::CallSyntax& syntax) {
-  std::deque<State> states{{syntax.bare, ""}};
+  std::deque<State> states{{syntax.bare, "", false}, {syntax.bare, "", true}};
   const auto after = [&](const State& from, char c) -> int {
     if (from.at_edge && c == '{') return opened_by_brace;
     State to{from.at_edge && (chat::is_space(c) || syntax.after.find(c) != std::string::npos),
-             (c == '<' ? "" : from.tag) + c};
-    if (to.tag == syntax.open) return opened;
-    if (is_tag(to.tag)) to = {true, ""};
+             (c == '<' ? "" : from.tag) + c, from.thinking};
+    if (to.tag == syntax.open) {
+      if (!from.thinking) return opened;
+      to = {true, "", true};
+    }
+    // A call without a tag may also start the reasoning, or the answer after it.
+    if (is_tag(to.tag)) to = {syntax.bare, "", to.tag == chat::kThink};
     if (std::ranges::none_of(tags_, [&](auto tag) { return tag.starts_with(to.tag); })) to.tag = "";
     const auto place = static_cast<int>(std::ranges::find(states, to) - states.begin());
     if (place == std::ssize(states)) states.push_back(std::move(to));

@@ -13,10 +13,12 @@
 namespace lockstep::grammar {
 
 // Finds where free text opens a call, wherever `CallParser` would, however it is cut into tokens.
-// A text starts in state 0, and so does what follows a call.
+// A text starts in state 0, and so does what follows a call. Reasoning may only mention the tag, so
+// there it takes a brace after the tag to open one.
 class CallOpenings {
  public:
   static constexpr int opened = -1;
+  static constexpr int thinking = 1;  // Where a text starts that is reasoning already.
 
   // `may_begin` says whether a call may start with some bytes.
   CallOpenings(const chat::CallSyntax& syntax, const Vocabulary& vocabulary,

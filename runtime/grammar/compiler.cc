@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <thread>
@@ -32,9 +34,9 @@ std::string checked_key(const StructuredOutputs& outputs) {
   const int kinds = !outputs.json.empty() + outputs.json_object + !outputs.regex.empty() +
                     !outputs.choice.empty();
   if (kinds != 1) refuse("set one of json, json_object, regex and choice, not {}", kinds);
-  if (!outputs.calls.empty() &&
-      (!chat::find_syntax(outputs.calls) || outputs.json.empty() || !outputs.after.empty())) {
-    refuse("calls must be hermes or llama3_json, and goes with json alone");
+  if (!outputs.calls.empty() && (!chat::find_syntax(outputs.calls) || outputs.json.empty() ||
+                                 (!outputs.after.empty() && outputs.after != chat::kThinkEnd))) {
+    refuse("calls must be hermes or llama3_json, and goes with json, and no `after` but </think>");
   }
   std::string key = outputs.calls + ":";
   const auto add = [&](std::string_view what, std::string_view text, size_t limit) {
@@ -95,9 +97,9 @@ grammar::Rules rules_of(const StructuredOutputs& outputs, Budget budget) {
   return rules;
 }
 
-grammar::Rules best_rules_of(const StructuredOutputs& outputs, bool trial,
+grammar::Rules best_rules_of(const StructuredOutputs& outputs, int fraction,
                              const std::stop_token& stop) {
-  const auto new_budget = [&](int64_t steps) { return Budget(steps, trial, stop); };
+  const auto new_budget = [&](int64_t steps) { return Budget(steps, fraction, stop); };
   try {
     return rules_of(outputs, new_budget(rule_steps));
   } catch (const grammar::Unenforceable&) {
@@ -114,6 +116,7 @@ struct GrammarCompiler::State {
   // A refusal is kept too, since it can cost the whole budget.
   struct Entry {
     Gate compiling{1};
+    std::atomic<bool> done = false;  // The next two no longer change.
     std::shared_ptr<const Grammar> grammar;
     std::string refusal;
     size_t bytes = 0;       // Guarded by the cache's mutex,
@@ -150,31 +153,36 @@ struct GrammarCompiler::State {
   }
 
   // Returns the bytes that the grammar holds.
-  size_t build(const StructuredOutputs& outputs, Entry& entry, bool trial,
+  size_t build(const StructuredOutputs& outputs, Entry& entry, int fraction,
                const std::stop_token& stop) {
-    const Gate::Pass pass(trial ? light : heavy, stop);
-    const grammar::Rules rules = best_rules_of(outputs, trial, stop);
+    const grammar::Rules rules = best_rules_of(outputs, fraction, stop);
     auto tokens = indexed_vocabulary();
-    Budget budget(mask_steps, trial, stop);
+    Budget budget(mask_steps, fraction, stop);
     budget.subject = subject_of(outputs);
     grammar::Masks masks = compile_masks(rules, *tokens, budget);
     const chat::CallSyntax* calls = chat::find_syntax(outputs.calls);
     const size_t free_masks =
-        calls ? 2 * calls->open.size() : outputs.after.size() + 1;  // At most.
+        calls ? 2 * (calls->open.size() + chat::kThink.size() + chat::kThinkEnd.size())
+              : outputs.after.size() + 1;  // At most.
     const size_t bytes = masks.bytes + free_masks * tokens->words() * sizeof(uint32_t);
-    entry.grammar = calls ? make_grammar(std::move(masks), *calls, std::move(tokens))
-                          : make_grammar(std::move(masks), outputs.after, std::move(tokens));
+    entry.grammar =
+        calls ? make_grammar(std::move(masks), *calls, !outputs.after.empty(), std::move(tokens))
+              : make_grammar(std::move(masks), outputs.after, std::move(tokens));
     return bytes;
   }
 
-  // A heavy one starts again, so that it holds no memory while it waits for its turn.
+  // One that outgrows a lane starts again in the next, so that it holds no memory while it waits.
   void compile(const StructuredOutputs& outputs, Entry& entry, const std::stop_token& stop) {
     size_t bytes = 0;
     try {
-      try {
-        bytes = build(outputs, entry, true, stop);
-      } catch (const Budget::Heavy&) {
-        bytes = build(outputs, entry, false, stop);
+      for (Lane& lane : lanes) {
+        const Gate::Pass pass(lane.gate, stop);
+        try {
+          bytes = build(outputs, entry, lane.fraction, stop);
+          break;
+        } catch (const Budget::Heavy&) {
+          continue;
+        }
       }
     } catch (const Error& error) {
       if (error.code() != ErrorCode::invalid_argument) {
@@ -184,14 +192,18 @@ struct GrammarCompiler::State {
       entry.refusal = error.what();
       bytes = entry.refusal.size();
     }
+    entry.done = true;
     make_room_for(entry, bytes);
   }
 
   std::shared_ptr<const Tokenizer> tokenizer;
   int vocab_size = 0;
 
-  Gate light{compiles_at_once()};
-  Gate heavy{compiles_at_once()};
+  struct Lane {
+    int fraction;  // Of the budget.
+    Gate gate{compiles_at_once()};
+  };
+  std::array<Lane, 3> lanes{{{256}, {16}, {1}}};
 
   std::mutex indexing;
   std::shared_ptr<const grammar::Vocabulary> vocabulary;
@@ -213,8 +225,10 @@ std::shared_ptr<const Grammar> GrammarCompiler::compile(const StructuredOutputs&
                                                         const std::stop_token& stop) {
   if (!state_->tokenizer) refuse("a constraint needs the tokenizer; drop --skip-tokenizer-init");
   const std::shared_ptr<State::Entry> entry = state_->entry_for(checked_key(outputs));
-  const Gate::Pass pass(entry->compiling, stop);
-  if (!entry->grammar && entry->refusal.empty()) state_->compile(outputs, *entry, stop);
+  if (!entry->done) {
+    const Gate::Pass pass(entry->compiling, stop);
+    if (!entry->done) state_->compile(outputs, *entry, stop);
+  }
   if (!entry->grammar) reject_field("structured_outputs", "{}", entry->refusal);
   return entry->grammar;
 }

@@ -1,9 +1,8 @@
 #pragma once
 
 #include <condition_variable>
-#include <cstdint>
+#include <list>
 #include <mutex>
-#include <set>
 #include <stop_token>
 
 #include "runtime/grammar/budget.h"
@@ -20,19 +19,19 @@ class Gate {
    public:
     Pass(Gate& gate, const std::stop_token& stop) : gate_(gate) {
       std::unique_lock lock(gate.mutex_);
-      const uint64_t ticket = *gate.line_.insert(gate.tickets_++).first;
-      const bool passes = gate.changed_.wait(
-          lock, stop, [&] { return gate.free_ > 0 && *gate.line_.begin() == ticket; });
-      gate.line_.erase(ticket);
-      gate.changed_.notify_all();
+      const auto own = gate.line_.emplace(gate.line_.end());
+      const bool passes =
+          own->wait(lock, stop, [&] { return gate.free_ > 0 && own == gate.line_.begin(); });
+      gate.line_.erase(own);
+      gate.free_ -= passes;
+      gate.wake_first();
       if (!passes) abandon();
-      --gate.free_;
     }
     Pass(const Pass&) = delete;
     ~Pass() {
       const std::scoped_lock lock(gate_.mutex_);
       ++gate_.free_;
-      gate_.changed_.notify_all();
+      gate_.wake_first();
     }
 
    private:
@@ -40,10 +39,12 @@ class Gate {
   };
 
  private:
+  void wake_first() {
+    if (free_ > 0 && !line_.empty()) line_.front().notify_one();
+  }
+
   std::mutex mutex_;
-  std::condition_variable_any changed_;
-  std::set<uint64_t> line_;
-  uint64_t tickets_ = 0;
+  std::list<std::condition_variable_any> line_;  // One for each thread that waits.
   int free_;
 };
 

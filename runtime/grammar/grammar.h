@@ -49,9 +49,10 @@ class GrammarCompiler {
   ~GrammarCompiler();
 
   // Works on the calling thread. Equal requests at once share one compile. Only a few run at a
-  // time, but a light one waits for no heavy one, and a cached one for nothing. Throws `Error`
-  // (invalid_argument, with the param "structured_outputs") for a constraint that is malformed,
-  // cannot be enforced, or is past a limit, and (unavailable) soon after a stop is requested.
+  // time, but a light one waits only for the start of a heavy one, and a cached one for nothing.
+  // Throws `Error` (invalid_argument, with the param "structured_outputs") for a constraint that is
+  // malformed, cannot be enforced, or is past a limit, and (unavailable) soon after a stop is
+  // requested.
   std::shared_ptr<const Grammar> compile(const StructuredOutputs& outputs,
                                          const std::stop_token& stop = {});
 

@@ -123,11 +123,12 @@ std::unique_ptr<Matcher> MaskedGrammar::start(std::span<const TokenId> end_token
 }
 
 struct CallsGrammar final : Grammar, std::enable_shared_from_this<CallsGrammar> {
-  CallsGrammar(Masks compiled, const chat::CallSyntax& syntax,
+  CallsGrammar(Masks compiled, const chat::CallSyntax& syntax, bool starts_thinking,
                std::shared_ptr<const Vocabulary> tokens)
       : vocabulary(std::move(tokens)),
         masks(std::move(compiled)),
         closing(syntax.close),
+        first_state(starts_thinking ? CallOpenings::thinking : 0),
         openings(syntax, *vocabulary,
                  [parser = xgrammar::GrammarMatcher(masks.grammar)](
                      std::string_view bytes) mutable { return would_accept(parser, bytes); }) {
@@ -142,6 +143,7 @@ struct CallsGrammar final : Grammar, std::enable_shared_from_this<CallsGrammar> 
   std::shared_ptr<const Vocabulary> vocabulary;
   Masks masks;
   std::string_view closing;
+  int first_state;
   std::optional<TokenId> closing_token;  // If it is a special one, which the parser never offers.
   CallOpenings openings;
 };
@@ -197,7 +199,7 @@ class CallsMatcher final : public Matcher {
   const Vocabulary& vocabulary_;
   xgrammar::GrammarMatcher parser_;
   std::vector<TokenId> end_tokens_;
-  int state_ = 0;
+  int state_ = grammar_->first_state;
   std::string call_;
 };
 
@@ -209,8 +211,10 @@ std::unique_ptr<Matcher> CallsGrammar::start(std::span<const TokenId> end_tokens
 }  // namespace
 
 std::shared_ptr<const Grammar> make_grammar(Masks masks, const chat::CallSyntax& syntax,
+                                            bool starts_thinking,
                                             std::shared_ptr<const Vocabulary> vocabulary) {
-  return std::make_shared<CallsGrammar>(std::move(masks), syntax, std::move(vocabulary));
+  return std::make_shared<CallsGrammar>(std::move(masks), syntax, starts_thinking,
+                                        std::move(vocabulary));
 }
 
 std::shared_ptr<const Grammar> make_grammar(Masks masks, std::string_view after,

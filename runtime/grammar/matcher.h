@@ -15,6 +15,7 @@ std::shared_ptr<const Grammar> make_grammar(Masks masks, std::string_view after,
 
 // The masks apply to each call that the text opens, up to its closing tag.
 std::shared_ptr<const Grammar> make_grammar(Masks masks, const chat::CallSyntax& syntax,
+                                            bool starts_thinking,
                                             std::shared_ptr<const Vocabulary> vocabulary);
 
 }  // namespace lockstep::grammar

@@ -21,7 +21,7 @@ struct StructuredOutputs {
   /// If set, the answer is free up to and including this text, such as "</think>".
   std::string after;
   /// If set to a format of calls, such as "hermes", the answer is free, but each call that it opens
-  /// fits `json`.
+  /// fits `json`. An `after` of "</think>" then says that the text starts as reasoning.
   std::string calls;
 };
 

@@ -37,6 +37,10 @@ OWN = {
     "parts": turns(PARTS),
     "first part": turns("{{ m.content if m.role == 'system' else m.content[0].text }}"),
     "tagged names": calls("<tool_call>{{ f.name }}({{ f.arguments | tojson }})</tool_call>"),
+    "text or calls": turns(
+        "{{ m.content }}{% for c in m.tool_calls or [] if not m.content %}"
+        "<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
+    ),
     "a list": calls("[{{ f | tojson }}]"),
     "other tags": calls("<call>{{ f | tojson }}</call>"),
     "bare": turns(
@@ -136,6 +140,15 @@ def test_the_text_beside_a_call_is_kept(prompt, template):
     text = prompt(template, messages, tools=[tool("weather")], tool_choice="none")
     assert "Be brief" in text
     assert re.search("Hello there.*Let me look.*Bern.*Sunny", text, re.DOTALL)
+
+
+def test_a_call_beside_text_is_kept_in_the_same_turn(prompt):
+    messages = history('{"city": "Bern"}')
+    messages[1]["content"] = "Let me look"
+    text = prompt("text or calls", messages)
+    assert re.search(
+        r"assistant:Let me look\s*<tool_call>[^<]*Bern[^<]*</tool_call></s>tool:", text
+    )
 
 
 def test_content_comes_in_the_form_that_the_template_reads(prompt):

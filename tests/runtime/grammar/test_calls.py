@@ -26,6 +26,14 @@ def test_each_tagged_call_fits_and_the_rest_is_free(real):
     assert real.offered(right + wrong, CALL, calls="hermes") == right
 
 
+@pytest.mark.parametrize(("start", "form"), [("<think>", {}), ("", {"after": "</think>"})])
+def test_reasoning_may_mention_the_tag(real, start, form):
+    mention = f"{start}I use <tool_call> tags"
+    right = [f"{mention}</think>Hello", f"{mention}<tool_call>\n{GOOD}\n</tool_call>"]
+    wrong = [f"{mention}<tool_call>\n{BAD}", f"{mention}</think><tool_call> tags"]
+    assert real.offered(right + wrong, CALL, calls="hermes", **form) == right
+
+
 def test_a_bare_call_fits_wherever_one_could_stand(real):
     right = [GOOD, f"{GOOD}; {GOOD}", f"Write {BAD}", f"a<|python_tag|>{GOOD}", f"{GOOD} so {BAD}"]
     wrong = [BAD, f"\n {BAD}", f"{GOOD}; {BAD}", f"a<|python_tag|>{BAD}", f"a</think>\n{BAD}"]
