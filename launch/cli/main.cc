@@ -15,8 +15,12 @@ bool only_prints(const std::vector<std::string>& arguments) {
   const auto asks_for_help = [](const std::string& word) {
     return word == "--help" || word == "-h";
   };
-  return arguments[0] == "plan" || arguments[0] == "--version" || asks_for_help(arguments[0]) ||
-         (arguments.size() > 1 && asks_for_help(arguments[1]));
+  for (size_t index = 0; index < arguments.size() && arguments[index] != "--"; ++index) {
+    // After a flag it may be that flag's value.
+    const bool stands_alone = index == 0 || !arguments[index - 1].starts_with('-');
+    if (stands_alone && asks_for_help(arguments[index])) return true;
+  }
+  return arguments[0] == "plan" || arguments[0] == "--version";
 }
 
 int run(std::vector<std::string> arguments) {

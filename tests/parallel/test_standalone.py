@@ -23,7 +23,7 @@ def test_what_only_prints_needs_no_other_rank(tiny_model):
     done = unlike_ranks(command("plan", tiny_model, "--json"), ["true"])
     assert done.returncode == 0, done.stderr
     assert len(json.loads(done.stdout)["ranks"]) == 2
-    for words in (["--version"], ["--help"], ["serve", "--help"]):
+    for words in (["--version"], ["--help"], ["serve", "--help"], ["serve", "model", "-h"]):
         assert unlike_ranks(command(*words), ["true"]).stdout == lockstep(*words).stdout
 
 
