@@ -146,10 +146,6 @@ void settle_lengths(Task& task, const Admission& admission) {
   const bool own_max = sampling.max_tokens != generation.sampling.max_tokens;
   room.require_tokens(own_max ? sampling.max_tokens.value_or(1) : 1);
   task.max_tokens = std::min(sampling.max_tokens.value_or(room.tokens()), room.tokens());
-  if (const int left = generation.max_length - task.prompt_length();
-      !sampling.max_tokens && left > 0) {
-    task.max_tokens = std::min(task.max_tokens, std::max(left, sampling.min_tokens));
-  }
   if (sampling.min_tokens == generation.sampling.min_tokens) {
     const int least = std::max(sampling.min_tokens, generation.min_length - task.prompt_length());
     sampling.min_tokens = std::min(least, task.max_tokens);

@@ -4,10 +4,10 @@
 #include <array>
 #include <limits>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "core/model_file.h"
 #include "runtime/models/config.h"
-#include "runtime/request_limits.h"
 
 namespace lockstep {
 namespace {
@@ -42,11 +42,9 @@ void warn_of_unapplied(const Config& config, const Logger& log) {
   }
 }
 
-/// A whole number from 0 to `most`, and 0 if it is left out.
-int read_count(const Config& config, const char* key, int most = 1 << 24) {
-  const int count = config.number(key, 0) == 0 ? 0 : config.size(key);
-  if (count > most) config.refuse(key, fmt::format("it must be at most {}", most));
-  return count;
+/// 0 if it is left out, or below that. Folders use vast numbers for no limit.
+int read_count(const Config& config, const char* key) {
+  return static_cast<int>(std::clamp(config.number(key, 0), 0.0, double{1 << 24}));
 }
 
 /// `bad_words_ids` lists runs of tokens, and `sequence_bias` pairs of a run and its bias.
@@ -63,9 +61,10 @@ void read_runs(const Config& config, const char* key, bool with_bias,
   for (const Json& entry : entries) {
     require(!with_bias || (entry.is_array() && entry.size() == 2 && entry[1].is_number()));
     const Json& run = with_bias ? entry[0] : entry;
-    require(run.is_array() && !run.empty() && std::ranges::all_of(run, [](const Json& token) {
+    require(run.is_array() && std::ranges::all_of(run, [](const Json& token) {
               return token.is_number_unsigned() && token <= std::numeric_limits<TokenId>::max();
             }));
+    if (run.empty()) continue;
     const double bias = with_bias ? std::clamp(entry[1].get<double>(), -1e30, 1e30) : kForbidden;
     biases.push_back({run.get<std::vector<TokenId>>(), static_cast<float>(bias)});
   }
@@ -74,9 +73,8 @@ void read_runs(const Config& config, const char* key, bool with_bias,
 TokenRules read_rules(const Config& config, const std::vector<TokenId>& end_tokens) {
   TokenRules rules{
       .suppressed_first = config.integers("begin_suppress_tokens"),
-      .no_repeat_ngram_size = read_count(config, "no_repeat_ngram_size", kLongestNgram),
-      .encoder_no_repeat_ngram_size =
-          read_count(config, "encoder_no_repeat_ngram_size", kLongestNgram)};
+      .no_repeat_ngram_size = read_count(config, "no_repeat_ngram_size"),
+      .encoder_no_repeat_ngram_size = read_count(config, "encoder_no_repeat_ngram_size")};
   read_runs(config, "bad_words_ids", false, rules.biases);
   // As in `transformers`, an end token is no bad word.
   std::erase_if(rules.biases, [&](const TokenRules::Bias& word) {
@@ -97,11 +95,10 @@ void read_lengths(const Config& config, GenerationConfig& result) {
   constexpr int kUnchosenLength = 20;
   result.sampling.min_tokens = read_count(config, "min_new_tokens");
   if (!config.has("min_new_tokens")) result.min_length = read_count(config, "min_length");
-  if (config.has("max_new_tokens")) {
-    result.sampling.max_tokens = config.size("max_new_tokens");
-  } else if (const double length = config.number("max_length", 0);
-             length > 1 && length < 1 << 24 && length != kUnchosenLength) {
-    result.max_length = config.size("max_length");
+  if (const int limit = read_count(config, "max_new_tokens")) {
+    result.sampling.max_tokens = limit;
+  } else if (const int length = read_count(config, "max_length"); length != kUnchosenLength) {
+    result.max_length = length;
   }
 }
 
@@ -148,7 +145,9 @@ void fit_to_model(GenerationConfig& generation, ModelInfo& model) {
   if (model.encoder_decoder) {
     // These translate and summarise, and at temperature 1 they write nonsense.
     if (!generation.asks_to_sample) generation.sampling.temperature = 0;
-    if (generation.max_length > 0) generation.sampling.max_tokens = generation.max_length - 1;
+    if (generation.max_length > 1) generation.sampling.max_tokens = generation.max_length - 1;
+    if (const int length = std::exchange(generation.min_length, 0))
+      generation.sampling.min_tokens = length - 1;
   }
   model.default_sampling = generation.sampling;
   if (model.encoder_decoder && unknown(generation.decoder_start.value_or(-1))) {

@@ -18,7 +18,7 @@ struct GenerationConfig {
   std::optional<TokenId> forced_first;
   TokenRules rules;
   bool asks_to_sample = false;  ///< Whether `do_sample` is there, and true.
-  /// Of the decoder's prompt and answer together, or 0. They stand in for the limits in `sampling`.
+  /// Of the decoder's prompt and answer together, or 0. An encoder-decoder's go into `sampling`.
   int min_length = 0;
   int max_length = 0;
 };

@@ -126,13 +126,18 @@ def test_a_rule_holds_while_steps_are_planned_ahead(tmp_path, models):
         {"bad_words_ids": [7]},
         {"sequence_bias": [[7, 1.0]]},
         {"suppress_tokens": ["a"]},
-        {"no_repeat_ngram_size": 65},
-        {"min_new_tokens": -1},
+        {"min_new_tokens": "3"},
     ],
 )
 def test_a_malformed_setting_is_named(tmp_path, models, settings):
     model = with_settings(models["llama"], tmp_path, settings)
     assert next(iter(settings)) in lockstep("generate", model, "-p", "Hi", status=2).stderr
+
+
+def test_settings_that_ask_for_nothing_change_nothing(tmp_path, models):
+    idle = {"min_length": -1, "max_new_tokens": 0, "bad_words_ids": [[]], "max_length": 13}
+    model = with_settings(models["llama"], tmp_path, idle | {"no_repeat_ngram_size": 100})
+    assert ours(model, {"seed": 1}) == ours(models["llama"], {"seed": 1})
 
 
 def test_a_way_of_decoding_that_we_lack_is_named(tmp_path, models):
