@@ -12,6 +12,27 @@
 namespace lockstep {
 namespace {
 
+/// All but the machine's limits.
+Roofline work_of(const Rank& rank) {
+  const ModelSpec& spec = rank.spec();
+  const Settings& settings = rank.settings();
+  // Of the model on one rank: what ranks compute or read twice over is not useful work.
+  const ModelShape& shape = spec.decoder.shape;
+  const ShardPlan whole = plan_shard(shape, 0, 1);
+  const StackWeights stack = declare_stack(spec, spec.decoder, whole);
+  const WeightSpec head = declare_vocabulary(spec, whole).embedding;
+  uint64_t bytes = head.kept_bytes(settings.weights);
+  for (const BlockWeights& block : stack.blocks) {
+    bytes += block.in.kept_bytes(settings.weights) + block.out.kept_bytes(settings.weights);
+  }
+  const double per_head = 1.0 * spec.layer_count() * shape.head_dim;
+  return {.layer_flops_per_token = 2.0 * stack.elements(),
+          .logit_flops_per_row = 2.0 * head.kept_elements(),
+          .attention_flops_per_key = 4 * per_head * shape.query_heads,
+          .weight_bytes_per_step = static_cast<double>(bytes),
+          .cache_bytes_per_key = 2 * per_head * shape.kv_heads * size_of(settings.cache_type)};
+}
+
 /// Metrics are open to all, so they do not tell where a model's folder is.
 std::string name_in_metrics(const EngineOptions& options, const ModelInfo& info) {
   const std::filesystem::path path = std::filesystem::path(info.name).lexically_normal();
@@ -75,21 +96,25 @@ class Engine::Impl {
           "refused",
           int64_t{info.num_blocks} * info.block_size, info.max_model_len);
     }
-    driver.emplace(executor.rank(),
-                   SchedulerConfig{.num_blocks = info.num_blocks,
-                                   .block_size = info.block_size,
-                                   .max_sequences = info.max_num_seqs,
-                                   .max_tokens = info.max_num_batched_tokens,
-                                   .window = info.sliding_window,
-                                   .prefix_caching = options.enable_prefix_caching,
-                                   .by_priority = options.scheduling_policy == "priority"},
-                   EngineCore::Parts{.ranks = executor.group(),
-                                     .metrics = *metrics,
-                                     .outbox = outbox,
-                                     .tokenizer = executor.language().tokenizer.get(),
-                                     .log = log,
-                                     .on_cache_events = options.on_cache_events},
-                   options);
+    const Roofline work = work_of(executor.rank());
+    const double keys_per_token = work.layer_flops_per_token / work.attention_flops_per_key;
+    driver.emplace(
+        executor.rank(),
+        SchedulerConfig{.num_blocks = info.num_blocks,
+                        .block_size = info.block_size,
+                        .max_sequences = info.max_num_seqs,
+                        .max_tokens = info.max_num_batched_tokens,
+                        .window = info.sliding_window,
+                        .prefix_caching = options.enable_prefix_caching,
+                        .by_priority = options.scheduling_policy == "priority",
+                        .keys_per_token = options.max_num_batched_tokens > 0 ? 0 : keys_per_token},
+        EngineCore::Parts{.ranks = executor.group(),
+                          .metrics = *metrics,
+                          .outbox = outbox,
+                          .tokenizer = executor.language().tokenizer.get(),
+                          .log = log,
+                          .on_cache_events = options.on_cache_events},
+        options);
   }
 };
 
@@ -171,25 +196,10 @@ std::string Engine::metrics() const { return impl_->metrics ? impl_->metrics->re
 
 Roofline Engine::measure_roofline() {
   const DeviceLimits limits = impl_->leader().measure_limits();
-  const ModelSpec& spec = impl_->executor.rank().spec();
-  const Settings& settings = impl_->executor.rank().settings();
-  // Of the model on one rank: what ranks compute or read twice over is not useful work.
-  const ModelShape& shape = spec.decoder.shape;
-  const ShardPlan whole = plan_shard(shape, 0, 1);
-  const StackWeights stack = declare_stack(spec, spec.decoder, whole);
-  const WeightSpec head = declare_vocabulary(spec, whole).embedding;
-  uint64_t bytes = head.kept_bytes(settings.weights);
-  for (const BlockWeights& block : stack.blocks) {
-    bytes += block.in.kept_bytes(settings.weights) + block.out.kept_bytes(settings.weights);
-  }
-  const double per_head = 1.0 * spec.layer_count() * shape.head_dim;
-  return {.layer_flops_per_token = 2.0 * stack.elements(),
-          .logit_flops_per_row = 2.0 * head.kept_elements(),
-          .attention_flops_per_key = 4 * per_head * shape.query_heads,
-          .weight_bytes_per_step = static_cast<double>(bytes),
-          .cache_bytes_per_key = 2 * per_head * shape.kv_heads * size_of(settings.cache_type),
-          .peak_flops_per_second = limits.flops_per_second,
-          .peak_bytes_per_second = limits.bytes_per_second};
+  Roofline roofline = work_of(impl_->executor.rank());
+  roofline.peak_flops_per_second = limits.flops_per_second;
+  roofline.peak_bytes_per_second = limits.bytes_per_second;
+  return roofline;
 }
 
 }  // namespace lockstep

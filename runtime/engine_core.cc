@@ -62,7 +62,8 @@ void EngineCore::resume_all() {
 }
 
 void EngineCore::step(std::unique_lock<std::mutex>& held) {
-  if (!parts_.ranks.busy()) masks_.await_quick();
+  if (!parts_.ranks.busy()) masks_.await_quick(latest_step_ / 2);
+  const Clock::time_point start = Clock::now();
   while (parts_.ranks.has_room()) {
     const StepPlan* next = plan();
     for (const RequestId id : scheduler_.started()) generations_.at(id).note_start(Clock::now());
@@ -73,6 +74,7 @@ void EngineCore::step(std::unique_lock<std::mutex>& held) {
   if (parts_.ranks.busy()) {
     const StepResult result = unlocked(held, [&] { return parts_.ranks.wait(); });
     parts_.ranks.check();  // A step that hung may end after the host has gone.
+    latest_step_ = Clock::now() - start;
     commit(result);
   } else if (outputs_.empty()) {
     masks_.await_any();

@@ -75,6 +75,7 @@ class EngineCore {
   std::vector<CacheEvent> cache_events_;
   std::unordered_map<RequestId, Generation> generations_;
   std::deque<int> tokens_in_flight_;
+  Clock::duration latest_step_{};
   std::vector<Output> outputs_;
 };
 

@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <ctime>
 #include <system_error>
 
 namespace lockstep {
@@ -10,7 +11,14 @@ namespace {
 
 constexpr std::chrono::milliseconds kQuick{2};
 constexpr std::chrono::milliseconds kLongestWait = 2 * kQuick;
-constexpr size_t kSlowGroupsKept = 256;
+constexpr size_t kLateGroupsKept = 1024;
+
+/// Unlike the time of day, it does not take a busy machine for a slow mask.
+std::chrono::nanoseconds thread_time() {
+  timespec now{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+  return std::chrono::seconds(now.tv_sec) + std::chrono::nanoseconds(now.tv_nsec);
+}
 
 }  // namespace
 
@@ -36,18 +44,21 @@ void MaskPool::run(const std::shared_ptr<TokenMask>& mask) {
     if (threads_.empty()) return mask->compute();
   }
   if (!by_group_.contains(group)) {
-    strands_.push_back({.group = group, .slow = std::erase(slow_groups_, group) > 0});
+    const auto late = late_groups_.extract(group);
+    strands_.push_back({.group = group, .before = late ? late.mapped() : Pace()});
     by_group_[group] = std::prev(strands_.end());
     work_.notify_one();
   }
   by_group_[group]->masks.emplace_back(mask);
 }
 
-void MaskPool::await_quick() {
+void MaskPool::await_quick(std::chrono::nanoseconds spare) {
   std::unique_lock lock(mutex_);
-  const auto only_slow = [&] { return std::ranges::all_of(strands_, &Strand::slow); };
-  if (only_slow() || done_.wait_for(lock, kLongestWait, only_slow)) return;
-  for (Strand& strand : strands_) strand.slow |= strand.running;
+  if (strands_.empty()) return;
+  done_.wait_for(lock, spare, [&] { return std::ranges::all_of(strands_, &Strand::heavy); });
+  const auto only_late = [&] { return std::ranges::all_of(strands_, &Strand::late); };
+  if (done_.wait_for(lock, kLongestWait, only_late)) return;
+  for (Strand& strand : strands_) strand.before.late = true;
 }
 
 void MaskPool::await_any() {
@@ -58,7 +69,7 @@ void MaskPool::await_any() {
 // Half of the threads stay free for the quick ones.
 MaskPool::Strands::iterator MaskPool::next_strand() {
   return std::ranges::find_if(strands_, [&](const Strand& strand) {
-    return !strand.running && (!strand.slow || running_slow_ < most_threads_ / 2);
+    return !strand.running && (!strand.heavy() || running_heavy_ < most_threads_ / 2);
   });
 }
 
@@ -69,33 +80,32 @@ void MaskPool::work() {
     work_.wait(lock, [&] { return stopping_ || next_strand() != strands_.end(); });
     if (stopping_) return;
     const auto strand = next_strand();
-    const bool slow = strand->slow;
+    const bool heavy = strand->heavy();
     std::shared_ptr<TokenMask> mask = strand->masks.front().lock();
     strand->masks.pop_front();
     strand->running = true;
-    running_slow_ += slow;
+    running_heavy_ += heavy;
     lock.unlock();
-    const Clock::time_point start = Clock::now();
+    const std::chrono::nanoseconds start = thread_time();
     if (mask) mask->compute();
     mask.reset();
-    const Clock::duration took = Clock::now() - start;
+    const std::chrono::nanoseconds took = thread_time() - start;
     lock.lock();
-    running_slow_ -= slow;
+    running_heavy_ -= heavy;
     finish(strand, took);
   }
 }
 
-void MaskPool::finish(Strands::iterator strand, Clock::duration took) {
+void MaskPool::finish(Strands::iterator strand, std::chrono::nanoseconds took) {
   strand->running = false;
   strand->spent += took;
-  const bool slow = strand->spent > kQuick;
+  strand->now = {.late = strand->spent > kQuick, .heavy = strand->now.heavy || took > kQuick};
   if (!strand->masks.empty()) {
-    strand->slow |= slow;
     strands_.splice(strands_.end(), strands_, strand);
-    if (!strand->slow) return;
+    if (!strand->now.late) return;
   } else {
-    if (slow) slow_groups_.push_back(strand->group);
-    if (slow_groups_.size() > kSlowGroupsKept) slow_groups_.pop_front();
+    if (strand->now.late) late_groups_[strand->group] = strand->now;
+    if (late_groups_.size() > kLateGroupsKept) late_groups_.erase(late_groups_.begin());
     by_group_.erase(strand->group);
     strands_.erase(strand);
   }

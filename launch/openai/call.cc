@@ -110,6 +110,7 @@ void Call::submit() {
   try {
     state_->submitted =
         state_->engine.submit(engine_requests(state_->request, state_->options, state_->mailbox));
+    if (streams()) state_->mailbox->expect(state_->submitted);
   } catch (const Error& error) {
     throw_as_sent(error, state_->request.route, body);
   }

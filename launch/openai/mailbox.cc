@@ -44,6 +44,17 @@ Mailbox::Mailbox(Engine& engine, const ParsedRequest& request, ReplyBudget* tota
   claim_.grow(echoed_bytes(request));
 }
 
+void Mailbox::expect(std::vector<RequestId> requests) {
+  const std::lock_guard lock(mutex_);
+  requests_ = std::move(requests);
+  if (paused_) set_paused(true);
+}
+
+void Mailbox::set_paused(bool paused) {
+  paused_ = paused;
+  for (const RequestId request : requests_) engine_.set_paused(request, paused);
+}
+
 void Mailbox::put(size_t prompt, Output output) {
   {
     const std::lock_guard lock(mutex_);
@@ -65,9 +76,7 @@ bool Mailbox::store(size_t prompt, Output output) {
     const uint64_t bytes = event_bytes(output);
     claim_.grow(bytes);
     unread_ += bytes;
-    if (unread_ > kMaxUnreadBytes && paused_.insert(output.request).second) {
-      engine_.set_paused(output.request, true);
-    }
+    if (!paused_ && unread_ > kMaxUnreadBytes) set_paused(true);
     deliveries_.push_back({prompt, std::move(output)});
     return deliveries_.size() == 1;
   }
@@ -90,9 +99,7 @@ std::optional<Delivery> Mailbox::take() {
   const uint64_t bytes = event_bytes(next.output);
   claim_.shrink(bytes);
   unread_ -= bytes;
-  if (unread_ <= kMaxUnreadBytes / 2) {
-    for (const RequestId request : std::exchange(paused_, {})) engine_.set_paused(request, false);
-  }
+  if (paused_ && unread_ <= kMaxUnreadBytes / 2) set_paused(false);
   return next;
 }
 

@@ -9,8 +9,8 @@
 #include <map>
 #include <mutex>
 #include <optional>
-#include <set>
 #include <utility>
+#include <vector>
 
 #include "launch/openai/reply_budget.h"
 
@@ -31,6 +31,8 @@ class Mailbox {
   Mailbox(Engine& engine, const ParsedRequest& request, ReplyBudget* total,
           std::function<void()> on_ready);
 
+  /// Names the requests to pause. Their outputs may have begun to come.
+  void expect(std::vector<RequestId> requests);
   void put(size_t prompt, Output output);
   /// Throws if the outputs were past their budget, or memory ran out.
   std::optional<Delivery> take();
@@ -45,6 +47,7 @@ class Mailbox {
  private:
   /// Returns whether the mailbox was empty and no longer is.
   bool store(size_t prompt, Output output);
+  void set_paused(bool paused);
   void discard();
 
   Engine& engine_;
@@ -55,7 +58,8 @@ class Mailbox {
   std::deque<Delivery> deliveries_;
   ReplyClaim claim_;
   uint64_t unread_ = 0;  ///< The part of that claim in a stream's deliveries.
-  std::set<RequestId> paused_;
+  std::vector<RequestId> requests_;
+  bool paused_ = false;
   std::exception_ptr failure_;
   bool closed_ = false;
 

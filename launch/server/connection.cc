@@ -283,9 +283,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
         co_await wakeup_.async_wait(kNoThrow);
       } else if (const Pace pace = exchange.pace(); pace != Pace::quick) {
         std::optional<asio::thread_pool> own;
-        asio::thread_pool& pool = pace == Pace::slow   ? all_.workers
-                                  : pace == Pace::bulk ? all_.bulk_workers
-                                                       : own.emplace(1);
+        asio::thread_pool& pool = pool_for(pace, own);
         reply = co_await asio::co_spawn(pool, advance(exchange, closed_.get_token()),
                                         asio::use_awaitable);
       } else {
@@ -293,6 +291,15 @@ class Connection : public std::enable_shared_from_this<Connection> {
       }
     }
     co_return std::move(*reply);
+  }
+
+  asio::thread_pool& pool_for(Pace pace, std::optional<asio::thread_pool>& own) {
+    if (pace == Pace::slow) return all_.workers;
+    try {
+      return pace == Pace::compile ? own.emplace(1) : all_.bulk_workers;
+    } catch (const boost::system::system_error&) {  // No more threads can be had.
+      return all_.bulk_workers;
+    }
   }
 
   std::function<void()> waker() {

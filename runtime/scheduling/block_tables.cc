@@ -53,6 +53,7 @@ int BlockTables::cached_tokens(const Task& task) const {
 
 int BlockTables::own_blocks(const Sequence& sequence) const {
   const Task& task = *sequence.task;
+  if (sequence.choice > 0 && sequence.generated() == 0 && task.resume.empty()) return 0;
   const int shared = task.sampling.n > 1 ? task.prompt_length() / block_size_ : 0;
   const auto held = static_cast<int>(sequence.blocks.size());
   return std::max(0, held - std::max(shared, sequence.dropped_blocks));

@@ -9,12 +9,31 @@ uint64_t tokens_of(const Sequence& sequence) {
   return sequence.tokens.size() + sequence.task->encoder_input.size();
 }
 
+bool starts_team(const Sequence& sequence) {
+  return !sequence.admitted && sequence.task->sampling.n > 1;
+}
+
+/// Whether it stands for its request among those that wait.
+bool counts_as_waiting(const Sequence& sequence) {
+  const std::vector<ResumedChoice>& resume = sequence.task->resume;
+  return !sequence.admitted && !sequence.paused &&
+         sequence.choice == (resume.empty() ? 0 : resume.front().choice);
+}
+
 }  // namespace
 
 std::pair<int, int> RequestQueue::claim(const Sequence& sequence) const {
   if (sequence.seat >= 0) return {urgency(sequence), sequence.seat};
   const auto group = groups_.find(sequence.task->group_id());
-  return {urgency(sequence), group == groups_.end() ? 0 : group->second.seats};
+  const int seats = group == groups_.end() ? 0 : group->second.seats;
+  return {urgency(sequence), starts_team(sequence) ? std::max(seats, team_ - 1) : seats};
+}
+
+Sequence* RequestQueue::before(Sequence* first) const {
+  if (!first || !starts_team(*first)) return first;
+  const auto found = std::ranges::find_if(
+      parked_, [&](const Sequence* other) { return !other->paused && !outranks(*first, *other); });
+  return found == parked_.end() ? first : *found;
 }
 
 template <typename Change>
@@ -35,8 +54,11 @@ void RequestQueue::change_group(const Sequence& sequence, const Change& change) 
 }
 
 void RequestQueue::wait(Sequence& sequence) {
-  (sequence.admitted ? parked_ : waiting_).insert(&sequence);
-  if (!sequence.admitted) waiting_tokens_ += tokens_of(sequence);
+  if (sequence.admitted) parked_.insert(&sequence);
+  if (counts_as_waiting(sequence)) {
+    waiting_.insert(&sequence);
+    waiting_tokens_ += tokens_of(sequence);
+  }
   if (!sequence.paused) change_group(sequence, [&](Group& group) { group.line.insert(&sequence); });
 }
 

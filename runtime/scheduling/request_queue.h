@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <set>
@@ -25,7 +26,8 @@ class RequestQueue {
   using Line = std::set<Sequence*, ByArrival>;
 
   /// Unless `by_priority`, a priority only orders those that wait with equal claims.
-  explicit RequestQueue(bool by_priority) : by_priority_(by_priority) {}
+  RequestQueue(bool by_priority, int seats)
+      : by_priority_(by_priority), team_(std::max(seats / 8, 1)) {}
 
   /// These two take a sequence that is not in the queue. One that is paused is offered no seat.
   void wait(Sequence& sequence);
@@ -38,16 +40,16 @@ class RequestQueue {
   /// Those that have blocks and no seat. The paused ones are last.
   const Line& parked() const { return parked_; }
   /// Whose turn it is, or null.
-  Sequence* next() const { return first_of(by_turn_); }
+  Sequence* next() const { return before(first_of(by_turn_)); }
   /// The same, were the least work to go first.
-  Sequence* shortest() const { return first_of(by_work_); }
+  Sequence* shortest() const { return before(first_of(by_work_)); }
 
   /// Whether `a` may displace `b`. Then `b` may not displace it in turn.
   bool outranks(const Sequence& a, const Sequence& b) const { return claim(a) < claim(b); }
   /// Lower is more urgent. All are equal unless `by_priority`.
   int urgency(const Sequence& sequence) const { return by_priority_ ? sequence.task->priority : 0; }
 
-  /// Of those that have no blocks.
+  /// Of the requests that have no blocks, and are not paused.
   int waiting() const { return static_cast<int>(waiting_.size()); }
   uint64_t waiting_tokens() const { return waiting_tokens_; }
 
@@ -63,12 +65,17 @@ class RequestQueue {
     return turns.empty() ? nullptr : turns.begin()->second;
   }
   std::pair<int, int> claim(const Sequence& sequence) const;
+  /// Who should be seated ahead of the first in line, or else that one.
+  Sequence* before(Sequence* first) const;
   /// Changes a sequence's group, and moves it to its new place in the turns.
   template <typename Change>
   void change_group(const Sequence& sequence, const Change& change);
   void sort_seated();
 
   bool by_priority_;
+  /// Choices share their prompt's blocks, which pays only while they run together. So a request for
+  /// several leaves so many seats to each earlier one, and does not start ahead of those.
+  int team_;
   std::map<RequestId, Group> groups_;
   Turns by_turn_;
   Turns by_work_;

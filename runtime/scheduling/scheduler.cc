@@ -10,7 +10,7 @@ Scheduler::Scheduler(const SchedulerConfig& config)
     : config_(config),
       tables_(config.num_blocks, config.block_size, config.window, config.prefix_caching,
               config.hash),
-      queue_(config.by_priority) {}
+      queue_(config.by_priority, config.max_sequences) {}
 
 void Scheduler::add(const std::shared_ptr<const Task>& task) {
   const auto add_choice = [&](int choice, std::span<const TokenId> generated) {

@@ -61,8 +61,7 @@ bool StepBudget::begin(Sequence& sequence) {
   if (ready(sequence) == 0 || (encoded > 0 && !can_encode(sequence))) return true;
   while (!tables_.make_writable(sequence, copies)) {
     short_of_blocks_ = true;
-    Sequence& victim =
-        queue_.parked().empty() ? *queue_.seated().back() : **queue_.parked().rbegin();
+    Sequence& victim = next_victim();
     if (&victim == &sequence || !preempt(victim)) return false;
   }
   sequence.scheduled = 1;
@@ -71,10 +70,30 @@ bool StepBudget::begin(Sequence& sequence) {
   return true;
 }
 
+/// One that has no seat, if that frees a block or nothing else can, or else the weakest claim.
+Sequence& StepBudget::next_victim() const {
+  const RequestQueue::Line& parked = queue_.parked();
+  const auto found = std::find_if(parked.rbegin(), parked.rend(), [&](const Sequence* sequence) {
+    return sequence->paused || tables_.own_blocks(*sequence) > 0 || queue_.seated().size() == 1;
+  });
+  return found == parked.rend() ? *queue_.seated().back() : **found;
+}
+
+// A chunk far into a long prompt would otherwise make a step many times as long as usual, for all
+// who share it or wait for it. It may be twice as long, and keeps tokens enough to be efficient.
+double StepBudget::cost(const Sequence& sequence) const {
+  if (config_.keys_per_token == 0) return 1;
+  const int keys =
+      config_.window > 0 ? std::min(sequence.planned, config_.window) : sequence.planned;
+  return std::clamp((1 + keys / config_.keys_per_token) / 2, 1.0, 16.0);
+}
+
 void StepBudget::grant(Sequence& sequence, int most) {
   if (sequence.scheduled == 0 || most <= 0 || sequence.behind() == sequence.scheduled) return;
-  const int count = tables_.extend(sequence, std::min(ready(sequence), sequence.scheduled + most));
-  left_ -= count - std::exchange(sequence.scheduled, count);
+  const int affordable = sequence.scheduled + static_cast<int>(most / cost(sequence));
+  const int count = tables_.extend(sequence, std::min(ready(sequence), affordable));
+  const int more = count - std::exchange(sequence.scheduled, count);
+  left_ -= count == affordable ? most : static_cast<int>(more * cost(sequence));
 }
 
 /// A prompt that would take the whole step leaves half of it to those with at most half as much to
@@ -82,7 +101,7 @@ void StepBudget::grant(Sequence& sequence, int most) {
 /// common prefix cached, and the earlier ones do not wait for them.
 void StepBudget::serve_shorter_prompts() {
   const Sequence* reader = first_reader();
-  if (!reader || reader->behind() - reader->scheduled < left_) return;
+  if (!reader || (reader->behind() - reader->scheduled) * cost(*reader) < left_) return;
   const int longest = reader->behind() / 2;
   const int urgency = queue_.urgency(*reader);
   const int kept = left_ / 2;

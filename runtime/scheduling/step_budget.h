@@ -17,7 +17,10 @@ struct SchedulerConfig {
   bool prefix_caching = true;
   PrefixIndex::Hash hash = nullptr;
   bool by_priority = false;  ///< A lower priority also displaces running sequences.
-  MaskRunner run_mask;       ///< Without it, masks are computed while planning.
+  /// Attending to so many keys costs a token as much as all the rest. With 0, a token costs the
+  /// same at any position.
+  double keys_per_token = 0;
+  MaskRunner run_mask;  ///< Without it, masks are computed while planning.
 };
 
 /// Shares out one step's seats, blocks and tokens. Afterwards each seated sequence has its tokens
@@ -46,13 +49,16 @@ class StepBudget {
   bool can_encode(const Sequence& sequence) const;
   /// Gives a seated sequence its first token, if it can use one. False if it has no block for it.
   bool begin(Sequence& sequence);
-  /// Gives it up to `most` more.
+  /// How much of the budget each of its next tokens takes.
+  double cost(const Sequence& sequence) const;
+  /// Gives it more, for up to `most` of the budget.
   void grant(Sequence& sequence, int most);
   void serve_shorter_prompts();
   void serve_queue();
 
   Outcome admit(Sequence& sequence);
   Outcome find_blocks(Sequence& sequence);
+  Sequence& next_victim() const;
   Sequence* lender_for(const Sequence& sequence, int missing) const;
   bool unseat(Sequence& sequence);
   bool preempt(Sequence& sequence);

@@ -1,6 +1,8 @@
 """How much one demanding client slows a short request, and how much memory it takes.
 
 python -m tests.bench.fairness [CLIENT ...] [--model MODEL] [--seconds S]
+
+With `--model tiny`, the test suite's model makes a client's whole demand in seconds.
 """
 
 import argparse
@@ -19,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from tests.bench.serving import COMPLETIONS, random_tokens
-from tests.support.checkpoints import REAL_MODEL, download
+from tests.support.checkpoints import REAL_MODEL, download, write_llama
 from tests.support.server import Server, http_bytes, wait_for
 
 Body = dict[str, Any]
@@ -114,28 +116,26 @@ def await_reply(connection: socket.socket, stop: threading.Event) -> None:
             return
 
 
-def own_bytes(server: Server, block_bytes: int) -> int:
-    """Rank 0's memory, less the blocks of its cache that have been written."""
-    blocks = sum(server.metric("kv_cache_blocks", state=state) for state in ("used", "cached"))
-    return int(server.ranks[0].memory_info().rss - blocks * block_bytes)
+def own_bytes(server: Server) -> int:
+    """Rank 0's memory, less its cache, which is the largest mapping and fills as it is used."""
+    cache = max(server.ranks[0].memory_maps(grouped=False), key=lambda each: each.size)
+    return int(server.ranks[0].memory_info().rss - cache.rss)
 
 
 def measure(model: Path, client: Client, seconds: float) -> tuple[list[float], int]:
     """The times of short requests, one after another, and the most memory that was added."""
     short = client.short or SHORT
-    blocks = 8192
-    flags = ["--max-num-seqs", SEATS, "--num-blocks", blocks]
+    flags = ["--max-num-seqs", SEATS, "--kv-cache-memory-bytes", "2G"]
     with Server(model, *flags, threads=None) as server:
         server.complete(**ENDLESS | {"n": SEATS, "max_tokens": 2})
         server.complete(**short)
-        block_bytes = int(server.metric("rank_kv_cache_bytes", rank=0) / blocks)
-        before, peak, times = own_bytes(server, block_bytes), 0, []
+        before, peak, times = own_bytes(server), 0, []
         stop = threading.Event()
 
         def watch() -> None:
             nonlocal peak
-            while not stop.wait(0.1):
-                peak = max(peak, own_bytes(server, block_bytes) - before)
+            while not stop.wait(0.25):
+                peak = max(peak, own_bytes(server) - before)
 
         threads = [threading.Thread(target=keep_sending, args=(server, client, stop))]
         threads.append(threading.Thread(target=watch))
@@ -159,6 +159,8 @@ def measure(model: Path, client: Client, seconds: float) -> tuple[list[float], i
 
 def with_long_context(model: str, folder: Path) -> Path:
     """The model, allowed a context that holds the long prompt. What it answers does not matter."""
+    if model == "tiny":
+        return Path(write_llama(folder, max_position_embeddings=LONG_PROMPT + 1))
     source = Path(model) if Path(model).is_dir() else download(model)
     for file in source.iterdir():
         if file.is_file() and file.name != "config.json":

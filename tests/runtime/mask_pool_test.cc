@@ -47,7 +47,7 @@ TEST(MaskPool, ManyStuckMasksOfOneRequestHoldUpNoOtherAndAreDroppedWithIt) {
   while (choices.size() < 16) choices.push_back(run_mask(pool, 1, slow));
   const auto quick = run_mask(pool, 2, std::make_shared<Gated>(open.get_future()));
   while (!quick->ready() || slow->started == 0) pool.await_any();
-  pool.await_quick();
+  pool.await_quick({});
   EXPECT_EQ(quick->words()[0], 1);
   EXPECT_FALSE(choices.front()->ready());
 

@@ -70,11 +70,12 @@ TEST_P(Scheduling, EveryRequestGetsItsOwnAnswerAndEveryBlockComesBack) {
   expect_property([&] {
     SchedulerConfig config{.num_blocks = pick(1, 14),
                            .block_size = pick(1, 4),
-                           .max_sequences = pick(1, 6),
+                           .max_sequences = pick(0, 5) > 0 ? pick(1, 6) : pick(16, 24),
                            .prefix_caching = pick(0, 3) > 0,
                            .hash = pick(0, 1) ? weak_hash : nullptr,
                            .by_priority = pick(0, 1) > 0};
     config.max_tokens = config.max_sequences + pick(0, 12);
+    config.keys_per_token = pick(0, 2);
     const bool encoder = config.num_blocks > 1 && pick(0, 3) == 0;
     if (!encoder && pick(0, 2) == 0) config.window = pick(1, 9);
     const bool with_poison = !encoder && pick(0, 2) == 0;
@@ -232,6 +233,24 @@ TEST_P(Scheduling, ManyPromptsOfOneClientLeaveANewcomerASeatAndBlocks) {
   }
 }
 
+TEST_P(Scheduling, OrdinaryRequestsRunTheirChoicesTogetherInATightPool) {
+  Simulation simulation({.num_blocks = 200,
+                         .block_size = 4,
+                         .max_sequences = 32,
+                         .max_tokens = 64,
+                         .prefix_caching = false},
+                        GetParam());
+  for (RequestId id = 1; id <= 32; ++id) {
+    Task task = task_of(id, 49, 8);
+    task.sampling.n = 4;
+    add(simulation, task);
+  }
+  int steps = 0;
+  for (; simulation.scheduler.has_work(); ++steps) simulation.step();
+  EXPECT_EQ(simulation.scheduler.figures().preemptions, 0);
+  EXPECT_LE(steps, 1.4 * 32 * (49 + 4 * 8) / 64);  // Of what full steps would take.
+}
+
 TEST_P(Scheduling, APriorityDisplacesRunningWorkOnlyUnderThatPolicy) {
   for (const bool by_priority : {false, true}) {
     SchedulerConfig config = kRoomy;
@@ -276,6 +295,20 @@ TEST_P(Scheduling, AShortPromptSharesTheStepWithLongOnesThatCameBefore) {
   EXPECT_FALSE(simulation.finished.contains({1, 0}));
 }
 
+TEST_P(Scheduling, ChunksShrinkAsALongPromptsAttentionGrows) {
+  SchedulerConfig config{.num_blocks = 300, .block_size = 4, .max_sequences = 8, .max_tokens = 64};
+  config.keys_per_token = 100;
+  Simulation simulation(config, GetParam());
+  add(simulation, task_of(1, 1000, 1));
+  for (int read = 0; read < 900;) {
+    const auto count = static_cast<int>(simulation.step().tokens.size());
+    const double cost = count * (1 + read / 100.0);
+    EXPECT_LE(cost, 2 * 64 + 10);
+    EXPECT_TRUE(count == 64 || cost > 64) << read;
+    read += count;
+  }
+}
+
 TEST_P(Scheduling, PromptsThatAreAlikeStillFindTheirPrefixCached) {
   Simulation simulation(kRoomy, GetParam());
   Task task = task_of(1, 100, 1);
@@ -300,6 +333,7 @@ TEST_P(Scheduling, APausedRequestStandsStillAndIsTheFirstToLoseItsBlocks) {
   EXPECT_EQ(steps_for(simulation, task_of(2, 3, 40)), 40);
   EXPECT_EQ(simulation.scheduler.figures().preemptions, 1);
   EXPECT_EQ((simulation.answers[{1, 0}].size()), generated);
+  EXPECT_EQ(simulation.scheduler.figures().waiting, 0);  // Or it would fill the queue.
   simulation.scheduler.set_paused(1, false);
   simulation.finish_all();
   EXPECT_EQ((simulation.answers[{1, 0}]), answer_alone(unread, 0));

@@ -36,7 +36,7 @@ def send_unread(server, body):
     connection = socket.socket()
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
     connection.connect(("127.0.0.1", server.port))
-    connection.sendall(http_bytes("POST", CHAT, body))
+    connection.sendall(http_bytes("POST", CHAT if "messages" in body else COMPLETIONS, body))
     return connection
 
 
@@ -94,6 +94,18 @@ def test_an_unread_stream_pauses_and_then_goes_on_as_it_would_have(shared):
     for choice in whole["choices"]:
         own = [chunk for chunk in chunks if chunk["choices"][0]["index"] == choice["index"]]
         assert token_ids(own) == choice["token_ids"]
+
+
+def test_the_prompts_of_an_unread_stream_that_have_yet_to_start_pause_too(shared):
+    wait_until_idle(shared)
+    before = finished(shared)
+    prompts = [random_prompt(seed, 100) for seed in range(500)]
+    body = {"prompt": prompts, "max_tokens": 1, "ignore_eos": True, "echo": True, "logprobs": 20}
+    with send_unread(shared, body | {"stream": True}) as connection:
+        wait_for(lambda: finished(shared) > before)
+        wait_for(lambda: shared.metric("num_requests_waiting") == 0)
+        assert finished(shared) - before < 400
+        assert len(list(Response(connection).events())) == 500
 
 
 def test_a_reply_that_outgrows_its_budget_fails_alone(shared):
