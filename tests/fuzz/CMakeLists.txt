@@ -32,7 +32,8 @@ set(root ${PROJECT_SOURCE_DIR})
 get_target_property(readers lockstep_models SOURCES)
 list(FILTER readers INCLUDE REGEX "families/|config.cc|model_spec.cc|rotary.cc")
 list(TRANSFORM readers PREPEND ${root}/runtime/)
-set(bodies answer_form.cc model.cc prompt.cc queries.cc reply_writer.cc request.cc)
+set(bodies answer_form.cc model.cc prompt.cc queries.cc reply_budget.cc reply_writer.cc request.cc
+           text_offsets.cc)
 list(TRANSFORM bodies PREPEND ${root}/launch/openai/)
 
 lockstep_fuzzer(config
