@@ -13,7 +13,7 @@ namespace {
 constexpr float kSlack = 5;
 /// Rows go through each stage in groups, so that a stage's operands stay in the first-level cache.
 constexpr int kGroupRows = 24;
-/// For more rows than this, it pays to widen a float16 tile once for them all.
+/// For more rows than this, it pays to widen a 16-bit tile once for them all.
 constexpr int kMostInPlaceRows = 2 * kProductRows;
 
 /// Where each array is in a thread's scratch memory, in floats.
@@ -144,8 +144,10 @@ class BlockWorker {
     }
   }
 
+  template <typename Math>
   bool reads_in_place() const {
-    return rows_ <= kMostInPlaceRows && args_.cache.dtype == DType::float16;
+    return std::is_same_v<Math, FloatMath> && rows_ <= kMostInPlaceRows &&
+           size_of(args_.cache.dtype) == 2;
   }
 
   template <typename Math>
@@ -164,11 +166,19 @@ class BlockWorker {
             right);
       }
     };
-    if (reads_in_place() && loader_.has_key_lanes()) {
-      return multiply_by(FloatMath(), CachedKeys<Float16>({*now_, *next_}));
+    if (reads_in_place<Math>() && loader_.has_key_lanes()) {
+      return with_16_bits([&]<typename Format>(Format) {
+        multiply_by(FloatMath(), CachedKeys<Format>({*now_, *next_}));
+      });
     }
     if (!staged_) loader_.stage_keys<Math>({*now_, *next_}, scratch_ + layout_.keys);
     multiply_by(Math(), StagedOperand{scratch_ + layout_.keys});
+  }
+
+  /// Calls `visit` with the format of a 16-bit cache.
+  template <typename Visitor>
+  HWY_INLINE void with_16_bits(const Visitor& visit) const {
+    args_.cache.dtype == DType::float16 ? visit(Float16()) : visit(BFloat16());
   }
 
   template <typename Math>
@@ -181,9 +191,11 @@ class BlockWorker {
                           .depth = depth,
                           .columns = {0, layout_.width},
                           .resume = true};
-    if (reads_in_place() && loader_.has_value_runs()) {
-      CachedValues<Float16> values({*now_, *next_});
-      return multiply<FloatMath>(product, values);
+    if (reads_in_place<Math>() && loader_.has_value_runs()) {
+      return with_16_bits([&]<typename Format>(Format) {
+        CachedValues<Format> values({*now_, *next_});
+        multiply<FloatMath>(product, values);
+      });
     }
     if (!staged_) loader_.stage_values<Math>({*now_, *next_}, scratch_ + layout_.values);
     StagedOperand values{scratch_ + layout_.values};
