@@ -182,7 +182,7 @@ ReplyWriter::Piece ReplyWriter::admit(const Delivery& delivery) {
     choice.parser = request_.parser;
     if (request_.route == Route::completions && request_.sampling.logprobs) {
       choice.offsets.emplace(
-          tokenizer_.get(), request_.sampling, request_.constrained(),
+          tokenizer_.get(), request_.sampling.skip_special_tokens,
           std::span(prompt.tokens).first(encoder_decoder_ ? 0 : prompt.tokens.size()));
     }
     catch_up(choice, prompt, output);

@@ -1,9 +1,12 @@
 #include "launch/openai/text_offsets.h"
 
 #include <algorithm>
+#include <string>
 
 namespace lockstep::openai {
 namespace {
+
+constexpr size_t kWindowTokens = 8;
 
 size_t count_characters(std::string_view bytes) {
   return std::ranges::count_if(bytes, starts_character);
@@ -11,11 +14,36 @@ size_t count_characters(std::string_view bytes) {
 
 }  // namespace
 
-TextOffsets::TextOffsets(const Tokenizer* tokenizer, const SamplingParams& sampling,
-                         bool constrained, std::span<const TokenId> before)
-    : tokenizer_(tokenizer) {
-  if (tokenizer)
-    detokenizer_.emplace(*tokenizer, before, sampling.skip_special_tokens, constrained);
+TextOffsets::TextOffsets(const Tokenizer* tokenizer, bool skip_special_tokens,
+                         std::span<const TokenId> before)
+    : tokenizer_(tokenizer), skip_special_tokens_(skip_special_tokens) {
+  before = before.last(std::min(before.size(), kWindowTokens));
+  window_.assign(before.begin(), before.end());
+  counted_tokens_ = window_.size();
+}
+
+size_t TextOffsets::start_of(TokenId token) {
+  if (!tokenizer_) return 0;
+  const size_t start = decoded_;
+  const std::string counted =
+      tokenizer_->decode(std::span(window_).first(counted_tokens_), skip_special_tokens_);
+  window_.push_back(token);
+  const std::string text = tokenizer_->decode(window_, skip_special_tokens_);
+  // Part of a character is counted once the rest has come, or surely will not.
+  const bool may_be_partial = text.ends_with("\uFFFD");
+  if (may_be_partial && window_.size() < counted_tokens_ + 2 * kWindowTokens) return start;
+  if (text == counted) {
+    window_.resize(counted_tokens_);
+    return start;
+  }
+  const size_t grown = decoded_ + count_characters(text);
+  decoded_ = std::max(start, grown - std::min(grown, count_characters(counted)));
+  window_.erase(window_.begin(), window_.begin() + static_cast<ptrdiff_t>(counted_tokens_));
+  counted_tokens_ = window_.size();
+  // What it settles may begin with bytes of earlier tokens that made no character.
+  const std::string own = tokenizer_->token_bytes(token);
+  const bool stands_last = !own.empty() && starts_character(own.front()) && text.ends_with(own);
+  return stands_last ? decoded_ - std::min(decoded_ - start, count_characters(own)) : start;
 }
 
 // The text may be the client's own, to which the tokenizer has added a start token or a space.
@@ -43,17 +71,7 @@ void TextOffsets::add(std::span<const TokenId> tokens, std::string_view text, bo
                       std::vector<size_t>& offsets) {
   sent_ += count_characters(text);
   for (const TokenId token : tokens) {
-    size_t start = decoded_;
-    if (detokenizer_) {
-      start += count_characters(detokenizer_->held());
-      const std::string piece = detokenizer_->push(token);
-      decoded_ += count_characters(piece);
-      // The piece may begin with what earlier tokens left unsettled.
-      const std::string own = tokenizer_->token_bytes(token);
-      if (!own.empty() && starts_character(own.front()) && piece.ends_with(own)) {
-        start = decoded_ - count_characters(own);
-      }
-    }
+    const size_t start = start_of(token);
     offsets.push_back(finished ? std::min(start, sent_) : start);
   }
 }

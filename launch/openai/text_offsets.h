@@ -1,13 +1,10 @@
 #pragma once
 
-#include <lockstep/request.h>
+#include <lockstep/tokenizer.h>
 
-#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
-
-#include "core/text/detokenizer.h"
 
 namespace lockstep::openai {
 
@@ -17,9 +14,8 @@ inline bool starts_character(char byte) { return (byte & 0xc0) != 0x80; }
 /// that adds no text, such as a start token, is where the next one starts.
 class TextOffsets {
  public:
-  /// The answer goes on from `before`. With no tokenizer there is no text. The arguments outlive
-  /// this.
-  TextOffsets(const Tokenizer* tokenizer, const SamplingParams& sampling, bool constrained,
+  /// The answer goes on from `before`. With no tokenizer there is no text. It outlives this.
+  TextOffsets(const Tokenizer* tokenizer, bool skip_special_tokens,
               std::span<const TokenId> before);
 
   /// For a prompt whose `text` comes before the answer.
@@ -30,8 +26,13 @@ class TextOffsets {
            std::vector<size_t>& offsets);
 
  private:
+  size_t start_of(TokenId token);
+
   const Tokenizer* tokenizer_;
-  std::optional<Detokenizer> detokenizer_;
+  bool skip_special_tokens_;
+  /// A token's text depends on those before it, so it is decoded after a few that are counted.
+  std::vector<TokenId> window_;
+  size_t counted_tokens_ = 0;
   size_t decoded_ = 0;
   size_t sent_ = 0;
 };
