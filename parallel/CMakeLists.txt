@@ -1,24 +1,25 @@
 # Communicators on host memory, what ranks agree on through them, and the watchdog.
 lockstep_part(host_ranks
-  SOURCES agreement.cc device_module.cc paced_communicator.cc placement.cc processes.cc
-          shared_memory.cc
-          watch/pulse_history.cc watch/shared_lifeline.cc watch/vitals.cc watch/watchdog.cc
+  SOURCES transport/agreement.cc transport/device_module.cc transport/paced_communicator.cc
+          transport/shared_memory.cc world/placement.cc world/processes.cc
+          world/watch/pulse_history.cc world/watch/shared_lifeline.cc world/watch/vitals.cc
+          world/watch/watchdog.cc
   LINK lockstep_core lockstep_host)
 # The sums of the all-reduce need the vectoriser.
-set_source_files_properties(shared_memory.cc PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(transport/shared_memory.cc PROPERTIES COMPILE_OPTIONS -O3)
 
 if(LOCKSTEP_MPI)
   find_package(MPI REQUIRED COMPONENTS C)
   target_sources(lockstep_host_ranks PRIVATE
-    mpi/mpi_communicator.cc mpi/mpi_lifeline.cc mpi/mpi_processes.cc)
+    transport/mpi_communicator.cc world/mpi_lifeline.cc world/mpi_processes.cc)
   target_compile_definitions(lockstep_host_ranks PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
   target_link_libraries(lockstep_host_ranks PRIVATE MPI::MPI_C)
 else()
-  target_sources(lockstep_host_ranks PRIVATE mpi/absent.cc)
+  target_sources(lockstep_host_ranks PRIVATE world/without_mpi.cc)
 endif()
 
 lockstep_part(parallel
-  SOURCES layers.cc shard_plan.cc weight_source.cc weights.cc
+  SOURCES weights/layers.cc weights/shard_plan.cc weights/weight_source.cc weights/weights.cc
   LINK lockstep_host_ranks lockstep_checkpoint PkgConfig::xxhash)
 
-add_subdirectory(cuda)
+add_subdirectory(transport/cuda)

@@ -4,7 +4,8 @@ add_subdirectory(grammar)
 lockstep_part(scheduling
   SOURCES scheduling/block_tables.cc scheduling/request_queue.cc scheduling/sampler_state.cc
           scheduling/scheduler.cc scheduling/step_budget.cc scheduling/step_plan.cc
-          scheduling/token_mask.cc scheduling/token_rules.cc mask_pool.cc stop_strings.cc
+          scheduling/token_mask.cc scheduling/token_rules.cc engine/mask_pool.cc
+          engine/stop_strings.cc
   LINK lockstep_kvcache)
 
 lockstep_part(models
@@ -16,10 +17,13 @@ lockstep_part(models
   LINK lockstep_kvcache lockstep_parallel PkgConfig::xxhash)
 
 lockstep_part(runtime
-  SOURCES admission.cc capacity.cc collective_checks.cc device.cc doctor.cc engine.cc
-          engine_core.cc engine_driver.cc executor.cc generation.cc host_input.cc
-          device_name.cc identity.cc job.cc rank.cc rank_group.cc ranks.cc
-          request_checks.cc runner.cc settings.cc step_inputs.cc worker.cc
+  SOURCES engine/admission.cc engine/engine.cc engine/engine_core.cc engine/engine_driver.cc
+          engine/generation.cc engine/request_checks.cc
+          executor/executor.cc executor/identity.cc executor/rank_group.cc executor/ranks.cc
+          inspect/capacity.cc inspect/collective_checks.cc inspect/doctor.cc
+          runner/host_input.cc runner/runner.cc
+          worker/device.cc worker/device_name.cc worker/job.cc worker/rank.cc worker/settings.cc
+          worker/step_inputs.cc worker/worker.cc
   LINK lockstep_chat lockstep_check lockstep_cpu lockstep_cuda_loader lockstep_grammar
        lockstep_models lockstep_monitoring lockstep_scheduling lockstep_text)
 
@@ -41,6 +45,6 @@ target_link_options(lockstep PRIVATE LINKER:--no-undefined LINKER:--version-scri
 set_target_properties(lockstep PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION 1 LINK_DEPENDS ${exports})
 
-lockstep_part(answers SOURCES answers.cc LINK lockstep_runtime)
+lockstep_part(answers SOURCES engine/answers.cc LINK lockstep_runtime)
 add_subdirectory(c)
 add_subdirectory(python)

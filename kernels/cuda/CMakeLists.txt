@@ -4,7 +4,7 @@ if(NOT LOCKSTEP_HAS_CUDA)
   return()
 endif()
 
-# parallel/cuda adds the communicator and the entry point.
+# parallel/transport/cuda adds the communicator and the entry point.
 set(sources
   attention/attend.cu
   attention/decode.cu

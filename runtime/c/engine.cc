@@ -4,10 +4,10 @@
 #include <map>
 
 #include "core/fail.h"
-#include "runtime/answers.h"
 #include "runtime/c/models.h"
 #include "runtime/c/requests.h"
-#include "runtime/outbox.h"
+#include "runtime/engine/answers.h"
+#include "runtime/engine/outbox.h"
 
 using namespace lockstep;
 using namespace lockstep::c;

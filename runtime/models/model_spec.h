@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "kernels/layer_args.h"
-#include "parallel/shard_plan.h"
+#include "parallel/weights/shard_plan.h"
 #include "runtime/models/rotary.h"
 
 namespace lockstep {

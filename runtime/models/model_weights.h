@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "parallel/layers.h"
+#include "parallel/weights/layers.h"
 #include "runtime/models/model_spec.h"
 
 namespace lockstep {

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "parallel/layers.h"
+#include "parallel/weights/layers.h"
 #include "runtime/models/model_spec.h"
 
 namespace lockstep {

@@ -24,7 +24,7 @@ nanobind_add_module(lockstep_python NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN loc
 target_link_libraries(lockstep_python PRIVATE lockstep_answers lockstep_chat lockstep_operators)
 if(LOCKSTEP_MPI)
   # Its ranks are threads, so it does not load the MPI that the rest of the build uses.
-  target_sources(lockstep_python PRIVATE ${PROJECT_SOURCE_DIR}/parallel/mpi/absent.cc)
+  target_sources(lockstep_python PRIVATE ${PROJECT_SOURCE_DIR}/parallel/world/without_mpi.cc)
   target_link_options(lockstep_python PRIVATE LINKER:--as-needed)
 endif()
 # Another copy of Lockstep in the process must not take over this one's symbols.

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "core/fail.h"
-#include "runtime/answers.h"
+#include "runtime/engine/answers.h"
 #include "runtime/python/requests.h"
 
 namespace lockstep::python {

@@ -37,7 +37,7 @@ set(bodies answer_form.cc model.cc prompt.cc queries.cc reply_budget.cc reply_wr
 list(TRANSFORM bodies PREPEND ${root}/launch/openai/)
 
 lockstep_fuzzer(config
-  SOURCES ${readers} ${root}/parallel/shard_plan.cc
+  SOURCES ${readers} ${root}/parallel/weights/shard_plan.cc
   LINK lockstep_core PkgConfig::xxhash)
 lockstep_fuzzer(request SOURCES ${bodies} LINK lockstep_chat lockstep_text)
 lockstep_fuzzer(safetensors LINK lockstep_checkpoint)

@@ -19,7 +19,7 @@ foreach(program IN LISTS programs)
   target_link_libraries(${program} PRIVATE lockstep_check lockstep_cuda_loader lockstep_host_ranks)
   target_compile_options(${program} PRIVATE -O0)
 endforeach()
-target_sources(nccl_processes PRIVATE ${PROJECT_SOURCE_DIR}/runtime/collective_checks.cc)
+target_sources(nccl_processes PRIVATE ${PROJECT_SOURCE_DIR}/runtime/inspect/collective_checks.cc)
 
 set_target_properties(ptx_probes ptx_probes_emulated ${programs} PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)

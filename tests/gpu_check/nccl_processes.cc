@@ -13,10 +13,10 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "parallel/agreement.h"
-#include "parallel/device_module.h"
-#include "parallel/shared_memory.h"
-#include "runtime/collective_checks.h"
+#include "parallel/transport/agreement.h"
+#include "parallel/transport/device_module.h"
+#include "parallel/transport/shared_memory.h"
+#include "runtime/inspect/collective_checks.h"
 
 namespace lockstep {
 namespace {

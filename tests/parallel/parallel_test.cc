@@ -5,10 +5,10 @@
 #include <thread>
 
 #include "core/fail.h"
-#include "parallel/agreement.h"
-#include "parallel/paced_communicator.h"
-#include "parallel/shard_plan.h"
-#include "parallel/shared_memory.h"
+#include "parallel/transport/agreement.h"
+#include "parallel/transport/paced_communicator.h"
+#include "parallel/transport/shared_memory.h"
+#include "parallel/weights/shard_plan.h"
 
 namespace lockstep {
 namespace {

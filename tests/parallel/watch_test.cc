@@ -2,8 +2,8 @@
 
 #include <future>
 
-#include "parallel/shared_memory.h"
-#include "parallel/watch/watchdog.h"
+#include "parallel/transport/shared_memory.h"
+#include "parallel/world/watch/watchdog.h"
 
 namespace lockstep {
 namespace {

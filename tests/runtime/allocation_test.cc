@@ -9,8 +9,8 @@
 #include <numeric>
 #include <vector>
 
-#include "runtime/rank_group.h"
-#include "runtime/ranks.h"
+#include "runtime/executor/rank_group.h"
+#include "runtime/executor/ranks.h"
 #include "tests/runtime/tiny_model.h"
 
 namespace {

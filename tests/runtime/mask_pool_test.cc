@@ -1,4 +1,4 @@
-#include "runtime/mask_pool.h"
+#include "runtime/engine/mask_pool.h"
 
 #include <gtest/gtest.h>
 

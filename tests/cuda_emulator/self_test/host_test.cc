@@ -5,9 +5,9 @@
 #include "kernels/check/layer_checks.h"
 #include "kernels/check/workbench.h"
 #include "kernels/cuda/device_scope.h"
-#include "parallel/agreement.h"
-#include "parallel/device_module.h"
-#include "parallel/shared_memory.h"
+#include "parallel/transport/agreement.h"
+#include "parallel/transport/device_module.h"
+#include "parallel/transport/shared_memory.h"
 #include "tests/cuda_emulator/self_test/support.h"
 
 namespace lockstep::cuda {

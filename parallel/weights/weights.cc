@@ -1,0 +1,111 @@
+#include "parallel/weights/weights.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/quantized/format.h"
+
+namespace lockstep {
+
+namespace {
+
+template <size_t kSize>
+void transpose(const std::byte* from, size_t rows, size_t columns, void* to) {
+  auto* next = static_cast<std::byte*>(to);
+  for (size_t column = 0; column < columns; ++column) {
+    for (size_t row = 0; row < rows; ++row, next += kSize) {
+      std::memcpy(next, from + (row * columns + column) * kSize, kSize);
+    }
+  }
+}
+
+}  // namespace
+
+int WeightSpec::kept_outputs() const {
+  int outputs = 0;
+  for (const Segment& segment : segments) outputs += segment.kept.count;
+  return outputs;
+}
+
+uint64_t WeightSpec::kept_bytes(WeightFormat format) const {
+  uint64_t bytes = kept_elements() * size_of(format.type);
+  if (quantizable && format.quantization != Quantization::none) {
+    bytes = quantized::Layout({.outputs = kept_outputs(),
+                               .inputs = kept_inputs.count,
+                               .quantization = format.quantization,
+                               .unit = unit})
+                .bytes();
+  }
+  return bytes + (bias ? kept_outputs() * sizeof(float) : 0);
+}
+
+DeviceVector::DeviceVector(Backend& backend, std::span<const float> values)
+    : memory_(backend.allocate(values.size_bytes(), Memory::device)) {
+  if (values.empty()) return;
+  const Buffer staging = backend.allocate(values.size_bytes(), Memory::staging);
+  std::memcpy(staging.get(), values.data(), values.size_bytes());
+  backend.upload(staging.get(), memory_.get(), values.size_bytes());
+  const std::unique_ptr<Event> uploaded = backend.make_event();
+  uploaded->record();
+  uploaded->wait([] {});
+}
+
+/// A reader of [outputs, inputs], however the matrix is stored.
+TensorReader WeightLoader::open(const WeightSpec& spec, const Segment& segment) const {
+  const DType type = backend_.traits().weight_type;
+  const std::string name = segment.name + ".weight";
+  if (!spec.transposed) return source_.open(name, {segment.outputs, spec.inputs}, type);
+  return [read = source_.open(name, {spec.inputs, segment.outputs}, type), size = size_of(type)](
+             Range outputs, Range inputs, void* to) {
+    std::vector<std::byte> stored(size * outputs.count * inputs.count);
+    read(inputs, outputs, stored.data());
+    (size == 2 ? transpose<2> : transpose<4>)(stored.data(), inputs.count, outputs.count, to);
+  };
+}
+
+std::unique_ptr<Matrix> WeightLoader::matrix(const WeightSpec& spec) const {
+  const DType type = backend_.traits().weight_type;
+  std::vector<TensorReader> readers;
+  readers.reserve(spec.segments.size());
+  for (const Segment& segment : spec.segments) readers.push_back(open(spec, segment));
+  const size_t pitch = spec.kept_inputs.count * size_of(type);
+  const auto read = [&](int first_row, int count, void* to) {
+    int start = 0;  // Of the segment, in the stacked matrix.
+    for (size_t i = 0; i < readers.size(); ++i) {
+      const Range kept = spec.segments[i].kept;
+      const int first = std::max(first_row, start);
+      const int end = std::min(first_row + count, start + kept.count);
+      if (first < end) {
+        readers[i]({kept.first + first - start, end - first}, spec.kept_inputs,
+                   static_cast<std::byte*>(to) + (first - first_row) * pitch);
+      }
+      start += kept.count;
+    }
+  };
+  return backend_.pack({.outputs = spec.kept_outputs(),
+                        .inputs = spec.kept_inputs.count,
+                        .read = read,
+                        .quantization = spec.quantizable ? quantization_ : Quantization::none,
+                        .unit = spec.unit});
+}
+
+DeviceVector WeightLoader::bias(const WeightSpec& spec) const {
+  if (!spec.bias) return {};
+  std::vector<float> values;
+  for (const Segment& segment : spec.segments) {
+    const std::vector<float> part = floats(segment.name + ".bias", {segment.outputs}, segment.kept);
+    values.insert(values.end(), part.begin(), part.end());
+  }
+  return {backend_, values};
+}
+
+std::vector<float> WeightLoader::floats(const std::string& name, const std::vector<int64_t>& shape,
+                                        Range columns) const {
+  const TensorReader read = source_.open(name, shape, DType::float32);
+  const Range rows{0, shape.size() > 1 ? static_cast<int>(shape.front()) : 1};
+  std::vector<float> values(size_t{1} * rows.count * columns.count);
+  if (!values.empty()) read(rows, columns, values.data());
+  return values;
+}
+
+}  // namespace lockstep

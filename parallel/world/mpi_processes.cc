@@ -1,0 +1,204 @@
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <optional>
+#include <random>
+#include <string_view>
+
+#include "core/fail.h"
+#include "parallel/transport/agreement.h"
+#include "parallel/transport/mpi_calls.h"
+#include "parallel/transport/mpi_communicator.h"
+#include "parallel/transport/shared_memory.h"
+#include "parallel/world/mpi_lifeline.h"
+#include "parallel/world/processes.h"
+
+namespace lockstep {
+namespace {
+
+std::shared_ptr<void> open_region(const std::string& name, bool create, size_t bytes) {
+  const char* wanted = std::getenv("LOCKSTEP_SHARED_MEMORY");
+  if (wanted && std::string_view(wanted) == "0") return nullptr;
+  const int descriptor = shm_open(name.c_str(), create ? O_RDWR | O_CREAT | O_EXCL : O_RDWR, 0600);
+  if (descriptor < 0) return nullptr;
+  // Reserving the pages turns a full /dev/shm into an error here, and not a SIGBUS later.
+  const bool reserved = posix_fallocate(descriptor, 0, static_cast<off_t>(bytes)) == 0;
+  auto region = reserved ? map_shared_region(descriptor, bytes) : nullptr;
+  close(descriptor);
+  return region;
+}
+
+/// A region that every rank has mapped, or null if one could not, as on another host. Its file has
+/// a name only while all ranks are in this function.
+std::shared_ptr<void> share_region(Communicator& mpi, size_t bytes) {
+  const bool first = mpi.rank() == 0;
+  std::string name = fmt::format("/lockstep-{}-{:x}", getpid(), std::random_device()());
+  const auto unlink = [](const std::string* file) { shm_unlink(file->c_str()); };
+  const std::unique_ptr<const std::string, decltype(unlink)> guard(first ? &name : nullptr, unlink);
+  std::shared_ptr<void> region = first ? open_region(name, true, bytes) : nullptr;
+  broadcast_text(mpi, name);
+  if (!first) region = open_region(name, false, bytes);
+  double missing = region ? 0 : 1;
+  mpi.all_reduce(&missing, 1, DType::float64);
+  return missing == 0 ? region : nullptr;
+}
+
+int thread_level() {
+  int level = MPI_THREAD_SINGLE;
+  MPI_Query_thread(&level);
+  return level;
+}
+
+/// MPI ends the process on a call that comes too early or too late, and may on the wrong thread.
+void require_usable_mpi() {
+  int started = 0;
+  MPI_Initialized(&started);
+  if (!started) reject("MPI has not been started; call MPI_Init_thread first");
+  if (finalised()) reject("MPI has been finalised; make and destroy engines before MPI_Finalize");
+  int is_main = 0;
+  MPI_Is_thread_main(&is_main);
+  if (!is_main && thread_level() < MPI_THREAD_SERIALIZED) {
+    reject("only the thread that started MPI may use it; ask for MPI_THREAD_MULTIPLE");
+  }
+}
+
+/// The processes of a communicator, of which it keeps a duplicate.
+class MpiProcesses : public Processes {
+ public:
+  explicit MpiProcesses(MPI_Comm parent) : comm_(std::in_place, parent) {}
+
+  int rank() const override { return comm_->rank(); }
+  int size() const override { return comm_->size(); }
+  void abandon() override { comm_->abandon(); }
+
+  std::unique_ptr<Communicator> connect(std::function<void()> poll) override {
+    require_usable_mpi();
+    auto mpi = make_mpi_communicator(comm_->get(), poll);
+    auto region = share_region(*mpi, shared_region_bytes(size()));
+    if (!region) return mpi;
+    return make_shared_memory_communicator(std::move(region), rank(), size(), std::move(poll));
+  }
+
+  std::unique_ptr<Lifeline> connect_lifeline() override {
+    require_usable_mpi();
+    const auto mpi = make_mpi_communicator(comm_->get(), [] {});
+    if (auto region = share_region(*mpi, lifeline_region_bytes(size()))) {
+      return make_shared_lifeline(std::move(region), rank());
+    }
+    if (std::ranges::min(all_gather(*mpi, thread_level())) < MPI_THREAD_MULTIPLE) return nullptr;
+    return make_mpi_lifeline(comm_->get());
+  }
+
+  void check_thread_level(bool own_thread) const override {
+    if (thread_level() < MPI_THREAD_FUNNELED) {
+      reject(
+          "MPI was started for one thread, and an engine computes on several; call "
+          "MPI_Init_thread with {}",
+          own_thread ? "MPI_THREAD_MULTIPLE" : "MPI_THREAD_FUNNELED");
+    }
+    if (own_thread && thread_level() < MPI_THREAD_MULTIPLE) {
+      reject(
+          "the engine's thread may call MPI while the host does, which needs "
+          "MPI_THREAD_MULTIPLE; ask MPI_Init_thread for that, or set own_thread to false");
+    }
+  }
+
+ protected:
+  std::optional<OwnComm> comm_;
+};
+
+/// All the processes of a program that leaves MPI to us.
+class LaunchedProcesses final : public MpiProcesses {
+ public:
+  LaunchedProcesses() : MpiProcesses(MPI_COMM_WORLD) {
+    if (thread_level() < MPI_THREAD_SERIALIZED) {
+      fail("this MPI library lacks MPI_THREAD_SERIALIZED; use one built with thread support");
+    }
+    if (size() != launched_process_count()) {
+      fail(
+          "the launcher started {} processes, but MPI sees {}; use the mpirun of the MPI that "
+          "Lockstep was built with, or srun --mpi=pmix, or set LOCKSTEP_STANDALONE=1 to run this "
+          "one alone",
+          launched_process_count(), size());
+    }
+  }
+  ~LaunchedProcesses() override {
+    if (finalised()) return;
+    // MPI_Finalize need not wait for the others, and the launcher ends the job as soon as one
+    // process exits with an error: perhaps before rank 0 has said why, or answered its clients.
+    constexpr double kSecondsAfterFailure = 2;
+    const bool failed = comm_->abandoned();
+    MPI_Request barrier = MPI_REQUEST_NULL;
+    MPI_Ibarrier(comm_->get(), &barrier);
+    const auto passed = [&] {
+      int done = 0;
+      return MPI_Test(&barrier, &done, MPI_STATUS_IGNORE) != MPI_SUCCESS || done != 0;
+    };
+    nap_until(passed, [&](double waited) { return !failed || waited < kSecondsAfterFailure; });
+    if (failed) return;
+    comm_.reset();
+    MPI_Finalize();
+  }
+
+  /// Nobody else calls MPI.
+  void check_thread_level(bool /*own_thread*/) const override {}
+};
+
+std::unique_ptr<Processes> adopt(MPI_Comm comm) {
+  // Open MPI turns a Fortran handle that it does not know into a null pointer.
+  if (comm == MPI_COMM_NULL || comm == MPI_Comm()) {
+    reject("the communicator is null; only its members make a job of one");
+  }
+  int joins_groups = 0;
+  check_mpi(MPI_Comm_test_inter(comm, &joins_groups), "MPI_Comm_test_inter");
+  if (joins_groups)
+    reject("this is an intercommunicator; pass what MPI_Intercomm_merge makes of it");
+  return std::make_unique<MpiProcesses>(comm);
+}
+
+}  // namespace
+
+std::unique_ptr<Processes> join_processes() {
+  int started = 0;
+  MPI_Initialized(&started);
+  if (started) {
+    reject(
+        "MPI has already been started; share one Job::join, or use job_from_mpi in "
+        "<lockstep/mpi.h>");
+  }
+#ifdef OPEN_MPI
+  // It would end the process, with advice on how to build it.
+  if (launched_without_pmi()) {
+    reject(
+        "the launcher announces {} tasks, but this process has no way to meet them; start the "
+        "ranks "
+        "with srun --mpi=pmix, or set LOCKSTEP_STANDALONE=1 to run this one alone",
+        launched_process_count());
+  }
+#endif
+  int level = 0;
+  check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level), "MPI_Init_thread");
+  return std::make_unique<LaunchedProcesses>();
+}
+
+std::unique_ptr<Processes> adopt_processes(const void* comm, size_t bytes) {
+  constexpr size_t kBytes = sizeof(MPI_Comm);  // NOLINT(bugprone-sizeof-expression): a handle.
+  if (comm == nullptr) reject("the communicator's address is null");
+  if (bytes != kBytes) {
+    reject(
+        "the communicator has {} bytes, but an MPI_Comm of Lockstep's MPI has {}; build "
+        "Lockstep against the host's MPI",
+        bytes, kBytes);
+  }
+  require_usable_mpi();
+  return adopt(*static_cast<const MPI_Comm*>(comm));
+}
+
+std::unique_ptr<Processes> adopt_processes(int fortran_handle) {
+  require_usable_mpi();
+  return adopt(MPI_Comm_f2c(fortran_handle));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,84 @@
+#include "runtime/engine/answers.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <iterator>
+#include <map>
+#include <mutex>
+#include <utility>
+
+namespace lockstep {
+namespace {
+
+template <typename List>
+void prepend(List& earlier, List& later) {
+  earlier.insert(earlier.end(), std::make_move_iterator(later.begin()),
+                 std::make_move_iterator(later.end()));
+  later = std::move(earlier);
+}
+
+/// The lists grow, and the latest output has the last word on all else.
+void join(Output& whole, Output latest) {
+  prepend(whole.tokens, latest.tokens);
+  prepend(whole.text, latest.text);
+  prepend(whole.resumed_text, latest.resumed_text);
+  prepend(whole.logprobs, latest.logprobs);
+  prepend(whole.prompt_logprobs, latest.prompt_logprobs);
+  latest.cached_tokens = std::max(latest.cached_tokens, whole.cached_tokens);
+  whole = std::move(latest);
+}
+
+}  // namespace
+
+/// The callbacks hold this, since a cancelled request still gets its last output.
+struct Answers::Shared {
+  std::mutex mutex;
+  std::condition_variable finished;
+  std::vector<std::map<int, Output>> choices;
+  size_t unfinished = 0;
+
+  void add(size_t index, Output output) {
+    const std::scoped_lock lock(mutex);
+    const bool last = output.last;
+    Output& whole = choices[index][output.choice];
+    join(whole, std::move(output));
+    if (last && --unfinished == 0) finished.notify_all();
+  }
+};
+
+Answers::Answers(Engine& engine, std::vector<Request> requests)
+    : engine_(engine), shared_(std::make_shared<Shared>()) {
+  shared_->choices.resize(shared_->unfinished = requests.size());
+  for (size_t index = 0; index < requests.size(); ++index) {
+    requests[index].on_output = [shared = shared_, index](Output output) {
+      shared->add(index, std::move(output));
+    };
+  }
+  ids_ = engine.submit(std::move(requests));
+}
+
+Answers::~Answers() {
+  if (wait({}) == 0) return;
+  for (const RequestId id : ids_) engine_.cancel(id);
+}
+
+size_t Answers::wait(std::chrono::milliseconds timeout) const {
+  std::unique_lock lock(shared_->mutex);
+  shared_->finished.wait_for(lock, timeout, [&] { return shared_->unfinished == 0; });
+  return shared_->unfinished;
+}
+
+std::vector<std::vector<Output>> Answers::take() {
+  const std::scoped_lock lock(shared_->mutex);
+  std::vector<std::vector<Output>> answers;
+  for (std::map<int, Output>& choices : shared_->choices) {
+    std::vector<Output>& answer = answers.emplace_back();
+    for (auto& [choice, output] : choices) {
+      output.last = answer.size() + 1 == choices.size();
+      answer.push_back(std::move(output));
+    }
+  }
+  return answers;
+}
+
+}  // namespace lockstep

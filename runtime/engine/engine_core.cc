@@ -1,0 +1,189 @@
+#include "runtime/engine/engine_core.h"
+
+#include <algorithm>
+#include <new>
+
+namespace lockstep {
+namespace {
+
+constexpr const char* kNoneChosen =
+    "no token could be chosen: the model's logits were NaN or infinite, or every token was "
+    "forbidden, as by a constraint that the vocabulary cannot spell; check the weights, or try "
+    "--dtype bfloat16 or float32";
+constexpr const char* kNoMemory =
+    "the host ran out of memory for this request; try again, or lower n, max_tokens or logprobs";
+
+/// Runs the host's code, and gives what it threw.
+template <typename Call>
+std::optional<std::string> failure_of(const Call& call) {
+  try {
+    call();
+    return std::nullopt;
+  } catch (const std::exception& error) {
+    return error.what();
+  } catch (...) {
+    return "an unknown exception";
+  }
+}
+
+}  // namespace
+
+EngineCore::EngineCore(const SchedulerConfig& config, Parts parts)
+    : parts_(std::move(parts)), scheduler_(with_masks(config)) {
+  if (parts_.on_cache_events) scheduler_.report_to(&cache_events_);
+}
+
+SchedulerConfig EngineCore::with_masks(SchedulerConfig config) {
+  config.run_mask = [this](const std::shared_ptr<TokenMask>& mask) { masks_.run(mask); };
+  return config;
+}
+
+void EngineCore::add(Submission&& submission) {
+  const std::shared_ptr<const Task> task = submission.task;
+  const size_t first = outputs_.size();
+  generations_.try_emplace(task->id, std::move(submission), parts_.tokenizer, parts_.metrics,
+                           outputs_);
+  try {
+    scheduler_.add(task);
+  } catch (const std::bad_alloc&) {
+    return end(task->id, FinishReason::error, kNoMemory);
+  }
+  for (const Output& ended : std::span(outputs_).subspan(first)) {
+    scheduler_.finish(task->id, ended.choice);
+  }
+}
+
+void EngineCore::set_paused(RequestId request, bool paused) {
+  scheduler_.set_paused(request, paused);
+}
+
+void EngineCore::resume_all() {
+  for (const auto& [request, generation] : generations_) set_paused(request, false);
+}
+
+void EngineCore::step(std::unique_lock<std::mutex>& held) {
+  if (!parts_.ranks.busy()) masks_.await_quick(latest_step_ / 2);
+  const Clock::time_point start = Clock::now();
+  while (parts_.ranks.has_room()) {
+    const StepPlan* next = plan();
+    for (const RequestId id : scheduler_.started()) generations_.at(id).note_start(Clock::now());
+    if (!next) break;
+    note_start(*next);
+    unlocked(held, [&] { parts_.ranks.submit(*next); });
+  }
+  if (parts_.ranks.busy()) {
+    const StepResult result = unlocked(held, [&] { return parts_.ranks.wait(); });
+    parts_.ranks.check();  // A step that hung may end after the host has gone.
+    latest_step_ = Clock::now() - start;
+    commit(result);
+  } else if (outputs_.empty()) {
+    masks_.await_any();
+  }
+  deliver();
+}
+
+const StepPlan* EngineCore::plan() {
+  const std::scoped_lock lock(cache_mutex_);
+  return scheduler_.plan();
+}
+
+int EngineCore::cached_tokens(const Task& lookup) const {
+  const std::scoped_lock lock(cache_mutex_);
+  return scheduler_.cached_tokens(lookup);
+}
+
+void EngineCore::note_start(const StepPlan& plan) {
+  publish_figures();
+  tokens_in_flight_.push_back(static_cast<int>(plan.tokens.size() + plan.encoder_tokens.size()));
+}
+
+void EngineCore::commit(const StepResult& result) {
+  parts_.metrics.record_step(tokens_in_flight_.front(), parts_.ranks.figures());
+  tokens_in_flight_.pop_front();
+  const Clock::time_point now = Clock::now();
+  std::vector<std::pair<RequestId, const char*>> failed;
+  std::unique_lock lock(cache_mutex_);
+  for (Progress& progress : scheduler_.commit(result)) {
+    if (progress.finish_reason == FinishReason::error) {
+      failed.emplace_back(progress.request, progress.out_of_memory ? kNoMemory : kNoneChosen);
+      continue;
+    }
+    try {
+      std::optional<Output> output = generations_.at(progress.request).advance(progress, now);
+      if (!output) continue;
+      if (output->stop_string) scheduler_.finish(output->request, output->choice);
+      outputs_.push_back(std::move(*output));
+    } catch (const std::bad_alloc&) {
+      failed.emplace_back(progress.request, kNoMemory);
+    }
+  }
+  lock.unlock();
+  for (const auto& [request, error] : failed) end(request, FinishReason::error, error);
+}
+
+void EngineCore::end(RequestId request, FinishReason reason, const std::string& error) {
+  const auto found = generations_.find(request);
+  if (found == generations_.end()) return;
+  const std::scoped_lock lock(cache_mutex_);
+  scheduler_.finish(request);
+  found->second.end(reason, error, outputs_);
+}
+
+std::optional<Request> EngineCore::extract(RequestId request) {
+  deliver();
+  const auto found = generations_.find(request);
+  if (found == generations_.end()) return std::nullopt;
+  Request remainder = found->second.remainder();
+  {
+    const std::scoped_lock lock(cache_mutex_);
+    scheduler_.finish(request);
+  }
+  generations_.erase(found);
+  publish_figures();
+  return remainder;
+}
+
+void EngineCore::end_all(FinishReason reason, const std::string& error) {
+  for (const auto& [request, generation] : generations_) end(request, reason, error);
+  deliver();
+}
+
+void EngineCore::publish_figures() const {
+  const SchedulerFigures figures = scheduler_.figures();
+  parts_.metrics.record_scheduler(figures);
+  parts_.on_figures(figures);
+}
+
+void EngineCore::deliver() {
+  publish_figures();
+  deliver_cache_events();
+  // By index, since a callback that throws adds its request's last outputs.
+  for (size_t index = 0; index < outputs_.size(); ++index) {  // NOLINT(modernize-loop-convert)
+    deliver(std::move(outputs_[index]));
+  }
+  outputs_.clear();
+}
+
+void EngineCore::deliver(Output output) {
+  const RequestId request = output.request;
+  const bool last = output.last;
+  const auto& callback = generations_.at(request).callback();
+  if (!callback) {
+    parts_.outbox.put(std::move(output));
+  } else if (const auto failure = failure_of([&] { callback(std::move(output)); })) {
+    parts_.log.warn("request {} is cancelled, since its callback threw: {}", request, *failure);
+    cancel(request);
+    publish_figures();
+  }
+  if (last) generations_.erase(request);
+}
+
+void EngineCore::deliver_cache_events() {
+  if (cache_events_.empty()) return;
+  if (const auto failure = failure_of([&] { parts_.on_cache_events(cache_events_); })) {
+    parts_.log.warn("on_cache_events threw, so it may have missed events: {}", *failure);
+  }
+  cache_events_.clear();
+}
+
+}  // namespace lockstep

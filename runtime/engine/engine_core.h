@@ -1,0 +1,82 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "runtime/engine/generation.h"
+#include "runtime/engine/mask_pool.h"
+#include "runtime/engine/outbox.h"
+#include "runtime/executor/rank_group.h"
+
+namespace lockstep {
+
+/// Runs `call` with the lock released.
+template <typename Call>
+auto unlocked(std::unique_lock<std::mutex>& held, const Call& call) {
+  const auto relock = [](std::unique_lock<std::mutex>* lock) { lock->lock(); };
+  held.unlock();
+  const std::unique_ptr<std::unique_lock<std::mutex>, decltype(relock)> guard(&held, relock);
+  return call();
+}
+
+/// Rank 0's loop: plan, run, commit, deliver. One thread at a time uses it, apart from
+/// `cached_tokens`.
+class EngineCore {
+ public:
+  struct Parts {
+    RankGroup& ranks;
+    Metrics& metrics;
+    Outbox& outbox;
+    const Tokenizer* tokenizer = nullptr;
+    Logger log;
+    CacheEventSink on_cache_events;
+    /// Called whenever the figures may have changed, before any output that could reveal it.
+    std::function<void(const SchedulerFigures&)> on_figures;
+  };
+
+  EngineCore(const SchedulerConfig& config, Parts parts);
+
+  void add(Submission&& submission);
+  void cancel(RequestId request) { end(request, FinishReason::cancelled, {}); }
+  void set_paused(RequestId request, bool paused);
+  void resume_all();
+  /// Ends every request, and delivers their last outputs.
+  void end_all(FinishReason reason, const std::string& error);
+
+  /// Forgets an unfinished request, and gives what is left of it.
+  std::optional<Request> extract(RequestId request);
+  int cached_tokens(const Task& lookup) const;
+
+  bool has_work() const { return scheduler_.has_work() || !outputs_.empty(); }
+  /// Keeps the ranks busy, and waits for their oldest step. Throws if a rank fails. `held` guards
+  /// this object, and is released while the ranks run, so that `end_all` works even if they hang.
+  void step(std::unique_lock<std::mutex>& held);
+
+ private:
+  SchedulerConfig with_masks(SchedulerConfig config);
+  const StepPlan* plan();
+  void note_start(const StepPlan& plan);
+  void commit(const StepResult& result);
+  void end(RequestId request, FinishReason reason, const std::string& error);
+  void publish_figures() const;
+  void deliver();
+  void deliver(Output output);
+  void deliver_cache_events();
+
+  Parts parts_;
+  /// Held wherever the prefix cache may change, and never while the ranks or the host's code run.
+  mutable std::mutex cache_mutex_;
+  MaskPool masks_;
+  Scheduler scheduler_;
+  std::vector<CacheEvent> cache_events_;
+  std::unordered_map<RequestId, Generation> generations_;
+  std::deque<int> tokens_in_flight_;
+  Clock::duration latest_step_{};
+  std::vector<Output> outputs_;
+};
+
+}  // namespace lockstep

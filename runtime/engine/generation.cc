@@ -1,0 +1,180 @@
+#include "runtime/engine/generation.h"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "runtime/engine/admission.h"
+
+namespace lockstep {
+namespace {
+
+std::string_view label_of(FinishReason reason) {
+  switch (reason) {
+    case FinishReason::stop:
+      return "stop";
+    case FinishReason::length:
+      return "length";
+    case FinishReason::cancelled:
+      return "abort";
+    default:
+      return "error";
+  }
+}
+
+}  // namespace
+
+Generation::Generation(Submission submission, const Tokenizer* tokenizer, Metrics& metrics,
+                       std::vector<Output>& outputs)
+    : submission_(std::move(submission)),
+      task_(*submission_.task),
+      tokenizer_(tokenizer),
+      metrics_(metrics),
+      unfinished_(task_.resume.empty() ? task_.sampling.n : static_cast<int>(task_.resume.size())) {
+  choices_.reserve(task_.sampling.n);
+  while (std::ssize(choices_) < task_.sampling.n) {
+    choices_.push_back({.reasoning = chat::ReasoningSkipper(task_.sampling.reasoning_start),
+                        .stops = StopStrings(task_.sampling.stop),
+                        .finished = !task_.resume.empty()});
+  }
+  for (const ResumedChoice& resumed : task_.resume) resume(resumed, outputs);
+}
+
+// The client has the text that these tokens settle. What they leave held back is still to be sent.
+void Generation::resume(const ResumedChoice& resumed, std::vector<Output>& outputs) {
+  Choice& choice = choices_[resumed.choice];
+  choice.finished = false;
+  Output sent{.request = task_.id, .choice = resumed.choice};
+  for (size_t next = 0; next < resumed.tokens.size() && sent.finish_reason == FinishReason::none;
+       ++next) {
+    sent.finish_reason = task_.reason_after(resumed.tokens[next], static_cast<int>(next) + 1);
+    add_token(choice, resumed.tokens[next], sent);
+    write_text(choice, sent);
+  }
+  choice.resumed_text = std::exchange(sent.text, {});
+  if (sent.finish_reason == FinishReason::none) return;
+  sent.tokens.clear();
+  sent.resumed_text = std::move(choice.resumed_text);
+  finish(choice, sent, Clock::now());
+  outputs.push_back(std::move(sent));
+}
+
+void Generation::add_token(Choice& choice, TokenId token, Output& output) const {
+  choice.tokens.push_back(token);
+  output.tokens = {token};
+  if (std::ranges::count(task_.sampling.stop_token_ids, token) > 0) output.stop_token = token;
+}
+
+Request Generation::remainder() const {
+  Request request = request_of(task_);
+  request.on_output = submission_.on_output;
+  if (!has_output_ && task_.resume.empty()) return request;
+  for (int index = 0; index < std::ssize(choices_); ++index) {
+    if (!choices_[index].finished) request.resume.push_back({index, choices_[index].tokens});
+  }
+  return request;
+}
+
+std::optional<Output> Generation::advance(Progress& progress, Clock::time_point now) {
+  Choice& choice = choices_[progress.choice];
+  cached_tokens_ = progress.cached_tokens;
+  std::ranges::move(progress.prompt_logprobs, std::back_inserter(choice.prompt_logprobs));
+  if (!progress.token && progress.finish_reason == FinishReason::none) return std::nullopt;
+
+  Output output{.request = task_.id,
+                .choice = progress.choice,
+                .cached_tokens = cached_tokens_,
+                .finish_reason = progress.finish_reason};
+  if (!std::exchange(has_output_, true)) metrics_.record_prompt(task_.input_length());
+  if (!choice.first_output) {
+    choice.first_output = now;
+    metrics_.record_first_output(seconds_between(submission_.arrival, now));
+    output.prompt_logprobs = (task_.resume.empty() ? choices_.front() : choice).prompt_logprobs;
+    output.resumed_text = std::exchange(choice.resumed_text, {});
+  }
+  if (progress.token) {
+    metrics_.record_token(choice.latest_output ? seconds_between(*choice.latest_output, now) : -1);
+    add_token(choice, *progress.token, output);
+    if (progress.logprobs) output.logprobs.push_back(std::move(*progress.logprobs));
+  }
+  write_text(choice, output);
+  choice.latest_output = now;
+  if (output.finish_reason != FinishReason::none) finish(choice, output, now);
+  return output;
+}
+
+// The text of a special token that is left out of the answer, if a stop string has it.
+std::string Generation::hidden_stop_text(const Choice& choice, TokenId token) const {
+  if (!choice.detokenizer->skips(token) || choice.reasoning.is_reasoning()) return {};
+  std::string text = tokenizer_->token_bytes(token);
+  return choice.stops.mention(text) ? text : "";
+}
+
+void Generation::write_text(Choice& choice, Output& output) const {
+  if (!tokenizer_ || choice.tokens.empty()) return;
+  if (!choice.detokenizer) {
+    const auto before =
+        std::span(task_.prompt).first(task_.begins_text() ? 0 : task_.prompt.size());
+    choice.detokenizer.emplace(*tokenizer_, before, task_.sampling.skip_special_tokens,
+                               /*verbatim=*/task_.grammar != nullptr);
+  }
+  // An end token has no text, and a grammar may end with no token at all.
+  const bool end_token = output.finish_reason == FinishReason::stop;
+  const bool ends = output.finish_reason != FinishReason::none;
+  const TokenId token = choice.tokens.back();
+  const bool shown = std::ranges::count(task_.sampling.shown_tokens, token) > 0;
+  const std::string hidden = end_token || shown ? "" : hidden_stop_text(choice, token);
+  std::string piece = end_token ? "" : choice.detokenizer->push(token, shown || !hidden.empty());
+  const bool may_stop = std::ssize(choice.tokens) > task_.sampling.min_tokens;
+  // Byte tokens are held until their run ends, and a stop string must not wait for that.
+  const std::string_view held = choice.detokenizer->held();
+  const auto would_stop = [&] {
+    std::string ignored;
+    return choice.stops.would_stop(
+        chat::ReasoningSkipper(choice.reasoning).push(piece + std::string(held), false, ignored));
+  };
+  if (ends || (may_stop && !held.empty() && would_stop())) piece += choice.detokenizer->finish();
+  const std::string answer = choice.reasoning.push(piece, ends, output.text);
+  output.stop_string = choice.stops.push(answer, may_stop, output.text,
+                                         answer.ends_with(hidden) ? hidden.size() : 0);
+  if (output.stop_string) {
+    // `stop` promises that the answer fits its constraint, and one that is cut may not.
+    const bool must_fit = task_.grammar && task_.sampling.structured_outputs.calls.empty();
+    output.finish_reason = must_fit ? FinishReason::length : FinishReason::stop;
+  }
+  if (ends) output.text += choice.stops.held();
+}
+
+void Generation::finish(Choice& choice, Output& output, Clock::time_point now) {
+  choice.finished = true;
+  metrics_.record_finish(label_of(output.finish_reason));
+  output.last = --unfinished_ == 0;
+  if (choice.first_output) {
+    metrics_.record_choice({.prompt_tokens = task_.input_length(),
+                            .generation_tokens = static_cast<int>(choice.tokens.size()),
+                            .queue_seconds = seconds_between(submission_.arrival, start_),
+                            .prefill_seconds = seconds_between(start_, *choice.first_output),
+                            .decode_seconds = seconds_between(*choice.first_output, now)});
+  }
+  if (!output.last || !has_output_) return;
+  size_t longest = 0;
+  for (const Choice& each : choices_) longest = std::max(longest, each.tokens.size());
+  metrics_.record_request(static_cast<int>(longest));
+}
+
+void Generation::end(FinishReason reason, const std::string& error, std::vector<Output>& outputs) {
+  for (int index = 0; index < std::ssize(choices_); ++index) {
+    if (choices_[index].finished) continue;
+    outputs.push_back(
+        {.request = task_.id,
+         .choice = index,
+         .text = choices_[index].stops.held().append(choices_[index].reasoning.held()),
+         .cached_tokens = cached_tokens_,
+         .finish_reason = reason,
+         .error = error,
+         .resumed_text = std::exchange(choices_[index].resumed_text, {})});
+    finish(choices_[index], outputs.back(), Clock::now());
+  }
+}
+
+}  // namespace lockstep

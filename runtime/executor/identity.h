@@ -1,0 +1,28 @@
+#pragma once
+
+// What tells one model's answers from another's: `ModelInfo::stamps` and `ModelInfo::fingerprint`.
+
+#include <lockstep/options.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "core/text/load_tokenizer.h"
+#include "runtime/worker/rank.h"
+
+namespace lockstep {
+
+/// Of a folder's generation settings and its tokenizer, which is empty if none was loaded.
+uint64_t hash_language(const std::filesystem::path& folder, const LoadedTokenizer& loaded);
+
+/// Users' batch files hold hashes of these. So they cover files and flags, never what Lockstep
+/// makes of them, and their spelling cannot change: tests/launch/test_batch_format.py pins it.
+std::vector<std::string> stamps_of(const EngineOptions& options, const Rank& rank,
+                                   uint64_t language);
+
+/// Covers all that the bits depend on. Nothing stores it, so it may change with any release.
+std::string fingerprint_of(const EngineOptions& options, const Rank& rank, uint64_t language);
+
+}  // namespace lockstep

@@ -1,0 +1,189 @@
+#include "runtime/executor/ranks.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <condition_variable>
+#include <exception>
+#include <utility>
+
+#include "core/fail.h"
+#include "parallel/transport/agreement.h"
+#include "parallel/transport/shared_memory.h"
+#include "parallel/world/watch/watchdog.h"
+#include "runtime/worker/job.h"
+
+namespace lockstep {
+namespace {
+
+double timeout_of(const EngineOptions& options) {
+  constexpr double kDefault = 300;
+  constexpr double kShortest = 0.01;
+  constexpr double kAsGoodAsNever = 1e9;
+  if (options.step_timeout == 0) return kDefault;
+  if (options.step_timeout >= kShortest) return std::min(options.step_timeout, kAsGoodAsNever);
+  reject("--step-timeout is {}; use {} seconds or more", options.step_timeout, kShortest);
+}
+
+}  // namespace
+
+std::string Links::abort(const std::exception& error) const {
+  std::string own = error.what();
+  // An error that came from another rank already names it.
+  if (control->size() > 1 && !own.starts_with("rank ")) {
+    own = fmt::format("rank {}: {}", control->rank(), own);
+  }
+  const std::string& reason = vitals->alarm().raise(own);
+  control->abort(reason);
+  data->abort(reason);
+  return reason;
+}
+
+/// What a stuck thread may still use when it wakes.
+struct Ranks::Shared {
+  std::shared_ptr<Job> job;
+  Alarm alarm;
+  std::vector<Links> links;
+
+  std::mutex mutex;
+  std::condition_variable thread_ended;
+  size_t ended_threads = 0;
+};
+
+Ranks::Ranks(const EngineOptions& options, const std::function<void(const Links&)>& run)
+    : shared_(std::make_shared<Shared>()), on_failure_(options.on_failure) {
+  shared_->job = options.job;
+  if (processes_of(options.job.get())) {
+    join_processes(options);
+  } else {
+    start_threads(options, run);
+  }
+}
+
+void Ranks::join_processes(const EngineOptions& options) {
+  Processes& processes = *processes_of(options.job.get());
+  Links& links = shared_->links.emplace_back();
+  links.vitals = std::make_unique<Vitals>(shared_->alarm);
+  Vitals& vitals = *links.vitals;
+  const auto connect = [&] {
+    return watched(processes.connect([&vitals] { vitals.poll(); }), vitals);
+  };
+  links.control = connect();
+  links.data = connect();
+
+  together(*links.control, [&] {
+    processes.check_thread_level(options.own_thread);
+    timeout_ = timeout_of(options);
+    if (const int wanted = options.tensor_parallel_size; wanted > 0 && wanted != processes.size()) {
+      reject(
+          "-tp is {}, but the job has {} processes, which are the ranks; leave it out, or set "
+          "LOCKSTEP_STANDALONE=1 for each to run alone",
+          wanted, processes.size());
+    }
+  });
+  // A rank beats at a pace that suits the timeout, so all need the same one.
+  links.control->broadcast(&timeout_, sizeof(timeout_));
+
+  Watchdog::Config config{.lifeline = processes.connect_lifeline(), .timeout = timeout_};
+  config.ranks.resize(processes.size());
+  config.ranks[processes.rank()] = &vitals;
+  config.on_failure = [this](const std::string& failure) { report(failure); };
+  watchdog_ = std::make_unique<Watchdog>(std::move(config));
+}
+
+void Ranks::start_threads(const EngineOptions& options,
+                          const std::function<void(const Links&)>& run) {
+  timeout_ = timeout_of(options);
+  const int count = std::max(options.tensor_parallel_size, 1);
+  std::vector<Links>& all = shared_->links;
+  const auto poll = [&all](int rank) { all[rank].vitals->poll(); };
+  auto control = make_thread_communicators(count, poll);
+  auto data = make_thread_communicators(count, poll);
+  Watchdog::Config config{.timeout = timeout_};
+  config.on_failure = [this](const std::string& failure) { report(failure); };
+  for (int rank = 0; rank < count; ++rank) {
+    Links& links = all.emplace_back();
+    links.vitals = std::make_unique<Vitals>(shared_->alarm);
+    links.control = watched(std::move(control[rank]), *links.vitals);
+    links.data = watched(std::move(data[rank]), *links.vitals);
+    config.ranks.push_back(links.vitals.get());
+  }
+  try {
+    for (int rank = 1; rank < count; ++rank) {
+      spawn([run, rank, &links = all[rank]] {
+        pthread_setname_np(pthread_self(), fmt::format("lockstep-r{}", rank).c_str());
+        try {
+          run(links);
+        } catch (const AgreedError&) {  // NOLINT(bugprone-empty-catch): rank 0 throws it too.
+        } catch (const std::exception& error) {
+          links.abort(error);
+        }
+      });
+    }
+    watchdog_ = std::make_unique<Watchdog>(std::move(config));
+  } catch (const std::exception& error) {
+    own().abort(error);
+    end_threads();
+    fail("cannot start a thread for each of {} ranks: {}", count, error.what());
+  }
+}
+
+Ranks::~Ranks() {
+  watchdog_.reset();
+  Processes* processes = processes_of(shared_->job.get());
+  if (processes && failed()) processes->abandon();
+  if (!processes && std::uncaught_exceptions() > 0) {
+    own().abort(std::runtime_error("rank 0 has failed"));
+  }
+  end_threads();
+}
+
+const Links& Ranks::own() const { return shared_->links.front(); }
+
+bool Ranks::failed() const { return shared_->alarm.raised(); }
+
+void Ranks::stop_watching() { watchdog_->stop(); }
+
+void Ranks::notify(std::function<void(const std::string&)> handler) {
+  const std::scoped_lock lock(handlers_mutex_);
+  handler_ = std::move(handler);
+  if (failed()) handler_(shared_->alarm.reason());
+}
+
+void Ranks::notify_nobody() {
+  const std::scoped_lock lock(handlers_mutex_);
+  handler_ = nullptr;
+  on_failure_ = nullptr;
+}
+
+void Ranks::report(const std::string& failure) noexcept {
+  const std::scoped_lock lock(handlers_mutex_);
+  const auto call = [&](const auto& handler) {
+    try {
+      if (handler) handler(failure);
+    } catch (...) {  // NOLINT(bugprone-empty-catch): the first failure is the one that counts.
+    }
+  };
+  call(handler_);
+  call(on_failure_);
+}
+
+void Ranks::spawn(std::function<void()> work) {
+  threads_.emplace_back([shared = shared_, work = std::move(work)] {
+    work();
+    const std::scoped_lock lock(shared->mutex);
+    ++shared->ended_threads;
+    shared->thread_ended.notify_all();
+  });
+}
+
+void Ranks::end_threads() {
+  const auto patience = kTimeToUnwind + std::chrono::duration<double>(failed() ? 0 : timeout_);
+  std::unique_lock lock(shared_->mutex);
+  const bool ended = shared_->thread_ended.wait_for(
+      lock, patience, [&] { return shared_->ended_threads == threads_.size(); });
+  lock.unlock();
+  for (std::thread& thread : threads_) ended ? thread.join() : thread.detach();
+}
+
+}  // namespace lockstep

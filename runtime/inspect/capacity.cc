@@ -1,0 +1,73 @@
+#include <lockstep/capacity.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "core/checkpoint/hub.h"
+#include "kernels/cpu/cpu_backend.h"
+#include "runtime/models/model_weights.h"
+#include "runtime/worker/device.h"
+#include "runtime/worker/settings.h"
+
+namespace lockstep {
+namespace {
+
+/// An allowance for a GPU's activations, libraries and graphs, which only loading can measure.
+constexpr uint64_t kGpuWorkingBytes = uint64_t{2} << 30;
+
+int rank_count(const EngineOptions& options) {
+  if (options.tensor_parallel_size > 0) return options.tensor_parallel_size;
+  return options.job ? options.job->size() : 1;
+}
+
+}  // namespace
+
+Capacity plan_capacity(const EngineOptions& options) {
+  check_options(options);
+  const Logger log(options.log);
+  const ModelSpec spec = read_model_spec(find_model({.model = options.model,
+                                                     .revision = options.revision,
+                                                     .weights = false,
+                                                     .tokenizer = false,
+                                                     .log = log,
+                                                     .progress = options.progress}),
+                                         options.max_model_len);
+  const DeviceModule* gpu = choose_module(options, log);
+  const DType weight_type = choose_weight_type(options, spec, gpu != nullptr, log);
+  const std::unique_ptr<Backend> backend = gpu ? gpu->make_backend({.weight_type = weight_type})
+                                               : make_cpu_backend({.weight_type = weight_type});
+  const Settings settings = choose_settings(options, spec, backend->traits());
+  const int ranks = rank_count(options);
+  const uint64_t spare = backend->spare_bytes(options.gpu_memory_utilization / (gpu ? 1 : ranks));
+
+  Capacity capacity{.architecture = spec.family,
+                    .dtype = options.quantization.empty() ? std::string(name_of(weight_type))
+                                                          : options.quantization,
+                    .kv_cache_dtype = std::string(name_of(settings.cache_type)),
+                    .max_model_len = settings.max_model_len,
+                    .block_size = settings.block_size,
+                    .num_blocks = std::numeric_limits<int>::max()};
+  for (int rank = 0; rank < ranks; ++rank) {
+    const ShardPlan shard = plan_shard(spec.decoder.shape, rank, ranks);
+    const uint64_t weights = weight_bytes(spec, rank, ranks, settings.weights);
+    const uint64_t block_bytes =
+        backend->block_bytes(settings.cache_shape(shard)) * spec.layer_count();
+    const uint64_t taken = gpu ? std::min(spare, weights + kGpuWorkingBytes) : 0;
+    capacity.num_blocks =
+        std::min(capacity.num_blocks, choose_num_blocks(options, block_bytes, spare - taken));
+    capacity.ranks.push_back({.first_query_head = shard.query_heads.first,
+                              .query_heads = shard.query_heads.count,
+                              .first_kv_head = shard.kv_heads.first,
+                              .kv_heads = shard.kv_heads.count,
+                              .mlp_width = shard.mlp.count,
+                              .vocab_rows = shard.vocabulary.count,
+                              .weight_bytes = weights,
+                              .cache_bytes_per_token = block_bytes / settings.block_size});
+  }
+  for (RankCapacity& rank : capacity.ranks) {
+    rank.cache_bytes = rank.cache_bytes_per_token * capacity.block_size * capacity.num_blocks;
+  }
+  return capacity;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,55 @@
+#include "runtime/worker/job.h"
+
+#include <lockstep/mpi.h>
+
+#include <utility>
+
+namespace lockstep {
+namespace {
+
+class ProcessJob final : public Job {
+ public:
+  explicit ProcessJob(std::unique_ptr<Processes> processes, Neighbours neighbours = {})
+      : processes_(std::move(processes)), neighbours_(neighbours) {}
+
+  int rank() const override { return processes_ ? processes_->rank() : 0; }
+  int size() const override { return processes_ ? processes_->size() : 1; }
+  Processes* processes() const { return size() > 1 ? processes_.get() : nullptr; }
+  Neighbours neighbours() const { return neighbours_; }
+
+ private:
+  std::unique_ptr<Processes> processes_;
+  Neighbours neighbours_;
+};
+
+}  // namespace
+
+Launch Launch::read() {
+  return {.rank = launched_rank(),
+          .size = launched_process_count(),
+          .relays_output = launcher_relays_output()};
+}
+
+std::shared_ptr<Job> Job::join() {
+  return std::make_shared<ProcessJob>(launched_process_count() > 1 ? join_processes() : nullptr);
+}
+
+std::shared_ptr<Job> job_from_mpi(const void* comm, size_t bytes) {
+  return std::make_shared<ProcessJob>(adopt_processes(comm, bytes), launched_neighbours());
+}
+
+std::shared_ptr<Job> job_from_fortran(int handle) {
+  return std::make_shared<ProcessJob>(adopt_processes(handle), launched_neighbours());
+}
+
+Processes* processes_of(const Job* job) {
+  const auto* ours = dynamic_cast<const ProcessJob*>(job);
+  return ours ? ours->processes() : nullptr;
+}
+
+Neighbours neighbours_of(const Job* job) {
+  const auto* ours = dynamic_cast<const ProcessJob*>(job);
+  return ours ? ours->neighbours() : Neighbours();
+}
+
+}  // namespace lockstep

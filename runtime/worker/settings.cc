@@ -1,0 +1,156 @@
+#include "runtime/worker/settings.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <initializer_list>
+
+#include "core/dtype.h"
+#include "core/fail.h"
+#include "runtime/worker/device_name.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kDefaultBlockSize = 16;
+constexpr int kDefaultSequences = 256;
+constexpr int kMostBlocks = 1 << 30;
+
+void require_one_of(std::string_view flag, std::string_view value,
+                    std::initializer_list<std::string_view> known) {
+  if (std::ranges::count(known, value) == 0) {
+    reject("{} is \"{}\"; use one of {}", flag, value, fmt::join(known.begin(), known.end(), ", "));
+  }
+}
+
+void require_at_most(std::string_view flag, int value, int most) {
+  if (value < 0 || value > most) reject("{} is {}; use a number from 1 to {}", flag, value, most);
+}
+
+DType type_named(std::string_view name) {
+  if (name == "half") return DType::float16;
+  if (name == "fp8") return DType::fp8_e4m3;
+  for (const DType type : {DType::float16, DType::bfloat16, DType::fp8_e4m3, DType::fp8_e5m2}) {
+    if (name == name_of(type)) return type;
+  }
+  return DType::float32;
+}
+
+Quantization quantization_named(std::string_view name) {
+  if (name.empty()) return Quantization::none;
+  return name == "int8" ? Quantization::int8 : Quantization::int4;
+}
+
+/// The type that the weights are held in, unless the model's values may pass its range.
+DType default_cache_type(const ModelSpec& spec, const BackendTraits& traits) {
+  const bool fits_float16 = spec.stored_type == DType::float16 && !spec.overflows_float16;
+  const bool may_saturate = traits.cache_type == DType::float16 &&
+                            traits.activation_type != DType::float16 && !fits_float16;
+  return may_saturate ? DType::bfloat16 : traits.cache_type;
+}
+
+DType choose_cache_type(const EngineOptions& options, const ModelSpec& spec,
+                        const BackendTraits& traits) {
+  if (options.kv_cache_dtype == "auto") return default_cache_type(spec, traits);
+  const DType type = type_named(options.kv_cache_dtype);
+  const DType computed = traits.activation_type;
+  if (computed != DType::float32 && type != computed && size_of(type) > 1) {
+    reject("--kv-cache-dtype is {}, but this device computes in {}; use auto or an FP8 type",
+           name_of(type), name_of(computed));
+  }
+  return type;
+}
+
+int or_default(int value, int fallback) { return value > 0 ? value : fallback; }
+
+}  // namespace
+
+void check_options(const EngineOptions& options) {
+  if (options.model.empty()) reject("no model is given; name a folder or a hub model");
+  parse_device(options.device);
+  require_one_of("--load-format", options.load_format, {"auto", "safetensors", "dummy"});
+  require_one_of("--dtype", options.dtype,
+                 {"auto", "bfloat16", "float16", "float32", "half", "float"});
+  require_one_of("--kv-cache-dtype", options.kv_cache_dtype,
+                 {"auto", "float32", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2"});
+  if (!options.quantization.empty()) {
+    require_one_of("--quantization", options.quantization, {"int8", "int4"});
+  }
+  require_one_of("--scheduling-policy", options.scheduling_policy, {"fcfs", "priority"});
+  require_at_most("--tensor-parallel-size", options.tensor_parallel_size, 1024);
+  require_at_most("--threads", options.threads, 1024);
+  require_at_most("--num-blocks", options.num_blocks, kMostBlocks);
+  require_at_most("--max-model-len", options.max_model_len, 1 << 24);
+  require_at_most("--max-num-seqs", options.max_num_seqs, 1 << 16);
+  require_at_most("--max-num-batched-tokens", options.max_num_batched_tokens, 1 << 20);
+  require_at_most("--max-queued-requests", options.max_queued_requests, 1 << 30);
+  if (options.block_size < 0 || options.block_size > 256 || options.block_size % 16 != 0) {
+    reject("--block-size is {}; use a multiple of 16, up to 256", options.block_size);
+  }
+  const bool is_share = options.gpu_memory_utilization > 0 && options.gpu_memory_utilization <= 1;
+  if (!is_share) {
+    reject("--gpu-memory-utilization is {}; use a share above 0 and at most 1",
+           options.gpu_memory_utilization);
+  }
+}
+
+std::string describe_formats(const Settings& settings) {
+  const Quantization quantization = settings.weights.quantization;
+  std::string weights(name_of(settings.weights.type));
+  if (quantization != Quantization::none) {
+    weights =
+        fmt::format("{} (from {})", quantization == Quantization::int8 ? "int8" : "int4", weights);
+  }
+  return fmt::format("{} weights, and a {} cache", weights, name_of(settings.cache_type));
+}
+
+DType choose_weight_type(const EngineOptions& options, const ModelSpec& spec, bool gpu,
+                         const Logger& log) {
+  const bool given = options.dtype != "auto";
+  const DType type = given ? type_named(options.dtype) : spec.stored_type;
+  const bool overflows = type == DType::float16 && spec.overflows_float16;
+  if (!gpu || (type != DType::float32 && !overflows)) return type;
+  if (given) {
+    reject("--dtype {} {} on a GPU; use bfloat16, or --device cpu", name_of(type),
+           overflows ? "overflows in this family" : "does not run");
+  }
+  log.info("the checkpoint is {}, and is held as bfloat16 on the GPU", name_of(type));
+  return DType::bfloat16;
+}
+
+Settings choose_settings(const EngineOptions& options, const ModelSpec& spec,
+                         const BackendTraits& traits) {
+  if (options.max_model_len > spec.context && spec.context_is_a_limit) {
+    reject("--max-model-len is {}, but the model's context is {} tokens; use at most that",
+           options.max_model_len, spec.context);
+  }
+  const int length = or_default(options.max_model_len, spec.context);
+  const int tokens = or_default(options.max_num_batched_tokens,
+                                std::max(traits.default_batched_tokens, options.max_num_seqs));
+  return {.weights = {traits.weight_type, quantization_named(options.quantization)},
+          .cache_type = choose_cache_type(options, spec, traits),
+          .block_size = or_default(options.block_size, kDefaultBlockSize),
+          .max_model_len = length,
+          .max_sequences = std::min(or_default(options.max_num_seqs, kDefaultSequences), tokens),
+          .max_batched_tokens = tokens,
+          .max_encoder_tokens = spec.encoder ? std::max(tokens, length) : 0,
+          .replay = !options.enforce_eager};
+}
+
+int choose_num_blocks(const EngineOptions& options, size_t bytes_per_block, size_t spare_bytes) {
+  if (options.num_blocks > 0) return options.num_blocks;
+  const uint64_t given = options.kv_cache_memory_bytes;
+  const uint64_t blocks = (given > 0 ? given : spare_bytes) / bytes_per_block;
+  if (blocks > 0) return static_cast<int>(std::min<uint64_t>(blocks, kMostBlocks));
+  if (given > 0) {
+    reject("--kv-cache-memory-bytes is {}, but one block takes {} bytes; raise it", given,
+           bytes_per_block);
+  }
+  reject(
+      "the model does not fit: under --gpu-memory-utilization {}, {} bytes are left for the cache, "
+      "and one block takes {}; raise it, use more ranks, or lower --max-num-batched-tokens",
+      options.gpu_memory_utilization, spare_bytes, bytes_per_block);
+}
+
+}  // namespace lockstep
