@@ -7,6 +7,7 @@ import pytest
 from tests.support.program import ROOT
 
 README = ROOT / "README.md"
+BESIDE_IT = [ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"]
 PAGES = sorted(ROOT.glob("docs/*.md"))
 
 
@@ -28,9 +29,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize(
-    "page", [README, ROOT / "CHANGELOG.md", *PAGES], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", [README, *BESIDE_IT, *PAGES], ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     for path, anchor in links(page):
         assert path.exists()
@@ -39,4 +38,4 @@ def test_every_link_leads_somewhere(page):
 
 def test_the_readme_lists_every_page():
     assert PAGES
-    assert set(PAGES) <= {path for path, _ in links(README)}
+    assert {*BESIDE_IT, *PAGES} <= {path for path, _ in links(README)}
