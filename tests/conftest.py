@@ -3,7 +3,9 @@ import pytest
 from tests.support.checkpoints import REAL_MODEL, download, write_llama
 from tests.support.sanitizers import UNLOADABLE, reason_to_skip
 
-pytest.register_assert_rewrite("tests.support.program", "tests.support.oracle")
+pytest.register_assert_rewrite(
+    "tests.package.installed", "tests.support.program", "tests.support.oracle"
+)
 collect_ignore = ["extended", *UNLOADABLE]
 
 

@@ -3,59 +3,41 @@
 import os
 import re
 import shutil
-import subprocess
 
 import pytest
 
-from tests.support.checkpoints import write_llama
-from tests.support.greedy import greedy_text, tokenizer
-from tests.support.program import BUILD, MPIRUN, ROOT
-
-FOX = "The quick brown fox jumps over the lazy dog while the other dogs sleep in the sun. " * 3
-RANKS = (
-    "Ranks share the heads of attention, and every rank keeps a pool of blocks for its keys. " * 2
+from tests.package.installed import (
+    CACHE,
+    FOX,
+    answer,
+    build,
+    build_examples,
+    check_block_tables,
+    check_c_manual,
+    check_hello,
+    check_scheduler,
+    install,
+    run,
+    write_model,
 )
-WARNINGS = "-Wall -Wextra -Wpedantic -Werror"
-CACHE = (BUILD / "CMakeCache.txt").read_text()
-
-
-def run(*command, status=0, **variables):
-    environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
-    done = subprocess.run(
-        list(map(str, command)), env=environment, capture_output=True, timeout=300
-    )
-    assert done.returncode == status, (done.stdout + done.stderr).decode()
-    return (done.stderr if status else done.stdout).decode()
-
-
-def build(source, prefix, *flags):
-    run("cmake", "-GNinja", source, "-B", source / "out", f"-DCMAKE_PREFIX_PATH={prefix}", *flags)
-    run("cmake", "--build", source / "out")
-    return source / "out"
-
-
-def answer(model, prompt):
-    return greedy_text(model, prompt, 16)
+from tests.support.program import BUILD, ROOT
 
 
 @pytest.fixture(scope="module")
 def tiny_model(tmp_path_factory):
-    """The examples keep the default number formats, which for this checkpoint are the oracle's."""
-    return write_llama(tmp_path_factory.mktemp("float32"), dtype="float32")
+    return write_model(tmp_path_factory.mktemp("float32"))
 
 
 @pytest.fixture(scope="module")
 def prefix(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("install")
-    run("cmake", "--install", BUILD, "--prefix", folder / "first")
-    return (folder / "first").rename(folder / "moved")
+    return install(tmp_path_factory.mktemp("install"))
 
 
 @pytest.fixture(scope="module")
 def examples(prefix, tmp_path_factory):
     source = tmp_path_factory.mktemp("user") / "examples"
     shutil.copytree(prefix / "share/doc/lockstep/examples", source)
-    return build(source, prefix, f"-DCMAKE_C_FLAGS={WARNINGS}", f"-DCMAKE_CXX_FLAGS={WARNINGS}")
+    return build_examples(source, prefix)
 
 
 def test_the_tree_is_whole_and_names_no_folder_that_it_came_from(prefix):
@@ -79,39 +61,9 @@ def test_the_program_runs_on_its_own_library(prefix, tiny_model):
     assert run(program, "generate", tiny_model, *flags).strip() == answer(tiny_model, FOX).strip()
 
 
-def test_hello(examples, tiny_model, tmp_path):
-    assert run(examples / "hello", tiny_model, FOX) == answer(tiny_model, FOX) + "\n"
-    assert "config.json" in run(examples / "hello", tmp_path, FOX, status=1)
-
-
-def test_block_tables(examples, tiny_model):
-    prompts = ["Hello there", RANKS, FOX]
-    printed = run(examples / "block_tables", tiny_model, *prompts)
-    lines = [f"{prompt}{answer(tiny_model, prompt)}\n" for prompt in prompts]
-    assert all(line in printed for line in lines)
-    assert len(printed) == sum(map(len, lines))
-
-
-@pytest.mark.skipif("LOCKSTEP_MPI:BOOL=ON" not in CACHE, reason="the build has no MPI")
-def test_scheduler_routes_by_prefix_and_then_by_free_blocks(examples, tiny_model, tmp_path):
-    def shared(first, second):
-        common = os.path.commonprefix([tokenizer(tiny_model).encode(p) for p in (first, second)])
-        assert len(common) >= 16
-        return len(common) // 16 * 16
-
-    # By the third prompt engine 1 has more blocks free, so only the prefix sends it to engine 0.
-    routes = [(FOX, 0, 0), (RANKS, 1, 0)]
-    routes += [(FOX + "Hello", 0, shared(FOX, FOX + "Hello"))]
-    routes += [(RANKS + "Hello", 1, shared(RANKS, RANKS + "Hello"))]
-    prompts = [prompt for prompt, _, _ in routes]
-    # mpirun may mix two ranks' output within a line, so each writes its own file.
-    apart = ["sh", "-c", 'exec "$@" > "$0/$PMIX_RANK.out"', tmp_path]
-    run(*MPIRUN, "-np", 4, *apart, examples / "scheduler", tiny_model, *prompts)
-    printed = "".join(file.read_text() for file in tmp_path.glob("*.out"))
-    for prompt, engine, cached in routes:
-        assert (
-            f"engine {engine}, {cached} cached: {prompt}{answer(tiny_model, prompt)}\n" in printed
-        )
+@pytest.mark.parametrize("check", [check_hello, check_block_tables, check_scheduler])
+def test_the_examples(examples, tiny_model, check):
+    check(examples, tiny_model)
 
 
 def test_a_project_without_cpp_finds_the_package_by_version(prefix, tiny_model, tmp_path):
@@ -131,23 +83,8 @@ def test_a_project_without_cpp_finds_the_package_by_version(prefix, tiny_model, 
 
 
 def test_pkg_config_builds_the_manuals_programs_as_c99(prefix, tiny_model, tmp_path):
-    (found,) = prefix.rglob("lockstep.pc")
-    flags = run("pkg-config", "--cflags", "--libs", "lockstep", PKG_CONFIG_PATH=found.parent)
-    manual = (ROOT / "docs/c-api.md").read_text()
-    source = "".join(re.findall(r"```c\n(.*?)```", manual, re.DOTALL))
-    (tmp_path / "manual.c").write_text(
-        source
-        + """int main(int argc, char** argv) {
-          lockstep_engine* engine = load(argv[argc - 2]);
-          int failed = !engine || stream(engine, argv[argc - 1]) || ask_with_tools(engine);
-          lockstep_engine_destroy(engine);
-          return failed;
-        }"""
-    )
-    program = tmp_path / "manual"
-    run("cc", "-std=c99", *WARNINGS.split(), tmp_path / "manual.c", "-o", program, *flags.split())
-    printed = run(program, tiny_model, FOX, LD_LIBRARY_PATH=found.parents[1])
-    assert printed.startswith(answer(tiny_model, FOX) + "\nset_light {")
+    blocks = re.findall(r"```c\n(.*?)```", (ROOT / "docs/c-api.md").read_text(), re.DOTALL)
+    check_c_manual(blocks, prefix, tiny_model, tmp_path)
 
 
 def test_the_deb_declares_what_it_needs(tmp_path):
