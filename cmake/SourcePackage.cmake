@@ -1,79 +1,21 @@
-# Fetches a source package from the Python package index that pip is set to use. Nothing in the
-# package is run.
-
-# PIP_INDEX_URL, or else the index in pip's configuration, or else pip's default. Empty without pip.
-function(lockstep_package_index result)
-  set(index "$ENV{PIP_INDEX_URL}")
-  foreach(pip "python3;-m;pip" pip3 /usr/bin/pip3)
-    if(index)
-      break()
-    endif()
-    # Under `pip install`, PYTHONPATH hides pip itself.
-    set(run ${CMAKE_COMMAND} -E env --unset=PYTHONPATH --unset=PYTHONNOUSERSITE COLUMNS=1000 ${pip})
-    execute_process(COMMAND ${run} config get global.index-url
-                    OUTPUT_VARIABLE index OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-    if(NOT index)
-      execute_process(COMMAND ${run} download --help OUTPUT_VARIABLE help ERROR_QUIET)
-      if(help MATCHES "--index-url <url>[^:]*[ \n]([a-z]+://[^) \n]+)")
-        set(index ${CMAKE_MATCH_1})
-      endif()
-    endif()
-  endforeach()
-  string(REGEX REPLACE "/+$" "" index "${index}")
-  set(${result} "${index}" PARENT_SCOPE)
-endfunction()
-
-# Sets `problem` if it fails, and leaves no file.
-function(lockstep_download url file)
-  set(certificates "")
-  if(DEFINED ENV{PIP_CERT})
-    set(certificates TLS_CAINFO $ENV{PIP_CERT})
-  endif()
-  foreach(attempt RANGE 2)
-    file(DOWNLOAD ${url} ${file} TLS_VERIFY ON ${certificates} NETRC OPTIONAL
-         HTTPHEADER "Accept: text/html, */*;q=0.1" INACTIVITY_TIMEOUT 60 STATUS status)
-    list(POP_FRONT status failed)
-    if(NOT failed)
-      return()
-    endif()
-  endforeach()
-  file(REMOVE ${file})
-  string(REGEX REPLACE "://[^/]*@" "://" url ${url})
-  set(problem "downloading ${url} failed with ${status}" PARENT_SCOPE)
-endfunction()
-
-# Downloads the project's file of the same name as `archive`, or sets `problem`.
-function(lockstep_download_from_index project archive)
-  lockstep_package_index(index)
-  if(NOT index)
-    set(problem "pip is not installed, and PIP_INDEX_URL is not set" PARENT_SCOPE)
+# Has pip download one source package, or sets `problem`. pip checks the hash, and only then asks
+# the package's build system for its metadata. It builds nothing.
+function(lockstep_pip_download project version sha256 folder)
+  find_program(LOCKSTEP_PIP NAMES pip3 pip)
+  if(NOT LOCKSTEP_PIP)
+    set(problem "pip is not on the PATH; install it, or name it in LOCKSTEP_PIP" PARENT_SCOPE)
     return()
   endif()
-  set(page ${index}/${project}/)
-  if(page MATCHES "^file:")
-    lockstep_download(${page}index.html ${archive}.html)
-  else()
-    lockstep_download(${page} ${archive}.html)
+  file(WRITE ${folder}/requirements.txt "${project}==${version} --hash=sha256:${sha256}\n")
+  # Under `pip install`, PYTHONPATH hides pip itself.
+  execute_process(
+    COMMAND ${CMAKE_COMMAND} -E env --unset=PYTHONPATH --unset=PYTHONNOUSERSITE
+            PIP_REQUIRE_VIRTUALENV=0 ${LOCKSTEP_PIP} download --quiet --no-deps
+            --no-binary ${project} --requirement ${folder}/requirements.txt --dest ${folder}
+    RESULT_VARIABLE failed OUTPUT_VARIABLE output ERROR_VARIABLE output)
+  if(failed)
+    set(problem "${LOCKSTEP_PIP} failed:\n${output}" PARENT_SCOPE)
   endif()
-  if(problem)
-    set(problem "${problem}" PARENT_SCOPE)
-    return()
-  endif()
-  file(READ ${archive}.html links)
-  cmake_path(GET archive FILENAME name)
-  if(NOT links MATCHES "href=[\"']([^\"'#]*${name})[\"'#]")
-    set(problem "the package index does not list it" PARENT_SCOPE)
-    return()
-  endif()
-  set(url ${CMAKE_MATCH_1})
-  if(url MATCHES "^/")
-    string(REGEX MATCH "^[a-z]+://[^/]*" site ${page})
-    string(PREPEND url ${site})
-  elseif(NOT url MATCHES "^[a-z]+://")
-    string(PREPEND url ${page})
-  endif()
-  lockstep_download(${url} ${archive})
-  set(problem "${problem}" PARENT_SCOPE)
 endfunction()
 
 # Unpacks the KEEP paths of a package, and puts their folder in FOLDER_VARIABLE. If ARCHIVE_VARIABLE
@@ -105,7 +47,7 @@ function(lockstep_source_package project)
   if(NOT archive)
     message(STATUS "Downloading ${name}")
     set(archive ${scratch}/${name}.tar.gz)
-    lockstep_download_from_index(${project} ${archive})
+    lockstep_pip_download(${project} ${ARG_VERSION} ${ARG_SHA256} ${scratch})
   elseif(NOT EXISTS ${archive})
     set(problem "${archive} does not exist")
   endif()
@@ -117,8 +59,8 @@ function(lockstep_source_package project)
   endif()
   if(problem)
     file(REMOVE_RECURSE ${scratch})
-    message(FATAL_ERROR "Cannot get ${name}.tar.gz: ${problem}. Set PIP_INDEX_URL to a Python "
-                        "package index that has it, or ${ARG_ARCHIVE_VARIABLE} to a copy of it.")
+    message(FATAL_ERROR "Cannot get ${name}.tar.gz: ${problem}\nGive pip a package index that has "
+                        "it, or set ${ARG_ARCHIVE_VARIABLE} to a copy of it.")
   endif()
   list(TRANSFORM ARG_KEEP PREPEND ${name}/)
   file(ARCHIVE_EXTRACT INPUT ${archive} DESTINATION ${scratch} PATTERNS ${ARG_KEEP})

@@ -12,18 +12,38 @@ lockstep_source_package(xgrammar
   FOLDER_VARIABLE LOCKSTEP_XGRAMMAR_DIR
   KEEP LICENSE NOTICE cpp include 3rdparty/picojson 3rdparty/dlpack/LICENSE 3rdparty/dlpack/include)
 
-add_library(lockstep_xgrammar STATIC
-  ${PROJECT_SOURCE_DIR}/runtime/grammar/xgrammar_omitted.cc
-  ${PROJECT_SOURCE_DIR}/runtime/grammar/xgrammar_unit.cc)
-target_include_directories(lockstep_xgrammar SYSTEM PUBLIC
-  ${LOCKSTEP_XGRAMMAR_DIR}/include
-  ${LOCKSTEP_XGRAMMAR_DIR}/cpp
-  ${LOCKSTEP_XGRAMMAR_DIR}/3rdparty/picojson
-  ${LOCKSTEP_XGRAMMAR_DIR}/3rdparty/dlpack/include)
-target_include_directories(lockstep_xgrammar PRIVATE ${PROJECT_SOURCE_DIR})
-target_compile_definitions(lockstep_xgrammar PUBLIC
-  XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_ENABLE_INTERNAL_CHECK=0 XGRAMMAR_LOG_CUSTOMIZE=1)
-# Much of it is never called, and the linker can drop that.
-target_compile_options(lockstep_xgrammar PRIVATE -w -ffunction-sections -fdata-sections)
+# Its parser and matcher. As one unit they compile faster, and inline each other's accessors.
+set(matcher compiled_grammar.cc earley_parser.cc fsm.cc grammar_builder.cc grammar_compiler.cc
+            grammar_matcher.cc tokenizer_info.cc)
+list(TRANSFORM matcher PREPEND ${LOCKSTEP_XGRAMMAR_DIR}/cpp/)
+add_library(lockstep_xgrammar STATIC ${matcher})
+
+# Those refer to its converters and optimiser, which Lockstep never calls. -O1 saves time on them.
+# At -O0 the linker could pick their slow copies of templates for code that does run.
+file(GLOB_RECURSE rest ${LOCKSTEP_XGRAMMAR_DIR}/cpp/*.cc)
+list(FILTER rest EXCLUDE REGEX "/cpp/tvm_ffi/")
+list(REMOVE_ITEM rest ${matcher})
+add_library(lockstep_xgrammar_rest OBJECT ${rest})
+target_compile_options(lockstep_xgrammar_rest PRIVATE -O1 -g0)
+target_link_libraries(lockstep_xgrammar PRIVATE lockstep_xgrammar_rest)
 target_link_options(lockstep_xgrammar INTERFACE LINKER:--gc-sections)
-set_target_properties(lockstep_xgrammar PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+# It repeats a name of another file's.
+set_source_files_properties(${LOCKSTEP_XGRAMMAR_DIR}/cpp/converter_ext/minimax_m3.cc
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
+foreach(target lockstep_xgrammar lockstep_xgrammar_rest)
+  target_include_directories(${target} SYSTEM
+    PUBLIC ${LOCKSTEP_XGRAMMAR_DIR}/include ${LOCKSTEP_XGRAMMAR_DIR}/3rdparty/dlpack/include
+    PRIVATE ${LOCKSTEP_XGRAMMAR_DIR}/3rdparty/picojson)
+  target_compile_definitions(${target} PUBLIC
+    XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_ENABLE_INTERNAL_CHECK=0 XGRAMMAR_LOG_CUSTOMIZE=1)
+  target_compile_options(${target} PRIVATE -w -ffunction-sections -fdata-sections)
+  set_target_properties(${target} PROPERTIES
+    UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 EXPORT_COMPILE_COMMANDS OFF)
+endforeach()
+
+# Gives one source file XGrammar's private headers.
+function(lockstep_use_xgrammar_internals source)
+  set_property(SOURCE ${source} APPEND PROPERTY COMPILE_OPTIONS
+    -isystem${LOCKSTEP_XGRAMMAR_DIR}/cpp -isystem${LOCKSTEP_XGRAMMAR_DIR}/3rdparty/picojson)
+endfunction()

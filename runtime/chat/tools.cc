@@ -7,7 +7,7 @@
 
 #include "core/fail.h"
 #include "core/fields.h"
-#include "runtime/grammar/loosening.h"
+#include "runtime/grammar/schema/loosening.h"
 
 namespace lockstep::chat {
 namespace {

@@ -3,8 +3,9 @@
 #include <pthread.h>
 
 #include <algorithm>
-#include <ctime>
 #include <system_error>
+
+#include "core/thread_time.h"
 
 namespace lockstep {
 namespace {
@@ -12,13 +13,6 @@ namespace {
 constexpr std::chrono::milliseconds kQuick{2};
 constexpr std::chrono::milliseconds kLongestWait = 2 * kQuick;
 constexpr size_t kLateGroupsKept = 1024;
-
-/// Unlike the time of day, it does not take a busy machine for a slow mask.
-std::chrono::nanoseconds thread_time() {
-  timespec now{};
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-  return std::chrono::seconds(now.tv_sec) + std::chrono::nanoseconds(now.tv_nsec);
-}
 
 }  // namespace
 

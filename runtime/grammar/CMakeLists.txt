@@ -1,8 +1,13 @@
 include(${PROJECT_SOURCE_DIR}/cmake/XGrammar.cmake)
 
 lockstep_part(grammar
-  SOURCES automaton.cc call_openings.cc compiler.cc formats.cc json_rules.cc loosening.cc marker.cc
-          masks.cc matcher.cc numbers.cc object_keys.cc regex.cc regex_parser.cc rules.cc schema.cc
-          schema_keywords.cc shape.cc spelling.cc vocabulary.cc
+  SOURCES compiler.cc
+          masks/call_openings.cc masks/marker.cc masks/matcher.cc masks/vocabulary.cc
+          masks/xgrammar_internals.cc
+          regex/automaton.cc regex/regex.cc regex/regex_parser.cc regex/spelling.cc
+          schema/formats.cc schema/json_rules.cc schema/loosening.cc schema/numbers.cc
+          schema/object_keys.cc schema/rules.cc schema/schema.cc schema/schema_keywords.cc
+          schema/shape.cc
   LINK lockstep_text PkgConfig::utf8proc)
 target_link_libraries(lockstep_grammar PRIVATE lockstep_xgrammar)
+lockstep_use_xgrammar_internals(masks/xgrammar_internals.cc)

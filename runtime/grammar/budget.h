@@ -1,13 +1,13 @@
 #pragma once
 
 #include <cstdint>
-#include <ctime>
 #include <stop_token>
 #include <string>
 #include <string_view>
 #include <utility>
 
 #include "core/fail.h"
+#include "core/thread_time.h"
 
 namespace lockstep::grammar {
 
@@ -53,7 +53,7 @@ class Budget {
   Budget(int64_t steps, int fraction, std::stop_token stop)
       : left_(steps),
         heavy_below_(steps - steps / fraction),
-        deadline_(cpu_seconds() + max_seconds),
+        deadline_(thread_time() + max_time),
         stop_(std::move(stop)) {}
 
   void spend(int64_t steps) {
@@ -66,7 +66,7 @@ class Budget {
     if (unchecked_ < 1'000'000) return;
     unchecked_ = 0;
     if (stop_.stop_requested()) abandon();
-    if (cpu_seconds() > deadline_) overrun();
+    if (thread_time() > deadline_) overrun();
   }
 
   [[noreturn]] void overrun() const {
@@ -94,18 +94,12 @@ class Budget {
   std::string subject = "the constraint";
 
  private:
-  static constexpr int max_seconds = 20;
-
-  static time_t cpu_seconds() {
-    timespec now{};
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-    return now.tv_sec;
-  }
+  static constexpr std::chrono::seconds max_time{20};
 
   int64_t left_;
   int64_t heavy_below_;
   int64_t unchecked_ = 0;
-  time_t deadline_;
+  std::chrono::nanoseconds deadline_;
   std::stop_token stop_;
 };
 

@@ -8,12 +8,12 @@
 #include "core/text/utf8.h"
 #include "runtime/grammar/gate.h"
 #include "runtime/grammar/grammar.h"
-#include "runtime/grammar/json_rules.h"
-#include "runtime/grammar/loosening.h"
-#include "runtime/grammar/marker.h"
-#include "runtime/grammar/matcher.h"
-#include "runtime/grammar/regex.h"
-#include "runtime/grammar/spelling.h"
+#include "runtime/grammar/masks/marker.h"
+#include "runtime/grammar/masks/matcher.h"
+#include "runtime/grammar/regex/regex.h"
+#include "runtime/grammar/regex/spelling.h"
+#include "runtime/grammar/schema/json_rules.h"
+#include "runtime/grammar/schema/loosening.h"
 
 namespace lockstep {
 namespace {

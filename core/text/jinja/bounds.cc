@@ -1,17 +1,11 @@
 #include "core/text/jinja/bounds.h"
 
-#include <ctime>
+#include "core/thread_time.h"
 
 namespace lockstep::jinja {
 namespace {
 
 [[noreturn]] void too_long() { problem("it makes a text of more than {} bytes", max_text_bytes); }
-
-double thread_seconds() {
-  timespec time{};
-  ::clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-  return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
-}
 
 }  // namespace
 
@@ -23,7 +17,7 @@ void Budget::spend_and_check(size_t steps) {
   if (steps > limit_ || spent_ + steps > limit_) problem("it takes more than {} steps", limit_);
   spent_ += steps;
   next_check_ = spent_ + steps_between_checks;
-  const double now = thread_seconds();
+  const double now = std::chrono::duration<double>(thread_time()).count();
   if (!start_) start_ = now;
   if (now - *start_ > max_seconds) problem("it takes more than {} seconds", max_seconds);
 }

@@ -12,15 +12,30 @@ import pytest
 
 from tests.support.program import ROOT
 
+# It can describe itself, and leaves a mark when it does. It cannot be built.
+PACKAGE = {
+    "kept": "hello",
+    "pyproject.toml": '[build-system]\nrequires = []\nbuild-backend = "own"\nbackend-path = ["."]',
+    "own.py": """import os, pathlib
+def prepare_metadata_for_build_wheel(folder, config_settings=None):
+    pathlib.Path(os.environ["XDG_CACHE_HOME"], "ran").touch()
+    info = pathlib.Path(folder, "demo-1.0.dist-info")
+    info.mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\\nName: demo\\nVersion: 1.0\\n")
+    return info.name
+""",
+}
+
 
 @pytest.fixture
 def index(tmp_path):
     """Its address. It serves tmp_path, with demo-1.0.tar.gz behind a relative link."""
-    (tmp_path / "kept").write_text("hello")
     with tarfile.open(tmp_path / "demo-1.0.tar.gz", "w:gz") as archive:
-        archive.add(tmp_path / "kept", "demo-1.0/kept")
+        for name, text in PACKAGE.items():
+            (tmp_path / name).write_text(text)
+            archive.add(tmp_path / name, f"demo-1.0/{name}")
     (tmp_path / "simple/demo").mkdir(parents=True)
-    links = '<a href="demo-1.0-py3-none-any.whl"></a><a href="../../demo-1.0.tar.gz#sha256=0"></a>'
+    links = '<a href="demo-1.0-py3-none-any.whl"></a><a href="../../demo-1.0.tar.gz"></a>'
     (tmp_path / "simple/demo/index.html").write_text(links)
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
@@ -37,7 +52,8 @@ def fetch(folder, digest=None, archive="", **env):
         f'set(COPY "{archive}")\nlockstep_source_package(demo VERSION 1.0 SHA256 {digest}\n'
         "ARCHIVE_VARIABLE COPY FOLDER_VARIABLE FOLDER KEEP kept)"
     )
-    env = os.environ | {"XDG_CACHE_HOME": str(folder), "PIP_INDEX_URL": ""} | env
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PIP_")}
+    env = inherited | {"XDG_CACHE_HOME": str(folder), "PIP_DISABLE_PIP_VERSION_CHECK": "1"} | env
     command = ["cmake", "-P", "fetch.cmake"]
     done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
     return " ".join(done.stderr.split()), (folder / "lockstep/demo-1.0/kept").exists()
@@ -46,10 +62,14 @@ def fetch(folder, digest=None, archive="", **env):
 def test_the_index_in_pips_configuration(tmp_path, index):
     (tmp_path / "pip.conf").write_text(f"[global]\nindex-url = {index}\n")
     assert fetch(tmp_path, PIP_CONFIG_FILE=str(tmp_path / "pip.conf")) == ("", True)
+    assert (tmp_path / "ran").exists()
 
 
-def test_a_wrong_hash_leaves_nothing(tmp_path, index):
+def test_a_wrong_hash_runs_nothing_and_leaves_nothing(tmp_path, index):
     complaint, _ = fetch(tmp_path, digest="0" * 64, PIP_INDEX_URL=index)
+    assert "DO NOT MATCH THE HASHES" in complaint
+    assert not (tmp_path / "ran").exists()
+    complaint, _ = fetch(tmp_path, digest="0" * 64, archive=tmp_path / "demo-1.0.tar.gz")
     assert "SHA-256" in complaint
     assert not list((tmp_path / "lockstep").iterdir())
 
