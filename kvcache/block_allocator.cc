@@ -57,7 +57,15 @@ void BlockAllocator::retain(BlockId block) {
 
 void BlockAllocator::release(BlockId block) {
   if (--blocks_[block].references > 0) return;
-  if (index_.contains(block) && index_.has_twin(block)) index_.erase(block);
+  if (const BlockId twin = index_.contains(block) ? index_.twin_of(block) : kNoBlock;
+      twin != kNoBlock) {
+    // One copy is enough, and it counts as used now.
+    index_.erase(block);
+    if (references(twin) == 0) {
+      uncache(twin);
+      cache(twin);
+    }
+  }
   if (index_.contains(block)) {
     cache(block);
   } else {

@@ -38,6 +38,8 @@ class BlockAllocator {
   /// `digests` has one for each of the leading blocks that hold embeddings.
   std::vector<BlockId> longest_match(std::string_view salt, std::span<const TokenId> tokens,
                                      std::span<const EmbeddingDigest> digests = {}) const;
+  /// The block that holds this, if any. It is not yet retained.
+  BlockId find(const BlockContent& content) const { return index_.find(content); }
   void report_to(std::vector<CacheEvent>* events) { index_.report_to(events); }
 
   int used_blocks() const { return num_blocks_ - free_blocks() - cached_blocks(); }

@@ -1,25 +1,47 @@
 #include "kvcache/block_pool.h"
 
+#include <algorithm>
+
+#include "core/dtype.h"
+
 namespace lockstep {
 
-BlockPool::BlockPool(Backend& backend, const CacheShape& shape, int layers, int num_blocks)
-    : backend_(backend),
-      shape_(shape),
-      layers_(layers),
-      num_blocks_(num_blocks),
-      block_bytes_(backend.block_bytes(shape)),
-      memory_(backend.allocate(bytes(), Memory::cache)) {}
+BlockPool::BlockPool(Backend& backend, const CacheLayout& layout, std::span<const CacheNeed> needs,
+                     DType type)
+    : backend_(backend) {
+  for (const CacheNeed& need : needs) {
+    const CacheShape shape{type, layout.block_size, need.kv_heads, need.head_dim};
+    caches_.push_back({.shape = shape, .group = layout.group_of[caches_.size()]});
+    slab_bytes_ = std::max(slab_bytes_, backend.block_bytes(shape));
+  }
+  std::vector packers(layout.groups.size(), SlabPacker(slab_bytes_));
+  for (Cache& cache : caches_) {
+    cache.place = packers[cache.group].add(backend.block_bytes(cache.shape));
+    slabs_ = std::max(slabs_, cache.place.slab + 1);
+  }
+}
 
-CacheView BlockPool::layer(int index) const {
-  return backend_.cache_view(shape_, &memory_[block_bytes_ * num_blocks_ * index], num_blocks_);
+void BlockPool::resize(int num_blocks) {
+  memory_.reset();
+  num_blocks_ = num_blocks;
+  if (num_blocks > 0) memory_ = backend_.allocate(bytes(), Memory::cache);
+}
+
+CacheView BlockPool::view(int cache) const {
+  const auto& [shape, group, place] = caches_[cache];
+  std::byte* first = &memory_[slab_bytes_ * num_blocks_ * place.slab + place.offset];
+  CacheView view = backend_.cache_view(shape, first, num_blocks_);
+  view.keys.block_stride = view.values.block_stride =
+      static_cast<int64_t>(slab_bytes_ / size_of(shape.dtype));
+  return view;
 }
 
 void BlockPool::copy(const BlockCopy* copies, int count) const {
   if (count == 0) return;
   backend_.copy_blocks({.pool = memory_.get(),
-                        .layers = layers_,
+                        .layers = slabs_,
                         .num_blocks = num_blocks_,
-                        .block_bytes = block_bytes_,
+                        .block_bytes = slab_bytes_,
                         .copies = copies,
                         .count = count});
 }

@@ -1,30 +1,45 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
+#include <vector>
 
 #include "kernels/backend.h"
+#include "kvcache/cache_groups.h"
 
 namespace lockstep {
 
-/// One rank's keys and values, for the KV heads that it holds, as [layers, blocks].
+/// One rank's keys and values, as [slabs, blocks]. Each group lays its caches over the same slabs,
+/// so what a block holds depends on the group that has it.
 class BlockPool {
  public:
-  BlockPool(Backend& backend, const CacheShape& shape, int layers, int num_blocks);
+  /// It starts with no blocks, and no memory.
+  BlockPool(Backend& backend, const CacheLayout& layout, std::span<const CacheNeed> needs,
+            DType type);
 
-  CacheView layer(int index) const;
+  /// What one block of one group takes.
+  size_t block_bytes() const { return slab_bytes_ * slabs_; }
+  size_t bytes() const { return block_bytes() * num_blocks_; }
+  /// Drops what it holds.
+  void resize(int num_blocks);
+
+  CacheView view(int cache) const;
+  int group_of(int cache) const { return caches_[cache].group; }
   /// Queues copies of whole blocks. `copies` is in device memory.
   void copy(const BlockCopy* copies, int count) const;
 
-  int block_size() const { return shape_.block_size; }
-  int num_blocks() const { return num_blocks_; }
-  size_t bytes() const { return block_bytes_ * num_blocks_ * layers_; }
-
  private:
+  struct Cache {
+    CacheShape shape;
+    int group = 0;
+    SlabPacker::Place place;
+  };
+
   Backend& backend_;
-  CacheShape shape_;
-  int layers_;
-  int num_blocks_;
-  size_t block_bytes_;
+  std::vector<Cache> caches_;
+  size_t slab_bytes_ = 0;
+  int slabs_ = 0;
+  int num_blocks_ = 0;
   Buffer memory_;
 };
 

@@ -24,7 +24,8 @@ uint64_t hash_salt(PrefixIndex::Hash hash, std::string_view salt) {
 }
 
 uint64_t hash_block(PrefixIndex::Hash hash, uint64_t before, const BlockContent& content) {
-  return hash(content.tokens.data(), content.tokens.size_bytes(), before ^ content.digest[0]);
+  return hash(content.tokens.data(), content.tokens.size_bytes(),
+              before ^ content.digest[0] ^ content.group);
 }
 
 }  // namespace
@@ -67,7 +68,7 @@ BlockId PrefixIndex::find_if(uint64_t hash, Test test) const {
 }
 
 bool PrefixIndex::has_hash(uint64_t hash) const {
-  return find_if(hash, [](BlockId) { return true; }) != kNoBlock;
+  return find_if(hash, [this](BlockId block) { return entries_[block].group == 0; }) != kNoBlock;
 }
 
 BlockId PrefixIndex::find(uint64_t hash, const BlockContent& content) const {
@@ -75,8 +76,9 @@ BlockId PrefixIndex::find(uint64_t hash, const BlockContent& content) const {
   return find_if(hash, [&](BlockId block) {
     const Entry& entry = entries_[block];
     const std::string_view salt = entry.salt ? *entry.salt : std::string_view();
-    return entry.parent_identity == parent && salt == own_salt(content) &&
-           entry.digest == content.digest && std::ranges::equal(tokens_of(block), content.tokens);
+    return entry.parent_identity == parent && entry.group == content.group &&
+           salt == own_salt(content) && entry.digest == content.digest &&
+           std::ranges::equal(tokens_of(block), content.tokens);
   });
 }
 
@@ -112,9 +114,10 @@ void PrefixIndex::insert(BlockId block, const BlockContent& content) {
   entry.had_twin = entry.had_child = twin != kNoBlock;
   if (twin != kNoBlock) entries_[twin].had_twin = entries_[twin].had_child = true;
   entry.digest = content.digest;
+  entry.group = content.group;
   std::ranges::copy(content.tokens.first(block_size_), &tokens_[block * block_size_]);
   if (!own_salt(content).empty()) entry.salt = std::make_unique<std::string>(content.salt);
-  if (events_ && !has_hash(entry.hash)) {
+  if (events_ && entry.group == 0 && !has_hash(entry.hash)) {
     events_->push_back(
         {.hash = entry.hash,
          .parent_hash = content.parent == kNoBlock ? 0 : entries_[content.parent].hash,
@@ -131,7 +134,7 @@ void PrefixIndex::erase(BlockId block) {
   *place = entry.next_in_bucket;
   entry.identity = 0;
   entry.salt.reset();  // An encoder's whole input may be in it.
-  if (events_ && !has_hash(entry.hash)) {
+  if (events_ && entry.group == 0 && !has_hash(entry.hash)) {
     events_->push_back({.kind = CacheEvent::Kind::evicted, .hash = entry.hash});
   }
 }
@@ -143,11 +146,12 @@ void PrefixIndex::erase(std::span<const BlockId> blocks) {
   for (const BlockId block : blocks) erase(block);
 }
 
-bool PrefixIndex::has_twin(BlockId block) const {
+BlockId PrefixIndex::twin_of(BlockId block) const {
   const Entry& entry = entries_[block];
-  return entry.had_twin && kNoBlock != find_if(entry.hash, [&](BlockId other) {
-                             return other != block && entries_[other].identity == entry.identity;
-                           });
+  if (!entry.had_twin) return kNoBlock;
+  return find_if(entry.hash, [&](BlockId other) {
+    return other != block && entries_[other].identity == entry.identity;
+  });
 }
 
 }  // namespace lockstep

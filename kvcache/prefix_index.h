@@ -16,6 +16,8 @@ namespace lockstep {
 
 using BlockId = int32_t;
 inline constexpr BlockId kNoBlock = -1;
+/// Position p of a sequence is in block `table[p / block_size]`.
+using BlockTable = std::vector<BlockId>;
 
 /// Stands for a position whose input is an embedding. No rank holds such a token.
 inline constexpr TokenId kEmbedded = std::numeric_limits<TokenId>::max();
@@ -27,11 +29,15 @@ inline EmbeddingDigest digest_of(size_t block, std::span<const EmbeddingDigest> 
 }
 
 /// What a full block holds: these tokens, after the prefix that ends with block `parent`.
+///
+/// Only the first cache group's blocks form chains. Another group's block has as its parent the
+/// first group's block for the same tokens, so it is found even if those before it are gone.
 struct BlockContent {
   BlockId parent = kNoBlock;  ///< It must be in the index.
   std::string_view salt;      ///< Stands in for the parent of a first block.
   std::span<const TokenId> tokens;
   EmbeddingDigest digest{};
+  int group = 0;
 };
 
 /// Finds blocks by their content. Hashes chain from block to block, but only narrow the search: a
@@ -51,10 +57,11 @@ class PrefixIndex {
   bool contains(BlockId block) const {
     return block < std::ssize(entries_) && entries_[block].identity != 0;
   }
-  /// Whether another block holds the same prefix, as when two requests computed it side by side.
-  bool has_twin(BlockId block) const;
+  /// Another block that holds the same, as when two requests computed it side by side, if any.
+  BlockId twin_of(BlockId block) const;
 
-  /// From now on, appends an event when a hash gains its first block or loses its last.
+  /// From now on, appends an event when a hash gains its first block or loses its last. Only the
+  /// first group's count.
   void report_to(std::vector<CacheEvent>* events) { events_ = events; }
 
  private:
@@ -65,6 +72,7 @@ class PrefixIndex {
     uint64_t identity = 0;
     uint64_t parent_identity = 0;
     BlockId next_in_bucket = kNoBlock;
+    int group = 0;
     // These spare most searches, each of which would miss the cache.
     bool had_twin = false;
     bool had_child = false;  ///< Or its twin may have.

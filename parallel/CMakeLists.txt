@@ -1,7 +1,7 @@
 # Communicators on host memory, what ranks agree on through them, and the watchdog.
 lockstep_part(host_ranks
   SOURCES transport/agreement.cc transport/device_module.cc transport/paced_communicator.cc
-          transport/shared_memory.cc world/placement.cc world/processes.cc
+          transport/shared_memory.cc world/links.cc world/placement.cc world/processes.cc
           world/watch/pulse_history.cc world/watch/shared_lifeline.cc world/watch/vitals.cc
           world/watch/watchdog.cc
   LINK lockstep_core lockstep_host)

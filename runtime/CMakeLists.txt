@@ -9,20 +9,22 @@ lockstep_part(scheduling
   LINK lockstep_kvcache)
 
 lockstep_part(models
-  SOURCES models/config.cc models/families/encoder_decoder.cc models/families/families.cc
+  SOURCES models/blocks/attention.cc models/blocks/attention_base.cc models/blocks/block.cc
+          models/blocks/cross_attention.cc models/blocks/mlp.cc models/blocks/position_bias.cc
+          models/config.cc models/families/encoder_decoder.cc models/families/families.cc
           models/families/gemma.cc models/families/gpt2.cc models/families/llama.cc
-          models/generation_config.cc models/model.cc models/model_spec.cc models/model_weights.cc
-          models/position_bias.cc models/rotary.cc models/stack.cc models/stack_loading.cc
-          models/workspace.cc
+          models/families/registry.cc models/generation_config.cc models/model.cc
+          models/model_spec.cc models/rotary.cc models/stack.cc
   LINK lockstep_kvcache lockstep_parallel PkgConfig::xxhash)
 
 lockstep_part(runtime
-  SOURCES engine/admission.cc engine/engine.cc engine/engine_core.cc engine/engine_driver.cc
-          engine/generation.cc engine/request_checks.cc
-          executor/executor.cc executor/identity.cc executor/rank_group.cc executor/ranks.cc
+  SOURCES engine/admission.cc engine/engine.cc engine/engine_core.cc engine/engine_loop.cc
+          engine/request_checks.cc engine/request_state.cc
+          executor/identity.cc executor/job.cc executor/local_ranks.cc executor/orders.cc
+          executor/tensor_parallel_executor.cc
           inspect/capacity.cc inspect/collective_checks.cc inspect/doctor.cc
           runner/host_input.cc runner/runner.cc
-          worker/device.cc worker/device_name.cc worker/job.cc worker/rank.cc worker/settings.cc
+          worker/device.cc worker/device_name.cc worker/model_runner.cc worker/settings.cc
           worker/step_inputs.cc worker/worker.cc
   LINK lockstep_chat lockstep_check lockstep_cpu lockstep_cuda_loader lockstep_grammar
        lockstep_models lockstep_monitoring lockstep_scheduling lockstep_text)

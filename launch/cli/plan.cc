@@ -24,6 +24,7 @@ std::string as_json(const Capacity& capacity) {
                      {"vocab_rows", rank.vocab_rows},
                      {"weight_bytes", rank.weight_bytes},
                      {"cache_bytes_per_token", rank.cache_bytes_per_token},
+                     {"cache_bytes_per_context", rank.cache_bytes_per_context},
                      {"cache_bytes", rank.cache_bytes}});
   }
   return to_text({{"architecture", capacity.architecture},
@@ -44,24 +45,26 @@ std::string heads(int first, int count) {
 
 std::string as_table(const Capacity& capacity) {
   constexpr std::string_view kRow =
-      "{:>4}  {:>12}  {:>10}  {:>7}  {:>10}  {:>10}  {:>11}  {:>10}\n";
+      "{:>4}  {:>12}  {:>10}  {:>7}  {:>10}  {:>10}  {:>11}  {:>13}  {:>10}\n";
   std::string table = fmt::format("{}, with {} weights and a {} cache\n\n", capacity.architecture,
                                   capacity.dtype, capacity.kv_cache_dtype);
   table += fmt::format(kRow, "rank", "query heads", "KV heads", "MLP", "vocabulary", "weights",
-                       "cache/token", "cache");
+                       "cache/token", "cache/context", "cache");
   int index = 0;
   for (const RankCapacity& rank : capacity.ranks) {
     table += fmt::format(kRow, index++, heads(rank.first_query_head, rank.query_heads),
                          heads(rank.first_kv_head, rank.kv_heads), rank.mlp_width, rank.vocab_rows,
                          in_bytes(rank.weight_bytes), in_bytes(rank.cache_bytes_per_token),
-                         in_bytes(rank.cache_bytes));
+                         in_bytes(rank.cache_bytes_per_context), in_bytes(rank.cache_bytes));
   }
-  const int64_t tokens = cache_tokens(capacity);
+  const RankCapacity& first = capacity.ranks.front();
   return table +
          fmt::format(
              "\nThe cache holds {} tokens, in {} blocks of {}: {:.1f} full contexts of {}.\n",
-             tokens, capacity.num_blocks, capacity.block_size,
-             static_cast<double>(tokens) / capacity.max_model_len, capacity.max_model_len);
+             cache_tokens(capacity), capacity.num_blocks, capacity.block_size,
+             static_cast<double>(first.cache_bytes) /
+                 static_cast<double>(first.cache_bytes_per_context),
+             capacity.max_model_len);
 }
 
 }  // namespace

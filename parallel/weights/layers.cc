@@ -15,17 +15,24 @@ void all_reduce(RankContext rank, const Rows& sum) {
   if (rank.ranks.size() > 1) rank.ranks.all_reduce(sum.data, sum.count * sum.stride, sum.dtype);
 }
 
-void ColumnParallel::apply(RankContext rank, const Rows& in, const Rows& out) const {
-  rank.backend.matmul({.in = in, .weight = weight_.get(), .bias = bias_.get(), .out = out});
+void Linear::load(const WeightLoader& loader) {
+  weight_ = loader.matrix(spec_);
+  bias_ = loader.bias(spec_);
 }
 
-void RowParallel::apply(RankContext rank, const Rows& in, const Rows& sum) const {
-  rank.backend.matmul({.in = in,
-                       .weight = weight_.get(),
-                       .unit = unit_,
-                       .out = sum,
-                       .accumulate = summing_.accumulates});
-  if (summing_.reduces) all_reduce(rank, sum);
+Rows Linear::apply(Backend& backend, const Rows& in, const Activations& space) const {
+  const Rows out = space.first(in.count, outputs_);
+  backend.matmul({.in = in, .weight = weight_.get(), .bias = bias_.get(), .out = out});
+  return out;
+}
+
+void Linear::apply_partial(Backend& backend, const Rows& in, const Rows& sum,
+                           bool accumulates) const {
+  backend.matmul({.in = in,
+                  .weight = weight_.get(),
+                  .unit = spec_.unit,
+                  .out = sum,
+                  .accumulate = accumulates});
 }
 
 VocabParallel::VocabParallel(RankContext rank, const WeightLoader& loader,

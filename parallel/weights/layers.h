@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <optional>
+#include <utility>
 
 #include "kernels/backend.h"
 #include "parallel/transport/communicator.h"
@@ -21,40 +22,24 @@ struct RankContext {
 /// Adds up every rank's dense `sum`, in place.
 void all_reduce(RankContext rank, const Rows& sum);
 
-/// Each rank computes its own outputs from all the inputs.
-class ColumnParallel {
+/// A linear layer, of which each rank holds a part. It can be applied once it is loaded.
+class Linear {
  public:
-  ColumnParallel(const WeightLoader& loader, const WeightSpec& spec)
-      : weight_(loader.matrix(spec)), bias_(loader.bias(spec)), outputs_(spec.kept_outputs()) {}
+  Linear() = default;
+  explicit Linear(WeightSpec spec) : spec_(std::move(spec)), outputs_(spec_.kept_outputs()) {}
 
-  void apply(RankContext rank, const Rows& in, const Rows& out) const;
-  int outputs() const { return outputs_; }
+  void load(const WeightLoader& loader);
+  /// Column-parallel: computes this rank's outputs from all the inputs, into `space`.
+  Rows apply(Backend& backend, const Rows& in, const Activations& space) const;
+  /// Row-parallel: computes all the outputs from this rank's inputs, for an all-reduce to add up.
+  /// `sum` is dense and in the partial type. A bias is for the caller to add afterwards.
+  void apply_partial(Backend& backend, const Rows& in, const Rows& sum, bool accumulates) const;
 
  private:
+  WeightSpec spec_;
+  int outputs_ = 0;
   std::unique_ptr<Matrix> weight_;
   DeviceVector bias_;
-  int outputs_;
-};
-
-/// Lets two layers that run side by side share one all-reduce.
-struct Summing {
-  bool accumulates = false;
-  bool reduces = true;
-};
-
-/// Each rank computes all the outputs from its own inputs, and one all-reduce adds them up.
-class RowParallel {
- public:
-  RowParallel(const WeightLoader& loader, const WeightSpec& spec, Summing summing)
-      : weight_(loader.matrix(spec)), unit_(spec.unit), summing_(summing) {}
-
-  /// `sum` is dense and in the partial type. A bias is for the caller to add afterwards.
-  void apply(RankContext rank, const Rows& in, const Rows& sum) const;
-
- private:
-  std::unique_ptr<Matrix> weight_;
-  int unit_;
-  Summing summing_;
 };
 
 struct VocabularyWeights {

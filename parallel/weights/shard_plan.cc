@@ -15,7 +15,7 @@ Range deal(int total, int unit, int rank, int ranks) {
   return {start(rank), start(rank + 1) - start(rank)};
 }
 
-ShardPlan plan_shard(const ModelShape& shape, int rank, int ranks) {
+HeadShard shard_heads(const AttentionShape& shape, int rank, int ranks) {
   if (ranks > shape.query_heads) {
     reject("there are {} ranks, but the model has only {} query heads; use at most {} ranks", ranks,
            shape.query_heads, shape.query_heads);
@@ -24,17 +24,13 @@ ShardPlan plan_shard(const ModelShape& shape, int rank, int ranks) {
   const Range queries = deal(shape.query_heads, 1, rank, ranks);
   const int first_kv_head = queries.first / group;
   const Range keys{first_kv_head, ceil_div(queries.end(), group) - first_kv_head};
-  return {.rank = rank,
-          .ranks = ranks,
-          .query_heads = queries,
+  return {.query_heads = queries,
           .kv_heads = keys,
-          .mlp = deal(shape.mlp_width, kMlpUnit, rank, ranks),
-          .vocabulary = deal(shape.vocab_size, kVocabularyUnit, rank, ranks),
-          .heads = {.query_heads = queries.count,
-                    .kv_heads = keys.count,
-                    .group = group,
-                    .first_head = queries.first,
-                    .head_dim = shape.head_dim}};
+          .layout = {.query_heads = queries.count,
+                     .kv_heads = keys.count,
+                     .group = group,
+                     .first_head = queries.first,
+                     .head_dim = shape.head_dim}};
 }
 
 }  // namespace lockstep

@@ -22,27 +22,21 @@ inline constexpr int kVocabularyUnit = 64;
 /// short, and a share may be empty. No share is larger than rank 0's.
 Range deal(int total, int unit, int rank, int ranks);
 
-/// The sizes of a model that ranks share out.
-struct ModelShape {
+/// The attention heads of one layer, over all ranks.
+struct AttentionShape {
   int query_heads = 0;
   int kv_heads = 0;
   int head_dim = 0;
-  int mlp_width = 0;
-  int vocab_size = 0;
 };
 
 /// What one rank holds. It has the KV heads that its query heads use, so ranks may overlap in them.
-struct ShardPlan {
-  int rank = 0;
-  int ranks = 1;
+struct HeadShard {
   Range query_heads;
   Range kv_heads;
-  Range mlp;
-  Range vocabulary;
-  HeadLayout heads;
+  HeadLayout layout;
 };
 
 /// Throws if there are more ranks than query heads.
-ShardPlan plan_shard(const ModelShape& shape, int rank, int ranks);
+HeadShard shard_heads(const AttentionShape& shape, int rank, int ranks);
 
 }  // namespace lockstep

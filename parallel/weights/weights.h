@@ -60,6 +60,8 @@ class WeightLoader {
   std::unique_ptr<Matrix> matrix(const WeightSpec& spec) const;
   DeviceVector bias(const WeightSpec& spec) const;
 
+  DeviceVector upload(std::span<const float> values) const { return {backend_, values}; }
+
   bool has(const std::string& name) const { return source_.stored_type(name).has_value(); }
   /// Some columns of a small tensor of one or two dimensions.
   std::vector<float> floats(const std::string& name, const std::vector<int64_t>& shape,

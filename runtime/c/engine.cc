@@ -7,7 +7,7 @@
 #include "runtime/c/models.h"
 #include "runtime/c/requests.h"
 #include "runtime/engine/answers.h"
-#include "runtime/engine/outbox.h"
+#include "runtime/engine/output_queue.h"
 
 using namespace lockstep;
 using namespace lockstep::c;
@@ -20,7 +20,7 @@ struct lockstep_engine {
   }
 
   bool host_steps;
-  BasicOutbox<ParsedOutput> outbox;
+  BasicOutputQueue<ParsedOutput> output_queue;
   std::optional<LoadedModel> model;
   Engine engine;  // Last, since the callbacks that run as it ends may use the rest.
 };
@@ -54,21 +54,21 @@ struct Receiver {
   }
 
   // A request may end before its id is known to the thread that submits it. Whichever of these two
-  // comes second leaves the outbox with nothing to wait for.
+  // comes second leaves the queue with nothing to wait for.
   void keep(Output output) const {
     const RequestId id = output.request;
     const bool last = output.last;
-    outbox->put(parsed(std::move(output)));
-    if (last && met->exchange(true)) outbox->forget(id);
+    output_queue->put(parsed(std::move(output)));
+    if (last && met->exchange(true)) output_queue->forget(id);
   }
 
   void note_id(RequestId id) const {
     if (on_output != nullptr) return;
-    outbox->expect(id);
-    if (met->exchange(true)) outbox->forget(id);
+    output_queue->expect(id);
+    if (met->exchange(true)) output_queue->forget(id);
   }
 
-  BasicOutbox<ParsedOutput>* outbox = nullptr;
+  BasicOutputQueue<ParsedOutput>* output_queue = nullptr;
   decltype(lockstep_request::on_output) on_output = nullptr;
   void* user = nullptr;
   std::shared_ptr<Conversation> conversation;
@@ -76,7 +76,7 @@ struct Receiver {
 };
 
 Request request_of(lockstep_engine& engine, const lockstep_request& given) {
-  Receiver receiver{&engine.outbox, given.on_output, given.user};
+  Receiver receiver{&engine.output_queue, given.on_output, given.user};
   Request request;
   request.sampling =
       given.sampling ? sampling_params(given.sampling) : engine.engine.info().default_sampling;
@@ -224,7 +224,7 @@ lockstep_status lockstep_engine_poll(lockstep_engine* engine, uint64_t id, int32
     }
     const auto request = id != 0 ? std::optional(id) : std::nullopt;
     engine_of(engine).poll();  // It holds nothing, but refuses on ranks other than 0.
-    auto taken = engine->outbox.take(request, std::chrono::milliseconds(timeout_ms));
+    auto taken = engine->output_queue.take(request, std::chrono::milliseconds(timeout_ms));
     Store store;
     out = hand_over(describe(std::move(taken), store), store);
   });
@@ -249,7 +249,7 @@ lockstep_status lockstep_engine_extract(lockstep_engine* engine, uint64_t id,
   return guard([&] {
     auto& out = result(request, "request");
     if (std::optional<Request> taken = engine_of(engine).extract(id)) {
-      engine->outbox.forget(id);
+      engine->output_queue.forget(id);
       Store store;
       const lockstep_request remainder = remainder_of(std::move(*taken), store);
       out = hand_over(&remainder, store);

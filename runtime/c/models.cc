@@ -71,7 +71,8 @@ lockstep_capacity describe(const Capacity& capacity, Store& store) {
                      .vocab_rows = rank.vocab_rows,
                      .weight_bytes = rank.weight_bytes,
                      .cache_bytes_per_token = rank.cache_bytes_per_token,
-                     .cache_bytes = rank.cache_bytes});
+                     .cache_bytes = rank.cache_bytes,
+                     .cache_bytes_per_context = rank.cache_bytes_per_context});
   }
   return {.size = sizeof(lockstep_capacity),
           .architecture = store.text(capacity.architecture),

@@ -5,14 +5,12 @@
 
 #include <algorithm>
 #include <iterator>
-#include <limits>
 #include <set>
 #include <utility>
 
 #include "core/arithmetic.h"
 #include "core/fail.h"
 #include "runtime/engine/request_checks.h"
-#include "runtime/scheduling/block_tables.h"
 #include "runtime/scheduling/request_limits.h"
 
 namespace lockstep {
@@ -45,13 +43,14 @@ class Room {
  public:
   Room(size_t prompt_tokens, const Admission& admission)
       : model_(admission.model),
+        cache_(admission.cache),
         input_(static_cast<int64_t>(prompt_tokens)),
         decoder_prompt_(model_.encoder_decoder ? 1 : input_),
-        cross_blocks_(model_.encoder_decoder ? ceil_div(input_, model_.block_size) : 0),
-        most_live_(most_live_blocks(model_.sliding_window, model_.block_size)) {}
+        pool_(int64_t{model_.num_blocks} * cache_.decoder_groups()) {}
 
   int tokens() const {
-    return static_cast<int>(std::max<int64_t>(0, std::min(in_context(), in_pool())));
+    if (in_context() <= 0) return 0;
+    return static_cast<int>(std::clamp<int64_t>(in_pool(), 0, in_context()));
   }
 
   /// Throws if the answer cannot have `wanted` tokens.
@@ -69,8 +68,7 @@ class Room {
                          input_, wanted, room));
     }
     if (blocks_for(wanted) > model_.num_blocks) {
-      refuse(blocks_for(0) > model_.num_blocks ? "prompt" : "max_tokens",
-             int64_t{model_.num_blocks} * model_.block_size,
+      refuse(blocks_for(0) > model_.num_blocks ? "prompt" : "max_tokens", cache_.longest(pool_),
              fmt::format("the request needs {} blocks (a prompt of {} tokens and max_tokens {}), "
                          "and the whole pool has {}; shorten it, or raise --num-blocks or the "
                          "cache's memory",
@@ -90,23 +88,19 @@ class Room {
     return input_ > model_.max_model_len ? -1 : model_.max_model_len - decoder_prompt_;
   }
 
-  // An answer's last token takes no slot.
-  int64_t in_pool() const {
-    const int64_t blocks = model_.num_blocks - cross_blocks_;
-    if (most_live_ <= blocks) return std::numeric_limits<int>::max();
-    return blocks * model_.block_size + 1 - decoder_prompt_;
-  }
-
+  // These take a prompt that fits the context. An answer's last token takes no slot.
+  int encoded() const { return model_.encoder_decoder ? static_cast<int>(input_) : 0; }
+  int64_t in_pool() const { return cache_.longest(pool_, encoded()) + 1 - decoder_prompt_; }
   int64_t blocks_for(int tokens) const {
-    const int64_t slots = decoder_prompt_ + std::max(tokens - 1, 0);
-    return cross_blocks_ + std::min(most_live_, ceil_div(slots, model_.block_size));
+    const int slots = static_cast<int>(decoder_prompt_) + std::max(tokens - 1, 0);
+    return ceil_div(cache_.blocks_for(slots, encoded()), cache_.decoder_groups());
   }
 
   const ModelInfo& model_;
+  const CacheLayout& cache_;
   int64_t input_;
   int64_t decoder_prompt_;
-  int64_t cross_blocks_;
-  int64_t most_live_;
+  int64_t pool_;
 };
 
 EmbeddingDigest digest_embeddings(std::span<const float> values) {

@@ -5,6 +5,7 @@
 #include <span>
 #include <string_view>
 
+#include "kvcache/cache_groups.h"
 #include "runtime/models/generation_config.h"
 #include "runtime/scheduling/task.h"
 
@@ -13,6 +14,7 @@ namespace lockstep {
 /// What a request is checked against.
 struct Admission {
   const ModelInfo& model;
+  const CacheLayout& cache;
   const GenerationConfig& generation;
   GrammarCompiler& grammars;
   bool has_tokenizer = false;

@@ -1,129 +1,79 @@
-#include <lockstep/engine.h>
-
-#include <filesystem>
+#include <future>
 #include <tuple>
+#include <utility>
 
 #include "core/fail.h"
-#include "runtime/engine/admission.h"
-#include "runtime/engine/engine_driver.h"
-#include "runtime/executor/executor.h"
-#include "runtime/models/model_weights.h"
+#include "runtime/engine/engine_impl.h"
 
 namespace lockstep {
-namespace {
 
-/// All but the machine's limits.
-Roofline work_of(const Rank& rank) {
-  const ModelSpec& spec = rank.spec();
-  const Settings& settings = rank.settings();
-  // Of the model on one rank: what ranks compute or read twice over is not useful work.
-  const ModelShape& shape = spec.decoder.shape;
-  const ShardPlan whole = plan_shard(shape, 0, 1);
-  const StackWeights stack = declare_stack(spec, spec.decoder, whole);
-  const WeightSpec head = declare_vocabulary(spec, whole).embedding;
-  uint64_t bytes = head.kept_bytes(settings.weights);
-  for (const BlockWeights& block : stack.blocks) {
-    bytes += block.in.kept_bytes(settings.weights) + block.out.kept_bytes(settings.weights);
+Admission Engine::Impl::admission() {
+  return {.model = executor.info(),
+          .cache = executor.worker().settings().cache,
+          .generation = executor.language().generation,
+          .grammars = grammars,
+          .has_tokenizer = executor.language().tokenizer != nullptr};
+}
+
+std::unique_lock<std::mutex> Engine::Impl::lock_as_leader() {
+  executor.require_leader();
+  return std::unique_lock(mutex);
+}
+
+void Engine::Impl::require_running() const {
+  if (!stopped()) return;
+  throw Error(ErrorCode::unavailable,
+              "the engine has stopped" + (failure.empty() ? "" : ": " + failure));
+}
+
+void Engine::Impl::require_no_callback(const char* call) const {
+  if (std::this_thread::get_id() == turn_holder) {
+    reject("{} waits for the step to end, so a callback cannot call it", call);
   }
-  const double per_head = 1.0 * spec.layer_count() * shape.head_dim;
-  return {.layer_flops_per_token = 2.0 * stack.elements(),
-          .logit_flops_per_row = 2.0 * head.kept_elements(),
-          .attention_flops_per_key = 4 * per_head * shape.query_heads,
-          .weight_bytes_per_step = static_cast<double>(bytes),
-          .cache_bytes_per_key = 2 * per_head * shape.kv_heads * size_of(settings.cache_type)};
 }
 
-/// Metrics are open to all, so they do not tell where a model's folder is.
-std::string name_in_metrics(const EngineOptions& options, const ModelInfo& info) {
-  const std::filesystem::path path = std::filesystem::path(info.name).lexically_normal();
-  if (!options.served_model_name.empty() || !path.is_absolute()) return info.name;
-  return (path.has_filename() ? path : path.parent_path()).filename();
-}
-
-}  // namespace
-
-class Engine::Impl {
- public:
-  explicit Impl(const EngineOptions& options)
-      : executor(options), grammars(executor.language().tokenizer, executor.info().vocab_size) {
-    executor.finish_loading(options, [&] {
-      make_metrics(options);
-      start(options);
+/// Runs `call` in the next turn, and gives its result. If it throws, the engine stops.
+template <typename Call>
+auto Engine::Impl::between_steps(const char* name, Call call) {
+  require_no_callback(name);
+  auto promise =
+      std::make_shared<std::promise<std::invoke_result_t<Call, std::unique_lock<std::mutex>&>>>();
+  auto result = promise->get_future();
+  {
+    const auto lock = lock_as_leader();
+    require_running();
+    inputs.calls.emplace_back([promise = std::move(promise), call](auto& core_lock) {
+      promise->set_value(call(core_lock));
     });
-    if (!executor.leads()) return;
-    executor.ranks().notify([this](const std::string& failure) { driver->fail_with(failure); });
+    wake.notify_one();
   }
-
-  EngineDriver& leader() {
-    executor.require_leader();
-    return *driver;
-  }
-
-  Admission admission() {
-    return {.model = executor.info(),
-            .generation = executor.language().generation,
-            .grammars = grammars,
-            .has_tokenizer = executor.language().tokenizer != nullptr};
-  }
-
-  Executor executor;
-  GrammarCompiler grammars;
-  Outbox outbox;
-  std::optional<Metrics> metrics;
-  std::optional<EngineDriver> driver;
-
- private:
-  void make_metrics(const EngineOptions& options) {
-    const ModelInfo& info = executor.info();
-    metrics.emplace(MetricsConfig{.prefix = options.metrics_prefix,
-                                  .model_name = name_in_metrics(options, info),
-                                  .block_size = info.block_size,
-                                  .num_blocks = info.num_blocks,
-                                  .max_model_len = info.max_model_len,
-                                  .rank_cache_bytes = executor.rank().cache_bytes(),
-                                  .registry = options.registry,
-                                  .labels = options.metrics_labels});
-  }
-
-  void start(const EngineOptions& options) {
-    const Logger log(options.log);
-    const ModelInfo& info = executor.info();
-    // An encoder's input takes blocks, and none of the answer's context.
-    const size_t prompt = info.encoder_decoder ? info.max_model_len : 1;
-    if (lockstep::room_to_answer(prompt, admission()) < info.max_model_len - 1) {
-      log.warn(
-          "the cache holds {} tokens, too few for the context of {}; the longest requests are "
-          "refused",
-          int64_t{info.num_blocks} * info.block_size, info.max_model_len);
+  if (!own_thread) take_turn(false);
+  const auto known_failure = [this] {
+    const std::scoped_lock lock(mutex);
+    return failure;
+  };
+  try {
+    // A call that hangs neither keeps its promise nor breaks it.
+    for (bool failed = false; !failed;) {
+      failed = !known_failure().empty();
+      const auto status = result.wait_for(std::chrono::milliseconds(100));
+      if (status == std::future_status::ready) return result.get();
     }
-    const Roofline work = work_of(executor.rank());
-    const double keys_per_token = work.layer_flops_per_token / work.attention_flops_per_key;
-    driver.emplace(
-        executor.rank(),
-        SchedulerConfig{.num_blocks = info.num_blocks,
-                        .block_size = info.block_size,
-                        .max_sequences = info.max_num_seqs,
-                        .max_tokens = info.max_num_batched_tokens,
-                        .window = info.sliding_window,
-                        .prefix_caching = options.enable_prefix_caching,
-                        .by_priority = options.scheduling_policy == "priority",
-                        .keys_per_token = options.max_num_batched_tokens > 0 ? 0 : keys_per_token},
-        EngineCore::Parts{.ranks = executor.group(),
-                          .metrics = *metrics,
-                          .outbox = outbox,
-                          .tokenizer = executor.language().tokenizer.get(),
-                          .log = log,
-                          .on_cache_events = options.on_cache_events},
-        options);
+  } catch (const std::future_error&) {  // NOLINT(bugprone-empty-catch): reported below.
   }
-};
+  fail("the engine stopped during {}: {}", name, known_failure());
+}
 
-Engine::Engine(const EngineOptions& options) : impl_(std::make_unique<Impl>(options)) {}
+Engine::Engine(const EngineOptions& options) : impl_(std::make_unique<Impl>(options)) {
+  Impl& self = *impl_;
+  self.executor.finish_loading([&] { self.start(options); });
+  if (!self.executor.leads()) return;
+  self.executor.ranks().notify([&self](const std::string& failure) { self.fail_with(failure); });
+}
 
 Engine::~Engine() {
   // The last callbacks may still call this engine, so they run while all of it stands.
-  if (!impl_->driver) return;
-  if (impl_->driver->stop()) {
+  if (impl_->stop()) {
     impl_->executor.dismiss();
     return;
   }
@@ -146,9 +96,9 @@ int Engine::room_to_answer(size_t prompt_tokens) const {
 }
 
 int Engine::cached_tokens(std::span<const TokenId> prompt, std::string_view cache_salt) const {
-  const EngineDriver& driver = impl_->leader();
+  impl_->executor.require_leader();
   if (prompt.empty()) return 0;
-  return driver.cached_tokens(make_lookup(prompt, cache_salt, impl_->admission()));
+  return impl_->core->cached_tokens(make_lookup(prompt, cache_salt, impl_->admission()));
 }
 
 RequestId Engine::submit(Request request) {
@@ -158,48 +108,134 @@ RequestId Engine::submit(Request request) {
 }
 
 std::vector<RequestId> Engine::submit(std::vector<Request> requests) {
-  EngineDriver& driver = impl_->leader();
-  const Admission admission = impl_->admission();
+  Impl& self = *impl_;
+  self.executor.require_leader();
   std::vector<Task> tasks;
   tasks.reserve(requests.size());
-  for (Request& request : requests) tasks.push_back(make_task(request, admission));
-  return driver.submit(std::move(tasks), requests);
+  for (Request& request : requests) tasks.push_back(make_task(request, self.admission()));
+  std::vector<RequestId> ids;
+  ids.reserve(tasks.size());
+
+  const std::scoped_lock lock(self.mutex);
+  self.require_running();
+  if (self.draining) throw Error(ErrorCode::unavailable, "the engine is draining; use another one");
+  if (self.max_queued > 0 && tasks.size() > self.max_queued) {
+    reject_field("prompt", "there are {} prompts, but --max-queued-requests is {}; send fewer",
+                 tasks.size(), self.max_queued);
+  }
+  const size_t queued = self.figures.waiting + self.inputs.submissions.size();
+  if (self.max_queued > 0 && queued + tasks.size() > self.max_queued) {
+    throw Error(ErrorCode::overloaded,
+                fmt::format("{} requests are waiting, and --max-queued-requests is {}; retry later",
+                            queued, self.max_queued));
+  }
+  for (size_t index = 0; index < tasks.size(); ++index) {
+    Task& task = tasks[index];
+    ids.push_back(task.id = ++self.last_id);
+    task.group = ids.front();
+    if (!requests[index].on_output) self.outputs.expect(task.id);
+    self.inputs.tokens += task.prompt.size() + task.encoder_input.size();
+    self.inputs.submissions.push_back({.task = std::make_shared<const Task>(std::move(task)),
+                                       .on_output = std::move(requests[index].on_output),
+                                       .arrival = Clock::now()});
+  }
+  self.wake.notify_one();
+  return ids;
 }
 
-void Engine::cancel(RequestId request) { impl_->leader().cancel(request); }
+void Engine::cancel(RequestId request) {
+  const auto lock = impl_->lock_as_leader();
+  if (!impl_->stopped()) impl_->inputs.cancellations.push_back(request);
+  impl_->wake.notify_one();
+}
 
 void Engine::set_paused(RequestId request, bool paused) {
-  impl_->leader().set_paused(request, paused);
+  Impl& self = *impl_;
+  const auto lock = self.lock_as_leader();
+  if (self.stopped() || self.draining) return;
+  self.inputs.calls.emplace_back([=, &self](auto&) { self.core->set_paused(request, paused); });
+  self.wake.notify_one();
 }
 
-void Engine::drain() { impl_->leader().drain(); }
+void Engine::drain() {
+  Impl& self = *impl_;
+  self.require_no_callback("drain");
+  auto lock = self.lock_as_leader();
+  self.draining = true;
+  self.inputs.calls.emplace_back([&self](auto&) { self.core->resume_all(); });
+  self.wake.notify_one();
+  const auto done = [&] {
+    return self.closed || (!self.has_work && !self.turn_start && self.inputs.empty());
+  };
+  while (!self.own_thread && !done()) unlocked(lock, [&] { self.take_turn(true); });
+  self.idle.wait(lock, done);
+}
 
 std::vector<Output> Engine::poll(std::chrono::milliseconds timeout) {
   impl_->executor.require_leader();
-  return impl_->outbox.take(std::nullopt, timeout);
+  return impl_->outputs.take(std::nullopt, timeout);
 }
 
 std::vector<Output> Engine::poll(RequestId request, std::chrono::milliseconds timeout) {
   impl_->executor.require_leader();
-  return impl_->outbox.take(request, timeout);
+  return impl_->outputs.take(request, timeout);
 }
 
-bool Engine::step() { return impl_->leader().step(); }
+bool Engine::step() {
+  Impl& self = *impl_;
+  self.executor.require_leader();
+  if (self.own_thread)
+    reject("this engine steps on its own thread; set own_thread to false to call step");
+  self.require_no_callback("step");
+  const bool goes_on = self.take_turn(true);
+  const std::scoped_lock lock(self.mutex);
+  if (!goes_on) fail("the engine has stopped: {}", self.failure);
+  return self.has_work || !self.inputs.empty();
+}
 
 std::optional<Request> Engine::extract(RequestId request) {
-  return impl_->leader().extract(request);
+  return impl_->between_steps("extract", [&self = *impl_, request](auto&) {
+    std::optional<Request> remainder = self.core->extract(request);
+    self.outputs.forget(request);
+    return remainder;
+  });
 }
 
-EngineStats Engine::stats() const { return impl_->leader().stats(); }
+EngineStats Engine::stats() const {
+  const auto lock = impl_->lock_as_leader();
+  const Impl& self = *impl_;
+  return {.running = self.figures.running,
+          .waiting = self.figures.waiting + static_cast<int>(self.inputs.submissions.size()),
+          .used_blocks = self.figures.used_blocks,
+          .cached_blocks = self.figures.cached_blocks,
+          .free_blocks = self.figures.free_blocks,
+          .preemptions = self.figures.preemptions,
+          .step_seconds = self.turn_start ? seconds_between(*self.turn_start, Clock::now()) : 0,
+          .failure = self.failure,
+          .waiting_tokens = self.figures.waiting_tokens + self.inputs.tokens};
+}
 
 std::string Engine::metrics() const { return impl_->metrics ? impl_->metrics->render() : ""; }
 
 Roofline Engine::measure_roofline() {
-  const DeviceLimits limits = impl_->leader().measure_limits();
-  Roofline roofline = work_of(impl_->executor.rank());
-  roofline.peak_flops_per_second = limits.flops_per_second;
-  roofline.peak_bytes_per_second = limits.bytes_per_second;
-  return roofline;
+  TensorParallelExecutor& executor = impl_->executor;
+  const DeviceLimits limits =
+      impl_->between_steps("measure_roofline", [&executor](auto& core_lock) {
+        const DeviceLimits measured =
+            unlocked(core_lock, [&] { return executor.measure_limits(); });
+        executor.check();
+        return measured;
+      });
+  // Of the model on one rank: what ranks compute or read twice over is not useful work.
+  const Settings& settings = executor.worker().settings();
+  const ModelShard whole(executor.worker().spec(), {.format = settings.weights});
+  return {.layer_flops_per_token = whole.needs.flops_per_token,
+          .logit_flops_per_row = whole.flops_per_logit_row,
+          .attention_flops_per_key = whole.needs.flops_per_key,
+          .weight_bytes_per_step = whole.needs.bytes_per_step,
+          .cache_bytes_per_key = whole.needs.cached_per_key * size_of(settings.cache_type),
+          .peak_flops_per_second = limits.flops_per_second,
+          .peak_bytes_per_second = limits.bytes_per_second};
 }
 
 }  // namespace lockstep

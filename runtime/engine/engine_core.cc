@@ -41,8 +41,8 @@ SchedulerConfig EngineCore::with_masks(SchedulerConfig config) {
 void EngineCore::add(Submission&& submission) {
   const std::shared_ptr<const Task> task = submission.task;
   const size_t first = outputs_.size();
-  generations_.try_emplace(task->id, std::move(submission), parts_.tokenizer, parts_.metrics,
-                           outputs_);
+  requests_.try_emplace(task->id, std::move(submission), parts_.tokenizer, parts_.metrics,
+                        outputs_);
   try {
     scheduler_.add(task);
   } catch (const std::bad_alloc&) {
@@ -58,22 +58,22 @@ void EngineCore::set_paused(RequestId request, bool paused) {
 }
 
 void EngineCore::resume_all() {
-  for (const auto& [request, generation] : generations_) set_paused(request, false);
+  for (const auto& [request, state] : requests_) set_paused(request, false);
 }
 
 void EngineCore::step(std::unique_lock<std::mutex>& held) {
-  if (!parts_.ranks.busy()) masks_.await_quick(latest_step_ / 2);
+  if (!parts_.executor.busy()) masks_.await_quick(latest_step_ / 2);
   const Clock::time_point start = Clock::now();
-  while (parts_.ranks.has_room()) {
+  while (parts_.executor.has_room()) {
     const StepPlan* next = plan();
-    for (const RequestId id : scheduler_.started()) generations_.at(id).note_start(Clock::now());
+    for (const RequestId id : scheduler_.started()) requests_.at(id).note_start(Clock::now());
     if (!next) break;
     note_start(*next);
-    unlocked(held, [&] { parts_.ranks.submit(*next); });
+    unlocked(held, [&] { parts_.executor.submit(*next); });
   }
-  if (parts_.ranks.busy()) {
-    const StepResult result = unlocked(held, [&] { return parts_.ranks.wait(); });
-    parts_.ranks.check();  // A step that hung may end after the host has gone.
+  if (parts_.executor.busy()) {
+    const StepResult result = unlocked(held, [&] { return parts_.executor.wait(); });
+    parts_.executor.check();  // A step that hung may end after the host has gone.
     latest_step_ = Clock::now() - start;
     commit(result);
   } else if (outputs_.empty()) {
@@ -98,7 +98,7 @@ void EngineCore::note_start(const StepPlan& plan) {
 }
 
 void EngineCore::commit(const StepResult& result) {
-  parts_.metrics.record_step(tokens_in_flight_.front(), parts_.ranks.figures());
+  parts_.metrics.record_step(tokens_in_flight_.front(), parts_.executor.figures());
   tokens_in_flight_.pop_front();
   const Clock::time_point now = Clock::now();
   std::vector<std::pair<RequestId, const char*>> failed;
@@ -109,7 +109,7 @@ void EngineCore::commit(const StepResult& result) {
       continue;
     }
     try {
-      std::optional<Output> output = generations_.at(progress.request).advance(progress, now);
+      std::optional<Output> output = requests_.at(progress.request).advance(progress, now);
       if (!output) continue;
       if (output->stop_string) scheduler_.finish(output->request, output->choice);
       outputs_.push_back(std::move(*output));
@@ -122,8 +122,8 @@ void EngineCore::commit(const StepResult& result) {
 }
 
 void EngineCore::end(RequestId request, FinishReason reason, const std::string& error) {
-  const auto found = generations_.find(request);
-  if (found == generations_.end()) return;
+  const auto found = requests_.find(request);
+  if (found == requests_.end()) return;
   const std::scoped_lock lock(cache_mutex_);
   scheduler_.finish(request);
   found->second.end(reason, error, outputs_);
@@ -131,20 +131,20 @@ void EngineCore::end(RequestId request, FinishReason reason, const std::string& 
 
 std::optional<Request> EngineCore::extract(RequestId request) {
   deliver();
-  const auto found = generations_.find(request);
-  if (found == generations_.end()) return std::nullopt;
+  const auto found = requests_.find(request);
+  if (found == requests_.end()) return std::nullopt;
   Request remainder = found->second.remainder();
   {
     const std::scoped_lock lock(cache_mutex_);
     scheduler_.finish(request);
   }
-  generations_.erase(found);
+  requests_.erase(found);
   publish_figures();
   return remainder;
 }
 
 void EngineCore::end_all(FinishReason reason, const std::string& error) {
-  for (const auto& [request, generation] : generations_) end(request, reason, error);
+  for (const auto& [request, state] : requests_) end(request, reason, error);
   deliver();
 }
 
@@ -167,15 +167,15 @@ void EngineCore::deliver() {
 void EngineCore::deliver(Output output) {
   const RequestId request = output.request;
   const bool last = output.last;
-  const auto& callback = generations_.at(request).callback();
+  const auto& callback = requests_.at(request).callback();
   if (!callback) {
-    parts_.outbox.put(std::move(output));
+    parts_.output_queue.put(std::move(output));
   } else if (const auto failure = failure_of([&] { callback(std::move(output)); })) {
     parts_.log.warn("request {} is cancelled, since its callback threw: {}", request, *failure);
     cancel(request);
     publish_figures();
   }
-  if (last) generations_.erase(request);
+  if (last) requests_.erase(request);
 }
 
 void EngineCore::deliver_cache_events() {

@@ -7,10 +7,11 @@
 #include <unordered_map>
 #include <vector>
 
-#include "runtime/engine/generation.h"
+#include "core/logger.h"
 #include "runtime/engine/mask_pool.h"
-#include "runtime/engine/outbox.h"
-#include "runtime/executor/rank_group.h"
+#include "runtime/engine/output_queue.h"
+#include "runtime/engine/request_state.h"
+#include "runtime/executor/executor.h"
 
 namespace lockstep {
 
@@ -28,9 +29,9 @@ auto unlocked(std::unique_lock<std::mutex>& held, const Call& call) {
 class EngineCore {
  public:
   struct Parts {
-    RankGroup& ranks;
+    Executor& executor;
     Metrics& metrics;
-    Outbox& outbox;
+    OutputQueue& output_queue;
     const Tokenizer* tokenizer = nullptr;
     Logger log;
     CacheEventSink on_cache_events;
@@ -73,7 +74,7 @@ class EngineCore {
   MaskPool masks_;
   Scheduler scheduler_;
   std::vector<CacheEvent> cache_events_;
-  std::unordered_map<RequestId, Generation> generations_;
+  std::unordered_map<RequestId, RequestState> requests_;
   std::deque<int> tokens_in_flight_;
   Clock::duration latest_step_{};
   std::vector<Output> outputs_;

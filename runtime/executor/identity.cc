@@ -1,5 +1,6 @@
 #include "runtime/executor/identity.h"
 
+#include <fmt/ranges.h>
 #include <xxhash.h>
 
 #include <bit>
@@ -31,14 +32,44 @@ std::vector<int> listed_end_tokens(const std::filesystem::path& folder) {
   return Config(folder / "config.json").integers(kKey);
 }
 
-std::string spell(const EngineOptions& options, const Rank& rank, DType weights, DType cache,
-                  uint64_t language) {
-  return fmt::format("{}-{}-{}{}-{:016x}", rank.fingerprint(), name_of(weights), name_of(cache),
-                     options.quantization, language);
+/// A stack in a stamp. Layers' shapes may differ, but the weights' hash covers those.
+std::string spell_stack(const ModelSpec& spec, const StackSpec& stack) {
+  const auto attentions = each<AttentionSpec>(stack);
+  const AttentionSpec& first = attentions.front();
+  const MlpSpec& mlp = each<MlpSpec>(stack).front();
+  std::string text = fmt::format(
+      "{} {} {} {} {} {} {} {} {} {} {}", first.shape.query_heads, first.shape.kv_heads,
+      first.shape.head_dim, mlp.width, spec.vocab_size, static_cast<int>(mlp.activation), mlp.bias,
+      first.in_bias, first.out_bias, first.relative_bias.max_distance, stack.positions);
+  for (const AttentionSpec& attention : attentions) {
+    text +=
+        fmt::format(" {} {} {}", attention.scale, attention.window, attention.rotary.value_or(0));
+  }
+  return text;
 }
 
-std::string spell_as_loaded(const EngineOptions& options, const Rank& rank, uint64_t language) {
-  return spell(options, rank, rank.settings().weights.type, rank.settings().cache_type, language);
+uint64_t hash_config(const ModelSpec& spec) {
+  std::string text =
+      fmt::format("{} {} {} {} {} {} {} {} {} {} {}", spec.family, spec.hidden_size,
+                  spec.norm.epsilon, spec.norm.plus_one, static_cast<int>(spec.residual),
+                  each<AttentionSpec>(spec.decoder).front().get().softcap, spec.embedding_scale,
+                  spec.head_scale, spec.head_softcap, spell_stack(spec, spec.decoder),
+                  spec.encoder ? spell_stack(spec, *spec.encoder) : "");
+  for (const RotarySpec& rotary : spec.rotaries) {
+    text += fmt::format(" {} {}", rotary.scale, fmt::join(rotary.frequencies, " "));
+  }
+  return XXH3_64bits(text.data(), text.size());
+}
+
+std::string spell(const EngineOptions& options, const Worker& worker, DType weights, DType cache,
+                  uint64_t language) {
+  return fmt::format("{:016x}-{}-{}{}-{:016x}", hash_config(worker.spec()) ^ worker.weights_hash(),
+                     name_of(weights), name_of(cache), options.quantization, language);
+}
+
+std::string spell_as_loaded(const EngineOptions& options, const Worker& worker, uint64_t language) {
+  return spell(options, worker, worker.settings().weights.type, worker.settings().cache_type,
+               language);
 }
 
 }  // namespace
@@ -55,27 +86,24 @@ uint64_t hash_language(const std::filesystem::path& folder, const LoadedTokenize
   return XXH3_64bits_withSeed(end_tokens.data(), end_tokens.size() * sizeof(int), hash);
 }
 
-std::vector<std::string> stamps_of(const EngineOptions& options, const Rank& rank,
+std::vector<std::string> stamps_of(const EngineOptions& options, const Worker& worker,
                                    uint64_t language) {
   // A format that the flags leave open has a fixed spelling, whatever is chosen and on any device.
-  const Settings& settings = rank.settings();
+  const Settings& settings = worker.settings();
   const bool has_dtype = options.dtype != "auto";
-  const DType weights = has_dtype ? settings.weights.type : rank.spec().stored_type;
+  const DType weights = has_dtype ? settings.weights.type : worker.spec().stored_type;
   const DType open_cache = has_dtype && weights == DType::float32 ? DType::float32 : DType::float16;
   const DType cache = options.kv_cache_dtype != "auto" ? settings.cache_type : open_cache;
-  return {spell(options, rank, weights, cache, language), spell_as_loaded(options, rank, language)};
+  return {spell(options, worker, weights, cache, language),
+          spell_as_loaded(options, worker, language)};
 }
 
-std::string fingerprint_of(const EngineOptions& options, const Rank& rank, uint64_t language) {
-  const std::string& instruction_set = rank.backend().traits().instruction_set;
+std::string fingerprint_of(const EngineOptions& options, const Worker& worker, uint64_t language) {
+  const std::string& instruction_set = worker.backend().traits().instruction_set;
   // One draw stands for them all.
-  auto rest = std::bit_cast<uint64_t>(draw_uniform(1, 2, 3));
-  for (const RotarySpec& rotary : rank.spec().rotaries) {
-    const std::vector<float>& turns = rotary.short_frequencies;
-    rest = XXH3_64bits_withSeed(turns.data(), turns.size() * sizeof(float),
-                                rest + rotary.short_context);
-  }
-  return fmt::format("{}-{}-{:016x}", spell_as_loaded(options, rank, language),
+  const uint64_t rest =
+      std::bit_cast<uint64_t>(draw_uniform(1, 2, 3)) ^ worker.spec().fingerprint();
+  return fmt::format("{}-{}-{:016x}", spell_as_loaded(options, worker, language),
                      instruction_set.empty() ? "cuda" : instruction_set, rest);
 }
 

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "core/text/load_tokenizer.h"
-#include "runtime/worker/rank.h"
+#include "runtime/worker/worker.h"
 
 namespace lockstep {
 
@@ -19,10 +19,10 @@ uint64_t hash_language(const std::filesystem::path& folder, const LoadedTokenize
 
 /// Users' batch files hold hashes of these. So they cover files and flags, never what Lockstep
 /// makes of them, and their spelling cannot change: tests/launch/test_batch_format.py pins it.
-std::vector<std::string> stamps_of(const EngineOptions& options, const Rank& rank,
+std::vector<std::string> stamps_of(const EngineOptions& options, const Worker& worker,
                                    uint64_t language);
 
 /// Covers all that the bits depend on. Nothing stores it, so it may change with any release.
-std::string fingerprint_of(const EngineOptions& options, const Rank& rank, uint64_t language);
+std::string fingerprint_of(const EngineOptions& options, const Worker& worker, uint64_t language);
 
 }  // namespace lockstep

@@ -5,7 +5,8 @@
 
 #include "core/checkpoint/hub.h"
 #include "kernels/cpu/cpu_backend.h"
-#include "runtime/models/model_weights.h"
+#include "runtime/models/families/registry.h"
+#include "runtime/models/model.h"
 #include "runtime/worker/device.h"
 #include "runtime/worker/settings.h"
 
@@ -36,33 +37,39 @@ Capacity plan_capacity(const EngineOptions& options) {
   const DType weight_type = choose_weight_type(options, spec, gpu != nullptr, log);
   const std::unique_ptr<Backend> backend = gpu ? gpu->make_backend({.weight_type = weight_type})
                                                : make_cpu_backend({.weight_type = weight_type});
-  const Settings settings = choose_settings(options, spec, backend->traits());
   const int ranks = rank_count(options);
+  const Settings settings =
+      choose_settings(options, spec, backend->traits(), ranks, CacheGroups::by_window);
+  const CacheLayout& cache = settings.cache;
+  const int length = settings.max_model_len;
   const uint64_t spare = backend->spare_bytes(options.gpu_memory_utilization / (gpu ? 1 : ranks));
 
   Capacity capacity{.architecture = spec.family,
                     .dtype = options.quantization.empty() ? std::string(name_of(weight_type))
                                                           : options.quantization,
                     .kv_cache_dtype = std::string(name_of(settings.cache_type)),
-                    .max_model_len = settings.max_model_len,
-                    .block_size = settings.block_size,
+                    .max_model_len = length,
+                    .block_size = cache.block_size,
                     .num_blocks = std::numeric_limits<int>::max()};
   for (int rank = 0; rank < ranks; ++rank) {
-    const ShardPlan shard = plan_shard(spec.decoder.shape, rank, ranks);
-    const uint64_t weights = weight_bytes(spec, rank, ranks, settings.weights);
-    const uint64_t block_bytes =
-        backend->block_bytes(settings.cache_shape(shard)) * spec.layer_count();
-    const uint64_t taken = gpu ? std::min(spare, weights + kGpuWorkingBytes) : 0;
-    capacity.num_blocks =
-        std::min(capacity.num_blocks, choose_num_blocks(options, block_bytes, spare - taken));
-    capacity.ranks.push_back({.first_query_head = shard.query_heads.first,
-                              .query_heads = shard.query_heads.count,
-                              .first_kv_head = shard.kv_heads.first,
-                              .kv_heads = shard.kv_heads.count,
-                              .mlp_width = shard.mlp.count,
-                              .vocab_rows = shard.vocabulary.count,
-                              .weight_bytes = weights,
-                              .cache_bytes_per_token = block_bytes / settings.block_size});
+    const ModelShard shard(spec, {rank, ranks, settings.weights});
+    const Needs& needs = shard.needs;
+    const size_t block_bytes =
+        BlockPool(*backend, cache, needs.caches, settings.cache_type).block_bytes();
+    const uint64_t taken = gpu ? std::min(spare, needs.weight_bytes + kGpuWorkingBytes) : 0;
+    capacity.num_blocks = std::min(capacity.num_blocks,
+                                   choose_num_blocks(options, cache, block_bytes, spare - taken));
+    capacity.ranks.push_back(
+        {.first_query_head = needs.query_heads.first,
+         .query_heads = needs.query_heads.count,
+         .first_kv_head = needs.kv_heads.first,
+         .kv_heads = needs.kv_heads.count,
+         .mlp_width = needs.mlp_width,
+         .vocab_rows = shard.vocabulary.embedding.kept_outputs(),
+         .weight_bytes = needs.weight_bytes,
+         .cache_bytes_per_token = block_bytes * cache.decoder_groups() / cache.block_size,
+         .cache_bytes_per_context =
+             block_bytes * cache.blocks_for(length, spec.encoder ? length : 0)});
   }
   for (RankCapacity& rank : capacity.ranks) {
     rank.cache_bytes = rank.cache_bytes_per_token * capacity.block_size * capacity.num_blocks;

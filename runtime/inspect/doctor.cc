@@ -10,10 +10,11 @@
 #include "kernels/check/self_check.h"
 #include "parallel/transport/agreement.h"
 #include "parallel/world/placement.h"
+#include "runtime/executor/job.h"
+#include "runtime/executor/local_ranks.h"
 #include "runtime/inspect/collective_checks.h"
 #include "runtime/worker/device.h"
 #include "runtime/worker/device_name.h"
-#include "runtime/worker/job.h"
 #include "runtime/worker/settings.h"
 
 namespace lockstep {
@@ -65,8 +66,8 @@ class Examination {
     require_same(host_, "version of Lockstep", LOCKSTEP_VERSION);
     require_same(host_, "device", options_.device.substr(0, options_.device.find(':')));
     note("lockstep", LOCKSTEP_VERSION);
-    const bool processes = processes_of(options_.job.get()) != nullptr;
-    note("ranks", fmt::format("{}, as {}", host_.size(), processes ? "processes" : "threads"));
+    note("ranks", fmt::format("{}, as {}", host_.size(),
+                              links_.ranks_are_threads ? "threads" : "processes"));
     const DeviceModule* module = options_.device == "cpu" ? nullptr : find_gpus();
     if (!needs_gpu()) {
       examine(nullptr, {DType::float32, DType::bfloat16, DType::float16});
@@ -177,7 +178,7 @@ Diagnosis diagnose(const EngineOptions& options) {
   // Processes check theirs once they are joined, so that one's mistake does not strand the others.
   if (processes_of(options.job.get()) == nullptr) check_without_model(options);
   const auto examine = [options](const Links& links) { return Examination(options, links).run(); };
-  const Ranks ranks(options, examine);
+  const LocalRanks ranks(options, examine);
   return examine(ranks.own());
 }
 

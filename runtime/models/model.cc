@@ -1,20 +1,85 @@
 #include "runtime/models/model.h"
 
-namespace lockstep {
+#include <utility>
 
-Model::Model(RankContext rank, const ModelSpec& spec, const WeightLoader& loader, int max_tokens)
-    : rank_(rank),
-      space_(rank, spec, max_tokens),
-      picked_(rank.backend, rank.backend.traits().activation_type,
-              rank.backend.traits().max_logit_rows, spec.hidden_size),
-      vocabulary_(rank, loader,
-                  declare_vocabulary(
-                      spec, plan_shard(spec.decoder.shape, rank.ranks.rank(), rank.ranks.size()))),
-      decoder_(rank, spec, spec.decoder, loader, space_) {
-  if (spec.encoder) encoder_.emplace(rank, spec, *spec.encoder, loader, space_);
+namespace lockstep {
+namespace {
+
+WeightSpec table(const std::string& name, int rows, int width, const Shard& shard) {
+  return {.segments = {{name, rows, deal(rows, kVocabularyUnit, shard.rank, shard.ranks)}},
+          .inputs = width,
+          .kept_inputs = {0, width}};
 }
 
-void Model::run(const Stack& stack, const StackInput& input, EmbeddedRuns given,
+Workspace make_workspace(Backend& backend, const ModelShard& shard, int max_tokens) {
+  const DType type = backend.traits().activation_type;
+  const int hidden = shard.spec.hidden_size;
+  Workspace space{.sum = Activations(backend, backend.traits().partial_type, max_tokens, hidden, 1),
+                  .residual = Activations(backend, DType::float32, max_tokens, hidden),
+                  .normed = Activations(backend, type, max_tokens, hidden),
+                  .expanded = Activations(backend, type, max_tokens, shard.needs.expanded_width),
+                  .mixed = Activations(backend, type, max_tokens, shard.needs.mixed_width)};
+  for (const RotarySpec& rotary : shard.spec.rotaries) {
+    space.angles.emplace_back(backend, DType::float32,
+                              (rotary.short_context > 0 ? 3 : 1) * max_tokens,
+                              2 * static_cast<int>(rotary.frequencies.size()));
+  }
+  return space;
+}
+
+}  // namespace
+
+ModelShard::Side::Side(const ModelSpec& model, const StackSpec& spec, const Shard& shard)
+    : stack(model, spec, shard) {
+  if (spec.positions.empty()) return;
+  positions =
+      table(spec.positions, model.context + model.position_offset, model.hidden_size, shard);
+  positions->quantizable = false;
+}
+
+ModelShard::ModelShard(const ModelSpec& spec, const Shard& shard)
+    : spec(spec),
+      vocabulary{
+          .embedding = table(spec.embedding.front(), spec.vocab_size, spec.hidden_size, shard),
+          .embedding_scale = spec.embedding_scale,
+          .head_bias = spec.head_bias,
+          .head_softcap = spec.head_softcap},
+      flops_per_logit_row(2 * static_cast<double>(vocabulary.embedding.kept_elements())) {
+  needs = sides.emplace_back(spec, spec.decoder, shard).stack.needs();
+  if (spec.encoder) {
+    const Needs& encoder = sides.emplace_back(spec, *spec.encoder, shard).stack.needs();
+    needs.add({.weight_bytes = encoder.weight_bytes,
+               .expanded_width = encoder.expanded_width,
+               .mixed_width = encoder.mixed_width});
+  }
+  for (const Side& side : sides) {
+    if (side.positions) needs.weight_bytes += side.positions->kept_bytes(shard.format);
+  }
+  if (!spec.tied_embeddings)
+    vocabulary.head = table(spec.head, spec.vocab_size, spec.hidden_size, shard);
+  const uint64_t table_bytes = vocabulary.embedding.kept_bytes(shard.format);
+  needs.weight_bytes += table_bytes * (vocabulary.head ? 2 : 1);
+  needs.bytes_per_step += static_cast<double>(table_bytes);
+}
+
+Model::Model(RankContext rank, ModelShard shard, const WeightLoader& loader, int max_tokens)
+    : rank_(rank),
+      shard_(std::move(shard)),
+      space_(make_workspace(rank.backend, shard_, max_tokens)),
+      picked_(rank.backend, rank.backend.traits().activation_type,
+              rank.backend.traits().max_logit_rows, shard_.spec.hidden_size),
+      vocabulary_(rank, loader, shard_.vocabulary) {
+  for (ModelShard::Side& side : shard_.sides) {
+    side.stack.load(loader);
+    positions_.push_back(side.positions ? loader.matrix(*side.positions) : nullptr);
+  }
+  for (const RotarySpec& rotary : shard_.spec.rotaries) {
+    frequencies_.push_back(loader.upload(rotary.frequencies));
+    short_frequencies_.push_back(loader.upload(rotary.short_frequencies));
+  }
+}
+
+void Model::run(size_t side, const StackInput& input, EmbeddedRuns given,
                 const BlockPool& pool) const {
   const Rows sum = space_.sum.first(input.count);
   vocabulary_.embed(rank_, input.tokens, input.previous_tokens, sum);
@@ -27,16 +92,48 @@ void Model::run(const Stack& stack, const StackInput& input, EmbeddedRuns given,
                              .count = run.rows.count,
                              .bytes = pitch});
   }
-  stack.forward(input, pool);
+  if (const auto& learned = shard_.sides[side].positions) {
+    rank_.backend.embed(
+        {.table = positions_[side].get(),
+         .first_token = learned->segments.front().kept.first - shard_.spec.position_offset,
+         .tokens = input.positions,
+         .out = sum,
+         .accumulate = true});
+  }
+  for (size_t index = 0; index < frequencies_.size(); ++index) compute_angles(index, input);
+  shard_.sides[side].stack.forward(rank_, {rank_.backend, space_, pool, input});
+}
+
+void Model::compute_angles(size_t index, const StackInput& input) const {
+  const RotarySpec& rotary = shard_.spec.rotaries[index];
+  const auto compute = [&](const DeviceVector& frequencies, const Rows& out) {
+    rank_.backend.rotary_angles({.positions = input.positions,
+                                 .frequencies = frequencies.get(),
+                                 .scale = rotary.scale,
+                                 .out = out});
+  };
+  const Rows angles = space_.angles[index].first(input.count);
+  if (rotary.short_context == 0) return compute(frequencies_[index], angles);
+  // Both sets for every token, after the rows from which it is turned, and then its own of them.
+  const size_t pitch = pitch_of(angles);
+  const auto after = [&](Rows rows) {
+    rows.data = static_cast<std::byte*>(rows.data) + input.count * pitch;
+    return rows;
+  };
+  compute(frequencies_[index], after(angles));
+  compute(short_frequencies_[index], after(after(angles)));
+  rank_.backend.copy_rows({.from = after(angles).data,
+                           .from_pitch = pitch,
+                           .index = input.angle_rows,
+                           .to = angles.data,
+                           .to_pitch = pitch,
+                           .count = input.count,
+                           .bytes = angles.width * sizeof(float)});
 }
 
 void Model::encode(const StackInput& input, EmbeddedRuns given, const BlockPool& pool) const {
-  run(*encoder_, input, given, pool);
-  decoder_.store_memory(input, pool);
-}
-
-void Model::decode(const StackInput& input, EmbeddedRuns given, const BlockPool& pool) const {
-  run(decoder_, input, given, pool);
+  run(1, input, given, pool);
+  shard_.sides[0].stack.remember_encoder({rank_.backend, space_, pool, input});
 }
 
 Rows Model::logits(const int32_t* rows, Range part) const {

@@ -15,30 +15,54 @@ struct EmbeddedRun {
 /// Only rank 0 has any: the sum over ranks that completes the embeddings passes them on.
 using EmbeddedRuns = std::span<const EmbeddedRun>;
 
+/// One rank's share of a model, before anything is loaded. `spec` outlives it.
+struct ModelShard {
+  struct Side {
+    Side(const ModelSpec& model, const StackSpec& spec, const Shard& shard);
+
+    Stack stack;
+    std::optional<WeightSpec> positions;  ///< A learned table.
+  };
+
+  /// Throws if the model cannot be shared among so many ranks.
+  ModelShard(const ModelSpec& spec, const Shard& shard);
+
+  const ModelSpec& spec;
+  std::vector<Side> sides;  ///< The decoder, and any encoder.
+  VocabularyWeights vocabulary;
+  Needs needs;
+  double flops_per_logit_row = 0;
+};
+
 /// One rank's share of a model, with room for steps of `max_tokens`.
 class Model {
  public:
-  /// Loads the weights, and makes no collective call. `spec` outlives it.
-  Model(RankContext rank, const ModelSpec& spec, const WeightLoader& loader, int max_tokens);
+  /// Loads the weights, and makes no collective call.
+  Model(RankContext rank, ModelShard shard, const WeightLoader& loader, int max_tokens);
 
+  const Needs& needs() const { return shard_.needs; }
   /// Queues the encoder, and leaves what the decoder needs of it in the pool.
   void encode(const StackInput& input, EmbeddedRuns given, const BlockPool& pool) const;
   /// Queues the decoder, and keeps each token's final hidden state.
-  void decode(const StackInput& input, EmbeddedRuns given, const BlockPool& pool) const;
+  void decode(const StackInput& input, EmbeddedRuns given, const BlockPool& pool) const {
+    run(0, input, given, pool);
+  }
   /// Queues the logits of a `part` of `rows` (device memory), at most `max_logit_rows` long. With
   /// null they are the tokens that `decode` was told to keep.
   Rows logits(const int32_t* rows, Range part) const;
 
  private:
-  void run(const Stack& stack, const StackInput& input, EmbeddedRuns given,
-           const BlockPool& pool) const;
+  void run(size_t side, const StackInput& input, EmbeddedRuns given, const BlockPool& pool) const;
+  void compute_angles(size_t index, const StackInput& input) const;
 
   RankContext rank_;
+  ModelShard shard_;
   Workspace space_;
   Activations picked_;
   VocabParallel vocabulary_;
-  Stack decoder_;
-  std::optional<Stack> encoder_;
+  std::vector<std::unique_ptr<Matrix>> positions_;  ///< By side.
+  std::vector<DeviceVector> frequencies_;
+  std::vector<DeviceVector> short_frequencies_;
 };
 
 }  // namespace lockstep

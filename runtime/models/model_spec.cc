@@ -4,117 +4,55 @@
 #include <fmt/ranges.h>
 #include <xxhash.h>
 
-#include <algorithm>
-#include <array>
-#include <string_view>
-
-#include "runtime/models/families/families.h"
+#include "parallel/weights/weight_source.h"
 
 namespace lockstep {
-namespace {
-
-struct Family {
-  std::string_view model_type;
-  std::string_view architecture;
-  ModelSpec (*read)(const FamilyInput&);
-};
-
-constexpr std::array kFamilies = {
-    Family{"llama", "LlamaForCausalLM", families::llama},
-    Family{"mistral", "MistralForCausalLM", families::mistral},
-    Family{"qwen2", "Qwen2ForCausalLM", families::qwen2},
-    Family{"qwen3", "Qwen3ForCausalLM", families::qwen3},
-    Family{"gemma", "GemmaForCausalLM", families::gemma},
-    Family{"gemma2", "Gemma2ForCausalLM", families::gemma2},
-    Family{"gemma3_text", "Gemma3ForCausalLM", families::gemma3},
-    Family{"gpt2", "GPT2LMHeadModel", families::gpt2},
-    Family{"phi", "PhiForCausalLM", families::phi},
-    Family{"phi3", "Phi3ForCausalLM", families::phi3},
-    Family{"exaone", "ExaoneForCausalLM", families::exaone},
-    Family{"midm", "MidmLMHeadModel", families::midm},
-    Family{"bloom", "BloomForCausalLM", families::bloom},
-    Family{"t5", "T5ForConditionalGeneration", families::t5},
-    Family{"bart", "BartForConditionalGeneration", families::bart},
-};
-
-const Family& find_family(const Config& config) {
-  const std::string type = config.text("model_type");
-  for (const Family& family : kFamilies) {
-    if (family.model_type == type) return family;
-  }
-  const std::vector<std::string> architectures = config.texts("architectures");
-  std::vector<std::string_view> known;
-  for (const Family& family : kFamilies) {
-    if (std::ranges::count(architectures, family.architecture) > 0) return family;
-    known.push_back(family.model_type);
-  }
-  config.refuse("model_type",
-                fmt::format("Lockstep does not know this architecture ({}), and runs only: {}",
-                            config.show("architectures"), fmt::join(known, ", ")));
-}
-
-/// A checkpoint that only carries scales for an FP8 cache has a `quantization_config` too.
-void refuse_quantised_weights(const Config& config) {
-  const Config scheme = config.section("quantization_config");
-  const bool only_cache = scheme.text("quant_method") == "compressed-tensors" &&
-                          scheme.has("kv_cache_scheme") && scheme.section("config_groups").empty();
-  if (scheme.empty() || only_cache) return;
-  const std::string advice = "use the unquantised checkpoint, with --quantization int8 or int4";
-  if (scheme.has("quant_method"))
-    scheme.refuse("quant_method", "Lockstep cannot read it; " + advice);
-  config.refuse("quantization_config", advice);
-}
-
-DType read_stored_type(const Config& config) {
-  const std::string name = config.text("dtype", config.text("torch_dtype"));
-  if (name == "bfloat16") return DType::bfloat16;
-  return name == "float16" ? DType::float16 : DType::float32;
-}
-
-std::string numbers_of(const StackSpec& stack) {
-  const ModelShape& shape = stack.shape;
-  std::string text =
-      fmt::format("{} {} {} {} {} {} {} {} {} {} {}", shape.query_heads, shape.kv_heads,
-                  shape.head_dim, shape.mlp_width, shape.vocab_size,
-                  static_cast<int>(stack.mlp.activation), stack.mlp.bias, stack.attention.in_bias,
-                  stack.attention.out_bias, stack.relative_bias.max_distance, stack.positions);
-  for (const LayerSpec& layer : stack.layers) {
-    text += fmt::format(" {} {} {}", layer.scale, layer.window, layer.rotary);
-  }
-  return text;
-}
-
-}  // namespace
-
-int ModelSpec::window() const {
-  if (std::ranges::count(decoder.layers, 0, &LayerSpec::window) > 0) return 0;
-  return std::ranges::max(decoder.layers, {}, &LayerSpec::window).window;
-}
 
 uint64_t ModelSpec::fingerprint() const {
-  std::string text = fmt::format("{} {} {} {} {} {} {} {} {} {} {}", family, hidden_size,
+  std::string text = fmt::format("{} {} {} {} {} {} {} {} {}", family, hidden_size, vocab_size,
                                  norm.epsilon, norm.plus_one, static_cast<int>(residual),
-                                 attention_softcap, embedding_scale, head_scale, head_softcap,
-                                 numbers_of(decoder), encoder ? numbers_of(*encoder) : "");
+                                 embedding_scale, head_scale, head_softcap);
+  const auto add = [&](const StackSpec& stack) {
+    text += "\n" + stack.positions;
+    for (const LayerSpec& layer : stack.layers) {
+      for (const BlockSpec& block : layer.blocks) {
+        text += ", " + std::visit([](const auto& spec) { return spec.numbers(); }, block);
+      }
+    }
+  };
+  add(decoder);
+  if (encoder) add(*encoder);
   for (const RotarySpec& rotary : rotaries) {
-    text += fmt::format(" {} {}", rotary.scale, fmt::join(rotary.frequencies, " "));
+    text += fmt::format("\n{} {} {} {}", rotary.scale, fmt::join(rotary.frequencies, " "),
+                        rotary.short_context, fmt::join(rotary.short_frequencies, " "));
   }
   return XXH3_64bits(text.data(), text.size());
 }
 
-void ModelSpec::check_rank_count(int ranks) const {
-  plan_shard(decoder.shape, 0, ranks);
-  if (encoder) plan_shard(encoder->shape, 0, ranks);
-}
+void ModelSpec::reconcile(const WeightSource& weights) {
+  const auto first_layers = [&](const std::string& name) {
+    return weights.stored_type(decoder.prefix + ".0." + name);
+  };
+  stored_type = first_layers(decoder.layers.front().get<AttentionSpec>().query + ".weight")
+                    .value_or(stored_type);
+  if (optional_head_bias && !weights.stored_type(head_bias)) head_bias.clear();
+  if (optional_block_biases) {
+    for (AttentionSpec& attention : each<AttentionSpec>(decoder)) {
+      attention.in_bias = first_layers(attention.query + ".bias").has_value();
+      attention.out_bias = first_layers(attention.out + ".bias").has_value();
+    }
+    for (MlpSpec& mlp : each<MlpSpec>(decoder))
+      mlp.bias = first_layers(mlp.gate + ".bias").has_value();
+  }
 
-ModelSpec read_model_spec(const std::filesystem::path& folder, int max_model_len) {
-  const Config config(folder / "config.json");
-  const Family& family = find_family(config);
-  refuse_quantised_weights(config);
-  ModelSpec spec = family.read({.config = config, .max_model_len = max_model_len});
-  spec.family = family.model_type;
-  spec.stored_type = read_stored_type(config);
-  return spec;
+  // Saving keeps any one of several tied tensors, or all if they were untied in training.
+  const auto stored = [&](const std::string& name) {
+    return weights.stored_type(name + ".weight").has_value();
+  };
+  if (tied_embeddings) embedding.push_back(head);
+  const auto found = std::ranges::find_if(embedding, stored);
+  if (found != embedding.end()) std::swap(embedding.front(), *found);
+  if (stored(head) && embedding.front() != head) tied_embeddings = false;
 }
 
 }  // namespace lockstep

@@ -1,89 +1,64 @@
 #pragma once
 
-#include <filesystem>
+#include <algorithm>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "kernels/layer_args.h"
-#include "parallel/weights/shard_plan.h"
+#include "runtime/models/blocks/specs.h"
 #include "runtime/models/rotary.h"
 
 namespace lockstep {
 
-// Tensor names lack `.weight` and `.bias`. An empty name means that there is no such tensor.
+class WeightSource;
 
 /// Where the norms stand, around a block f.
 enum class Residual {
   pre_norm,     ///< x + f(norm(x)), and with a post norm x + post_norm(f(norm(x))).
   from_norm,    ///< norm(x) + f(norm(x)).
   post_norm,    ///< norm(x + f(x)).
-  side_by_side  ///< x + attention(norm(x)) + mlp(norm(x)), with one all-reduce.
+  side_by_side  ///< x + f(norm(x)) + g(norm(x)) for a layer's blocks, with one all-reduce.
 };
 
-struct NormSpec {
-  float epsilon = 0;
-  bool centred = false;   ///< LayerNorm, which has a bias too, and not RMSNorm.
-  bool plus_one = false;  ///< The stored weight is 1 less than the real one.
-};
-
-/// Projections that share a name are one tensor, in which they follow each other.
-struct AttentionSpec {
-  std::string norm;
-  std::string query;
-  std::string key;
-  std::string value;
-  std::string out;
-  std::string post_norm;
-  std::string query_norm;
-  std::string key_norm;
-  bool in_bias = false;
-  bool out_bias = false;
-  bool fused_by_head = false;  ///< The one tensor has each head's query, key and value together.
-};
-
-struct MlpSpec {
-  std::string norm;
-  std::string gate;  ///< Goes through the activation.
-  std::string up;    ///< Multiplies the result. A plain MLP has none.
-  std::string down;
-  std::string post_norm;
-  Activation activation = Activation::silu;
-  bool bias = false;
-};
-
-/// What may differ from layer to layer.
 struct LayerSpec {
-  float scale = 1;
-  int window = 0;  ///< How many positions a query sees, its own included; 0 for all.
-  int rotary = 0;  ///< An index into `ModelSpec::rotaries`.
+  std::vector<BlockSpec> blocks;
+
+  /// Its first block of a kind that it has.
+  template <typename Spec>
+  Spec& get() {
+    return std::get<Spec>(*std::ranges::find_if(
+        blocks, [](const BlockSpec& block) { return std::holds_alternative<Spec>(block); }));
+  }
 };
 
-/// T5's learned bias for each bucket of distances.
-struct RelativeBiasSpec {
-  std::string name;
-  int buckets = 0;
-  int max_distance = 0;
-};
-
-/// A decoder or an encoder.
+/// A decoder or an encoder. Names are as in the blocks' specs, but whole.
 struct StackSpec {
-  ModelShape shape;
   std::vector<LayerSpec> layers;
-  std::string prefix;  ///< The blocks' names follow this and the layer's number.
-  AttentionSpec attention;
-  std::optional<AttentionSpec> cross_attention;
-  MlpSpec mlp;
+  std::string prefix;     ///< The blocks' names follow this and the layer's number.
   std::string positions;  ///< A learned table.
   std::string embedding_norm;
   std::string final_norm;
-  RelativeBiasSpec relative_bias;
 };
+
+/// A stack's blocks of one kind, in order.
+template <typename Spec, typename Stack>
+auto each(Stack& stack) {
+  std::vector<std::reference_wrapper<std::conditional_t<std::is_const_v<Stack>, const Spec, Spec>>>
+      found;
+  for (auto& layer : stack.layers) {
+    for (auto& block : layer.blocks) {
+      if (auto* spec = std::get_if<Spec>(&block)) found.emplace_back(*spec);
+    }
+  }
+  return found;
+}
 
 /// A model as data. One implementation runs every family from this.
 struct ModelSpec {
   std::string family;
   int hidden_size = 0;
+  int vocab_size = 0;
   int context = 0;
   bool context_is_a_limit = true;  ///< Otherwise it is only the default of `--max-model-len`.
   StackSpec decoder;
@@ -93,15 +68,13 @@ struct ModelSpec {
   Residual residual = Residual::pre_norm;
   bool transposed = false;  ///< The blocks' matrices are stored as [inputs, outputs].
   std::vector<RotarySpec> rotaries;
-  bool alibi = false;
   int position_offset = 0;  ///< The row of position 0 in a learned table.
-  float attention_softcap = 0;
 
   std::vector<std::string> embedding;  ///< Its names, of which a checkpoint may have any.
   float embedding_scale = 1;
   std::string head = "lm_head";
   bool tied_embeddings = false;
-  std::string head_bias;  ///< A whole name.
+  std::string head_bias;  ///< With its `.bias`.
   float head_scale = 1;
   float head_softcap = 0;
 
@@ -111,19 +84,12 @@ struct ModelSpec {
   bool overflows_float16 = false;
   DType stored_type = DType::float32;
 
-  int layer_count() const { return static_cast<int>(decoder.layers.size()); }
-  /// The widest window if every layer has one, and otherwise 0.
-  int window() const;
   /// As in `ModelInfo`.
   int short_context() const { return rotaries.empty() ? 0 : rotaries.front().short_context; }
   /// Every number that the arithmetic depends on, for comparing two models.
   uint64_t fingerprint() const;
-  /// Throws if the model cannot be shared among so many.
-  void check_rank_count(int ranks) const;
+  /// Lets the tensors overrule the config: their type, their names, and which of them exist.
+  void reconcile(const WeightSource& weights);
 };
-
-/// Reads `config.json`. A setting that changes the arithmetic and that we lack is refused by name.
-/// `max_model_len` is the user's, or 0.
-ModelSpec read_model_spec(const std::filesystem::path& folder, int max_model_len);
 
 }  // namespace lockstep

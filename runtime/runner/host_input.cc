@@ -103,8 +103,7 @@ void SlotLedger::add_sequence(const Unpadded& input, int position,
                  input.name(), input.count(), position, model_.max_model_len - 1);
   }
   const int end = position + input.count();
-  const int window = model_.sliding_window;
-  const int first_seen = window > 0 ? std::max(0, position + 1 - window) : 0;
+  const int first_seen = CacheGroup{.window = model_.sliding_window}.first_seen(position);
   const auto seen = checked_table(input, "blocks", blocks, first_seen, end);
 
   const size_t first_use = uses_.size();
@@ -171,8 +170,7 @@ void RopeLedger::add_step(std::span<const Chunk> chunks, std::span<const Unpadde
   for (size_t index = 0; index < chunks.size(); ++index) {
     const Chunk& chunk = chunks[index];
     if (inputs[index].count() == 0) continue;
-    const int window = model_.sliding_window;
-    const int first = window > 0 ? std::max(0, chunk.position + 1 - window) : 0;
+    const int first = CacheGroup{.window = model_.sliding_window}.first_seen(chunk.position);
     for (int at = first / size; at * size < chunk.position; ++at) {
       const std::map<BlockId, bool>& known = written.contains(chunk.blocks[at]) ? written : short_;
       const auto found = known.find(chunk.blocks[at]);

@@ -23,13 +23,8 @@ class Unpadded {
   int count() const { return static_cast<int>(tokens_.size()); }
   /// Where an index of `Chunk::logits_at` lies among the positions that are left.
   int place_of(int index) const;
-  ChunkInput at(int position, std::span<const BlockId> blocks) const {
-    return {.tokens = tokens_,
-            .embeddings = embeddings_,
-            .position = position,
-            .blocks = blocks,
-            .dropped_blocks = static_cast<int>(blocks.size())};
-  }
+  std::span<const TokenId> tokens() const { return tokens_; }
+  std::span<const float> embeddings() const { return embeddings_; }
 
  private:
   std::string name_;

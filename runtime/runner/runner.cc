@@ -1,11 +1,12 @@
 #include <lockstep/runner.h>
 
 #include <algorithm>
+#include <array>
 #include <mutex>
 
 #include "core/fail.h"
 #include "runtime/engine/request_checks.h"
-#include "runtime/executor/executor.h"
+#include "runtime/executor/tensor_parallel_executor.h"
 #include "runtime/runner/host_input.h"
 #include "runtime/scheduling/sampler_state.h"
 
@@ -70,7 +71,10 @@ void check_step(std::span<const Chunk> chunks, std::span<const Unpadded> inputs,
 class Runner::Impl {
  public:
   explicit Impl(const EngineOptions& options)
-      : executor(without_thread(options)), model(executor.info()), ropes(model) {}
+      : executor(without_thread(options), CacheGroups::one),
+        model(executor.info()),
+        ropes(model),
+        plan(executor.worker().settings().cache) {}
 
   /// Waits for other threads' calls, and leaves `plan` empty.
   std::unique_lock<std::mutex> begin() {
@@ -86,10 +90,10 @@ class Runner::Impl {
   StepResult execute() {
     if (plan.tokens.empty() && plan.encoder_tokens.empty() && plan.copies.empty()) return {};
     try {
-      executor.group().submit(plan);
-      return executor.group().wait();
+      executor.submit(plan);
+      return executor.wait();
     } catch (const std::exception& error) {
-      failure_ = executor.rank().abort(error);
+      failure_ = executor.worker().abort(error);
       fail("{}", failure_);
     }
   }
@@ -108,11 +112,12 @@ class Runner::Impl {
         const Chunk& chunk = chunks[index];
         const Unpadded& input = inputs[index];
         if (input.count() == 0 || (input.count() == 1) != single) continue;
-        ChunkInput placed = input.at(chunk.position, chunk.blocks);
-        placed.short_rope = ropes.is_short(chunk, input);
-        rows[index] = plan.add_chunk(placed, model.block_size);
-        if (model.encoder_decoder)
-          plan.add_cross(chunk.cross_blocks, chunk.encoder_length, model.block_size);
+        rows[index] = plan.add_chunk({.tokens = input.tokens(),
+                                      .embeddings = input.embeddings(),
+                                      .position = chunk.position,
+                                      .tables = std::array{chunk.blocks, chunk.cross_blocks},
+                                      .encoder_length = chunk.encoder_length,
+                                      .short_rope = ropes.is_short(chunk, input)});
       }
     }
     return rows;
@@ -139,7 +144,7 @@ class Runner::Impl {
     return sampler.row(tokens, position, -1, plan);
   }
 
-  Executor executor;
+  TensorParallelExecutor executor;
   const ModelInfo& model;
   RopeLedger ropes;
   StepPlan plan;
@@ -211,13 +216,14 @@ void Runner::encode(std::span<const EncoderInput> inputs) {
   ledger.check();
 
   StepPlan& plan = impl_->plan;
-  const int most_tokens = impl_->executor.rank().settings().max_encoder_tokens;
+  const int most_tokens = impl_->executor.worker().settings().max_encoder_tokens;
   for (size_t index = 0; index < inputs.size(); ++index) {
     if (std::ssize(plan.encoder_sequences) == model.max_num_seqs ||
         std::ssize(plan.encoder_tokens) + unpadded[index].count() > most_tokens) {
       impl_->flush();
     }
-    plan.add_encoder(unpadded[index].at(0, inputs[index].cross_blocks), model.block_size);
+    plan.add_encoder(unpadded[index].tokens(), unpadded[index].embeddings(),
+                     inputs[index].cross_blocks);
   }
   impl_->flush();
 }

@@ -1,7 +1,6 @@
 #include "runtime/scheduling/block_tables.h"
 
 #include <algorithm>
-#include <limits>
 #include <utility>
 
 #include "core/arithmetic.h"
@@ -12,51 +11,72 @@ namespace {
 /// In the prefix index, cross-attention blocks are a run of this token under the request's salt.
 constexpr TokenId kEncoded = -1;
 
-/// How many positions before a query's own are kept. It is at least a block, since a full block
-/// enters the prefix index as the child of the one before.
-int kept_positions(int window, int block_size) { return std::max(window - 1, block_size); }
-
-std::span<const BlockId> live_blocks(const Sequence& sequence) {
-  return std::span(sequence.blocks).subspan(sequence.dropped_blocks);
+template <typename Visitor>
+void for_each_block(const std::vector<BlockTable>& tables, Visitor visit) {
+  for (const BlockTable& table : tables) {
+    for (const BlockId block : table) {
+      if (block != kNoBlock) visit(block);
+    }
+  }
 }
 
 }  // namespace
-
-int most_live_blocks(int window, int block_size) {
-  if (window == 0) return std::numeric_limits<int>::max();
-  return ceil_div(kept_positions(window, block_size), block_size) + 1;
-}
-
-int BlockTables::blocks_behind_window(int position) const {
-  if (window_ == 0) return 0;
-  return std::max(0, position - kept_positions(window_, block_size_)) / block_size_;
-}
 
 int BlockTables::cross_count(const Task& task) const {
   return ceil_div(static_cast<int>(task.encoder_input.size()), block_size_);
 }
 
-std::vector<BlockId> BlockTables::cached_encoding(const Task& task) const {
+void BlockTables::trim(BlockTable& table, int group, int size, int position) const {
+  table.resize(size);
+  std::fill_n(table.begin(), layout_.blocks_behind(group, position), kNoBlock);
+}
+
+BlockTable BlockTables::cached_encoding(const Task& task) const {
   const int blocks = cross_count(task);
-  std::vector<BlockId> match =
+  BlockTable match =
       allocator_.longest_match(task.cache_salt, std::vector(blocks * block_size_, kEncoded));
   if (std::ssize(match) < blocks) match.clear();
   return match;
+}
+
+// From the end, since a block that is missing shortens the hit, and so moves the windows back.
+std::vector<BlockTable> BlockTables::longest_hit(std::string_view salt,
+                                                 std::span<const TokenId> tokens,
+                                                 std::span<const EmbeddingDigest> digests) const {
+  std::vector tables(groups_, allocator_.longest_match(salt, tokens, digests));
+  auto hits = static_cast<int>(tables[0].size());
+  for (int index = hits - 1; index >= 0; --index) {
+    for (int group = 1; group < groups_ && index < hits; ++group) {
+      if (index < layout_.blocks_behind(group, hits * block_size_)) continue;
+      tables[group][index] =
+          allocator_.find({.parent = tables[0][index],
+                           .tokens = tokens.subspan(index * block_size_, block_size_),
+                           .group = group});
+      if (tables[group][index] == kNoBlock) hits = index;
+    }
+  }
+  for (int group = 0; group < groups_; ++group)
+    trim(tables[group], group, hits, hits * block_size_);
+  return tables;
 }
 
 int BlockTables::cached_tokens(const Task& task) const {
   if (!task.encoder_input.empty()) return cached_encoding(task).empty() ? 0 : task.input_length();
   const auto reusable = std::span(task.prompt).first(task.prompt.size() - 1);
   const std::string& salt = task.salt(task.is_long(task.prompt_length()));
-  return static_cast<int>(allocator_.longest_match(salt, reusable).size()) * block_size_;
+  return static_cast<int>(longest_hit(salt, reusable, {})[0].size()) * block_size_;
 }
 
 int BlockTables::own_blocks(const Sequence& sequence) const {
   const Task& task = *sequence.task;
   if (sequence.choice > 0 && sequence.generated() == 0 && task.resume.empty()) return 0;
   const int shared = task.sampling.n > 1 ? task.prompt_length() / block_size_ : 0;
-  const auto held = static_cast<int>(sequence.blocks.size());
-  return std::max(0, held - std::max(shared, sequence.dropped_blocks));
+  int own = 0;
+  for (int group = 0; sequence.admitted && group < groups_; ++group) {
+    const int first = std::max(shared, layout_.blocks_behind(group, sequence.window_position));
+    own += std::max(0, static_cast<int>(sequence.tables[group].size()) - first);
+  }
+  return own;
 }
 
 int BlockTables::admit(Sequence& sequence) {
@@ -64,89 +84,106 @@ int BlockTables::admit(Sequence& sequence) {
   // The last token is always computed, even on a full hit: sampling needs its logits. So is every
   // position that has yet to be scored.
   const size_t reusable = sequence.scoring() ? sequence.scored : sequence.length() - 1;
-  std::vector<BlockId> blocks = allocator_.longest_match(
-      sequence.salt(), std::span(sequence.tokens).first(sequence.borrows ? reusable : 0),
-      task.digests);
-  const auto hits = static_cast<int>(blocks.size());
-  const int dropped = blocks_behind_window(hits * block_size_);
-  const int live = std::min(ceil_div(sequence.length(), block_size_) - dropped,
-                            most_live_blocks(window_, block_size_));
-  std::vector<BlockId> cross = cached_encoding(task);
+  std::vector<BlockTable> tables =
+      longest_hit(sequence.salt(),
+                  std::span(sequence.tokens).first(sequence.borrows ? reusable : 0), task.digests);
+  const auto hits = static_cast<int>(tables[0].size());
+  if (layout_.groups.back().cross) tables.push_back(cached_encoding(task));
+  const bool encoded = layout_.groups.back().cross && !tables.back().empty();
+  const auto lacking = [&](int group) {
+    if (group == groups_) return encoded ? 0 : cross_count(task);
+    const int behind = layout_.blocks_behind(group, hits * block_size_);
+    return behind + layout_.blocks_in(group, sequence.length() - behind * block_size_) - hits;
+  };
 
-  std::vector<BlockId> reused(blocks.begin() + dropped, blocks.end());
-  reused.insert(reused.end(), cross.begin(), cross.end());
-  const auto in_use = std::ranges::count_if(
-      reused, [&](BlockId block) { return allocator_.references(block) > 0; });
-  const int missing =
-      live + cross_count(task) - static_cast<int>(in_use) - allocator_.available_blocks();
+  int missing = -allocator_.available_blocks();
+  for (int group = 0; group < std::ssize(tables); ++group) missing += lacking(group);
+  for_each_block(tables, [&](BlockId block) { missing += allocator_.references(block) == 0; });
   if (missing > 0) return missing;
 
-  for (const BlockId block : reused) allocator_.retain(block);
-  sequence.encoded = !cross.empty();
-  std::fill_n(blocks.begin(), dropped, kNoBlock);
-  allocator_.allocate(std::max(0, dropped + live - hits), blocks);
-  if (cross.empty()) allocator_.allocate(cross_count(task), cross);
-  sequence.blocks = std::move(blocks);
-  sequence.cross_blocks = std::move(cross);
-  sequence.dropped_blocks = dropped;
+  for_each_block(tables, [&](BlockId block) { allocator_.retain(block); });
+  for (int group = 0; group < std::ssize(tables); ++group) {
+    allocator_.allocate(lacking(group), tables[group]);
+  }
+  sequence.tables = std::move(tables);
+  sequence.encoded = encoded;
   sequence.remembered_blocks = hits;
   sequence.trust = hits > 0 ? Sequence::Trust::borrowed : Sequence::Trust::computed;
-  sequence.planned = hits * block_size_;
+  sequence.planned = sequence.window_position = hits * block_size_;
   sequence.admitted = true;
   return 0;
 }
 
 bool BlockTables::make_writable(Sequence& sequence, std::vector<BlockCopy>& copies) {
-  std::vector<BlockId>& blocks = sequence.blocks;
+  const auto tables = std::span(sequence.tables).first(groups_);
   const size_t index = sequence.planned / block_size_;
-  if (index < blocks.size() && allocator_.references(blocks[index]) == 1) {
-    // Another choice may have filled it, in a step planned before the two came to share it.
-    allocator_.forget(blocks[index]);
-    return true;
-  }
-  const std::optional<BlockId> block = allocator_.allocate();
-  if (!block) return false;
-  if (index == blocks.size()) {
-    blocks.push_back(*block);
-  } else {
-    copies.push_back({.from = blocks[index], .to = *block});
-    blocks[index] = *block;
+  const auto lacks_own = [&](const BlockTable& table) {
+    return index == table.size() || allocator_.references(table[index]) > 1;
+  };
+  if (std::ranges::count_if(tables, lacks_own) > allocator_.available_blocks()) return false;
+  for (BlockTable& table : tables) {
+    if (index == table.size()) {
+      table.push_back(*allocator_.allocate());
+    } else if (lacks_own(table)) {
+      copies.push_back({.from = table[index], .to = *allocator_.allocate()});
+      table[index] = copies.back().to;
+    } else {
+      // Another choice may have filled it, in a step planned before the two came to share it.
+      allocator_.forget(table[index]);
+    }
   }
   return true;
 }
 
+bool BlockTables::is_copied(const Sequence& sequence, std::span<const BlockCopy> copies) const {
+  return std::ranges::any_of(
+      std::span(sequence.tables).first(groups_), [&](const BlockTable& table) {
+        return std::ranges::count(copies, table[sequence.planned / block_size_], &BlockCopy::to) >
+               0;
+      });
+}
+
 int BlockTables::extend(Sequence& sequence, int wanted) {
-  const auto room = [&] { return std::ssize(sequence.blocks) * block_size_ - sequence.planned; };
-  while (room() < wanted && allocator_.available_blocks() > 0) {
-    sequence.blocks.push_back(*allocator_.allocate());
+  const auto tables = std::span(sequence.tables).first(groups_);
+  size_t size = std::ranges::min_element(tables, {}, std::ranges::size)->size();
+  const auto room = [&] { return static_cast<int>(size) * block_size_ - sequence.planned; };
+  const auto ends = [&](const BlockTable& table) { return table.size() == size; };
+  for (; room() < wanted && std::ranges::count_if(tables, ends) <= allocator_.available_blocks();
+       ++size) {
+    for (BlockTable& table : tables) {
+      if (ends(table)) table.push_back(*allocator_.allocate());
+    }
   }
-  return static_cast<int>(std::min<int64_t>(wanted, room()));
+  return std::min(wanted, room());
 }
 
 void BlockTables::share_prompt(const Sequence& parent, Sequence& child) {
   const int length = parent.task->prompt_length();
-  child.blocks.assign(parent.blocks.begin(), parent.blocks.begin() + ceil_div(length, block_size_));
-  child.dropped_blocks = blocks_behind_window(length - 1);
-  std::fill_n(child.blocks.begin(), child.dropped_blocks, kNoBlock);
-  child.cross_blocks = parent.cross_blocks;
+  child.planned = child.window_position = length - 1;
+  child.tables = parent.tables;
+  for (int group = 0; group < groups_; ++group) {
+    trim(child.tables[group], group, ceil_div(length, block_size_), child.planned);
+  }
+  for_each_block(child.tables, [&](BlockId block) { allocator_.retain(block); });
   child.encoded = parent.encoded;
   child.trust = parent.trust;
-  for (const BlockId block : live_blocks(child)) allocator_.retain(block);
-  for (const BlockId block : child.cross_blocks) allocator_.retain(block);
   child.admitted = true;
-  child.planned = length - 1;
   child.remembered_blocks = std::min(parent.remembered_blocks, child.planned / block_size_);
 }
 
 void BlockTables::remember(Sequence& sequence, int computed) {
   if (!prefix_caching_) return;
+  const BlockTable& chain = sequence.tables[0];
   for (int& index = sequence.remembered_blocks; index < computed / block_size_; ++index) {
-    allocator_.remember(
-        sequence.blocks[index],
-        {.parent = index > 0 ? sequence.blocks[index - 1] : kNoBlock,
-         .salt = sequence.salt(),
-         .tokens = std::span(sequence.tokens).subspan(index * block_size_, block_size_),
-         .digest = digest_of(index, sequence.task->digests)});
+    const auto tokens = std::span(sequence.tokens).subspan(index * block_size_, block_size_);
+    allocator_.remember(chain[index], {.parent = index > 0 ? chain[index - 1] : kNoBlock,
+                                       .salt = sequence.salt(),
+                                       .tokens = tokens,
+                                       .digest = digest_of(index, sequence.task->digests)});
+    for (int group = 1; group < groups_; ++group) {
+      allocator_.remember(sequence.tables[group][index],
+                          {.parent = chain[index], .tokens = tokens, .group = group});
+    }
   }
 }
 
@@ -154,32 +191,43 @@ void BlockTables::remember_encoding(const Sequence& sequence) {
   if (!prefix_caching_) return;
   const std::vector tokens(block_size_, kEncoded);
   BlockId parent = kNoBlock;
-  for (const BlockId block : sequence.cross_blocks) {
+  for (const BlockId block : sequence.tables.back()) {
     allocator_.remember(block, {.parent = parent, .salt = sequence.salt(), .tokens = tokens});
     parent = block;
   }
 }
 
+// The other groups' blocks are found only through the first's.
 void BlockTables::forget(const Sequence& sequence) {
   allocator_.forget_matches(sequence.salt(), sequence.tokens, sequence.task->digests);
 }
 
 void BlockTables::slide_window(Sequence& sequence, int computed) {
-  for (int& index = sequence.dropped_blocks; index < blocks_behind_window(computed); ++index) {
-    release(std::exchange(sequence.blocks[index], kNoBlock));
+  const int before = std::exchange(sequence.window_position, computed);
+  for (int group = 0; group < groups_; ++group) {
+    const int end = layout_.blocks_behind(group, computed);
+    for (int index = layout_.blocks_behind(group, before); index < end; ++index) {
+      release(std::exchange(sequence.tables[group][index], kNoBlock));
+    }
   }
 }
 
 // The tail goes first, so that it is evicted first: it is of no use without its head.
 void BlockTables::release(Sequence& sequence) {
-  for (const auto blocks :
-       {live_blocks(sequence), std::span<const BlockId>(sequence.cross_blocks)}) {
-    std::for_each(blocks.rbegin(), blocks.rend(), [&](BlockId block) { release(block); });
+  const auto release_from_tail = [&](std::span<const BlockTable> tables) {
+    size_t size = 0;
+    for (const BlockTable& table : tables) size = std::max(size, table.size());
+    while (size-- > 0) {
+      for (const BlockTable& table : tables) {
+        if (size < table.size() && table[size] != kNoBlock) release(table[size]);
+      }
+    }
+  };
+  if (std::exchange(sequence.admitted, false)) {
+    release_from_tail(std::span(sequence.tables).first(groups_));
+    release_from_tail(std::span(sequence.tables).subspan(groups_));
   }
-  sequence.blocks.clear();
-  sequence.cross_blocks.clear();
-  sequence.dropped_blocks = 0;
-  sequence.admitted = false;
+  sequence.tables.clear();
   sequence.long_rope = sequence.task->is_long(sequence.length());
 }
 

@@ -4,30 +4,33 @@
 
 #include "kernels/layer_args.h"
 #include "kvcache/block_allocator.h"
+#include "kvcache/cache_groups.h"
 #include "runtime/scheduling/sequence.h"
 
 namespace lockstep {
 
-/// How many blocks are enough for a sequence of any length to go on. A window of 0 is none.
-int most_live_blocks(int window, int block_size);
-
-/// Keeps the sequences' block tables: prefix hits, growth, sharing, copy on write, and windows.
+/// Keeps each sequence's block table in every cache group: prefix hits, growth, sharing, copy on
+/// write, and windows. A call changes the tables of all decoder groups, or of none.
 class BlockTables {
  public:
-  BlockTables(int num_blocks, int block_size, int window, bool prefix_caching,
+  /// The pool has `num_blocks` for each decoder group.
+  BlockTables(const CacheLayout& layout, int num_blocks, bool prefix_caching,
               PrefixIndex::Hash hash)
-      : allocator_(num_blocks, block_size, hash),
-        block_size_(block_size),
-        window_(window),
+      : layout_(layout),
+        groups_(layout.decoder_groups()),
+        block_size_(layout.block_size),
+        allocator_(num_blocks * groups_, block_size_, hash),
         prefix_caching_(prefix_caching) {}
 
-  /// Gives an empty table blocks for all its tokens, or a window's worth, and skips those that are
-  /// cached. With less we would start prompts that cannot finish. If too few are left, does
-  /// nothing, and returns how many more it needs.
+  /// Gives empty tables blocks for all the sequence's tokens, or a window's worth, and skips those
+  /// that are cached. With less we would start prompts that cannot finish. If too few are left,
+  /// does nothing, and returns how many more it needs.
   int admit(Sequence& sequence);
-  /// Makes the sequence's next position writable; false if that takes a block and none is left. A
+  /// Makes the sequence's next position writable; false if that takes more blocks than are left. A
   /// copy's source keeps a reference, which the caller releases once the copy has run.
   bool make_writable(Sequence& sequence, std::vector<BlockCopy>& copies);
+  /// Whether one of these fills a block that holds the sequence's next position.
+  bool is_copied(const Sequence& sequence, std::span<const BlockCopy> copies) const;
   /// How many of the next `wanted` positions the sequence can get blocks for.
   int extend(Sequence& sequence, int wanted);
   /// Starts `child` one token short of the end of the parent's prompt, in the same blocks.
@@ -52,13 +55,18 @@ class BlockTables {
   void report_to(std::vector<CacheEvent>* events) { allocator_.report_to(events); }
 
  private:
-  int blocks_behind_window(int position) const;
-  std::vector<BlockId> cached_encoding(const Task& task) const;
+  /// The decoder groups' tables for the longest prefix of `tokens` that every one can serve.
+  std::vector<BlockTable> longest_hit(std::string_view salt, std::span<const TokenId> tokens,
+                                      std::span<const EmbeddingDigest> digests) const;
+  BlockTable cached_encoding(const Task& task) const;
   int cross_count(const Task& task) const;
+  /// Cuts a table to `size`, without the blocks that a sequence at `position` is done with.
+  void trim(BlockTable& table, int group, int size, int position) const;
 
-  BlockAllocator allocator_;
+  CacheLayout layout_;
+  int groups_;  ///< The decoder's.
   int block_size_;
-  int window_;
+  BlockAllocator allocator_;
   bool prefix_caching_;
 };
 

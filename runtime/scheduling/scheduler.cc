@@ -4,13 +4,15 @@
 #include <new>
 #include <utility>
 
+#include "core/arithmetic.h"
+
 namespace lockstep {
 
 Scheduler::Scheduler(const SchedulerConfig& config)
     : config_(config),
-      tables_(config.num_blocks, config.block_size, config.window, config.prefix_caching,
-              config.hash),
-      queue_(config.by_priority, config.max_sequences) {}
+      tables_(config.cache, config.num_blocks, config.prefix_caching, config.hash),
+      queue_(config.by_priority, config.max_sequences),
+      plan_(config.cache) {}
 
 void Scheduler::add(const std::shared_ptr<const Task>& task) {
   const auto add_choice = [&](int choice, std::span<const TokenId> generated) {
@@ -122,10 +124,9 @@ void Scheduler::write_tokens(Chunk& chunk) {
        .embeddings = task.encoder_input.empty() ? task.embeddings_of(first, chunk.end)
                                                 : std::span<const float>(),
        .position = first,
-       .blocks = sequence.blocks,
-       .dropped_blocks = sequence.dropped_blocks,
-       .short_rope = task.short_context > 0 && !sequence.long_rope},
-      config_.block_size);
+       .tables = sequence.tables,
+       .encoder_length = static_cast<int>(task.encoder_input.size()),
+       .short_rope = task.short_context > 0 && !sequence.long_rope});
   ++sequence.steps_in_flight;
 }
 
@@ -133,13 +134,9 @@ void Scheduler::write_encoder(Chunk& chunk) {
   Sequence& sequence = *chunk.sequence;
   const Task& task = *sequence.task;
   if (task.encoder_input.empty()) return;
-  plan_.add_cross(sequence.cross_blocks, task.input_length(), config_.block_size);
   chunk.encodes = !std::exchange(sequence.encoded, true);
   if (!chunk.encodes) return;
-  plan_.add_encoder({.tokens = task.encoder_input,
-                     .embeddings = task.embeddings,
-                     .blocks = sequence.cross_blocks},
-                    config_.block_size);
+  plan_.add_encoder(task.encoder_input, task.embeddings, sequence.tables.back());
 }
 
 void Scheduler::write_samples(Chunk& chunk) {
@@ -288,10 +285,11 @@ SchedulerFigures Scheduler::figures() const {
   figures.running = static_cast<int>(queue_.seated().size() + queue_.parked().size());
   figures.waiting = queue_.waiting();
   figures.waiting_tokens = queue_.waiting_tokens();
-  figures.used_blocks = allocator.used_blocks();
-  figures.cached_blocks = allocator.cached_blocks();
-  figures.free_blocks = allocator.free_blocks();
-  figures.evictions = allocator.evictions();
+  const int groups = config_.cache.decoder_groups();
+  figures.used_blocks = ceil_div(allocator.used_blocks(), groups);
+  figures.free_blocks = allocator.free_blocks() / groups;
+  figures.cached_blocks = config_.num_blocks - figures.used_blocks - figures.free_blocks;
+  figures.evictions = ceil_div(allocator.evictions(), groups);
   return figures;
 }
 

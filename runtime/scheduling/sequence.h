@@ -58,11 +58,10 @@ struct Sequence {
 
   bool admitted = false;  ///< Whether it has its block tables.
   bool long_rope = false;
-  std::vector<BlockId> blocks;  ///< Those that have left the window are `kNoBlock`.
-  std::vector<BlockId> cross_blocks;
-  bool encoded = false;  ///< Whether `cross_blocks` are filled, once the steps in flight are done.
-  int dropped_blocks = 0;
-  int remembered_blocks = 0;  ///< How many of them are in the prefix index.
+  std::vector<BlockTable> tables;  ///< One for each cache group.
+  int window_position = 0;  ///< Blocks that no query from here on sees are `kNoBlock` in them.
+  bool encoded = false;  ///< Whether the encoder's are filled, once the steps in flight are done.
+  int remembered_blocks = 0;  ///< How many of a table's blocks are in the prefix index.
   int planned = 0;            ///< Positions in the cache once the steps in flight are done.
   int scored = 0;             ///< Prompt positions whose logits have been planned.
   int cached_tokens = -1;     ///< Its prefix hit, once it has first been admitted.

@@ -83,8 +83,7 @@ Sequence& StepBudget::next_victim() const {
 // who share it or wait for it. It may be twice as long, and keeps tokens enough to be efficient.
 double StepBudget::cost(const Sequence& sequence) const {
   if (config_.keys_per_token == 0) return 1;
-  const int keys =
-      config_.window > 0 ? std::min(sequence.planned, config_.window) : sequence.planned;
+  const int keys = sequence.planned - config_.cache.groups.front().first_seen(sequence.planned - 1);
   return std::clamp((1 + keys / config_.keys_per_token) / 2, 1.0, 16.0);
 }
 
@@ -195,10 +194,7 @@ Sequence* StepBudget::lender_for(const Sequence& sequence, int missing) const {
 /// It keeps its blocks. False if this step copies one for it, which cannot be taken back.
 bool StepBudget::unseat(Sequence& sequence) {
   if (sequence.seat < 0) return true;
-  if (sequence.scheduled > 0) {
-    const BlockId written = sequence.blocks[sequence.planned / config_.block_size];
-    if (std::ranges::count(copies, written, &BlockCopy::to) > 0) return false;
-  }
+  if (sequence.scheduled > 0 && tables_.is_copied(sequence, copies)) return false;
   left_ += std::exchange(sequence.scheduled, 0);
   queue_.leave(sequence);
   enqueue(sequence, queue_, tables_);

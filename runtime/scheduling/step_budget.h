@@ -9,11 +9,10 @@
 namespace lockstep {
 
 struct SchedulerConfig {
-  int num_blocks = 0;
-  int block_size = 0;
+  int num_blocks = 0;  ///< For each decoder group.
+  CacheLayout cache;
   int max_sequences = 0;  ///< In one step; at most `max_tokens`.
   int max_tokens = 0;     ///< In one step.
-  int window = 0;         ///< If every layer has a sliding window, the widest.
   bool prefix_caching = true;
   PrefixIndex::Hash hash = nullptr;
   bool by_priority = false;  ///< A lower priority also displaces running sequences.

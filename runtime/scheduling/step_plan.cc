@@ -11,14 +11,13 @@ namespace {
 template <typename Plan, typename Visitor>
 void for_each_sent(Plan& plan, Visitor visit) {
   visit(plan.tokens);
-  visit(plan.sequences);
+  for (auto& spans : plan.sequences) visit(spans);
   visit(plan.short_rope);
   visit(plan.block_tables);
   visit(plan.copies);
   visit(plan.logit_rows);
   visit(plan.encoder_tokens);
   visit(plan.encoder_sequences);
-  visit(plan.cross_sequences);
 }
 
 template <typename T>
@@ -26,48 +25,45 @@ void append(std::vector<T>& to, std::span<const T> values) {
   to.insert(to.end(), values.begin(), values.end());
 }
 
-int32_t add_table(std::vector<int32_t>& tables, std::span<const BlockId> blocks, int length,
-                  int block_size) {
-  const auto offset = static_cast<int32_t>(tables.size());
-  append(tables, blocks.first(ceil_div(length, block_size)));
+/// Appends the blocks that hold positions [first, end), and returns where their table would begin.
+/// No query looks at an earlier block, so whatever valid numbers come before can stand for those.
+int32_t add_table(StepPlan& plan, std::span<const BlockId> table, int first, int end) {
+  const size_t skipped = first / plan.cache.block_size;
+  plan.block_tables.resize(std::max(plan.block_tables.size(), skipped));
+  const auto offset = static_cast<int32_t>(plan.block_tables.size() - skipped);
+  append(plan.block_tables, table.first(ceil_div(end, plan.cache.block_size)).subspan(skipped));
   return offset;
-}
-
-SequenceSpan add_span(const ChunkInput& input, std::vector<int32_t>& tokens,
-                      std::vector<int32_t>& tables, int block_size) {
-  const auto count = static_cast<int32_t>(input.tokens.size());
-  const int32_t end = input.position + count;
-  const SequenceSpan span{.first_row = static_cast<int32_t>(tokens.size()),
-                          .query_len = count,
-                          .key_len = end,
-                          .table_offset = add_table(tables, input.blocks, end, block_size)};
-  // No query looks at a block that has left the window, so any valid number can stand for it.
-  const auto table = std::span(tables).subspan(span.table_offset);
-  std::ranges::replace(table.first(std::min<size_t>(input.dropped_blocks, table.size())), kNoBlock,
-                       0);
-  append(tokens, input.tokens);
-  return span;
 }
 
 }  // namespace
 
-int StepPlan::add_chunk(const ChunkInput& chunk, int block_size) {
-  if (chunk.short_rope) short_rope.push_back(static_cast<int32_t>(sequences.size()));
-  sequences.push_back(add_span(chunk, tokens, block_tables, block_size));
+int StepPlan::add_chunk(const ChunkInput& chunk) {
+  const auto row = static_cast<int32_t>(tokens.size());
+  const auto count = static_cast<int32_t>(chunk.tokens.size());
+  if (chunk.short_rope) short_rope.push_back(static_cast<int32_t>(sequences[0].size()));
+  for (size_t index = 0; index < cache.groups.size(); ++index) {
+    const CacheGroup& group = cache.groups[index];
+    const int keys = group.cross ? chunk.encoder_length : chunk.position + count;
+    sequences[index].push_back({.first_row = row,
+                                .query_len = count,
+                                .key_len = keys,
+                                .table_offset = add_table(*this, chunk.tables[index],
+                                                          group.first_seen(chunk.position), keys)});
+  }
+  append(tokens, chunk.tokens);
   append(embeddings, chunk.embeddings);
-  return sequences.back().first_row;
+  return row;
 }
 
-void StepPlan::add_cross(std::span<const BlockId> blocks, int encoder_length, int block_size) {
-  SequenceSpan span = sequences.back();
-  span.key_len = encoder_length;
-  span.table_offset = add_table(block_tables, blocks, encoder_length, block_size);
-  cross_sequences.push_back(span);
-}
-
-void StepPlan::add_encoder(const ChunkInput& input, int block_size) {
-  encoder_sequences.push_back(add_span(input, encoder_tokens, block_tables, block_size));
-  append(encoder_embeddings, input.embeddings);
+void StepPlan::add_encoder(std::span<const TokenId> input, std::span<const float> embedded,
+                           const BlockTable& table) {
+  const auto count = static_cast<int32_t>(input.size());
+  encoder_sequences.push_back({.first_row = static_cast<int32_t>(encoder_tokens.size()),
+                               .query_len = count,
+                               .key_len = count,
+                               .table_offset = add_table(*this, table, 0, count)});
+  append(encoder_tokens, input);
+  append(encoder_embeddings, embedded);
 }
 
 int StepPlan::add_sample(int row, SampleRow sample) {

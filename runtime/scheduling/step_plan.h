@@ -9,6 +9,7 @@
 
 #include "kernels/layer_args.h"
 #include "kernels/sample_args.h"
+#include "kvcache/cache_groups.h"
 #include "kvcache/prefix_index.h"
 
 namespace lockstep {
@@ -18,28 +19,31 @@ struct ChunkInput {
   std::span<const TokenId> tokens;
   std::span<const float> embeddings;  ///< A row for each of `tokens` that is `kEmbedded`.
   int position = 0;                   ///< Of the first.
-  std::span<const BlockId> blocks;    ///< May be longer than needed.
-  int dropped_blocks = 0;             ///< Only so many of the first may be `kNoBlock`.
-  bool short_rope = false;            ///< Whether `longrope`'s short factors turn it.
+  /// By cache group. They may be longer than needed, and have `kNoBlock` behind a window.
+  std::span<const BlockTable> tables;
+  int encoder_length = 0;
+  bool short_rope = false;  ///< Whether `longrope`'s short factors turn it.
 };
 
 /// One step, flat and complete: a worker makes no decision, so it cannot drift. The scheduler and
 /// a host that owns the block tables both build it with the `add` calls.
 struct StepPlan {
+  explicit StepPlan(const CacheLayout& layout) : cache(layout), sequences(layout.groups.size()) {}
+
+  CacheLayout cache;
   /// Packed, sequence by sequence. A negative t is what logit row `-1 - t` of the last step
   /// sampled, and `kEmbedded` takes the next row of `embeddings`.
   std::vector<int32_t> tokens;
-  std::vector<SequenceSpan> sequences;  ///< Those with one token come first.
-  std::vector<int32_t> short_rope;      ///< Indices into `sequences`, as in `ChunkInput`.
+  /// The same sequences for each cache group, over its tables. Those with one token come first.
+  std::vector<std::vector<SequenceSpan>> sequences;
+  std::vector<int32_t> short_rope;  ///< Indices of sequences, as in `ChunkInput`.
   std::vector<int32_t> block_tables;
   std::vector<BlockCopy> copies;    ///< Made before anything else.
   std::vector<int32_t> logit_rows;  ///< Indices into `tokens`.
 
   // For an encoder-decoder.
   std::vector<int32_t> encoder_tokens;
-  std::vector<SequenceSpan>
-      encoder_sequences;                      ///< Whole inputs, with their cross-attention tables.
-  std::vector<SequenceSpan> cross_sequences;  ///< `sequences` again, over those tables.
+  std::vector<SequenceSpan> encoder_sequences;  ///< Whole inputs, in the cross-attention group.
 
   // The rest is only for rank 0, and is not sent.
   std::vector<float> embeddings;
@@ -51,11 +55,10 @@ struct StepPlan {
   /// Host memory for each logit row after those. It is filled by the time the plan is submitted.
   std::vector<float*> logit_targets;
 
-  /// Returns the row of its first token. A block behind the window may be `kNoBlock`.
-  int add_chunk(const ChunkInput& chunk, int block_size);
-  /// Gives the latest chunk the encoder's keys to attend to.
-  void add_cross(std::span<const BlockId> blocks, int encoder_length, int block_size);
-  void add_encoder(const ChunkInput& input, int block_size);
+  /// Returns the row of its first token.
+  int add_chunk(const ChunkInput& chunk);
+  void add_encoder(std::span<const TokenId> input, std::span<const float> embedded,
+                   const BlockTable& table);
   /// Returns its index in `samples`.
   int add_sample(int row, SampleRow sample);
   /// After every `add_sample`.

@@ -13,7 +13,6 @@
 #include "parallel/transport/paced_communicator.h"
 #include "parallel/world/placement.h"
 #include "runtime/worker/device_name.h"
-#include "runtime/worker/job.h"
 
 namespace lockstep {
 namespace {
@@ -122,7 +121,7 @@ Device::Device(const EngineOptions& options, const Links& links, const DeviceMod
       utilization_(options.gpu_memory_utilization),
       time_to_join_(std::max(options.step_timeout, kLeastSecondsToJoin)) {
   Communicator& host = *links.control;
-  const Placement placement = find_placement(host, neighbours_of(options.job.get()));
+  const Placement placement = find_placement(host, links.neighbours);
   if (!module) {
     utilization_ /= placement.sharers;
     const std::string instruction_set = agree_on_instruction_set(host, weight_type, log);
@@ -134,7 +133,7 @@ Device::Device(const EngineOptions& options, const Links& links, const DeviceMod
     return;
   }
   const int gpu = choose_gpu(options, host, *module, placement);
-  const bool shares_process = host.size() > 1 && processes_of(options.job.get()) == nullptr;
+  const bool shares_process = host.size() > 1 && links.ranks_are_threads;
   if (shares_process && !options.enforce_eager) {
     log.info(
         "decoding without CUDA graphs, in which NCCL can deadlock when one process has several "

@@ -9,7 +9,7 @@
 #include "core/logger.h"
 #include "parallel/transport/device_module.h"
 #include "parallel/weights/layers.h"
-#include "runtime/executor/ranks.h"
+#include "parallel/world/links.h"
 
 namespace lockstep {
 

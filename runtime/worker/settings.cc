@@ -6,8 +6,10 @@
 #include <algorithm>
 #include <initializer_list>
 
+#include "core/arithmetic.h"
 #include "core/dtype.h"
 #include "core/fail.h"
+#include "runtime/models/model.h"
 #include "runtime/worker/device_name.h"
 
 namespace lockstep {
@@ -66,6 +68,16 @@ int or_default(int value, int fallback) { return value > 0 ? value : fallback; }
 
 }  // namespace
 
+size_t Settings::max_table_entries() const {
+  const size_t whole = ceil_div(max_model_len, cache.block_size);
+  size_t each = cache.groups.back().cross ? whole : 0;  // The encoder writes through a table too.
+  for (const CacheGroup& group : cache.groups) {
+    const size_t in_window = (group.window + max_batched_tokens) / cache.block_size + 2;
+    each += group.window > 0 ? std::min(whole, in_window) : whole;
+  }
+  return max_sequences * each + whole;
+}
+
 void check_options(const EngineOptions& options) {
   if (options.model.empty()) reject("no model is given; name a folder or a hub model");
   parse_device(options.device);
@@ -120,7 +132,7 @@ DType choose_weight_type(const EngineOptions& options, const ModelSpec& spec, bo
 }
 
 Settings choose_settings(const EngineOptions& options, const ModelSpec& spec,
-                         const BackendTraits& traits) {
+                         const BackendTraits& traits, int ranks, CacheGroups groups) {
   if (options.max_model_len > spec.context && spec.context_is_a_limit) {
     reject("--max-model-len is {}, but the model's context is {} tokens; use at most that",
            options.max_model_len, spec.context);
@@ -130,7 +142,9 @@ Settings choose_settings(const EngineOptions& options, const ModelSpec& spec,
                                 std::max(traits.default_batched_tokens, options.max_num_seqs));
   return {.weights = {traits.weight_type, quantization_named(options.quantization)},
           .cache_type = choose_cache_type(options, spec, traits),
-          .block_size = or_default(options.block_size, kDefaultBlockSize),
+          .cache = group_caches(ModelShard(spec, {.ranks = ranks}).needs.caches,
+                                or_default(options.block_size, kDefaultBlockSize),
+                                groups == CacheGroups::by_window ? length : 0),
           .max_model_len = length,
           .max_sequences = std::min(or_default(options.max_num_seqs, kDefaultSequences), tokens),
           .max_batched_tokens = tokens,
@@ -138,11 +152,15 @@ Settings choose_settings(const EngineOptions& options, const ModelSpec& spec,
           .replay = !options.enforce_eager};
 }
 
-int choose_num_blocks(const EngineOptions& options, size_t bytes_per_block, size_t spare_bytes) {
+int choose_num_blocks(const EngineOptions& options, const CacheLayout& cache, size_t block_bytes,
+                      size_t spare_bytes) {
+  const int most = kMostBlocks / cache.decoder_groups();
+  require_at_most("--num-blocks", options.num_blocks, most);
   if (options.num_blocks > 0) return options.num_blocks;
+  const size_t bytes_per_block = block_bytes * cache.decoder_groups();
   const uint64_t given = options.kv_cache_memory_bytes;
   const uint64_t blocks = (given > 0 ? given : spare_bytes) / bytes_per_block;
-  if (blocks > 0) return static_cast<int>(std::min<uint64_t>(blocks, kMostBlocks));
+  if (blocks > 0) return static_cast<int>(std::min<uint64_t>(blocks, most));
   if (given > 0) {
     reject("--kv-cache-memory-bytes is {}, but one block takes {} bytes; raise it", given,
            bytes_per_block);

@@ -6,16 +6,22 @@
 
 #include "core/logger.h"
 #include "kernels/backend.h"
+#include "kvcache/cache_groups.h"
 #include "parallel/weights/weights.h"
 #include "runtime/models/model_spec.h"
 
 namespace lockstep {
 
+enum class CacheGroups {
+  by_window,  ///< Layers with a window hold only that.
+  one,        ///< For a host that has one table for each sequence.
+};
+
 /// The options, with every choice made.
 struct Settings {
   WeightFormat weights;
   DType cache_type = DType::float16;
-  int block_size = 0;
+  CacheLayout cache;
   int max_model_len = 0;
   int max_sequences = 0;
   int max_batched_tokens = 0;
@@ -24,13 +30,8 @@ struct Settings {
 
   /// In one step. A host may want both the logits of a position and a token drawn from them.
   int max_logit_rows() const { return max_batched_tokens + max_sequences; }
-
-  CacheShape cache_shape(const ShardPlan& shard) const {
-    return {.dtype = cache_type,
-            .block_size = block_size,
-            .kv_heads = shard.heads.kv_heads,
-            .head_dim = shard.heads.head_dim};
-  }
+  /// The most that a plan's `block_tables` can hold.
+  size_t max_table_entries() const;
 };
 
 /// Throws for an option that is wrong whatever the model, before anything is downloaded.
@@ -42,9 +43,11 @@ std::string describe_formats(const Settings& settings);
 DType choose_weight_type(const EngineOptions& options, const ModelSpec& spec, bool gpu,
                          const Logger& log);
 Settings choose_settings(const EngineOptions& options, const ModelSpec& spec,
-                         const BackendTraits& traits);
+                         const BackendTraits& traits, int ranks, CacheGroups groups);
 
-/// How many blocks one rank's pool gets, where `spare_bytes` is what its device has room for.
-int choose_num_blocks(const EngineOptions& options, size_t bytes_per_block, size_t spare_bytes);
+/// How many blocks of `block_bytes` one rank's pool gets for each decoder group, where
+/// `spare_bytes` is what its device has room for.
+int choose_num_blocks(const EngineOptions& options, const CacheLayout& cache, size_t block_bytes,
+                      size_t spare_bytes);
 
 }  // namespace lockstep

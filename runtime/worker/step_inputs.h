@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/models/stack.h"
+#include "runtime/models/blocks/step.h"
 #include "runtime/scheduling/step_plan.h"
 #include "runtime/worker/settings.h"
 #include "runtime/worker/step_buffer.h"
@@ -20,18 +20,23 @@ class StepInputs {
  public:
   StepInputs(Backend& backend, const Settings& settings);
 
-  /// A `padded_size` above 0 is for a replay: the decoder's input then depends on that alone.
+  /// A `padded_size` above 0 is for a replay: the decoder's input then depends on that alone. The
+  /// result lasts until the next call.
   StagedPlan stage(const StepPlan& plan, uint64_t step, int padded_size);
 
  private:
-  StackInput add_tokens(const StepPlan& plan, std::span<const int32_t> ids,
-                        std::span<const SequenceSpan> sequences, int padded_size);
+  StackInput add_tokens(std::span<const int32_t> ids, std::span<const SequenceSpan> sequences,
+                        int padded_size);
+  const int64_t* add_slots(const StepPlan& plan, std::span<const SequenceSpan> sequences,
+                           int count);
   const int32_t* add_angle_rows(const StepPlan& plan, int count);
   SequenceBatch add_batch(std::span<const SequenceSpan> sequences, int padded_size);
   StackInput add_encoder(const StepPlan& plan);
 
-  Settings settings_;
+  int max_model_len_;
   StepBuffer buffer_;
+  std::vector<GroupInput> groups_;
+  GroupInput encoder_group_;
   std::vector<SequenceSpan> encoder_spans_;
 };
 

@@ -1,291 +1,156 @@
 #include "runtime/worker/worker.h"
 
 #include <algorithm>
-#include <cstring>
-#include <numeric>
-#include <utility>
+#include <array>
+#include <tuple>
 
-#include "runtime/scheduling/request_limits.h"
+#include "core/checkpoint/hub.h"
+#include "core/fail.h"
+#include "parallel/transport/agreement.h"
+#include "parallel/world/placement.h"
+#include "runtime/models/families/registry.h"
 
 namespace lockstep {
 namespace {
 
-size_t sampling_bytes(size_t rows, size_t adjustments, size_t mask_words) {
-  return StepBuffer::bytes_for<SampleRow>(rows) +
-         StepBuffer::bytes_for<TokenAdjustment>(adjustments) +
-         StepBuffer::bytes_for<uint32_t>(mask_words);
+/// Rank 0 looks first, and then one rank on each host that does not see its folder. So a model is
+/// downloaded once for each file system.
+std::filesystem::path locate_model(const EngineOptions& options, Communicator& host) {
+  const bool first = host.rank() == 0;
+  const ModelRequest request{.model = options.model,
+                             .revision = options.revision,
+                             .weights = options.load_format != "dummy",
+                             .tokenizer = first && !options.skip_tokenizer_init,
+                             .log = Logger(first ? options.log : nullptr),
+                             .progress = first ? options.progress : nullptr,
+                             .vet = [&](const std::filesystem::path& folder) {
+                               read_model_spec(folder, options.max_model_len);
+                             }};
+  std::string folder;
+  together(host, [&] { folder = first ? find_model(request).string() : ""; });
+  const std::string own_name = options.model + "\n" + options.revision;
+  std::string first_name = own_name;
+  broadcast_text(host, first_name);
+  broadcast_text(host, folder);
+
+  const bool leads_host = find_placement(host).local_rank == 0;
+  for (const bool turn : {leads_host, !leads_host}) {
+    together(host, [&] {
+      if (first || !turn) return;
+      const bool same = own_name == first_name;
+      folder = (same ? find_same_model(folder, request) : find_model(request)).string();
+    });
+  }
+  return folder;
 }
 
-int32_t* as_tokens(const Buffer& buffer) { return reinterpret_cast<int32_t*>(buffer.get()); }
-
-/// The most tokens that a step can have, in as many sequences as it can have, all with logits.
-StepPlan largest_plan(const Settings& settings, int logit_rows) {
-  StepPlan plan;
-  const int count = settings.max_sequences;
-  for (int index = count - 1; index >= 0; --index) {
-    const int length =
-        std::min(deal(settings.max_batched_tokens, 1, index, count).count, settings.max_model_len);
-    plan.sequences.push_back({.first_row = static_cast<int32_t>(plan.tokens.size()),
-                              .query_len = length,
-                              .key_len = length,
-                              .table_offset = static_cast<int32_t>(plan.block_tables.size())});
-    plan.tokens.resize(plan.tokens.size() + length);
-    plan.block_tables.resize(plan.block_tables.size() + ceil_div(length, settings.block_size));
-  }
-  std::iota(plan.block_tables.begin(), plan.block_tables.end(), 0);
-  if (settings.max_encoder_tokens > 0) plan.cross_sequences = plan.sequences;
-  plan.logit_rows.resize(std::min<size_t>(logit_rows, plan.tokens.size()));
-  plan.samples.resize(plan.logit_rows.size());
-  return plan;
+std::string describe(const Settings& settings) {
+  return fmt::format(
+      "{}, --block-size {} --max-model-len {} --max-num-seqs {} --max-num-batched-tokens {}{}, {} "
+      "cache group(s)",
+      describe_formats(settings), settings.cache.block_size, settings.max_model_len,
+      settings.max_sequences, settings.max_batched_tokens,
+      settings.replay ? "" : " --enforce-eager", settings.cache.groups.size());
 }
 
 }  // namespace
 
-Worker::Worker(RankContext rank, Communicator& host, const ModelSpec& spec,
-               const WeightSource& weights, const Settings& settings)
-    : rank_(rank),
-      host_(host),
-      settings_(settings),
-      layers_(spec.layer_count()),
-      vocab_size_(spec.decoder.shape.vocab_size),
-      hidden_size_(spec.hidden_size),
-      cache_shape_(settings.cache_shape(plan_shard(spec.decoder.shape, host.rank(), host.size()))),
-      model_(rank, spec, {weights, rank.backend, settings.weights.quantization},
-             std::max(settings.max_batched_tokens, settings.max_encoder_tokens)),
-      inputs_(rank.backend, settings),
-      sampling_(rank.backend),
-      results_(rank.backend),
-      embeddings_(rank.backend) {
-  const size_t rows = settings.max_logit_rows();
-
-  sampled_tokens_ = rank.backend.allocate(rows * sizeof(int32_t), Memory::device);
-  previous_tokens_ = rank.backend.allocate(rows * sizeof(int32_t), Memory::device);
-  for (Flight& flight : flights_) {
-    flight.start = rank.backend.make_event();
-    flight.end = rank.backend.make_event();
-  }
-  if (host.rank() != 0) return;
-  sampling_.reserve(sampling_bytes(rows, size_t{1} << 16, 0));
-  results_.reserve(StepBuffer::bytes_for<ScoredToken>(rows) * (1 + kMostTopLogprobs));
-}
-
-Worker::~Worker() {
+Worker::Worker(const EngineOptions& options, const Links& links, CacheGroups groups,
+               const FolderReader& read_more)
+    : links_(links) {
   try {
-    while (in_flight() > 0) wait();
+    load(options, groups, read_more);
+  } catch (const AgreedError&) {
+    throw;
   } catch (const std::exception& error) {
-    // Queued work may be stuck in a collective, and freeing memory would wait for it.
-    rank_.ranks.abort(error.what());
+    fail("{}", abort(error));
   }
 }
 
-size_t Worker::bytes_per_block() const { return rank_.backend.block_bytes(cache_shape_) * layers_; }
-
-void Worker::make_pool(int num_blocks) {
-  pool_.reset();
-  pool_.emplace(rank_.backend, cache_shape_, layers_, num_blocks);
-}
-
-int Worker::warm_up_blocks() const {
-  return static_cast<int>(largest_plan(settings_, 0).block_tables.size());
-}
-
-void Worker::warm_up() {
-  const StepPlan plan = largest_plan(settings_, rank_.backend.traits().max_logit_rows);
-  const bool replay = std::exchange(settings_.replay, false);
-  submit(plan);
-  wait();
-  settings_.replay = replay;
-  pool_.reset();
-}
-
-std::vector<int> Worker::replay_sizes() const {
-  std::vector<int> sizes;
-  for (int sequences = settings_.max_sequences; settings_.replay && sequences > 0; --sequences) {
-    const int size = rank_.backend.replay_size(sequences, settings_.max_sequences);
-    if (size > 0 && (sizes.empty() || size != sizes.back())) sizes.push_back(size);
-  }
-  return sizes;
-}
-
-std::function<void()> Worker::rehearse(int size) {
-  StepPlan plan{.tokens = {0}, .sequences = {{.query_len = 1, .key_len = 1}}, .block_tables = {0}};
-  if (settings_.max_encoder_tokens > 0) plan.cross_sequences = plan.sequences;
-  Flight& flight = flights_[submitted_ % 2];
-  flight.start->record();
-  StackInput input = inputs_.stage(plan, submitted_, size).decoder;
-  input.previous_tokens = as_tokens(previous_tokens_);
-  const auto forward = [this, input] { model_.decode(input, {}, *pool_); };
-  forward();
-  flight.end->record();
-  ++submitted_;
-  wait();
-  return forward;
-}
-
-int Worker::replay_size(const StepPlan& plan) const {
-  const bool decodes = !plan.tokens.empty() && plan.tokens.size() == plan.sequences.size();
-  if (!settings_.replay || !decodes || std::ranges::count(plan.tokens, kEmbedded) > 0) return 0;
-  return rank_.backend.replay_size(static_cast<int>(plan.tokens.size()), settings_.max_sequences);
-}
-
-void Worker::submit(const StepPlan& plan) {
-  Flight& flight = flights_[submitted_ % 2];
-  flight.start->record();
-  const int padded_size = replay_size(plan);
-  StagedPlan staged = inputs_.stage(plan, submitted_, padded_size);
-  staged.decoder.previous_tokens = staged.encoder.previous_tokens = as_tokens(previous_tokens_);
-  if (padded_size == 0 && Stack::can_keep(plan.logit_rows.size(), plan.tokens.size())) {
-    staged.decoder.kept.emplace(std::exchange(staged.logit_rows, nullptr), plan.logit_rows.size());
-  }
-  pool_->copy(staged.copies, static_cast<int>(plan.copies.size()));
-  stage_embeddings(plan);
-  if (staged.encoder.count > 0) model_.encode(staged.encoder, encoder_runs_, *pool_);
-  const auto forward = [this, &staged] { model_.decode(staged.decoder, decoder_runs_, *pool_); };
-  if (padded_size > 0) {
-    rank_.ranks.launch([&] { rank_.backend.replay(padded_size, forward); });
-  } else if (staged.decoder.count > 0) {
-    forward();
-  }
-  flight.result = sample(plan, staged.logit_rows);
-  flight.end->record();
-  ++submitted_;
-}
-
-void Worker::grow(StepBuffer& buffer, size_t bytes) {
-  if (bytes <= buffer.capacity()) return;
-  if (in_flight() > 0) await(*flights_[finished_ % 2].end);
-  buffer.reserve(std::max(bytes, 2 * buffer.capacity()));
-}
-
-void Worker::stage_embeddings(const StepPlan& plan) {
-  decoder_runs_.clear();
-  encoder_runs_.clear();
-  if (plan.embeddings.empty() && plan.encoder_embeddings.empty()) return;
-  const auto bytes = [&](const std::vector<float>& values) {
-    return StepBuffer::bytes_for<std::byte>(values.size() *
-                                            size_of(rank_.backend.traits().partial_type));
-  };
-  grow(embeddings_, bytes(plan.embeddings) + bytes(plan.encoder_embeddings));
-  embeddings_.begin(submitted_);
-  add_embeddings(plan.tokens, plan.embeddings, decoder_runs_);
-  add_embeddings(plan.encoder_tokens, plan.encoder_embeddings, encoder_runs_);
-  embeddings_.upload();
-}
-
-void Worker::add_embeddings(std::span<const TokenId> tokens, std::span<const float> values,
-                            std::vector<EmbeddedRun>& runs) {
-  const DType type = rank_.backend.traits().partial_type;
-  const auto staged = embeddings_.add<std::byte>(values.size() * size_of(type));
-  convert(values.data(), DType::float32, staged.host.data(), type, values.size());
-  const std::byte* next = staged.device;
-  for (int row = 0; row < std::ssize(tokens); ++row) {
-    if (tokens[row] != kEmbedded) continue;
-    if (runs.empty() || runs.back().rows.end() != row) runs.push_back({{.first = row}, next});
-    ++runs.back().rows.count;
-    next += hidden_size_ * size_of(type);
-  }
-}
-
-SampleArgs Worker::stage_sampling(const StepPlan& plan, StepResult& result) {
-  grow(sampling_, sampling_bytes(plan.samples.size(), plan.adjustments.size(), plan.masks.size()));
-  sampling_.begin(submitted_);
-  results_.begin(submitted_);
-  const auto chosen = results_.add<ScoredToken>(plan.samples.size());
-  const auto top = results_.add<ScoredToken>(plan.top_count);
-  result = {.chosen = chosen.host, .top = top.host};
-  const SampleArgs args{.vocabulary = vocab_size_,
-                        .rows = sampling_.add_copy(plan.samples),
-                        .adjustments = sampling_.add_copy(plan.adjustments),
-                        .masks = sampling_.add_copy(plan.masks),
-                        .previous_tokens = as_tokens(previous_tokens_),
-                        .tokens = as_tokens(sampled_tokens_),
-                        .chosen = chosen.device,
-                        .top = top.device};
-  sampling_.upload();
-  return args;
-}
-
-StepResult Worker::sample(const StepPlan& plan, const int32_t* logit_rows) {
-  const auto total = static_cast<int>(plan.logit_rows.size());
-  StepResult result;
-  if (total == 0) return result;
-  const bool samples = host_.rank() == 0;
-  SampleArgs args = samples ? stage_sampling(plan, result) : SampleArgs();
-  // A few rows at a time: the logits of a whole prompt would take gigabytes.
-  const int most = rank_.backend.traits().max_logit_rows;
-  const auto drawn = static_cast<int>(plan.samples.size());
-  for (int done = 0; done < total; done += most) {
-    const Rows logits = model_.logits(logit_rows, {done, std::min(total - done, most)});
-    if (!samples) continue;
-    args.count = std::clamp(drawn - done, 0, logits.count);
-    if (args.count < logits.count) {
-      return_logits(logits, args.count,
-                    std::span(plan.logit_targets).subspan(done + args.count - drawn));
-    }
-    if (args.count == 0) continue;
-    args.logits = static_cast<float*>(logits.data);
-    args.stride = logits.stride;
-    rank_.backend.sample(args);
-    args.rows += args.count;
-    args.tokens += args.count;
-    args.chosen += args.count;
-  }
-  if (samples) results_.download();
-
-  // The next plan may be made before the host has seen these tokens, so they stay on the devices.
-  if (rank_.backend.traits().steps_in_flight > 1) {
-    const size_t bytes = total * sizeof(int32_t);
-    if (samples) {
-      rank_.backend.copy_rows({.from = sampled_tokens_.get(),
-                               .from_pitch = bytes,
-                               .to = previous_tokens_.get(),
-                               .to_pitch = bytes,
-                               .count = 1,
-                               .bytes = bytes});
-    }
-    if (host_.size() > 1) rank_.ranks.broadcast(previous_tokens_.get(), bytes);
-  }
-  return result;
-}
-
-/// Copies the rows from `first` on to the host, and waits for them.
-void Worker::return_logits(const Rows& logits, int first, std::span<float* const> targets) {
-  Backend& backend = rank_.backend;
-  const size_t pitch = pitch_of(logits);
-  if (!returned_logits_) {
-    returned_logits_ = backend.allocate(backend.traits().max_logit_rows * pitch, Memory::staging);
-    logits_returned_ = backend.make_event();
-  }
-  const int count = logits.count - first;
-  const size_t row_bytes = vocab_size_ * sizeof(float);
-  backend.download(static_cast<const std::byte*>(logits.data) + first * pitch,
-                   returned_logits_.get(), (count - 1) * pitch + row_bytes);
-  logits_returned_->record();
-  await(*logits_returned_);
-  for (int row = 0; row < count; ++row) {
-    std::memcpy(targets[row], returned_logits_.get() + row * pitch, row_bytes);
-  }
-}
-
-void Worker::await(Event& event) {
-  event.wait([this] {
-    rank_.ranks.check();
-    host_.check();
+void Worker::load(const EngineOptions& options, CacheGroups groups, const FolderReader& read_more) {
+  Communicator& host = *links_.control;
+  const Logger log(host.rank() == 0 ? options.log : nullptr);
+  require_same(host, "version of Lockstep", LOCKSTEP_VERSION);
+  const DeviceModule* module = nullptr;
+  together(host, [&] {
+    check_options(options);
+    module = choose_module(options, log);
   });
+  require_same(host, "device", module ? "cuda" : "cpu");
+
+  const std::filesystem::path folder = locate_model(options, host);
+  std::unique_ptr<WeightSource> weights;
+  DType weight_type = DType::float32;
+  together(host, [&] {
+    spec_ = read_model_spec(folder, options.max_model_len);
+    // Before any device is opened: this refuses too many ranks.
+    std::ignore = ModelShard(spec_, {.ranks = host.size()});
+    weights = options.load_format == "dummy" ? make_dummy_weights() : open_stored_weights(folder);
+    spec_.reconcile(*weights);
+    weight_type = choose_weight_type(options, spec_, module != nullptr, log);
+    weights_hash_ = weights->fingerprint();
+    if (read_more) read_more(folder);
+  });
+  require_same(host, "model", fmt::format("{:016x}", spec_.fingerprint() ^ weights_hash_));
+
+  device_.emplace(options, links_, module, weight_type, log);
+  together(host, [&] {
+    settings_ = choose_settings(options, spec_, backend().traits(), host.size(), groups);
+  });
+  require_same(host, "set of options", describe(settings_));
+
+  together(host, [&] {
+    runner_ = std::make_unique<ModelRunner>(device_->context(), host, spec_, *weights, settings_);
+  });
+  make_pool(options);
+  record_graphs(log);
 }
 
-StepResult Worker::wait() {
-  const Flight& flight = flights_[finished_ % 2];
-  await(*flight.end);
-  ++finished_;
-  step_seconds_ += flight.end->seconds_since(*flight.start);
-  collective_seconds_ = rank_.ranks.seconds();
-  return flight.result;
+void Worker::make_pool(const EngineOptions& options) {
+  Communicator& host = *links_.control;
+  BlockPool& pool = runner_->pool();
+  if (backend().traits().needs_warm_up) {
+    together(host, [&] { pool.resize(runner_->warm_up_blocks()); });
+    const Vitals::Stage stage = busy();
+    runner_->warm_up();
+  }
+  together(host, [&] {
+    num_blocks_ =
+        choose_num_blocks(options, settings_.cache, pool.block_bytes(), device_->spare_bytes());
+  });
+  num_blocks_ = static_cast<int>(std::ranges::min(all_gather(host, num_blocks_)));
+  together(host, [&] { pool.resize(num_blocks_ * settings_.cache.decoder_groups()); });
+  cache_bytes_ = all_gather(host, pool.bytes());
 }
 
-RankFigures Worker::figures() const {
-  return {.compute_seconds = std::max(0.0, step_seconds_ - collective_seconds_),
-          .collective_seconds = collective_seconds_};
+// Now, so that no request waits for a capture or is lost with one.
+void Worker::record_graphs(const Logger& log) {
+  const auto rehearse = [this](int size) {
+    const Vitals::Stage stage = busy();
+    return runner_->rehearse(size);
+  };
+  for (const int size : runner_->replay_sizes()) {
+    if (device_->record(size, rehearse(size), log)) continue;
+    rehearse(size);  // If it is the GPU that has failed, this says so.
+    return;
+  }
+}
+
+DeviceLimits Worker::measure_limits() const {
+  Communicator& host = *links_.control;
+  const DeviceLimits own = backend().measure_limits([&] {
+    double nothing = 0;
+    host.all_reduce(&nothing, 1, DType::float64);
+  });
+  std::array sums = {own.bytes_per_second, own.flops_per_second};
+  host.all_reduce(sums.data(), sums.size(), DType::float64);
+  return {.bytes_per_second = sums[0], .flops_per_second = sums[1]};
+}
+
+std::string Worker::abort(const std::exception& error) const {
+  std::string reason = links_.abort(error);
+  if (device_) device_->context().ranks.abort(reason);
+  return reason;
 }
 
 }  // namespace lockstep

@@ -1,98 +1,58 @@
 #pragma once
 
-#include <array>
-#include <functional>
-#include <memory>
-#include <optional>
+#include <lockstep/options.h>
 
-#include "kvcache/block_pool.h"
-#include "monitoring/metrics.h"
-#include "runtime/models/model.h"
-#include "runtime/scheduling/step_plan.h"
-#include "runtime/worker/settings.h"
-#include "runtime/worker/step_inputs.h"
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "runtime/worker/device.h"
+#include "runtime/worker/model_runner.h"
 
 namespace lockstep {
 
-/// Runs plans on one rank. It holds the weights and the cache, and decides nothing.
+/// One rank: it opens its device, loads its share of the model, and sizes its cache.
 class Worker {
  public:
-  /// Loads the weights, and makes no collective call. `host` is only watched for failure.
-  /// `spec` outlives the worker.
-  Worker(RankContext rank, Communicator& host, const ModelSpec& spec, const WeightSource& weights,
-         const Settings& settings);
-  ~Worker();
+  using FolderReader = std::function<void(const std::filesystem::path& folder)>;
 
-  /// Replaces the pool. Only before a step is recorded.
-  void make_pool(int num_blocks);
-  const BlockPool& pool() const { return *pool_; }
-  /// The memory that one block takes, over all layers.
-  size_t bytes_per_block() const;
-  /// Runs the largest step once, on all ranks together, and drops the pool that it ran in.
-  void warm_up();
-  int warm_up_blocks() const;
-  /// Every size that a decode step may be padded to and replayed at, from the largest down.
-  std::vector<int> replay_sizes() const;
-  /// Runs a decode step of such a size once, on all ranks together, while the pool holds nothing.
-  /// Returns what the replays of that size do.
-  std::function<void()> rehearse(int size);
+  /// All ranks load together, and if one fails all throw the same error. Rank 0 runs `read_more`
+  /// on the model's folder before the weights are loaded.
+  Worker(const EngineOptions& options, const Links& links, CacheGroups groups,
+         const FolderReader& read_more = {});
 
-  bool has_room() const { return in_flight() < rank_.backend.traits().steps_in_flight; }
-  int in_flight() const { return static_cast<int>(submitted_ - finished_); }
-  /// Queues a step. The plan may be changed once this returns.
-  void submit(const StepPlan& plan);
-  /// Waits for the oldest step. The result is empty on ranks other than 0.
-  StepResult wait();
+  const Links& links() const { return links_; }
+  const ModelSpec& spec() const { return spec_; }
+  const Settings& settings() const { return settings_; }
+  Backend& backend() const { return device_->context().backend; }
+  ModelRunner& runner() const { return *runner_; }
+  uint64_t weights_hash() const { return weights_hash_; }
+  int num_blocks() const { return num_blocks_; }
+  /// The size of each rank's pool.
+  std::span<const uint64_t> cache_bytes() const { return cache_bytes_; }
 
-  RankFigures figures() const;
+  /// Summed over the ranks, which all call it.
+  DeviceLimits measure_limits() const;
+
+  /// See `Device::busy`.
+  Vitals::Stage busy() const { return device_->busy(); }
+  /// Tells all ranks that this one has failed, and returns the message that they get.
+  std::string abort(const std::exception& error) const;
 
  private:
-  struct Flight {
-    std::unique_ptr<Event> start;
-    std::unique_ptr<Event> end;
-    StepResult result;
-  };
+  void load(const EngineOptions& options, CacheGroups groups, const FolderReader& read_more);
+  void make_pool(const EngineOptions& options);
+  void record_graphs(const Logger& log);
 
-  int replay_size(const StepPlan& plan) const;
-
-  void grow(StepBuffer& buffer, size_t bytes);
-  void stage_embeddings(const StepPlan& plan);
-  void add_embeddings(std::span<const TokenId> tokens, std::span<const float> values,
-                      std::vector<EmbeddedRun>& runs);
-
-  StepResult sample(const StepPlan& plan, const int32_t* logit_rows);
-  void return_logits(const Rows& logits, int first, std::span<float* const> targets);
-  SampleArgs stage_sampling(const StepPlan& plan, StepResult& result);
-  void await(Event& event);
-
-  RankContext rank_;
-  Communicator& host_;
+  const Links& links_;
+  ModelSpec spec_;
   Settings settings_;
-  int layers_;
-  int vocab_size_;
-  int hidden_size_;
-  CacheShape cache_shape_;
-  Model model_;
-  std::optional<BlockPool> pool_;
-
-  StepInputs inputs_;
-  StepBuffer sampling_;
-  StepBuffer results_;
-  Buffer sampled_tokens_;
-  Buffer previous_tokens_;
-
-  // These are empty until a host first passes embeddings, or asks for logits.
-  StepBuffer embeddings_;
-  std::vector<EmbeddedRun> decoder_runs_;
-  std::vector<EmbeddedRun> encoder_runs_;
-  Buffer returned_logits_;
-  std::unique_ptr<Event> logits_returned_;
-
-  std::array<Flight, 2> flights_;
-  uint64_t submitted_ = 0;
-  uint64_t finished_ = 0;
-  double step_seconds_ = 0;
-  double collective_seconds_ = 0;
+  uint64_t weights_hash_ = 0;
+  int num_blocks_ = 0;
+  std::vector<uint64_t> cache_bytes_;
+  std::optional<Device> device_;
+  std::unique_ptr<ModelRunner> runner_;
 };
 
 }  // namespace lockstep

@@ -20,7 +20,7 @@ constexpr int kSteps = 512;
 void measure(const char* name, int prompt_length, const SamplingParams& sampling) {
   // The pool has no room to spare, so that new blocks come from evicting cached ones.
   Scheduler scheduler({.num_blocks = kRunning * ((prompt_length + 400) / 16),
-                       .block_size = 16,
+                       .cache = {.block_size = 16},
                        .max_sequences = kRunning,
                        .max_tokens = 8192});
   std::mt19937 random(1);

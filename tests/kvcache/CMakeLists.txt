@@ -1,1 +1,3 @@
-lockstep_test(kvcache SOURCES block_allocator_test.cc LINK lockstep_kvcache rapidcheck)
+lockstep_test(kvcache
+  SOURCES block_allocator_test.cc cache_groups_test.cc
+  LINK lockstep_kvcache rapidcheck)

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "tests/support/property.h"
@@ -95,6 +96,16 @@ TEST(BlockAllocator, KeepsOneCopyOfAPrefixThatWasComputedTwice) {
   EXPECT_EQ(allocator.longest_match("", Tokens{1, 2, 3, 4}), (Blocks{shorter[0], longer[1]}));
 }
 
+TEST(BlockAllocator, APrefixThatIsComputedAgainCountsAsUsed) {
+  BlockAllocator allocator(3, kBlockSize);
+  const Blocks first = store(allocator, {1, 2});
+  release(allocator, first);
+  release(allocator, store(allocator, {3, 4}));
+  release(allocator, store(allocator, {1, 2}));
+  store(allocator, {5, 6, 7, 8});
+  EXPECT_EQ(allocator.longest_match("", Tokens{1, 2}), first);
+}
+
 TEST(BlockAllocator, FindsTheTwinOfAChildThroughEitherParent) {
   BlockAllocator allocator(8, kBlockSize);
   const Blocks first = store(allocator, {1, 2});
@@ -108,35 +119,58 @@ TEST(BlockAllocator, FindsTheTwinOfAChildThroughEitherParent) {
 
 TEST(BlockAllocator, NoBlockIsLeakedOrOwnedTwiceAndEveryHitIsTrue) {
   expect_property([] {
-    const int pool = pick(1, 12);
+    const int pool = pick(1, 24);
     BlockAllocator allocator(pool, kBlockSize, pick(0, 1) ? constant_hash : nullptr);
     std::vector<Blocks> owners;
     std::map<BlockId, int> references;
-    std::map<BlockId, std::pair<std::string, Tokens>> contents;
+    std::map<BlockId, std::tuple<std::string, Tokens, int>> contents;
+    const int groups = pick(1, 4);
 
     for (int turn = pick(1, 60); turn > 0; --turn) {
       const std::string salt(pick(0, 1), 's');
       Tokens tokens(kBlockSize * pick(1, 3));
       for (TokenId& token : tokens) token = pick(0, 3) / 3;
-      const auto content = [&](size_t index) {
-        return std::pair(salt, Tokens(tokens.data(), tokens.data() + (index + 1) * kBlockSize));
+      const auto content = [&](size_t index, int group = 0) {
+        return std::tuple(salt, Tokens(tokens.data(), tokens.data() + (index + 1) * kBlockSize),
+                          group);
+      };
+      const auto beside = [&](const Blocks& chain, size_t index, int group) {
+        return BlockContent{.parent = chain[index],
+                            .tokens = std::span(tokens).subspan(index * kBlockSize, kBlockSize),
+                            .group = group};
       };
       const int action = pick(0, 3);
       if (action == 0) {
         const int available = allocator.available_blocks();
-        const Blocks& blocks = owners.emplace_back(store(allocator, tokens, salt));
+        const Blocks blocks = owners.emplace_back(store(allocator, tokens, salt));
         RC_ASSERT(blocks.size() == std::min<size_t>(available, tokens.size() / kBlockSize));
         for (size_t i = 0; i < blocks.size(); ++i) {
           RC_ASSERT(blocks[i] >= 0 && blocks[i] < pool);
           RC_ASSERT(++references[blocks[i]] == 1);
           contents[blocks[i]] = content(i);
+          // Each of the other groups' blocks has an owner of its own, as when a window slides.
+          for (int group = 1; group < groups && allocator.available_blocks() > 0; ++group) {
+            const BlockId block = owners.emplace_back(1, *allocator.allocate()).front();
+            allocator.remember(block, beside(blocks, i, group));
+            RC_ASSERT(++references[block] == 1);
+            contents[block] = content(i, group);
+            RC_ASSERT(contents.at(allocator.find(beside(blocks, i, group))) == content(i, group));
+          }
         }
       } else if (action == 1) {
-        const Blocks& blocks = owners.emplace_back(allocator.longest_match(salt, tokens));
+        const Blocks blocks = owners.emplace_back(allocator.longest_match(salt, tokens));
         for (size_t i = 0; i < blocks.size(); ++i) {
           RC_ASSERT(contents.at(blocks[i]) == content(i));
           allocator.retain(blocks[i]);
           ++references[blocks[i]];
+          for (int group = 1; group < groups; ++group) {
+            const BlockId block = allocator.find(beside(blocks, i, group));
+            if (block == kNoBlock) continue;
+            RC_ASSERT(contents.at(block) == content(i, group));
+            allocator.retain(block);
+            ++references[block];
+            owners.push_back({block});
+          }
         }
       } else if (!owners.empty()) {
         std::swap(owners[pick(0, static_cast<int>(owners.size()) - 1)], owners.back());

@@ -138,26 +138,28 @@ TEST(PacedCommunicator, NothingIsLaunchedForARankThatHasFailed) {
 }
 
 TEST(ShardPlan, RanksCoverTheModelOnceAndHoldTheKeysThatTheyUse) {
-  const ModelShape shape{
-      .query_heads = 9, .kv_heads = 3, .head_dim = 64, .mlp_width = 300, .vocab_size = 50257};
+  const AttentionShape shape{.query_heads = 9, .kv_heads = 3, .head_dim = 64};
   for (int ranks = 1; ranks <= 9; ++ranks) {
-    ShardPlan previous;
+    int heads = 0;
+    int width = 0;
+    int vocabulary = 0;
     for (int rank = 0; rank < ranks; ++rank) {
-      const ShardPlan shard = plan_shard(shape, rank, ranks);
-      EXPECT_EQ(shard.query_heads.first, previous.query_heads.end());
-      EXPECT_EQ(shard.mlp.first, previous.mlp.end());
-      EXPECT_EQ(shard.vocabulary.first, previous.vocabulary.end());
+      const HeadShard shard = shard_heads(shape, rank, ranks);
+      const Range mlp = deal(300, kMlpUnit, rank, ranks);
+      const Range tokens = deal(50257, kVocabularyUnit, rank, ranks);
+      EXPECT_EQ(shard.query_heads.first, std::exchange(heads, shard.query_heads.end()));
+      EXPECT_EQ(mlp.first, std::exchange(width, mlp.end()));
+      EXPECT_EQ(tokens.first, std::exchange(vocabulary, tokens.end()));
       EXPECT_NEAR(shard.query_heads.count, 9.0 / ranks, 0.99);
-      EXPECT_TRUE(shard.mlp.count == 0 || shard.mlp.first % kMlpUnit == 0);
+      EXPECT_TRUE(mlp.count == 0 || mlp.first % kMlpUnit == 0);
       EXPECT_EQ(shard.kv_heads.first, shard.query_heads.first / 3);
       EXPECT_EQ(shard.kv_heads.end() - 1, (shard.query_heads.end() - 1) / 3);
-      previous = shard;
     }
-    EXPECT_EQ(previous.query_heads.end(), 9);
-    EXPECT_EQ(previous.mlp.end(), 300);
-    EXPECT_EQ(previous.vocabulary.end(), 50257);
+    EXPECT_EQ(heads, 9);
+    EXPECT_EQ(width, 300);
+    EXPECT_EQ(vocabulary, 50257);
   }
-  EXPECT_THROW(plan_shard(shape, 0, 10), Error);
+  EXPECT_THROW(shard_heads(shape, 0, 10), Error);
 }
 
 }  // namespace

@@ -6,11 +6,11 @@
 #include <atomic>
 #include <cstdlib>
 #include <new>
-#include <numeric>
+#include <ranges>
 #include <vector>
 
-#include "runtime/executor/rank_group.h"
-#include "runtime/executor/ranks.h"
+#include "runtime/executor/local_ranks.h"
+#include "runtime/executor/tensor_parallel_executor.h"
 #include "tests/runtime/tiny_model.h"
 
 namespace {
@@ -69,35 +69,30 @@ int64_t allocations_while_decoding(EngineOptions options, int sequences) {
   options.threads = 2;
   options.block_size = kBlockSize;
   options.num_blocks = sequences * kBlocksEach;
-  std::vector<BlockId> blocks(options.num_blocks);
-  std::iota(blocks.begin(), blocks.end(), 0);
   std::vector<TokenId> tokens(sequences, 1);
-  StepPlan plan;
-  plan.block_tables.reserve(blocks.size());
 
   const int64_t at_start = allocations;
-  const Ranks ranks(options, [&](const Links& links) {
-    Rank follower(options, links);
-    RankGroup(follower).follow();
-  });
-  Rank rank(options, ranks.own());
-  RankGroup group(rank);
+  TensorParallelExecutor executor(options, CacheGroups::by_window);
   EXPECT_GT(allocations, at_start) << "the counter does not work";
+
+  StepPlan plan(executor.worker().settings().cache);
+  plan.block_tables.reserve(executor.worker().settings().max_table_entries());
+  std::vector tables(sequences, std::vector(plan.cache.groups.size(), BlockTable(kBlocksEach)));
+  BlockId next = 0;
+  for (BlockId& block : tables | std::views::join | std::views::join) block = next++;
 
   int64_t before = 0;
   for (int position = 0; position < kBlocksEach * kBlockSize; ++position) {
     if (position == kFirstSteps) before = allocations;
     plan.clear();
     for (int i = 0; i < sequences; ++i) {
-      const int row = plan.add_chunk({.tokens = std::span(tokens).subspan(i, 1),
-                                      .position = position,
-                                      .blocks = std::span(blocks).subspan(i * kBlocksEach)},
-                                     kBlockSize);
+      const int row = plan.add_chunk(
+          {.tokens = std::span(tokens).subspan(i, 1), .position = position, .tables = tables[i]});
       const SampleRow drawn{.uniform = 0.4, .temperature = 1, .top_p = 0.9F, .top_count = 5};
       plan.add_sample(row, i % 2 == 0 ? drawn : SampleRow());
     }
-    group.submit(plan);
-    const StepResult result = group.wait();
+    executor.submit(plan);
+    const StepResult result = executor.wait();
     for (int i = 0; i < sequences; ++i) tokens[i] = result.chosen[i].token;
   }
   return allocations - before;
@@ -109,8 +104,8 @@ TEST(SteadyDecode, AllocatesNothing) {
   EXPECT_EQ(allocations_while_decoding(model.options(2), 10), 0);
 }
 
-TEST(SteadyDecode, AllocatesNothingWithQuantizedWeightsAndAWindow) {
-  const TinyModel model(TinyModel::Kind::windowed);
+TEST(SteadyDecode, AllocatesNothingWithQuantizedWeightsAndWindows) {
+  const TinyModel model(TinyModel::Kind::mixed_windows);
   EngineOptions options = model.options(2);
   options.quantization = "int8";
   EXPECT_EQ(allocations_while_decoding(options, 3), 0);

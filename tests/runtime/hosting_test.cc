@@ -168,6 +168,41 @@ TEST_F(Hosting, EventsMirrorThePrefixCache) {
   EXPECT_GT(evictions, 0);
 }
 
+TEST(MixedWindows, EventsNameEachPrefixOnceAndBoundTheHit) {
+  const TinyModel model(TinyModel::Kind::mixed_windows);
+  std::set<uint64_t> mirror;
+  EngineOptions options = model.options();
+  options.own_thread = false;
+  options.num_blocks = 9;
+  options.on_cache_events = [&](std::span<const CacheEvent> events) {
+    for (const CacheEvent& event : events) {
+      const bool stored = event.kind == CacheEvent::Kind::stored;
+      EXPECT_TRUE(stored ? mirror.insert(event.hash).second : mirror.erase(event.hash) == 1);
+    }
+  };
+  Engine engine(options);
+  // Runs a prompt, and gives the hit that the mirror foresaw, and the real one.
+  const auto run = [&](int seed) {
+    const Request request{.prompt = made_up_prompt(50, seed), .sampling = {.max_tokens = 2}};
+    const std::vector<uint64_t> hashes = prefix_hashes(request.prompt, 16);
+    const auto known =
+        std::ranges::find_if(hashes, [&](uint64_t hash) { return !mirror.contains(hash); });
+    engine.submit(request);
+    while (engine.step()) {
+    }
+    return std::pair<int, int>(16 * (known - hashes.begin()), engine.poll().back().cached_tokens);
+  };
+  EXPECT_EQ(run(0), std::pair(0, 0));
+  EXPECT_EQ(mirror.size(), 3);
+  EXPECT_EQ(engine.stats().cached_blocks, 3);
+  EXPECT_EQ(run(0), std::pair(48, 48));
+  for (const int seed : {1, 0, 2, 3, 1, 3, 4, 5, 6}) {
+    const auto [foreseen, hit] = run(seed);
+    EXPECT_LE(hit, foreseen);
+  }
+  EXPECT_EQ(run(0), std::pair(0, 0));
+}
+
 TEST(Embeddings, GiveTheBitsOfTheirTokensAndHitOnlyTheirOwnCache) {
   for (const auto kind : {TinyModel::Kind::llama, TinyModel::Kind::t5}) {
     const TinyModel model(kind);
@@ -224,7 +259,8 @@ TEST_F(Hosting, ResumingAWholeAnswerOnlyEndsIt) {
 }
 
 TEST(MovingARequest, KeepsItsBitsAtAnyMomentAndOnAnyRankCount) {
-  for (const auto kind : {TinyModel::Kind::llama, TinyModel::Kind::windowed, TinyModel::Kind::t5}) {
+  for (const auto kind : {TinyModel::Kind::llama, TinyModel::Kind::windowed,
+                          TinyModel::Kind::mixed_windows, TinyModel::Kind::t5}) {
     const TinyModel model(kind);
     Request request{.prompt = made_up_prompt(37), .sampling = fussy_sampling(8)};
     request.sampling.n = 3;

@@ -128,11 +128,11 @@ class OwnTables : public testing::TestWithParam<Case> {
 };
 
 using Decoder = OwnTables;
-INSTANTIATE_TEST_SUITE_P(
-    Cases, Decoder,
-    testing::Values(Case{}, Case{.ranks = 3, .left_padded = true},
-                    Case{.ranks = 2, .embedded = true, .left_padded = true},
-                    Case{.kind = Kind::windowed, .ranks = 2, .embedded = true}));
+INSTANTIATE_TEST_SUITE_P(Cases, Decoder,
+                         testing::Values(Case{}, Case{.ranks = 3, .left_padded = true},
+                                         Case{.ranks = 2, .embedded = true, .left_padded = true},
+                                         Case{.kind = Kind::windowed, .ranks = 2, .embedded = true},
+                                         Case{.kind = Kind::mixed_windows, .ranks = 2}));
 
 TEST_P(Decoder, ShuffledBlocksAndPaddedChunksGiveTheEnginesBits) {
   Runner runner(model.options(GetParam().ranks));

@@ -24,8 +24,10 @@ void add(Simulation& simulation, const Task& task) {
 /// Prompts are mostly zeros, so that they often share prefixes with each other and with answers.
 Task random_task(RequestId id, const SchedulerConfig& config, bool encoder, int short_context) {
   const int cross_blocks = encoder ? pick(1, config.num_blocks / 2) : 0;
-  const bool window_fits = most_live_blocks(config.window, config.block_size) <= config.num_blocks;
-  const int slots = window_fits ? 99 : (config.num_blocks - cross_blocks) * config.block_size;
+  const int block_size = config.cache.block_size;
+  // The most that admission lets through, so that it is put to the test too.
+  const int slots = config.cache.longest(int64_t{config.num_blocks} * config.cache.decoder_groups(),
+                                         cross_blocks * block_size);
   Task task = task_of(id, encoder ? 1 : pick(1, std::min(slots, 20)), 0);
   for (TokenId& token : task.prompt) token = std::max(0, pick(-25, 4));
   task.max_tokens = pick(encoder, std::min(slots + 1 - task.prompt_length(), 12));
@@ -36,8 +38,7 @@ Task random_task(RequestId id, const SchedulerConfig& config, bool encoder, int 
   task.priority = pick(0, 4) / 4;
   task.cache_salt = std::string(pick(0, 4) / 4, 's');
   if (encoder) {
-    task.encoder_input.assign(cross_blocks * config.block_size - pick(0, config.block_size - 1),
-                              pick(0, 1));
+    task.encoder_input.assign(cross_blocks * block_size - pick(0, block_size - 1), pick(0, 1));
     for (const TokenId token : task.encoder_input) task.cache_salt += std::to_string(token);
   }
   task.short_context = short_context;
@@ -47,7 +48,7 @@ Task random_task(RequestId id, const SchedulerConfig& config, bool encoder, int 
   if (task.max_tokens > 0 && pick(0, 4) == 0) {
     task.sampling.prompt_logprobs.reset();
     for (int choice = 0; choice < task.sampling.n; ++choice) {
-      std::vector<TokenId> tokens = answer_alone(task, choice, config.window);
+      std::vector<TokenId> tokens = answer_alone(task, choice, config.cache);
       tokens.resize(pick(0, static_cast<int>(tokens.size()) - 1));
       task.resume.push_back({choice, tokens});
     }
@@ -55,29 +56,38 @@ Task random_task(RequestId id, const SchedulerConfig& config, bool encoder, int 
   return task;
 }
 
+/// From one to four, the widest first.
+std::vector<int> random_windows() {
+  std::vector<int> windows(std::max(1, pick(0, 4)));
+  for (int& window : windows) window = std::max(0, pick(-3, 9));
+  std::ranges::sort(windows, {}, [](int window) { return window == 0 ? -99 : -window; });
+  return windows;
+}
+
 /// The parameter is the number of steps in flight.
 class Scheduling : public testing::TestWithParam<size_t> {
  protected:
   static inline const SchedulerConfig kRoomy{
-      .num_blocks = 64, .block_size = 4, .max_sequences = 8, .max_tokens = 16};
+      .num_blocks = 64, .cache = layout_of(4), .max_sequences = 8, .max_tokens = 16};
 };
 INSTANTIATE_TEST_SUITE_P(InFlight, Scheduling, testing::Values(1, 2));
 
 TEST_P(Scheduling, EveryRequestGetsItsOwnAnswerAndEveryBlockComesBack) {
   uint64_t preemptions = 0;
   uint64_t hits = 0;
+  uint64_t mixed_hits = 0;
   size_t failures = 0;
   expect_property([&] {
     SchedulerConfig config{.num_blocks = pick(1, 14),
-                           .block_size = pick(1, 4),
+                           .cache = layout_of(pick(1, 4), random_windows()),
                            .max_sequences = pick(0, 5) > 0 ? pick(1, 6) : pick(16, 24),
                            .prefix_caching = pick(0, 3) > 0,
                            .hash = pick(0, 1) ? weak_hash : nullptr,
                            .by_priority = pick(0, 1) > 0};
     config.max_tokens = config.max_sequences + pick(0, 12);
     config.keys_per_token = pick(0, 2);
-    const bool encoder = config.num_blocks > 1 && pick(0, 3) == 0;
-    if (!encoder && pick(0, 2) == 0) config.window = pick(1, 9);
+    const bool encoder = config.num_blocks > 1 && pick(0, 4) == 0;
+    if (encoder) config.cache.groups = {{}, {.cross = true}};
     const bool with_poison = !encoder && pick(0, 2) == 0;
     const int short_context = !encoder && pick(0, 2) == 0 ? pick(1, 15) : 0;
     Simulation simulation(config, GetParam());
@@ -118,7 +128,7 @@ TEST_P(Scheduling, EveryRequestGetsItsOwnAnswerAndEveryBlockComesBack) {
       if (simulation.poisoned.contains(task.id)) continue;
       for (int choice = 0; choice < task.sampling.n; ++choice) {
         const std::vector<TokenId>& answer = simulation.answers[{task.id, choice}];
-        std::vector<TokenId> expected = answer_alone(task, choice, config.window);
+        std::vector<TokenId> expected = answer_alone(task, choice, config.cache);
         const bool cut = cancelled.contains(task.id) || stopped.contains({task.id, choice});
         if (cut) expected.resize(std::min(expected.size(), answer.size()));
         RC_ASSERT(answer == expected);
@@ -133,12 +143,15 @@ TEST_P(Scheduling, EveryRequestGetsItsOwnAnswerAndEveryBlockComesBack) {
     RC_ASSERT(figures.used_blocks == 0);
     RC_ASSERT(figures.waiting_tokens == 0U);
     RC_ASSERT(figures.cached_blocks + figures.free_blocks == config.num_blocks);
+    RC_ASSERT(config.prefix_caching || figures.free_blocks == config.num_blocks);
     preemptions += figures.preemptions;
     hits += figures.prefix_hits;
+    if (config.cache.decoder_groups() > 1) mixed_hits += figures.prefix_hits;
     failures += simulation.failed.size();
   });
   EXPECT_GT(preemptions, 0);
   EXPECT_GT(hits, 0);
+  EXPECT_GT(mixed_hits, 0);
   EXPECT_GT(failures, 0);
 }
 
@@ -235,7 +248,7 @@ TEST_P(Scheduling, ManyPromptsOfOneClientLeaveANewcomerASeatAndBlocks) {
 
 TEST_P(Scheduling, OrdinaryRequestsRunTheirChoicesTogetherInATightPool) {
   Simulation simulation({.num_blocks = 200,
-                         .block_size = 4,
+                         .cache = layout_of(4),
                          .max_sequences = 32,
                          .max_tokens = 64,
                          .prefix_caching = false},
@@ -296,7 +309,8 @@ TEST_P(Scheduling, AShortPromptSharesTheStepWithLongOnesThatCameBefore) {
 }
 
 TEST_P(Scheduling, ChunksShrinkAsALongPromptsAttentionGrows) {
-  SchedulerConfig config{.num_blocks = 300, .block_size = 4, .max_sequences = 8, .max_tokens = 64};
+  SchedulerConfig config{
+      .num_blocks = 300, .cache = layout_of(4), .max_sequences = 8, .max_tokens = 64};
   config.keys_per_token = 100;
   Simulation simulation(config, GetParam());
   add(simulation, task_of(1, 1000, 1));
@@ -380,8 +394,44 @@ TEST_P(Scheduling, ChoicesShareThePromptsBlocks) {
   }
 }
 
+/// One full group and three with a window of 8, in a pool of 4 x 12 blocks of 4 tokens.
+SchedulerConfig mixed_windows() {
+  return {
+      .num_blocks = 12, .cache = layout_of(4, {0, 8, 8, 8}), .max_sequences = 4, .max_tokens = 8};
+}
+
+TEST_P(Scheduling, LayersWithAWindowHoldOnlyThatBesideFullOnes) {
+  const SchedulerConfig config = mixed_windows();
+  Simulation simulation(config, GetParam());
+  const Task task = task_of(1, 140, 17);  // 39 full blocks, and 3 for each window, fill the pool.
+  add(simulation, task);
+  simulation.finish_all();
+  EXPECT_EQ((simulation.answers[{1, 0}]), answer_alone(task, 0, config.cache));
+  EXPECT_EQ(simulation.scheduler.figures().preemptions, 0);
+}
+
+TEST_P(Scheduling, AHitNeedsAllOfAFullGroupButOnlyTheEndOfAWindow) {
+  const SchedulerConfig config = mixed_windows();
+  Simulation simulation(config, GetParam());
+  Task task =
+      task_of(1, 101, 1);  // It passes through 26 + 3 x 26 blocks, so early ones are evicted.
+  steps_for(simulation, task);
+  simulation.finish_all();
+  EXPECT_GT(simulation.scheduler.figures().evictions, 0);
+
+  Task early = task;
+  early.prompt.resize(41);
+  EXPECT_EQ(simulation.scheduler.cached_tokens(early), 0);
+  task.id = 2;
+  task.prompt.resize(110, 5);
+  steps_for(simulation, task);
+  EXPECT_EQ(simulation.cached_tokens[2], 100);
+  EXPECT_EQ((simulation.answers[{2, 0}]), answer_alone(task, 0, config.cache));
+}
+
 TEST(Scheduler, PlansTheNextStepBeforeItsTokenExists) {
-  Scheduler scheduler({.num_blocks = 4, .block_size = 4, .max_sequences = 1, .max_tokens = 8});
+  Scheduler scheduler(
+      {.num_blocks = 4, .cache = layout_of(4), .max_sequences = 1, .max_tokens = 8});
   scheduler.add(std::make_shared<const Task>(task_of(1, 3, 5)));
   scheduler.plan();
   EXPECT_EQ(scheduler.plan()->tokens, std::vector<int32_t>{-1});

@@ -21,9 +21,17 @@ inline int window_start(int position, int window) {
   return window > 0 ? std::max(0, position + 1 - window) : 0;
 }
 
-/// A token as the cache holds it. As with `longrope`, a short sequence's keys are not a long one's.
-inline TokenId key_of(TokenId token, bool short_rope) {
-  return short_rope && token != kPoison ? token + 1'000'000 : token;
+/// A decoder group for each window.
+inline CacheLayout layout_of(int block_size, const std::vector<int>& windows = {0}) {
+  CacheLayout layout{.block_size = block_size, .groups = {}};
+  for (const int window : windows) layout.groups.push_back({.window = window});
+  return layout;
+}
+
+/// A token as the cache holds it. One group's keys are not another's, and as with `longrope`, a
+/// short sequence's are not a long one's.
+inline TokenId key_of(TokenId token, int group, bool short_rope) {
+  return token == kPoison ? token : token + 1'000'000 * (2 * group + short_rope);
 }
 
 inline uint64_t extend_digest(uint64_t digest, TokenId token) {
@@ -65,14 +73,17 @@ class NoRepeats : public Grammar {
 };
 
 /// What a choice must generate, worked out with no blocks and no scheduler.
-inline std::vector<TokenId> answer_alone(const Task& task, int choice, int window = 0) {
+inline std::vector<TokenId> answer_alone(const Task& task, int choice,
+                                         const CacheLayout& cache = {}) {
   std::vector<TokenId> tokens = task.prompt;
   for (int count = 0; count < task.max_tokens; ++count) {
     const auto length = static_cast<int>(tokens.size());
     uint64_t digest = 0;
     for (const TokenId token : task.encoder_input) digest = extend_digest(digest, token);
-    for (int key = window_start(length - 1, window); key < length; ++key) {
-      digest = extend_digest(digest, key_of(tokens[key], length <= task.short_context));
+    for (int group = 0; group < cache.decoder_groups(); ++group) {
+      for (int key = window_start(length - 1, cache.groups[group].window); key < length; ++key) {
+        digest = extend_digest(digest, key_of(tokens[key], group, length <= task.short_context));
+      }
     }
     const uint32_t mask = task.grammar ? NoRepeats::mask_after(std::span(tokens).last(count)) : 31;
     if (mask == 0) break;
@@ -91,7 +102,8 @@ class Simulation {
       : scheduler(with_masks(config)),
         config_(config),
         depth_(depth),
-        pool_(config.num_blocks, std::vector<TokenId>(config.block_size, -7)) {}
+        groups_(config.cache.decoder_groups()),
+        pool_(config.num_blocks * groups_, std::vector<TokenId>(config.cache.block_size, -7)) {}
 
   /// Plans ahead as far as it may, and commits one step. Returns that step's plan, which is empty
   /// if all wait for masks.
@@ -103,7 +115,7 @@ class Simulation {
     }
     if (queue_.empty() && !late_masks.empty()) {
       compute_mask();
-      return {};
+      return StepPlan(config_.cache);
     }
     require(!queue_.empty(), "there is work, but nothing is planned");
     StepPlan plan = std::move(queue_.front());
@@ -160,7 +172,7 @@ class Simulation {
   }
 
   TokenId& slot(const StepPlan& plan, const SequenceSpan& sequence, int position) {
-    const int size = config_.block_size;
+    const int size = config_.cache.block_size;
     return pool_.at(plan.block_tables.at(sequence.table_offset + position / size))[position % size];
   }
 
@@ -173,60 +185,74 @@ class Simulation {
     }
     std::set<const TokenId*> written;
     const auto store = [&](const SequenceSpan& sequence, const std::vector<int32_t>& tokens,
-                           bool short_rope) {
+                           int group, bool short_rope) {
       for (int i = 0; i < sequence.query_len; ++i) {
         const TokenId token = tokens.at(sequence.first_row + i);
         TokenId& place = slot(plan, sequence, sequence.key_len - sequence.query_len + i);
         require(written.insert(&place).second, "two sequences write to one slot");
-        place = key_of(token >= 0 ? token : previous_.at(-1 - token).token, short_rope);
+        place = key_of(token >= 0 ? token : previous_.at(-1 - token).token, group, short_rope);
       }
     };
     for (const SequenceSpan& sequence : plan.encoder_sequences)
-      store(sequence, plan.encoder_tokens, false);
-    for (int index = 0; index < std::ssize(plan.sequences); ++index) {
-      store(plan.sequences[index], plan.tokens, std::ranges::count(plan.short_rope, index) > 0);
+      store(sequence, plan.encoder_tokens, 0, false);
+    for (int group = 0; group < groups_; ++group) {
+      for (int index = 0; index < std::ssize(plan.sequences[0]); ++index) {
+        store(plan.sequences[group].at(index), plan.tokens, group,
+              std::ranges::count(plan.short_rope, index) > 0);
+      }
     }
   }
 
   /// Returns whether the chunk is spoilt.
-  bool spread_poison(const StepPlan& plan, const SequenceSpan& sequence) {
-    const int first = sequence.key_len - sequence.query_len;
+  bool spread_poison(const StepPlan& plan, size_t index) {
+    const int end = plan.sequences[0][index].key_len;
+    const int first = end - plan.sequences[0][index].query_len;
     bool spoilt = false;
-    for (int key = window_start(first, config_.window); key < sequence.key_len; ++key) {
-      spoilt |= slot(plan, sequence, key) == kPoison;
+    for (int group = 0; group < groups_; ++group) {
+      for (int key = window_start(first, window_of(group)); key < end; ++key) {
+        spoilt |= slot(plan, plan.sequences[group][index], key) == kPoison;
+      }
     }
-    for (int key = first; spoilt && key < sequence.key_len; ++key) {
-      slot(plan, sequence, key) = kPoison;
+    for (int group = 0; spoilt && group < groups_; ++group) {
+      for (int key = first; key < end; ++key)
+        slot(plan, plan.sequences[group][index], key) = kPoison;
     }
     return spoilt;
   }
 
+  int window_of(int group) const { return config_.cache.groups[group].window; }
+
   uint64_t digest_at(const StepPlan& plan, size_t index, int position) {
     uint64_t digest = 0;
-    if (!plan.cross_sequences.empty()) {
-      const SequenceSpan& cross = plan.cross_sequences.at(index);
+    if (config_.cache.groups.back().cross) {
+      const SequenceSpan& cross = plan.sequences.back().at(index);
       for (int key = 0; key < cross.key_len; ++key)
         digest = extend_digest(digest, slot(plan, cross, key));
     }
-    for (int key = window_start(position, config_.window); key <= position; ++key) {
-      digest = extend_digest(digest, slot(plan, plan.sequences[index], key));
+    for (int group = 0; group < groups_; ++group) {
+      for (int key = window_start(position, window_of(group)); key <= position; ++key) {
+        digest = extend_digest(digest, slot(plan, plan.sequences[group][index], key));
+      }
     }
     return digest;
   }
 
   std::vector<ScoredToken> run(const StepPlan& plan) {
     require(std::ssize(plan.tokens) <= config_.max_tokens, "a step is over the token budget");
-    require(std::ssize(plan.sequences) <= config_.max_sequences, "a step has too many sequences");
+    require(std::ssize(plan.sequences[0]) <= config_.max_sequences,
+            "a step has too many sequences");
     require(
         plan.encoder_sequences.size() < 2 || std::ssize(plan.encoder_tokens) <= config_.max_tokens,
         "several encoder inputs are over the token budget");
-    require(plan.copies.size() <= plan.sequences.size(),
+    require(plan.copies.size() <= groups_ * plan.sequences[0].size(),
             "a step copies more blocks than it writes");
+    for (const BlockId block : plan.block_tables)
+      require(block >= 0 && block < std::ssize(pool_), "a table names no block");
     write(plan);
     std::vector<std::optional<uint64_t>> digests(plan.tokens.size());
-    for (size_t index = 0; index < plan.sequences.size(); ++index) {
-      const SequenceSpan& sequence = plan.sequences[index];
-      if (spread_poison(plan, sequence)) continue;
+    for (size_t index = 0; index < plan.sequences[0].size(); ++index) {
+      const SequenceSpan& sequence = plan.sequences[0][index];
+      if (spread_poison(plan, index)) continue;
       for (int i = 0; i < sequence.query_len; ++i) {
         digests[sequence.first_row + i] =
             digest_at(plan, index, sequence.key_len - sequence.query_len + i);
@@ -249,6 +275,7 @@ class Simulation {
 
   SchedulerConfig config_;
   size_t depth_;
+  int groups_;
   std::vector<std::vector<TokenId>> pool_;
   std::deque<StepPlan> queue_;
   std::vector<ScoredToken> previous_;

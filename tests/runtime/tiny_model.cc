@@ -57,6 +57,10 @@ std::string add_llama(Tensors& tensors, TinyModel::Kind kind) {
   std::string start = R"({"model_type": "llama",)";
   if (kind == TinyModel::Kind::windowed)
     start = R"({"model_type": "mistral", "sliding_window": 20,)";
+  if (kind == TinyModel::Kind::mixed_windows) {
+    start = R"({"model_type": "mistral", "sliding_window": 20,
+                "layer_types": ["sliding_attention", "full_attention"],)";
+  }
   if (kind == TinyModel::Kind::longrope) {
     start += R"("original_max_position_embeddings": 40, "rope_scaling": {"type": "longrope",
                 "short_factor": [1, 1, 1, 1, 1, 1, 1, 1], "long_factor": [2, 3, 4, 5, 6, 7, 8, 9]},)";

@@ -17,8 +17,9 @@ struct RankCapacity {
   int mlp_width = 0;
   int vocab_rows = 0;
   uint64_t weight_bytes = 0;
-  uint64_t cache_bytes_per_token = 0;
-  uint64_t cache_bytes = 0;  ///< Of its pool.
+  uint64_t cache_bytes_per_token = 0;    ///< While it is inside every layer's window.
+  uint64_t cache_bytes = 0;              ///< Of its pool.
+  uint64_t cache_bytes_per_context = 0;  ///< For one sequence of `max_model_len` tokens.
 };
 
 struct Capacity {

@@ -324,6 +324,7 @@ typedef struct lockstep_rank_capacity {
   uint64_t weight_bytes;
   uint64_t cache_bytes_per_token;
   uint64_t cache_bytes;
+  uint64_t cache_bytes_per_context; /* For one sequence of max_model_len tokens. */
 } lockstep_rank_capacity;
 
 typedef struct lockstep_capacity {

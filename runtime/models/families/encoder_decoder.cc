@@ -5,9 +5,14 @@
 namespace lockstep::families {
 namespace {
 
-AttentionSpec t5_attention(const std::string& block, const std::string& kind) {
+AttentionSpec t5_attention(const Config& config, const std::string& block,
+                           const std::string& kind) {
+  const int heads = config.size("num_heads", 8);
+  const AttentionShape shape{heads, heads, config.size("d_kv", 64)};
+  usual_scale(shape);  // For its checks. T5 does not scale its scores.
   const std::string prefix = block + "." + kind;
-  return {.norm = block + ".layer_norm",
+  return {.shape = shape,
+          .norm = block + ".layer_norm",
           .query = prefix + ".q",
           .key = prefix + ".k",
           .value = prefix + ".v",
@@ -20,7 +25,8 @@ MlpSpec t5_mlp(const Config& config, const std::string& block) {
   const std::string usual = kind == "gated-gelu" ? "gelu_new" : kind.substr(kind.find('-') + 1);
   const std::string key = config.has("dense_act_fn") ? "dense_act_fn" : "feed_forward_proj";
   const std::string prefix = block + ".DenseReluDense";
-  return {.norm = block + ".layer_norm",
+  return {.width = config.size("d_ff", 2048),
+          .norm = block + ".layer_norm",
           .gate = prefix + (gated ? ".wi_0" : ".wi"),
           .up = gated ? prefix + ".wi_1" : "",
           .down = prefix + ".wo",
@@ -28,9 +34,6 @@ MlpSpec t5_mlp(const Config& config, const std::string& block) {
 }
 
 StackSpec t5_stack(const Config& config, const std::string& side, int count) {
-  const int heads = config.size("num_heads", 8);
-  const ModelShape shape{heads, heads, config.size("d_kv", 64), config.size("d_ff", 2048),
-                         config.size("vocab_size", 32128)};
   const RelativeBiasSpec bias{
       .name = side + ".block.0.layer.0.SelfAttention.relative_attention_bias",
       .buckets = config.size("relative_attention_num_buckets", 32),
@@ -39,19 +42,21 @@ StackSpec t5_stack(const Config& config, const std::string& side, int count) {
     config.refuse("relative_attention_max_distance",
                   "it must be at most 65536, and above half of at least 4 buckets");
   }
-  StackSpec stack{.shape = shape,
-                  .layers = make_layers(count, shape),
-                  .prefix = side + ".block",
-                  .attention = t5_attention("layer.0", "SelfAttention"),
-                  .mlp = t5_mlp(config, side == "decoder" ? "layer.2" : "layer.1"),
-                  .final_norm = side + ".final_layer_norm",
-                  .relative_bias = bias};
-  for (LayerSpec& layer : stack.layers) layer.scale = 1;
-  return stack;
+  AttentionSpec attention = t5_attention(config, "layer.0", "SelfAttention");
+  attention.relative_bias = bias;
+  std::vector<BlockSpec> blocks{attention};
+  if (side == "decoder")
+    blocks.emplace_back(CrossAttentionSpec{t5_attention(config, "layer.1", "EncDecAttention")});
+  blocks.emplace_back(t5_mlp(config, fmt::format("layer.{}", blocks.size())));
+  return {.layers = repeat_layer(count, blocks),
+          .prefix = side + ".block",
+          .final_norm = side + ".final_layer_norm"};
 }
 
-AttentionSpec bart_attention(const std::string& name) {
-  return {.norm = name + "_layer_norm",
+AttentionSpec bart_attention(const AttentionShape& shape, const std::string& name) {
+  return {.shape = shape,
+          .scale = usual_scale(shape),
+          .norm = name + "_layer_norm",
           .query = name + ".q_proj",
           .key = name + ".k_proj",
           .value = name + ".v_proj",
@@ -61,19 +66,21 @@ AttentionSpec bart_attention(const std::string& name) {
 }
 
 StackSpec bart_stack(const Config& config, const std::string& side) {
-  const ModelShape shape =
-      even_heads(config.size("d_model", 1024), config.size(side + "_attention_heads", 16),
-                 config.size(side + "_ffn_dim", 4096), config.size("vocab_size", 50265));
+  const AttentionShape shape =
+      even_heads(config.size("d_model", 1024), config.size(side + "_attention_heads", 16));
   const std::string activation = config.text("activation_function", "gelu");
-  return {.shape = shape,
-          .layers = make_layers(config.size(side + "_layers", 12), shape),
+  std::vector<BlockSpec> blocks{bart_attention(shape, "self_attn")};
+  if (side == "decoder")
+    blocks.emplace_back(CrossAttentionSpec{bart_attention(shape, "encoder_attn")});
+  blocks.emplace_back(
+      MlpSpec{.width = config.size(side + "_ffn_dim", 4096),
+              .norm = "final_layer_norm",
+              .gate = "fc1",
+              .down = "fc2",
+              .activation = read_activation(config, "activation_function", activation),
+              .bias = true});
+  return {.layers = repeat_layer(config.size(side + "_layers", 12), blocks),
           .prefix = "model." + side + ".layers",
-          .attention = bart_attention("self_attn"),
-          .mlp = MlpSpec{.norm = "final_layer_norm",
-                         .gate = "fc1",
-                         .down = "fc2",
-                         .activation = read_activation(config, "activation_function", activation),
-                         .bias = true},
           .positions = "model." + side + ".embed_positions",
           .embedding_norm = "model." + side + ".layernorm_embedding"};
 }
@@ -84,6 +91,7 @@ ModelSpec t5(const FamilyInput& input) {
   const Config& config = input.config;
   const int layers = config.size("num_layers", 6);
   ModelSpec spec{.hidden_size = config.size("d_model", 512),
+                 .vocab_size = config.size("vocab_size", 32128),
                  .context = config.size("n_positions", 512),
                  .context_is_a_limit = false,
                  .decoder = t5_stack(config, "decoder", config.size("num_decoder_layers", layers)),
@@ -92,7 +100,6 @@ ModelSpec t5(const FamilyInput& input) {
                  .embedding = {"shared", "encoder.embed_tokens", "decoder.embed_tokens"},
                  .tied_embeddings = config.flag("tie_word_embeddings", true),
                  .overflows_float16 = true};
-  spec.decoder.cross_attention = t5_attention("layer.1", "EncDecAttention");
   if (config.flag("scale_decoder_outputs", spec.tied_embeddings)) {
     spec.head_scale = static_cast<float>(1 / std::sqrt(spec.hidden_size));
   }
@@ -108,6 +115,7 @@ ModelSpec bart(const FamilyInput& input) {
   }
   ModelSpec spec{
       .hidden_size = config.size("d_model", 1024),
+      .vocab_size = config.size("vocab_size", 50265),
       .context = config.size("max_position_embeddings", 1024),
       .decoder = bart_stack(config, "decoder"),
       .encoder = bart_stack(config, "encoder"),
@@ -118,7 +126,6 @@ ModelSpec bart(const FamilyInput& input) {
       .tied_embeddings = true,
       .head_bias = "final_logits_bias",
       .optional_head_bias = true};
-  spec.decoder.cross_attention = bart_attention("encoder_attn");
   if (config.flag("scale_embedding", false)) {
     spec.embedding_scale = static_cast<float>(std::sqrt(spec.hidden_size));
   }

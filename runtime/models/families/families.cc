@@ -1,6 +1,7 @@
 #include "runtime/models/families/families.h"
 
 #include <cmath>
+#include <map>
 
 namespace lockstep::families {
 namespace {
@@ -20,24 +21,45 @@ Activation read_activation(const Config& config, const std::string& key, const s
   config.refuse(key, "Lockstep implements silu, gelu, gelu_new, gelu_pytorch_tanh and relu");
 }
 
-std::vector<LayerSpec> make_layers(int count, const ModelShape& shape) {
-  if (count > kMostLayersOrHeads || shape.query_heads > kMostLayersOrHeads || shape.head_dim < 1 ||
+float usual_scale(const AttentionShape& shape) {
+  if (shape.query_heads > kMostLayersOrHeads || shape.head_dim < 1 ||
       shape.head_dim > kLargestHead) {
     reject(
-        "config.json gives {} layers and {} heads of size {}; Lockstep takes up to {} of each, "
-        "and head sizes from 1 to {}",
-        count, shape.query_heads, shape.head_dim, kMostLayersOrHeads, kLargestHead);
+        "config.json gives {} heads of size {}; Lockstep takes up to {} heads, and head sizes from "
+        "1 to {}",
+        shape.query_heads, shape.head_dim, kMostLayersOrHeads, kLargestHead);
   }
-  return std::vector<LayerSpec>(count,
-                                {.scale = static_cast<float>(1 / std::sqrt(shape.head_dim))});
+  return static_cast<float>(1 / std::sqrt(shape.head_dim));
 }
 
-ModelShape even_heads(int hidden_size, int heads, int mlp_width, int vocab_size) {
+std::vector<LayerSpec> repeat_layer(int count, std::vector<BlockSpec> blocks) {
+  if (count > kMostLayersOrHeads) {
+    reject("config.json gives {} layers; Lockstep takes up to {}", count, kMostLayersOrHeads);
+  }
+  return std::vector(count, LayerSpec{std::move(blocks)});
+}
+
+AttentionShape even_heads(int hidden_size, int heads) {
   if (hidden_size % heads != 0) {
     reject("config.json gives {} heads, which do not divide its hidden size of {}; correct it",
            heads, hidden_size);
   }
-  return {heads, heads, hidden_size / heads, mlp_width, vocab_size};
+  return {heads, heads, hidden_size / heads};
+}
+
+void add_rotary(const Config& config, RotaryBasis basis, ModelSpec& spec,
+                const std::function<bool(const AttentionSpec&)>& turns) {
+  std::map<int, int> by_size;
+  const auto index_for = [&](int head_dim) {
+    const auto [entry, added] = by_size.try_emplace(head_dim, spec.rotaries.size());
+    basis.head_dim = head_dim;
+    if (added) spec.rotaries.push_back(read_rotary(config, basis));
+    return entry->second;
+  };
+  index_for(basis.head_dim);
+  for (AttentionSpec& attention : each<AttentionSpec>(spec.decoder)) {
+    if (!turns || turns(attention)) attention.rotary = index_for(attention.shape.head_dim);
+  }
 }
 
 int read_window(const Config& config, int fallback) {
@@ -46,7 +68,8 @@ int read_window(const Config& config, int fallback) {
 }
 
 void set_windows(const Config& config, int window, const std::function<bool(int)>& usual,
-                 std::vector<LayerSpec>& layers) {
+                 StackSpec& stack) {
+  std::vector<LayerSpec>& layers = stack.layers;
   const std::vector<std::string> types = config.texts("layer_types");
   if (!types.empty() && types.size() != layers.size()) {
     config.refuse("layer_types", fmt::format("it must name each of {} layers", layers.size()));
@@ -56,7 +79,7 @@ void set_windows(const Config& config, int window, const std::function<bool(int)
     if (!types.empty() && !sliding && types[index] != "full_attention") {
       config.refuse("layer_types", "Lockstep implements full_attention and sliding_attention");
     }
-    layers[index].window = sliding ? window : 0;
+    layers[index].get<AttentionSpec>().window = sliding ? window : 0;
   }
 }
 

@@ -59,18 +59,27 @@ struct LlamaDefaults {
 
 /// Llama's arithmetic and tensor names, without biases or windows, for a family to adjust.
 ModelSpec like_llama(const FamilyInput& input, const LlamaDefaults& defaults);
+/// Gives every projection of attention a bias if `attention_bias` says so.
+void read_attention_bias(const Config& config, ModelSpec& spec);
+/// Normalises each query head and key head.
+void add_head_norms(ModelSpec& spec);
 
 Activation read_activation(const Config& config, const std::string& key, const std::string& name);
-/// `count` layers that scale their scores by 1 / sqrt(head size). Checks the shape too.
-std::vector<LayerSpec> make_layers(int count, const ModelShape& shape);
+/// 1 / sqrt(head size). Checks the shape too.
+float usual_scale(const AttentionShape& shape);
+std::vector<LayerSpec> repeat_layer(int count, std::vector<BlockSpec> blocks);
 /// Heads that divide the hidden size among them, each with keys of its own.
-ModelShape even_heads(int hidden_size, int heads, int mlp_width, int vocab_size);
+AttentionShape even_heads(int hidden_size, int heads);
+/// Adds RoPE for the basis's head size, and gives it to the layers that `turns` picks. Those with
+/// other sizes get their own.
+void add_rotary(const Config& config, RotaryBasis basis, ModelSpec& spec,
+                const std::function<bool(const AttentionSpec&)>& turns = {});
 /// The value of `sliding_window`, where null is none.
 int read_window(const Config& config, int fallback);
 /// Gives `window` to the layers that `layer_types` names, or without it to those that `usual`
 /// picks.
 void set_windows(const Config& config, int window, const std::function<bool(int)>& usual,
-                 std::vector<LayerSpec>& layers);
+                 StackSpec& stack);
 /// Refuses a key that is true.
 void require_off(const Config& config, const std::string& key);
 

@@ -20,8 +20,7 @@ constexpr LlamaDefaults kGemma2{.vocab_size = 256000,
 ModelSpec like_gemma(const FamilyInput& input, const LlamaDefaults& defaults) {
   require_off(input.config, "use_bidirectional_attention");
   ModelSpec spec = like_llama(input, defaults);
-  AttentionSpec& attention = spec.decoder.attention;
-  attention.in_bias = attention.out_bias = input.config.flag("attention_bias", false);
+  read_attention_bias(input.config, spec);
   spec.norm.plus_one = true;
   spec.embedding_scale = static_cast<float>(std::sqrt(spec.hidden_size));
   return spec;
@@ -31,14 +30,17 @@ ModelSpec like_gemma(const FamilyInput& input, const LlamaDefaults& defaults) {
 ModelSpec like_gemma2(const FamilyInput& input, const LlamaDefaults& defaults, int period) {
   const Config& config = input.config;
   ModelSpec spec = like_gemma(input, defaults);
-  StackSpec& decoder = spec.decoder;
-  decoder.attention.post_norm = "post_attention_layernorm";
-  decoder.mlp.norm = "pre_feedforward_layernorm";
-  decoder.mlp.post_norm = "post_feedforward_layernorm";
   const auto windowed = [&](int layer) { return (layer + 1) % period != 0; };
-  set_windows(config, read_window(config, 4096), windowed, decoder.layers);
+  set_windows(config, read_window(config, 4096), windowed, spec.decoder);
   const double scale = 1 / std::sqrt(config.positive("query_pre_attn_scalar", 256));
-  for (LayerSpec& layer : decoder.layers) layer.scale = static_cast<float>(scale);
+  for (AttentionSpec& attention : each<AttentionSpec>(spec.decoder)) {
+    attention.scale = static_cast<float>(scale);
+    attention.post_norm = "post_attention_layernorm";
+  }
+  for (MlpSpec& mlp : each<MlpSpec>(spec.decoder)) {
+    mlp.norm = "pre_feedforward_layernorm";
+    mlp.post_norm = "post_feedforward_layernorm";
+  }
   spec.overflows_float16 = true;
   return spec;
 }
@@ -62,14 +64,17 @@ ModelSpec gemma(const FamilyInput& input) {
                                       .tied = true,
                                       .activation = "gelu_pytorch_tanh"});
   // The first releases say "gelu", and mean its tanh form.
-  Activation& activation = spec.decoder.mlp.activation;
-  if (activation == Activation::gelu) activation = Activation::gelu_tanh;
+  for (MlpSpec& mlp : each<MlpSpec>(spec.decoder)) {
+    if (mlp.activation == Activation::gelu) mlp.activation = Activation::gelu_tanh;
+  }
   return spec;
 }
 
 ModelSpec gemma2(const FamilyInput& input) {
   ModelSpec spec = like_gemma2(input, kGemma2, 2);
-  spec.attention_softcap = read_cap(input.config, "attn_logit_softcapping", 50);
+  for (AttentionSpec& attention : each<AttentionSpec>(spec.decoder)) {
+    attention.softcap = read_cap(input.config, "attn_logit_softcapping", 50);
+  }
   spec.head_softcap = read_cap(input.config, "final_logit_softcapping", 30);
   return spec;
 }
@@ -87,13 +92,13 @@ ModelSpec gemma3(const FamilyInput& input) {
     config.refuse("attn_logit_softcapping", "Gemma 3 has no cap on its scores; set it to null");
   }
   spec.head_softcap = read_cap(config, "final_logit_softcapping", 0);
-  spec.decoder.attention.query_norm = "self_attn.q_norm";
-  spec.decoder.attention.key_norm = "self_attn.k_norm";
-  spec.rotaries.push_back(read_rotary(config, {.head_dim = spec.decoder.shape.head_dim,
-                                               .positions = spec.context,
-                                               .max_model_len = input.max_model_len,
-                                               .local_base_key = "rope_local_base_freq"}));
-  for (LayerSpec& layer : spec.decoder.layers) layer.rotary = layer.window > 0 ? 1 : 0;
+  add_head_norms(spec);
+  add_rotary(config,
+             {.head_dim = spec.decoder.layers[0].get<AttentionSpec>().shape.head_dim,
+              .positions = spec.context,
+              .max_model_len = input.max_model_len,
+              .local_base_key = "rope_local_base_freq"},
+             spec, [](const AttentionSpec& attention) { return attention.window > 0; });
   return spec;
 }
 

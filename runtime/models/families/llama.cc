@@ -7,26 +7,41 @@
 namespace lockstep::families {
 namespace {
 
-ModelShape read_shape(const Config& config, int hidden_size, const LlamaDefaults& defaults) {
+/// `usual` is the family's default. Where it has none, or the key is null, the size is `derived`.
+int size_or(const Config& config, const char* key, int usual, int derived) {
+  return config.size(key, usual > 0 && !config.is_null(key) ? usual : std::max(derived, 1));
+}
+
+std::vector<BlockSpec> read_blocks(const Config& config, int hidden_size,
+                                   const LlamaDefaults& defaults) {
   const int heads = config.size("num_attention_heads", defaults.heads);
-  const auto size_or = [&](const char* key, int usual, int derived) {
-    return config.size(key, usual > 0 && !config.is_null(key) ? usual : std::max(derived, 1));
-  };
-  const ModelShape shape{
-      .query_heads = heads,
-      .kv_heads = size_or("num_key_value_heads", defaults.kv_heads, heads),
-      .head_dim = size_or("head_dim", defaults.head_dim, hidden_size / heads),
-      .mlp_width = size_or("intermediate_size", defaults.mlp_width, 4 * hidden_size),
-      .vocab_size = config.size("vocab_size", defaults.vocab_size)};
+  const AttentionShape shape{heads,
+                             size_or(config, "num_key_value_heads", defaults.kv_heads, heads),
+                             size_or(config, "head_dim", defaults.head_dim, hidden_size / heads)};
   if (heads % shape.kv_heads != 0) {
     config.refuse("num_key_value_heads", fmt::format("it must divide the {} query heads", heads));
   }
-  return shape;
+  const AttentionSpec attention{.shape = shape,
+                                .scale = usual_scale(shape),
+                                .norm = "input_layernorm",
+                                .query = "self_attn.q_proj",
+                                .key = "self_attn.k_proj",
+                                .value = "self_attn.v_proj",
+                                .out = "self_attn.o_proj"};
+  const std::string activation = config.text(defaults.activation_key, defaults.activation);
+  const MlpSpec mlp{
+      .width = size_or(config, "intermediate_size", defaults.mlp_width, 4 * hidden_size),
+      .norm = "post_attention_layernorm",
+      .gate = "mlp.gate_proj",
+      .up = "mlp.up_proj",
+      .down = "mlp.down_proj",
+      .activation = read_activation(config, defaults.activation_key, activation)};
+  return {attention, mlp};
 }
 
 void set_window_everywhere(const Config& config, int fallback, ModelSpec& spec) {
   const auto every = [](int) { return true; };
-  set_windows(config, read_window(config, fallback), every, spec.decoder.layers);
+  set_windows(config, read_window(config, fallback), every, spec.decoder);
 }
 
 ModelSpec like_qwen(const FamilyInput& input, int head_dim) {
@@ -38,7 +53,7 @@ ModelSpec like_qwen(const FamilyInput& input, int head_dim) {
                                       .positions = 32768});
   const int window = config.flag("use_sliding_window", false) ? read_window(config, 4096) : 0;
   const double first = config.number("max_window_layers", 28);
-  set_windows(config, window, [&](int layer) { return layer >= first; }, spec.decoder.layers);
+  set_windows(config, window, [&](int layer) { return layer >= first; }, spec.decoder);
   if (config.has("dual_chunk_attention_config")) {
     config.refuse("dual_chunk_attention_config", "Lockstep does not implement that");
   }
@@ -49,46 +64,45 @@ ModelSpec like_qwen(const FamilyInput& input, int head_dim) {
 
 ModelSpec like_llama(const FamilyInput& input, const LlamaDefaults& defaults) {
   const Config& config = input.config;
-  const int hidden_size = config.size("hidden_size", defaults.hidden_size);
-  const ModelShape shape = read_shape(config, hidden_size, defaults);
-  std::vector<LayerSpec> layers =
-      make_layers(config.size(defaults.layers_key, defaults.layers), shape);
-  const RotarySpec rotary =
-      read_rotary(config, {.head_dim = shape.head_dim,
-                           .positions = config.size("max_position_embeddings", defaults.positions),
-                           .max_model_len = input.max_model_len,
-                           .base = defaults.rotary_base,
-                           .share = defaults.rotary_share});
-  const std::string activation = config.text(defaults.activation_key, defaults.activation);
-  return {.hidden_size = hidden_size,
-          .context = rotary.context,
-          .decoder = StackSpec{.shape = shape,
-                               .layers = std::move(layers),
-                               .prefix = "model.layers",
-                               .attention = AttentionSpec{.norm = "input_layernorm",
-                                                          .query = "self_attn.q_proj",
-                                                          .key = "self_attn.k_proj",
-                                                          .value = "self_attn.v_proj",
-                                                          .out = "self_attn.o_proj"},
-                               .mlp = MlpSpec{.norm = "post_attention_layernorm",
-                                              .gate = "mlp.gate_proj",
-                                              .up = "mlp.up_proj",
-                                              .down = "mlp.down_proj",
-                                              .activation = read_activation(
-                                                  config, defaults.activation_key, activation)},
-                               .final_norm = "model.norm"},
-          .norm = {static_cast<float>(config.positive(defaults.epsilon_key, defaults.epsilon))},
-          .rotaries = {rotary},
-          .embedding = {"model.embed_tokens"},
-          .tied_embeddings = config.flag("tie_word_embeddings", defaults.tied)};
+  ModelSpec spec{
+      .hidden_size = config.size("hidden_size", defaults.hidden_size),
+      .vocab_size = config.size("vocab_size", defaults.vocab_size),
+      .decoder = StackSpec{.prefix = "model.layers", .final_norm = "model.norm"},
+      .norm = {static_cast<float>(config.positive(defaults.epsilon_key, defaults.epsilon))},
+      .embedding = {"model.embed_tokens"},
+      .tied_embeddings = config.flag("tie_word_embeddings", defaults.tied)};
+  std::vector<LayerSpec>& layers = spec.decoder.layers;
+  layers = repeat_layer(config.size(defaults.layers_key, defaults.layers),
+                        read_blocks(config, spec.hidden_size, defaults));
+  add_rotary(config,
+             {.head_dim = layers[0].get<AttentionSpec>().shape.head_dim,
+              .positions = config.size("max_position_embeddings", defaults.positions),
+              .max_model_len = input.max_model_len,
+              .base = defaults.rotary_base,
+              .share = defaults.rotary_share},
+             spec);
+  spec.context = spec.rotaries.front().context;
+  return spec;
+}
+
+void read_attention_bias(const Config& config, ModelSpec& spec) {
+  for (AttentionSpec& attention : each<AttentionSpec>(spec.decoder)) {
+    attention.in_bias = attention.out_bias = config.flag("attention_bias", false);
+  }
+}
+
+void add_head_norms(ModelSpec& spec) {
+  for (AttentionSpec& attention : each<AttentionSpec>(spec.decoder)) {
+    attention.query_norm = "self_attn.q_norm";
+    attention.key_norm = "self_attn.k_norm";
+  }
 }
 
 ModelSpec llama(const FamilyInput& input) {
   const Config& config = input.config;
   ModelSpec spec = like_llama(input, {});
-  AttentionSpec& attention = spec.decoder.attention;
-  attention.in_bias = attention.out_bias = config.flag("attention_bias", false);
-  spec.decoder.mlp.bias = config.flag("mlp_bias", false);
+  read_attention_bias(config, spec);
+  for (MlpSpec& mlp : each<MlpSpec>(spec.decoder)) mlp.bias = config.flag("mlp_bias", false);
   if (read_window(config, 0) > 0 && read_window(config, 0) < spec.context) {
     config.refuse("sliding_window", "Llama has no window; remove it, or set model_type to mistral");
   }
@@ -103,16 +117,14 @@ ModelSpec mistral(const FamilyInput& input) {
 
 ModelSpec qwen2(const FamilyInput& input) {
   ModelSpec spec = like_qwen(input, 0);
-  spec.decoder.attention.in_bias = true;
+  for (AttentionSpec& attention : each<AttentionSpec>(spec.decoder)) attention.in_bias = true;
   return spec;
 }
 
 ModelSpec qwen3(const FamilyInput& input) {
   ModelSpec spec = like_qwen(input, 128);
-  AttentionSpec& attention = spec.decoder.attention;
-  attention.in_bias = attention.out_bias = input.config.flag("attention_bias", false);
-  attention.query_norm = "self_attn.q_norm";
-  attention.key_norm = "self_attn.k_norm";
+  read_attention_bias(input.config, spec);
+  add_head_norms(spec);
   return spec;
 }
 
@@ -126,12 +138,18 @@ ModelSpec phi(const FamilyInput& input) {
                                       .activation = "gelu_new",
                                       .rotary_share = 0.5,
                                       .epsilon_key = "layer_norm_eps"});
-  StackSpec& decoder = spec.decoder;
-  decoder.attention.out = "self_attn.dense";
-  decoder.attention.in_bias = decoder.attention.out_bias = true;
-  decoder.mlp = {
-      .gate = "mlp.fc1", .down = "mlp.fc2", .activation = decoder.mlp.activation, .bias = true};
-  decoder.final_norm = "model.final_layernorm";
+  for (AttentionSpec& attention : each<AttentionSpec>(spec.decoder)) {
+    attention.out = "self_attn.dense";
+    attention.in_bias = attention.out_bias = true;
+  }
+  for (MlpSpec& mlp : each<MlpSpec>(spec.decoder)) {
+    mlp = {.width = mlp.width,
+           .gate = "mlp.fc1",
+           .down = "mlp.fc2",
+           .activation = mlp.activation,
+           .bias = true};
+  }
+  spec.decoder.final_norm = "model.final_layernorm";
   spec.norm.centred = true;
   spec.residual = Residual::side_by_side;
   spec.head_bias = "lm_head.bias";
@@ -145,9 +163,10 @@ ModelSpec phi3(const FamilyInput& input) {
                                       .positions = 4096,
                                       .epsilon = 1e-5,
                                       .rotary_share = 1});
-  AttentionSpec& attention = spec.decoder.attention;
-  attention.query = attention.key = attention.value = "self_attn.qkv_proj";
-  spec.decoder.mlp.gate = spec.decoder.mlp.up = "mlp.gate_up_proj";
+  for (AttentionSpec& attention : each<AttentionSpec>(spec.decoder)) {
+    attention.query = attention.key = attention.value = "self_attn.qkv_proj";
+  }
+  for (MlpSpec& mlp : each<MlpSpec>(spec.decoder)) mlp.gate = mlp.up = "mlp.gate_up_proj";
   set_window_everywhere(input.config, 0, spec);
   return spec;
 }
@@ -163,16 +182,19 @@ ModelSpec exaone(const FamilyInput& input) {
                                       .activation_key = "activation_function"});
   StackSpec& decoder = spec.decoder;
   decoder.prefix = "transformer.h";
-  decoder.attention = {.norm = "ln_1",
-                       .query = "attn.attention.q_proj",
-                       .key = "attn.attention.k_proj",
-                       .value = "attn.attention.v_proj",
-                       .out = "attn.attention.out_proj"};
-  decoder.mlp = {.norm = "ln_2",
-                 .gate = "mlp.c_fc_0",
-                 .up = "mlp.c_fc_1",
-                 .down = "mlp.c_proj",
-                 .activation = decoder.mlp.activation};
+  for (AttentionSpec& attention : each<AttentionSpec>(decoder)) {
+    attention.norm = "ln_1";
+    attention.query = "attn.attention.q_proj";
+    attention.key = "attn.attention.k_proj";
+    attention.value = "attn.attention.v_proj";
+    attention.out = "attn.attention.out_proj";
+  }
+  for (MlpSpec& mlp : each<MlpSpec>(decoder)) {
+    mlp.norm = "ln_2";
+    mlp.gate = "mlp.c_fc_0";
+    mlp.up = "mlp.c_fc_1";
+    mlp.down = "mlp.c_proj";
+  }
   decoder.final_norm = "transformer.ln_f";
   spec.embedding = {"transformer.wte"};
   return spec;

@@ -9,8 +9,7 @@
 #include <thread>
 #include <vector>
 
-#include "parallel/transport/communicator.h"
-#include "parallel/world/watch/vitals.h"
+#include "parallel/world/links.h"
 
 namespace lockstep {
 
@@ -19,26 +18,15 @@ class Watchdog;
 /// How long a thread has to notice a failure and end. After that it counts as stuck, and is left.
 inline constexpr std::chrono::seconds kTimeToUnwind{2};
 
-/// One rank's two host communicators. They are apart so that waiting for work is not counted as
-/// time in the model's collectives.
-struct Links {
-  std::unique_ptr<Vitals> vitals;
-  std::unique_ptr<Communicator> control;
-  std::unique_ptr<Communicator> data;
-
-  /// Tells all ranks that this one has failed. Returns the first failure, which names its rank.
-  std::string abort(const std::exception& error) const;
-};
-
 /// The ranks that live in this process: the calling thread's, and without a launcher all the
 /// others, as threads. A watchdog looks after them.
-class Ranks {
+class LocalRanks {
  public:
   /// Starts `run` on a thread for each of the other ranks. If it throws, all ranks are aborted.
   /// A thread that is stuck outlives this object, so `run` must own what it uses.
-  Ranks(const EngineOptions& options, const std::function<void(const Links&)>& run);
+  LocalRanks(const EngineOptions& options, const std::function<void(const Links&)>& run);
   /// Waits for those threads, but not for ever. While an exception unwinds, it aborts them first.
-  ~Ranks();
+  ~LocalRanks();
 
   const Links& own() const;
   bool failed() const;

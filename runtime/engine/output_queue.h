@@ -16,7 +16,7 @@ namespace lockstep {
 
 /// Keeps outputs until they are polled. Safe to use from many threads.
 template <typename Item>
-class BasicOutbox {
+class BasicOutputQueue {
  public:
   /// From now until its last output, or `forget`, there is something to wait for.
   void expect(RequestId request) {
@@ -64,6 +64,6 @@ class BasicOutbox {
   std::set<RequestId> expected_;
 };
 
-using Outbox = BasicOutbox<Output>;
+using OutputQueue = BasicOutputQueue<Output>;
 
 }  // namespace lockstep

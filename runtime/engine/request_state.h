@@ -28,12 +28,12 @@ struct Submission {
 };
 
 /// Turns one request's tokens into its outputs: text, stop strings, and its metrics.
-class Generation {
+class RequestState {
  public:
   /// `tokenizer` may be null. Appends the last output of each resumed choice that has ended
   /// already.
-  Generation(Submission submission, const Tokenizer* tokenizer, Metrics& metrics,
-             std::vector<Output>& outputs);
+  RequestState(Submission submission, const Tokenizer* tokenizer, Metrics& metrics,
+               std::vector<Output>& outputs);
 
   void note_start(Clock::time_point now) { start_ = now; }
   /// Nothing while the prompt is only partly read. A stop string can end the choice here.

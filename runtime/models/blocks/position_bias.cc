@@ -1,4 +1,4 @@
-#include "runtime/models/position_bias.h"
+#include "runtime/models/blocks/position_bias.h"
 
 #include <algorithm>
 #include <bit>

@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "runtime/models/model_spec.h"
+#include "runtime/models/blocks/specs.h"
 
 namespace lockstep {
 

@@ -1,4 +1,4 @@
-#include "runtime/executor/ranks.h"
+#include "runtime/executor/local_ranks.h"
 
 #include <pthread.h>
 
@@ -11,7 +11,7 @@
 #include "parallel/transport/agreement.h"
 #include "parallel/transport/shared_memory.h"
 #include "parallel/world/watch/watchdog.h"
-#include "runtime/worker/job.h"
+#include "runtime/executor/job.h"
 
 namespace lockstep {
 namespace {
@@ -27,20 +27,8 @@ double timeout_of(const EngineOptions& options) {
 
 }  // namespace
 
-std::string Links::abort(const std::exception& error) const {
-  std::string own = error.what();
-  // An error that came from another rank already names it.
-  if (control->size() > 1 && !own.starts_with("rank ")) {
-    own = fmt::format("rank {}: {}", control->rank(), own);
-  }
-  const std::string& reason = vitals->alarm().raise(own);
-  control->abort(reason);
-  data->abort(reason);
-  return reason;
-}
-
 /// What a stuck thread may still use when it wakes.
-struct Ranks::Shared {
+struct LocalRanks::Shared {
   std::shared_ptr<Job> job;
   Alarm alarm;
   std::vector<Links> links;
@@ -50,7 +38,7 @@ struct Ranks::Shared {
   size_t ended_threads = 0;
 };
 
-Ranks::Ranks(const EngineOptions& options, const std::function<void(const Links&)>& run)
+LocalRanks::LocalRanks(const EngineOptions& options, const std::function<void(const Links&)>& run)
     : shared_(std::make_shared<Shared>()), on_failure_(options.on_failure) {
   shared_->job = options.job;
   if (processes_of(options.job.get())) {
@@ -60,10 +48,11 @@ Ranks::Ranks(const EngineOptions& options, const std::function<void(const Links&
   }
 }
 
-void Ranks::join_processes(const EngineOptions& options) {
+void LocalRanks::join_processes(const EngineOptions& options) {
   Processes& processes = *processes_of(options.job.get());
   Links& links = shared_->links.emplace_back();
   links.vitals = std::make_unique<Vitals>(shared_->alarm);
+  links.neighbours = neighbours_of(options.job.get());
   Vitals& vitals = *links.vitals;
   const auto connect = [&] {
     return watched(processes.connect([&vitals] { vitals.poll(); }), vitals);
@@ -91,8 +80,8 @@ void Ranks::join_processes(const EngineOptions& options) {
   watchdog_ = std::make_unique<Watchdog>(std::move(config));
 }
 
-void Ranks::start_threads(const EngineOptions& options,
-                          const std::function<void(const Links&)>& run) {
+void LocalRanks::start_threads(const EngineOptions& options,
+                               const std::function<void(const Links&)>& run) {
   timeout_ = timeout_of(options);
   const int count = std::max(options.tensor_parallel_size, 1);
   std::vector<Links>& all = shared_->links;
@@ -106,6 +95,8 @@ void Ranks::start_threads(const EngineOptions& options,
     links.vitals = std::make_unique<Vitals>(shared_->alarm);
     links.control = watched(std::move(control[rank]), *links.vitals);
     links.data = watched(std::move(data[rank]), *links.vitals);
+    links.ranks_are_threads = true;
+    links.neighbours = neighbours_of(options.job.get());
     config.ranks.push_back(links.vitals.get());
   }
   try {
@@ -128,7 +119,7 @@ void Ranks::start_threads(const EngineOptions& options,
   }
 }
 
-Ranks::~Ranks() {
+LocalRanks::~LocalRanks() {
   watchdog_.reset();
   Processes* processes = processes_of(shared_->job.get());
   if (processes && failed()) processes->abandon();
@@ -138,25 +129,25 @@ Ranks::~Ranks() {
   end_threads();
 }
 
-const Links& Ranks::own() const { return shared_->links.front(); }
+const Links& LocalRanks::own() const { return shared_->links.front(); }
 
-bool Ranks::failed() const { return shared_->alarm.raised(); }
+bool LocalRanks::failed() const { return shared_->alarm.raised(); }
 
-void Ranks::stop_watching() { watchdog_->stop(); }
+void LocalRanks::stop_watching() { watchdog_->stop(); }
 
-void Ranks::notify(std::function<void(const std::string&)> handler) {
+void LocalRanks::notify(std::function<void(const std::string&)> handler) {
   const std::scoped_lock lock(handlers_mutex_);
   handler_ = std::move(handler);
   if (failed()) handler_(shared_->alarm.reason());
 }
 
-void Ranks::notify_nobody() {
+void LocalRanks::notify_nobody() {
   const std::scoped_lock lock(handlers_mutex_);
   handler_ = nullptr;
   on_failure_ = nullptr;
 }
 
-void Ranks::report(const std::string& failure) noexcept {
+void LocalRanks::report(const std::string& failure) noexcept {
   const std::scoped_lock lock(handlers_mutex_);
   const auto call = [&](const auto& handler) {
     try {
@@ -168,7 +159,7 @@ void Ranks::report(const std::string& failure) noexcept {
   call(on_failure_);
 }
 
-void Ranks::spawn(std::function<void()> work) {
+void LocalRanks::spawn(std::function<void()> work) {
   threads_.emplace_back([shared = shared_, work = std::move(work)] {
     work();
     const std::scoped_lock lock(shared->mutex);
@@ -177,11 +168,11 @@ void Ranks::spawn(std::function<void()> work) {
   });
 }
 
-void Ranks::end_threads() {
-  const auto patience = kTimeToUnwind + std::chrono::duration<double>(failed() ? 0 : timeout_);
+void LocalRanks::end_threads() {
+  const auto limit = kTimeToUnwind + std::chrono::duration<double>(failed() ? 0 : timeout_);
   std::unique_lock lock(shared_->mutex);
   const bool ended = shared_->thread_ended.wait_for(
-      lock, patience, [&] { return shared_->ended_threads == threads_.size(); });
+      lock, limit, [&] { return shared_->ended_threads == threads_.size(); });
   lock.unlock();
   for (std::thread& thread : threads_) ended ? thread.join() : thread.detach();
 }

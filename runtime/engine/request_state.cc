@@ -1,4 +1,4 @@
-#include "runtime/engine/generation.h"
+#include "runtime/engine/request_state.h"
 
 #include <algorithm>
 #include <iterator>
@@ -24,8 +24,8 @@ std::string_view label_of(FinishReason reason) {
 
 }  // namespace
 
-Generation::Generation(Submission submission, const Tokenizer* tokenizer, Metrics& metrics,
-                       std::vector<Output>& outputs)
+RequestState::RequestState(Submission submission, const Tokenizer* tokenizer, Metrics& metrics,
+                           std::vector<Output>& outputs)
     : submission_(std::move(submission)),
       task_(*submission_.task),
       tokenizer_(tokenizer),
@@ -41,7 +41,7 @@ Generation::Generation(Submission submission, const Tokenizer* tokenizer, Metric
 }
 
 // The client has the text that these tokens settle. What they leave held back is still to be sent.
-void Generation::resume(const ResumedChoice& resumed, std::vector<Output>& outputs) {
+void RequestState::resume(const ResumedChoice& resumed, std::vector<Output>& outputs) {
   Choice& choice = choices_[resumed.choice];
   choice.finished = false;
   Output sent{.request = task_.id, .choice = resumed.choice};
@@ -59,13 +59,13 @@ void Generation::resume(const ResumedChoice& resumed, std::vector<Output>& outpu
   outputs.push_back(std::move(sent));
 }
 
-void Generation::add_token(Choice& choice, TokenId token, Output& output) const {
+void RequestState::add_token(Choice& choice, TokenId token, Output& output) const {
   choice.tokens.push_back(token);
   output.tokens = {token};
   if (std::ranges::count(task_.sampling.stop_token_ids, token) > 0) output.stop_token = token;
 }
 
-Request Generation::remainder() const {
+Request RequestState::remainder() const {
   Request request = request_of(task_);
   request.on_output = submission_.on_output;
   if (!has_output_ && task_.resume.empty()) return request;
@@ -75,7 +75,7 @@ Request Generation::remainder() const {
   return request;
 }
 
-std::optional<Output> Generation::advance(Progress& progress, Clock::time_point now) {
+std::optional<Output> RequestState::advance(Progress& progress, Clock::time_point now) {
   Choice& choice = choices_[progress.choice];
   cached_tokens_ = progress.cached_tokens;
   std::ranges::move(progress.prompt_logprobs, std::back_inserter(choice.prompt_logprobs));
@@ -104,13 +104,13 @@ std::optional<Output> Generation::advance(Progress& progress, Clock::time_point 
 }
 
 // The text of a special token that is left out of the answer, if a stop string has it.
-std::string Generation::hidden_stop_text(const Choice& choice, TokenId token) const {
+std::string RequestState::hidden_stop_text(const Choice& choice, TokenId token) const {
   if (!choice.detokenizer->skips(token) || choice.reasoning.is_reasoning()) return {};
   std::string text = tokenizer_->token_bytes(token);
   return choice.stops.mention(text) ? text : "";
 }
 
-void Generation::write_text(Choice& choice, Output& output) const {
+void RequestState::write_text(Choice& choice, Output& output) const {
   if (!tokenizer_ || choice.tokens.empty()) return;
   if (!choice.detokenizer) {
     const auto before =
@@ -145,7 +145,7 @@ void Generation::write_text(Choice& choice, Output& output) const {
   if (ends) output.text += choice.stops.held();
 }
 
-void Generation::finish(Choice& choice, Output& output, Clock::time_point now) {
+void RequestState::finish(Choice& choice, Output& output, Clock::time_point now) {
   choice.finished = true;
   metrics_.record_finish(label_of(output.finish_reason));
   output.last = --unfinished_ == 0;
@@ -162,7 +162,8 @@ void Generation::finish(Choice& choice, Output& output, Clock::time_point now) {
   metrics_.record_request(static_cast<int>(longest));
 }
 
-void Generation::end(FinishReason reason, const std::string& error, std::vector<Output>& outputs) {
+void RequestState::end(FinishReason reason, const std::string& error,
+                       std::vector<Output>& outputs) {
   for (int index = 0; index < std::ssize(choices_); ++index) {
     if (choices_[index].finished) continue;
     outputs.push_back(

@@ -1,4 +1,4 @@
-#include "runtime/worker/job.h"
+#include "runtime/executor/job.h"
 
 #include <lockstep/mpi.h>
 

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <exception>
+#include <memory>
+#include <string>
+
+#include "parallel/transport/communicator.h"
+#include "parallel/world/processes.h"
+#include "parallel/world/watch/vitals.h"
+
+namespace lockstep {
+
+/// One rank's two host communicators. They are apart so that waiting for work is not counted as
+/// time in the model's collectives.
+struct Links {
+  std::unique_ptr<Vitals> vitals;
+  std::unique_ptr<Communicator> control;
+  std::unique_ptr<Communicator> data;
+  bool ranks_are_threads = false;
+  Neighbours neighbours;  ///< With whom the job shares this host.
+
+  /// Tells all ranks that this one has failed. Returns the first failure, which names its rank.
+  std::string abort(const std::exception& error) const;
+};
+
+}  // namespace lockstep

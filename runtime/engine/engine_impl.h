@@ -1,0 +1,92 @@
+#pragma once
+
+#include <lockstep/engine.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "runtime/engine/admission.h"
+#include "runtime/engine/engine_core.h"
+#include "runtime/executor/tensor_parallel_executor.h"
+
+namespace lockstep {
+
+/// An engine's state. Calls come from any thread and are queued, in engine.cc. The core takes them
+/// in turns, in engine_loop.cc: on a thread of its own, or on whichever of the host's calls `step`.
+class Engine::Impl {
+ public:
+  /// What has been asked for since the last turn.
+  struct InputQueue {
+    std::vector<Submission> submissions;
+    uint64_t tokens = 0;  ///< In those submissions.
+    std::vector<RequestId> cancellations;
+    std::vector<std::function<void(std::unique_lock<std::mutex>& core_lock)>> calls;
+
+    bool empty() const { return submissions.empty() && cancellations.empty() && calls.empty(); }
+  };
+
+  explicit Impl(const EngineOptions& options);
+  ~Impl() { stop(); }
+
+  /// On rank 0, makes the metrics and the core, and starts any thread.
+  void start(const EngineOptions& options);
+  /// Cancels what is unfinished, and waits for the thread. False if a turn is stuck in the ranks
+  /// after a failure: then this object must never be destroyed, but it calls the host no more.
+  bool stop();
+  /// Ends every request with this error, from any thread, even while a turn hangs in the ranks.
+  void fail_with(const std::string& reason);
+  /// Takes in what was asked for, and may run a step. False once the engine has stopped.
+  bool take_turn(bool steps);
+
+  Admission admission();
+  /// For a call that only rank 0 takes.
+  std::unique_lock<std::mutex> lock_as_leader();
+  bool stopped() const { return stopping || !failure.empty(); }
+  void require_running() const;
+  void require_no_callback(const char* call) const;
+  template <typename Call>
+  auto between_steps(const char* name, Call call);
+
+  TensorParallelExecutor executor;
+  GrammarCompiler grammars;
+  OutputQueue outputs;
+  std::optional<Metrics> metrics;
+  const Logger log;
+  const size_t max_queued;
+  const bool own_thread;
+
+  // The two locks are taken in this order.
+  std::atomic<std::thread::id> turn_holder;
+  std::mutex core_mutex;
+  std::optional<EngineCore> core;
+
+  std::mutex mutex;
+  std::condition_variable wake;
+  std::condition_variable idle;
+  InputQueue inputs;
+  RequestId last_id = 0;
+  SchedulerFigures figures;
+  std::optional<Clock::time_point> turn_start;  ///< Whoever sets it has the turn.
+  bool has_work = false;                        ///< Whether the core had any after the last turn.
+  bool draining = false;
+  bool stopping = false;
+  bool closed = false;  ///< Every request has had its last output.
+  std::string failure;
+
+ private:
+  void run();
+  bool claim_turn();
+  InputQueue take_inputs();
+  void close(const std::string& reason);
+
+  uint64_t turns_claimed_ = 0;
+  uint64_t turns_taken_ = 0;
+  std::thread thread_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,95 @@
+#include "runtime/executor/orders.h"
+
+#include <algorithm>
+#include <array>
+
+#include "core/fail.h"
+
+namespace lockstep {
+
+OrderChannel::OrderChannel(const Worker& worker)
+    : figures(worker.links().control->size()),
+      worker_(worker),
+      host_(*worker.links().control),
+      header_(2 + 2 * host_.size()),
+      plan_(worker.settings().cache) {
+  if (host_.size() == 1) return;
+  // Block tables grow as sequences decode. With room for the longest, that allocates nothing. The
+  // rest of a decode's plan is smaller than this for each sequence and group.
+  constexpr size_t kSequenceBytes = 256;
+  const Settings& settings = worker.settings();
+  message_.reserve(settings.max_table_entries() * sizeof(int32_t) +
+                   kSequenceBytes * settings.max_sequences * settings.cache.groups.size());
+  if (host_.rank() > 0) plan_.block_tables.reserve(settings.max_table_entries());
+}
+
+OrderChannel::~OrderChannel() {
+  try {
+    if (host_.rank() == 0) {
+      const Vitals::Stage stage = worker_.busy();
+      send(Shutdown());
+    } else if (!released_) {
+      fail("its engine was destroyed while rank 0 still needs it");
+    }
+  } catch (const std::exception& error) {
+    worker_.abort(error);
+  }
+}
+
+// An order's header travels as a sum in which each rank fills in its own places: rank 0 the kind
+// and the size of its message, and every rank its figures. So these cost no collective of their
+// own.
+size_t OrderChannel::exchange(size_t kind) {
+  std::ranges::fill(header_, 0);
+  if (host_.rank() == 0) {
+    header_[0] = static_cast<double>(kind);
+    header_[1] = static_cast<double>(message_.size());
+  }
+  const RankFigures own = worker_.runner().figures();
+  header_[2 + 2 * host_.rank()] = own.compute_seconds;
+  header_[3 + 2 * host_.rank()] = own.collective_seconds;
+  host_.all_reduce(header_.data(), header_.size(), DType::float64);
+  for (size_t rank = 0; rank < figures.size(); ++rank) {
+    figures[rank] = {header_[2 + 2 * rank], header_[3 + 2 * rank]};
+  }
+  message_.resize(static_cast<size_t>(header_[1]));
+  if (!message_.empty()) host_.broadcast(message_.data(), message_.size());
+  return static_cast<size_t>(header_[0]);
+}
+
+void OrderChannel::send(const Order& order) {
+  if (host_.size() == 1) return;
+  message_.clear();
+  if (const auto* step = std::get_if<ExecuteModel>(&order)) step->plan->write(message_);
+  exchange(order.index());
+}
+
+Order OrderChannel::receive() {
+  const std::array<Order, std::variant_size_v<Order>> by_index{Shutdown(), ExecuteModel{&plan_},
+                                                               MeasureLimits()};
+  const Order order = by_index.at(exchange(0));
+  if (std::holds_alternative<ExecuteModel>(order)) plan_.read(message_);
+  return order;
+}
+
+void OrderChannel::follow() {
+  try {
+    while (!released_) std::visit([this](const auto& order) { obey(order); }, receive());
+  } catch (const std::exception& error) {
+    fail("{}", worker_.abort(error));
+  }
+}
+
+void OrderChannel::obey(const ExecuteModel& order) const {
+  const Vitals::Stage stage = worker_.busy();
+  ModelRunner& runner = worker_.runner();
+  runner.submit(*order.plan);
+  if (!runner.has_room()) runner.wait();
+}
+
+void OrderChannel::obey(const MeasureLimits& /*order*/) const {
+  const Vitals::Stage stage = worker_.busy();
+  worker_.measure_limits();
+}
+
+}  // namespace lockstep

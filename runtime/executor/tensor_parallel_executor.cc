@@ -1,0 +1,134 @@
+#include "runtime/executor/tensor_parallel_executor.h"
+
+#include <algorithm>
+
+#include "core/fail.h"
+#include "core/text/load_tokenizer.h"
+#include "parallel/transport/agreement.h"
+#include "runtime/executor/identity.h"
+
+namespace lockstep {
+namespace {
+
+Language read_language(const EngineOptions& options, const std::filesystem::path& folder) {
+  Language language{.generation = read_generation_config(folder, Logger(options.log))};
+  LoadedTokenizer loaded;
+  if (!options.skip_tokenizer_init) loaded = load_tokenizer(folder, options.chat_template);
+  language.tokenizer = loaded.tokenizer;
+  if (loaded.end_token) language.generation.end_tokens.push_back(*loaded.end_token);
+  language.hash = hash_language(folder, loaded);
+  return language;
+}
+
+EngineOptions checked(const EngineOptions& options) {
+  // Processes check theirs once they are joined, so that one's mistake does not strand the others.
+  if (!options.job || options.job->size() == 1) check_options(options);
+  return options;
+}
+
+}  // namespace
+
+TensorParallelExecutor::TensorParallelExecutor(const EngineOptions& options, CacheGroups groups)
+    : ranks_(checked(options),
+             [options, groups](const Links& links) {
+               const Worker worker(options, links, groups);
+               OrderChannel(worker).follow();
+             }),
+      worker_(std::make_unique<Worker>(options, ranks_.own(), groups,
+                                       [&](const std::filesystem::path& folder) {
+                                         if (leads()) language_ = read_language(options, folder);
+                                       })),
+      orders_(std::in_place, *worker_),
+      info_(describe(options)) {
+  finish_loading([&] { fit_to_model(language_.generation, info_); });
+  if (!leads()) return;
+  info_.end_tokens = language_.generation.end_tokens;
+  std::ranges::sort(info_.end_tokens);
+  info_.end_tokens.erase(std::ranges::unique(info_.end_tokens).begin(), info_.end_tokens.end());
+  if (info_.encoder_decoder) info_.decoder_start_token = *language_.generation.decoder_start;
+  Logger(options.log)
+      .info("{} on {} rank{} of {}: {} of {} blocks ({} tokens)", worker_->spec().family,
+            info_.ranks, info_.ranks == 1 ? "" : "s", info_.device,
+            describe_formats(worker_->settings()), info_.num_blocks,
+            int64_t{info_.num_blocks} * info_.block_size);
+}
+
+TensorParallelExecutor::~TensorParallelExecutor() {
+  dismiss();
+  if (!ranks_.failed()) return;
+  // Freeing a GPU's memory waits for its kernels, which may be what hangs.
+  try {
+    ranks_.spawn(
+        [worker = std::shared_ptr<Worker>(std::move(worker_))]() mutable { worker.reset(); });
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): then it was freed here.
+  }
+}
+
+void TensorParallelExecutor::submit(const StepPlan& plan) {
+  const Vitals::Stage stage = worker_->busy();
+  orders_->send(ExecuteModel{&plan});
+  worker_->runner().submit(plan);
+}
+
+StepResult TensorParallelExecutor::wait() {
+  const Vitals::Stage stage = worker_->busy();
+  const StepResult result = worker_->runner().wait();
+  orders_->figures[0] = worker_->runner().figures();
+  return result;
+}
+
+DeviceLimits TensorParallelExecutor::measure_limits() {
+  const Vitals::Stage stage = worker_->busy();
+  orders_->send(MeasureLimits());
+  return worker_->measure_limits();
+}
+
+void TensorParallelExecutor::dismiss() {
+  orders_.reset();
+  ranks_.stop_watching();
+}
+
+ModelInfo TensorParallelExecutor::describe(const EngineOptions& options) const {
+  const ModelSpec& spec = worker_->spec();
+  const Settings& settings = worker_->settings();
+  return {.name = options.served_model_name.empty() ? options.model : options.served_model_name,
+          .device = worker_->backend().traits().description,
+          .fingerprint = fingerprint_of(options, *worker_, language_.hash),
+          .ranks = ranks_.own().control->size(),
+          .vocab_size = spec.vocab_size,
+          .encoder_decoder = spec.encoder.has_value(),
+          .max_model_len = settings.max_model_len,
+          .max_num_seqs = settings.max_sequences,
+          .block_size = settings.cache.block_size,
+          .num_blocks = worker_->num_blocks(),
+          .default_sampling = language_.generation.sampling,
+          .hidden_size = spec.hidden_size,
+          .max_num_batched_tokens = settings.max_batched_tokens,
+          .sliding_window = settings.cache.groups.front().window,
+          .short_context = spec.short_context(),
+          .stamps = stamps_of(options, *worker_, language_.hash)};
+}
+
+void TensorParallelExecutor::require_leader() const {
+  if (!leads()) reject("only rank 0 takes requests; the other ranks call follow()");
+}
+
+void TensorParallelExecutor::finish_loading(const std::function<void()>& work) {
+  if (ranks_.own().ranks_are_threads) return work();
+  try {
+    together(*ranks_.own().control, [&] {
+      if (leads()) work();
+    });
+  } catch (const AgreedError&) {
+    if (!leads()) follow();  // Rank 0 is about to let it go.
+    throw;
+  }
+}
+
+void TensorParallelExecutor::follow() {
+  if (leads()) reject("rank 0 takes requests; only the other ranks call follow()");
+  orders_->follow();
+  ranks_.stop_watching();
+}
+
+}  // namespace lockstep

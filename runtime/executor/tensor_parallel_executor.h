@@ -1,0 +1,63 @@
+#pragma once
+
+#include <lockstep/model_info.h>
+#include <lockstep/options.h>
+
+#include <memory>
+#include <optional>
+
+#include "runtime/executor/executor.h"
+#include "runtime/executor/local_ranks.h"
+#include "runtime/executor/orders.h"
+#include "runtime/models/generation_config.h"
+
+namespace lockstep {
+
+/// What only rank 0 reads from the model's folder.
+struct Language {
+  std::shared_ptr<const Tokenizer> tokenizer;
+  GenerationConfig generation;
+  uint64_t hash = 0;
+};
+
+/// A model whose layers are shared out over all of a job's ranks. Whoever makes its plans owns the
+/// blocks: the scheduler in an `Engine`, or the host through a `Runner`.
+class TensorParallelExecutor final : public Executor {
+ public:
+  TensorParallelExecutor(const EngineOptions& options, CacheGroups groups);
+  ~TensorParallelExecutor() override;
+
+  bool has_room() const override { return worker_->runner().has_room(); }
+  bool busy() const override { return worker_->runner().in_flight() > 0; }
+  void submit(const StepPlan& plan) override;
+  StepResult wait() override;
+  void check() const override { ranks_.own().vitals->alarm().check(); }
+  std::span<const RankFigures> figures() const override { return orders_->figures; }
+  /// Summed over the ranks.
+  DeviceLimits measure_limits();
+
+  bool leads() const { return ranks_.own().control->rank() == 0; }
+  void require_leader() const;
+  /// Runs `work` on rank 0. If it throws, every process throws the same error. Whatever rank 0
+  /// alone may fail at while the others are still starting belongs in here.
+  void finish_loading(const std::function<void()>& work);
+  void follow();
+  /// Lets the other ranks go, and ends the watch over them. No step can follow.
+  void dismiss();
+
+  const ModelInfo& info() const { return info_; }
+  const Language& language() const { return language_; }
+  LocalRanks& ranks() { return ranks_; }
+  const Worker& worker() const { return *worker_; }
+
+ private:
+  ModelInfo describe(const EngineOptions& options) const;
+
+  Language language_;
+  LocalRanks ranks_;
+  std::unique_ptr<Worker> worker_;
+  std::optional<OrderChannel> orders_;
+  ModelInfo info_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,85 @@
+#include "runtime/models/blocks/attention_base.h"
+
+#include <cmath>
+
+#include "core/fail.h"
+
+namespace lockstep {
+namespace {
+
+/// The scale of an FP8 cache, under the names that the quantisation tools give it; otherwise 1.
+float cache_scale(const WeightLoader& loader, const std::string& scope, char kind) {
+  for (const std::string& name :
+       {fmt::format("{}.{}_scale", scope, kind), fmt::format("{0}.{1}_proj.{1}_scale", scope, kind),
+        fmt::format("{}.{}_proj.output_scale", scope, kind), scope + ".kv_scale"}) {
+    if (!loader.has(name)) continue;
+    const float scale = loader.floats(name, {1}, {0, 1}).front();
+    if (scale <= 0 || !std::isfinite(scale)) {
+      reject("the checkpoint's {} is {}, but a scale must be above 0; correct it", name, scale);
+    }
+    return scale;
+  }
+  return 1;
+}
+
+HeadTensor as_heads(const Rows& rows, int head_dim) {
+  return {
+      .data = rows.data, .dtype = rows.dtype, .row_stride = rows.stride, .head_stride = head_dim};
+}
+
+}  // namespace
+
+AttentionBase::AttentionBase(const AttentionSpec& spec, const BlockSite& site)
+    : Block(site),
+      spec_(spec),
+      heads_(shard_heads(spec.shape, site.shard.rank, site.shard.ranks)),
+      out_(declare(site.rows(of_queries(spec.out), spec.shape.head_dim))) {
+  needs_.query_heads = heads_.query_heads;
+  needs_.kv_heads = heads_.kv_heads;
+  if (spec.out_bias) out_bias_ = site.full(spec.out + ".bias");
+}
+
+Projection AttentionBase::of_queries(const std::string& name) const {
+  const AttentionShape& shape = spec_.shape;
+  return {name, shape.query_heads * shape.head_dim, heads_.query_heads.times(shape.head_dim)};
+}
+
+Projection AttentionBase::of_keys(const std::string& name) const {
+  const AttentionShape& shape = spec_.shape;
+  return {name, shape.kv_heads * shape.head_dim, heads_.kv_heads.times(shape.head_dim)};
+}
+
+void AttentionBase::declare_cache(CacheGroup positions) {
+  needs_.caches.push_back({positions, heads_.kv_heads.count, spec_.shape.head_dim});
+}
+
+void AttentionBase::load(const WeightLoader& loader) {
+  out_.load(loader);
+  const std::string scope = site_.full(spec_.query.substr(0, spec_.query.rfind('.')));
+  key_scale_ = cache_scale(loader, scope, 'k');
+  value_scale_ = cache_scale(loader, scope, 'v');
+}
+
+CacheView AttentionBase::cache(const BlockStep& step) const {
+  CacheView view = step.pool.view(site_.cache);
+  if (size_of(view.dtype) == 1) {
+    view.keys.scale = key_scale_;
+    view.values.scale = value_scale_;
+  }
+  return view;
+}
+
+Rows AttentionBase::attend(const BlockStep& step, const Rows& queries, const CacheView& keys,
+                           const ScoreOptions& score) const {
+  const HeadLayout& heads = heads_.layout;
+  const Rows attended = step.space.mixed.first(queries.count, heads.query_heads * heads.head_dim);
+  step.backend.attend({.query = as_heads(queries, heads.head_dim),
+                       .cache = keys,
+                       .heads = heads,
+                       .batch = group(step).batch,
+                       .score = score,
+                       .out = as_heads(attended, heads.head_dim)});
+  return attended;
+}
+
+}  // namespace lockstep

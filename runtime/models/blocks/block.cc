@@ -1,0 +1,68 @@
+#include "runtime/models/blocks/block.h"
+
+#include <algorithm>
+
+namespace lockstep {
+
+void Needs::add(const Needs& other) {
+  weight_bytes += other.weight_bytes;
+  caches.insert(caches.end(), other.caches.begin(), other.caches.end());
+  expanded_width = std::max(expanded_width, other.expanded_width);
+  mixed_width = std::max(mixed_width, other.mixed_width);
+  query_heads = std::ranges::max(query_heads, other.query_heads, {}, &Range::count);
+  kv_heads = std::ranges::max(kv_heads, other.kv_heads, {}, &Range::count);
+  mlp_width = std::max(mlp_width, other.mlp_width);
+  flops_per_token += other.flops_per_token;
+  bytes_per_step += other.bytes_per_step;
+  flops_per_key += other.flops_per_key;
+  cached_per_key += other.cached_per_key;
+}
+
+WeightSpec BlockSite::columns(std::initializer_list<Projection> parts, bool bias) const {
+  WeightSpec weight{.inputs = hidden_size,
+                    .kept_inputs = {0, hidden_size},
+                    .bias = bias,
+                    .transposed = transposed};
+  for (const Projection& part : parts) {
+    if (part.name.empty()) continue;
+    Segment segment{.name = full(part.name), .kept = part.kept};
+    for (const Projection& other : parts) {
+      if (other.name != part.name) continue;
+      if (&other == &part) segment.kept.first += segment.outputs;
+      segment.outputs += other.outputs;
+    }
+    weight.segments.push_back(segment);
+  }
+  return weight;
+}
+
+WeightSpec BlockSite::rows(const Projection& inputs, int unit) const {
+  return {.segments = {{full(inputs.name), hidden_size, {0, hidden_size}}},
+          .inputs = inputs.outputs,
+          .kept_inputs = inputs.kept,
+          .unit = unit,
+          .transposed = transposed};
+}
+
+DeviceVector load_norm(const WeightLoader& loader, const NormSpec& norm, const std::string& name,
+                       int size, float gain) {
+  if (name.empty()) return {};
+  std::vector<float> weight = loader.floats(name + ".weight", {size}, {0, size});
+  for (float& value : weight) value = (norm.plus_one ? value + 1 : value) * gain;
+  return loader.upload(weight);
+}
+
+Linear Block::declare(WeightSpec weight, double use) {
+  const uint64_t bytes = weight.kept_bytes(site_.shard.format);
+  needs_.weight_bytes += bytes;
+  needs_.bytes_per_step += use * static_cast<double>(bytes);
+  needs_.flops_per_token += 2 * use * static_cast<double>(weight.kept_elements());
+  if (weight.unit > 0) {
+    needs_.mixed_width = std::max(needs_.mixed_width, weight.kept_inputs.count);
+  } else {
+    needs_.expanded_width = std::max(needs_.expanded_width, weight.kept_outputs());
+  }
+  return Linear(std::move(weight));
+}
+
+}  // namespace lockstep

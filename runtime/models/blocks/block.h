@@ -1,0 +1,103 @@
+#pragma once
+
+#include <initializer_list>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "runtime/models/blocks/specs.h"
+#include "runtime/models/blocks/step.h"
+
+namespace lockstep {
+
+/// Which share of a model is meant, and how its matrices are held.
+struct Shard {
+  int rank = 0;
+  int ranks = 1;
+  WeightFormat format;
+};
+
+/// What a block asks of one rank, or a whole model does. It follows from the specs alone.
+struct Needs {
+  uint64_t weight_bytes = 0;
+  std::vector<CacheNeed> caches;
+  int expanded_width = 0;  ///< As in `Workspace`.
+  int mixed_width = 0;
+
+  // The rank's share. Of several blocks, the largest.
+  Range query_heads;
+  Range kv_heads;
+  int mlp_width = 0;
+
+  // The least work of a decoder's step.
+  double flops_per_token = 0;
+  double bytes_per_step = 0;
+  double flops_per_key = 0;
+  double cached_per_key = 0;  ///< In elements.
+
+  void add(const Needs& other);
+};
+
+/// One of a block's projections, with its whole width and this rank's part of it.
+struct Projection {
+  const std::string& name;
+  int outputs = 0;
+  Range kept;
+};
+
+/// Where a block stands, and what it shares with the rest of its model.
+struct BlockSite {
+  Shard shard;
+  int hidden_size = 0;
+  NormSpec norm;
+  bool transposed = false;  ///< Matrices are stored as [inputs, outputs].
+  bool in_encoder = false;
+  std::string prefix;  ///< Of the layer's tensors.
+  int cache = 0;       ///< The number of the model's next cache.
+
+  std::string full(const std::string& name) const { return name.empty() ? name : prefix + name; }
+  /// From the hidden state to this rank's part of each projection, side by side.
+  WeightSpec columns(std::initializer_list<Projection> parts, bool bias) const;
+  /// From this rank's part of `inputs` back to the hidden state, summed in such units.
+  WeightSpec rows(const Projection& inputs, int unit) const;
+};
+
+/// Null for an empty name.
+DeviceVector load_norm(const WeightLoader& loader, const NormSpec& norm, const std::string& name,
+                       int size, float gain = 1);
+
+/// One rank's share of a part of a layer. It reads the normalised stream, and gives its part of
+/// what is added to the residual. It knows its needs at once, and can run after `load`.
+class Block {
+ public:
+  virtual ~Block() = default;
+
+  const Needs& needs() const { return needs_; }
+  /// The whole name of the bias to add to the ranks' sum, or empty.
+  const std::string& out_bias() const { return out_bias_; }
+
+  virtual void load(const WeightLoader& loader) = 0;
+  /// Does all of the work in which one token affects another.
+  virtual Rows mix(const BlockStep& step, const Rows& normed) const = 0;
+  /// Turns any of those rows into this rank's part of `sum`.
+  virtual void project(const BlockStep& step, const Rows& mixed, const Rows& sum,
+                       bool accumulates) const = 0;
+  /// Caches what it will need of the encoder's final hidden states.
+  virtual void remember_encoder(const BlockStep& /*step*/, const Rows& /*encoded*/) const {}
+
+ protected:
+  explicit Block(BlockSite site) : site_(std::move(site)) {}
+  /// Counts a matrix among the needs. `use` is the share of the tokens that pass through it.
+  Linear declare(WeightSpec weight, double use = 1);
+
+  BlockSite site_;
+  Needs needs_;
+  std::string out_bias_;
+};
+
+// The spec outlives the block.
+std::unique_ptr<Block> make_block(const AttentionSpec& spec, const BlockSite& site);
+std::unique_ptr<Block> make_block(const CrossAttentionSpec& spec, const BlockSite& site);
+std::unique_ptr<Block> make_block(const MlpSpec& spec, const BlockSite& site);
+
+}  // namespace lockstep

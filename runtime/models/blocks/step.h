@@ -1,0 +1,51 @@
+#pragma once
+
+// What blocks run on.
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "kvcache/block_pool.h"
+#include "parallel/weights/layers.h"
+
+namespace lockstep {
+
+/// A step's sequences in one cache group.
+struct GroupInput {
+  const int64_t* slots = nullptr;  ///< Where each token's keys go in the pool.
+  SequenceBatch batch;
+};
+
+/// The tokens that pass through a stack in one step, and where they belong, in device memory.
+struct StackInput {
+  int count = 0;
+  const int32_t* tokens = nullptr;
+  const int32_t* previous_tokens = nullptr;
+  const int32_t* positions = nullptr;
+  /// Each token's own row, plus `count` if `longrope`'s short factors turn it.
+  const int32_t* angle_rows = nullptr;
+  /// An encoder has one: its own rows to attend to, and the slots where the decoder will look.
+  std::span<const GroupInput> groups;
+  /// If set, only these tokens get final hidden states, side by side. See `Stack::can_keep`.
+  std::optional<std::span<const int32_t>> kept;
+};
+
+/// The activations of one step. An encoder and its decoder take turns in them.
+struct Workspace {
+  Activations sum;  ///< What ranks add up.
+  Activations residual;
+  Activations normed;
+  Activations expanded;  ///< A block's first projection.
+  Activations mixed;     ///< What attention or the activation makes of that.
+  std::vector<Activations> angles;
+};
+
+struct BlockStep {
+  Backend& backend;
+  const Workspace& space;
+  const BlockPool& pool;
+  const StackInput& input;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,286 @@
+#include "runtime/worker/model_runner.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+#include <utility>
+
+#include "runtime/scheduling/request_limits.h"
+
+namespace lockstep {
+namespace {
+
+size_t sampling_bytes(size_t rows, size_t adjustments, size_t mask_words) {
+  return StepBuffer::bytes_for<SampleRow>(rows) +
+         StepBuffer::bytes_for<TokenAdjustment>(adjustments) +
+         StepBuffer::bytes_for<uint32_t>(mask_words);
+}
+
+int32_t* as_tokens(const Buffer& buffer) { return reinterpret_cast<int32_t*>(buffer.get()); }
+
+/// The most tokens that a step can have, in as many sequences as it can have, all with logits.
+StepPlan largest_plan(const Settings& settings, int logit_rows) {
+  StepPlan plan(settings.cache);
+  std::vector<BlockTable> tables(settings.cache.groups.size());
+  const int count = settings.max_sequences;
+  for (int index = count - 1; index >= 0; --index) {
+    const int length =
+        std::min(deal(settings.max_batched_tokens, 1, index, count).count, settings.max_model_len);
+    auto next = static_cast<BlockId>(plan.block_tables.size());
+    for (BlockTable& table : tables) {
+      table.resize(ceil_div(length, settings.cache.block_size));
+      for (BlockId& block : table) block = next++;
+    }
+    plan.add_chunk(
+        {.tokens = std::vector<TokenId>(length), .tables = tables, .encoder_length = length});
+  }
+  plan.logit_rows.resize(std::min<size_t>(logit_rows, plan.tokens.size()));
+  plan.samples.resize(plan.logit_rows.size());
+  return plan;
+}
+
+}  // namespace
+
+ModelRunner::ModelRunner(RankContext rank, Communicator& host, const ModelSpec& spec,
+                         const WeightSource& weights, const Settings& settings)
+    : rank_(rank),
+      host_(host),
+      settings_(settings),
+      vocab_size_(spec.vocab_size),
+      hidden_size_(spec.hidden_size),
+      model_(rank, ModelShard(spec, {host.rank(), host.size(), settings.weights}),
+             {weights, rank.backend, settings.weights.quantization},
+             std::max(settings.max_batched_tokens, settings.max_encoder_tokens)),
+      pool_(rank.backend, settings.cache, model_.needs().caches, settings.cache_type),
+      inputs_(rank.backend, settings),
+      sampling_(rank.backend),
+      results_(rank.backend),
+      embeddings_(rank.backend) {
+  const size_t rows = settings.max_logit_rows();
+
+  sampled_tokens_ = rank.backend.allocate(rows * sizeof(int32_t), Memory::device);
+  previous_tokens_ = rank.backend.allocate(rows * sizeof(int32_t), Memory::device);
+  for (Flight& flight : flights_) {
+    flight.start = rank.backend.make_event();
+    flight.end = rank.backend.make_event();
+  }
+  if (host.rank() != 0) return;
+  sampling_.reserve(sampling_bytes(rows, size_t{1} << 16, 0));
+  results_.reserve(StepBuffer::bytes_for<ScoredToken>(rows) * (1 + kMostTopLogprobs));
+}
+
+ModelRunner::~ModelRunner() {
+  try {
+    while (in_flight() > 0) wait();
+  } catch (const std::exception& error) {
+    // Queued work may be stuck in a collective, and freeing memory would wait for it.
+    rank_.ranks.abort(error.what());
+  }
+}
+
+int ModelRunner::warm_up_blocks() const {
+  return static_cast<int>(largest_plan(settings_, 0).block_tables.size());
+}
+
+void ModelRunner::warm_up() {
+  const StepPlan plan = largest_plan(settings_, rank_.backend.traits().max_logit_rows);
+  const bool replay = std::exchange(settings_.replay, false);
+  submit(plan);
+  wait();
+  settings_.replay = replay;
+  pool_.resize(0);
+}
+
+std::vector<int> ModelRunner::replay_sizes() const {
+  std::vector<int> sizes;
+  for (int sequences = settings_.max_sequences; settings_.replay && sequences > 0; --sequences) {
+    const int size = rank_.backend.replay_size(sequences, settings_.max_sequences);
+    if (size > 0 && (sizes.empty() || size != sizes.back())) sizes.push_back(size);
+  }
+  return sizes;
+}
+
+std::function<void()> ModelRunner::rehearse(int size) {
+  StepPlan plan(settings_.cache);
+  plan.add_chunk({.tokens = std::vector<TokenId>(1),
+                  .tables = std::vector(plan.sequences.size(), BlockTable(1)),
+                  .encoder_length = 1});
+  Flight& flight = flights_[submitted_ % 2];
+  flight.start->record();
+  StackInput input = inputs_.stage(plan, submitted_, size).decoder;
+  input.previous_tokens = as_tokens(previous_tokens_);
+  const auto forward = [this, input] { model_.decode(input, {}, pool_); };
+  forward();
+  flight.end->record();
+  ++submitted_;
+  wait();
+  return forward;
+}
+
+int ModelRunner::replay_size(const StepPlan& plan) const {
+  const bool decodes = !plan.tokens.empty() && plan.tokens.size() == plan.sequences[0].size();
+  if (!settings_.replay || !decodes || std::ranges::count(plan.tokens, kEmbedded) > 0) return 0;
+  return rank_.backend.replay_size(static_cast<int>(plan.tokens.size()), settings_.max_sequences);
+}
+
+void ModelRunner::submit(const StepPlan& plan) {
+  Flight& flight = flights_[submitted_ % 2];
+  flight.start->record();
+  const int padded_size = replay_size(plan);
+  StagedPlan staged = inputs_.stage(plan, submitted_, padded_size);
+  staged.decoder.previous_tokens = staged.encoder.previous_tokens = as_tokens(previous_tokens_);
+  if (padded_size == 0 && Stack::can_keep(plan.logit_rows.size(), plan.tokens.size())) {
+    staged.decoder.kept.emplace(std::exchange(staged.logit_rows, nullptr), plan.logit_rows.size());
+  }
+  pool_.copy(staged.copies, static_cast<int>(plan.copies.size()));
+  stage_embeddings(plan);
+  if (staged.encoder.count > 0) model_.encode(staged.encoder, encoder_runs_, pool_);
+  const auto forward = [this, &staged] { model_.decode(staged.decoder, decoder_runs_, pool_); };
+  if (padded_size > 0) {
+    rank_.ranks.launch([&] { rank_.backend.replay(padded_size, forward); });
+  } else if (staged.decoder.count > 0) {
+    forward();
+  }
+  flight.result = sample(plan, staged.logit_rows);
+  flight.end->record();
+  ++submitted_;
+}
+
+void ModelRunner::grow(StepBuffer& buffer, size_t bytes) {
+  if (bytes <= buffer.capacity()) return;
+  if (in_flight() > 0) await(*flights_[finished_ % 2].end);
+  buffer.reserve(std::max(bytes, 2 * buffer.capacity()));
+}
+
+void ModelRunner::stage_embeddings(const StepPlan& plan) {
+  decoder_runs_.clear();
+  encoder_runs_.clear();
+  if (plan.embeddings.empty() && plan.encoder_embeddings.empty()) return;
+  const auto bytes = [&](const std::vector<float>& values) {
+    return StepBuffer::bytes_for<std::byte>(values.size() *
+                                            size_of(rank_.backend.traits().partial_type));
+  };
+  grow(embeddings_, bytes(plan.embeddings) + bytes(plan.encoder_embeddings));
+  embeddings_.begin(submitted_);
+  add_embeddings(plan.tokens, plan.embeddings, decoder_runs_);
+  add_embeddings(plan.encoder_tokens, plan.encoder_embeddings, encoder_runs_);
+  embeddings_.upload();
+}
+
+void ModelRunner::add_embeddings(std::span<const TokenId> tokens, std::span<const float> values,
+                                 std::vector<EmbeddedRun>& runs) {
+  const DType type = rank_.backend.traits().partial_type;
+  const auto staged = embeddings_.add<std::byte>(values.size() * size_of(type));
+  convert(values.data(), DType::float32, staged.host.data(), type, values.size());
+  const std::byte* next = staged.device;
+  for (int row = 0; row < std::ssize(tokens); ++row) {
+    if (tokens[row] != kEmbedded) continue;
+    if (runs.empty() || runs.back().rows.end() != row) runs.push_back({{.first = row}, next});
+    ++runs.back().rows.count;
+    next += hidden_size_ * size_of(type);
+  }
+}
+
+SampleArgs ModelRunner::stage_sampling(const StepPlan& plan, StepResult& result) {
+  grow(sampling_, sampling_bytes(plan.samples.size(), plan.adjustments.size(), plan.masks.size()));
+  sampling_.begin(submitted_);
+  results_.begin(submitted_);
+  const auto chosen = results_.add<ScoredToken>(plan.samples.size());
+  const auto top = results_.add<ScoredToken>(plan.top_count);
+  result = {.chosen = chosen.host, .top = top.host};
+  const SampleArgs args{.vocabulary = vocab_size_,
+                        .rows = sampling_.add_copy(plan.samples),
+                        .adjustments = sampling_.add_copy(plan.adjustments),
+                        .masks = sampling_.add_copy(plan.masks),
+                        .previous_tokens = as_tokens(previous_tokens_),
+                        .tokens = as_tokens(sampled_tokens_),
+                        .chosen = chosen.device,
+                        .top = top.device};
+  sampling_.upload();
+  return args;
+}
+
+StepResult ModelRunner::sample(const StepPlan& plan, const int32_t* logit_rows) {
+  const auto total = static_cast<int>(plan.logit_rows.size());
+  StepResult result;
+  if (total == 0) return result;
+  const bool samples = host_.rank() == 0;
+  SampleArgs args = samples ? stage_sampling(plan, result) : SampleArgs();
+  // A few rows at a time: the logits of a whole prompt would take gigabytes.
+  const int most = rank_.backend.traits().max_logit_rows;
+  const auto drawn = static_cast<int>(plan.samples.size());
+  for (int done = 0; done < total; done += most) {
+    const Rows logits = model_.logits(logit_rows, {done, std::min(total - done, most)});
+    if (!samples) continue;
+    args.count = std::clamp(drawn - done, 0, logits.count);
+    if (args.count < logits.count) {
+      return_logits(logits, args.count,
+                    std::span(plan.logit_targets).subspan(done + args.count - drawn));
+    }
+    if (args.count == 0) continue;
+    args.logits = static_cast<float*>(logits.data);
+    args.stride = logits.stride;
+    rank_.backend.sample(args);
+    args.rows += args.count;
+    args.tokens += args.count;
+    args.chosen += args.count;
+  }
+  if (samples) results_.download();
+
+  // The next plan may be made before the host has seen these tokens, so they stay on the devices.
+  if (rank_.backend.traits().steps_in_flight > 1) {
+    const size_t bytes = total * sizeof(int32_t);
+    if (samples) {
+      rank_.backend.copy_rows({.from = sampled_tokens_.get(),
+                               .from_pitch = bytes,
+                               .to = previous_tokens_.get(),
+                               .to_pitch = bytes,
+                               .count = 1,
+                               .bytes = bytes});
+    }
+    if (host_.size() > 1) rank_.ranks.broadcast(previous_tokens_.get(), bytes);
+  }
+  return result;
+}
+
+/// Copies the rows from `first` on to the host, and waits for them.
+void ModelRunner::return_logits(const Rows& logits, int first, std::span<float* const> targets) {
+  Backend& backend = rank_.backend;
+  const size_t pitch = pitch_of(logits);
+  if (!returned_logits_) {
+    returned_logits_ = backend.allocate(backend.traits().max_logit_rows * pitch, Memory::staging);
+    logits_returned_ = backend.make_event();
+  }
+  const int count = logits.count - first;
+  const size_t row_bytes = vocab_size_ * sizeof(float);
+  backend.download(static_cast<const std::byte*>(logits.data) + first * pitch,
+                   returned_logits_.get(), (count - 1) * pitch + row_bytes);
+  logits_returned_->record();
+  await(*logits_returned_);
+  for (int row = 0; row < count; ++row) {
+    std::memcpy(targets[row], returned_logits_.get() + row * pitch, row_bytes);
+  }
+}
+
+void ModelRunner::await(Event& event) {
+  event.wait([this] {
+    rank_.ranks.check();
+    host_.check();
+  });
+}
+
+StepResult ModelRunner::wait() {
+  const Flight& flight = flights_[finished_ % 2];
+  await(*flight.end);
+  ++finished_;
+  step_seconds_ += flight.end->seconds_since(*flight.start);
+  collective_seconds_ = rank_.ranks.seconds();
+  return flight.result;
+}
+
+RankFigures ModelRunner::figures() const {
+  return {.compute_seconds = std::max(0.0, step_seconds_ - collective_seconds_),
+          .collective_seconds = collective_seconds_};
+}
+
+}  // namespace lockstep
