@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "core/range.h"
 #include "kernels/operator_args.h"
 
 #ifdef __CUDACC__
@@ -38,17 +39,13 @@ struct IndexReader {
   }
 };
 
-struct IndexRange {
-  int64_t first = 0;
-  int64_t end = 0;
-};
-
 /// Sequence b's part of running sums.
-LOCKSTEP_ANYWHERE IndexRange read_range(const IndexArray& sums, int b, const Limit& total,
-                                        const Limit& longest, IndexReader& reader) {
+LOCKSTEP_ANYWHERE Range read_range(const IndexArray& sums, int b, const Limit& total,
+                                   const Limit& longest, IndexReader& reader) {
   const int64_t first = reader.read(sums, b, 0, b == 0 ? 0 : total.size, total.source);
   reader.read(sums, b + 1, first, total.size, total.source);
-  return {first, reader.read(sums, b + 1, first, first + longest.size, longest.source)};
+  const int64_t end = reader.read(sums, b + 1, first, first + longest.size, longest.source);
+  return {.first = static_cast<int>(first), .count = static_cast<int>(end - first)};
 }
 
 struct SequencePlan {
@@ -58,13 +55,14 @@ struct SequencePlan {
   int32_t added = 0;
 };
 
-LOCKSTEP_ANYWHERE IndexRange read_queries(const PrepareArgs& args, int b, IndexReader& reader) {
+LOCKSTEP_ANYWHERE Range read_queries(const PrepareArgs& args, int b, IndexReader& reader) {
   const Limit& total = args.total_queries;
   const Limit& longest = args.max_query_len;
   if (args.query_starts.data == nullptr) {
-    return {0, reader.read(args.query_lens, b, 0, longest.size, longest.source)};
+    const int64_t count = reader.read(args.query_lens, b, 0, longest.size, longest.source);
+    return {.count = static_cast<int>(count)};
   }
-  const IndexRange rows = read_range(args.query_starts, b, total, longest, reader);
+  const Range rows = read_range(args.query_starts, b, total, longest, reader);
   if (b + 1 == args.count) {
     reader.read(args.query_starts, b + 1, total.size, total.size, total.source);
   }
@@ -74,33 +72,33 @@ LOCKSTEP_ANYWHERE IndexRange read_queries(const PrepareArgs& args, int b, IndexR
 /// All but the entries of the block table are checked.
 LOCKSTEP_ANYWHERE SequencePlan plan_sequence(const PrepareArgs& args, int b, IndexReader& reader) {
   SequencePlan plan;
-  const IndexRange rows = read_queries(args, b, reader);
-  const auto queries = static_cast<int32_t>(rows.end - rows.first);
-  if (args.key_for_query && queries == 0) return plan;
+  const Range rows = read_queries(args, b, reader);
+  if (args.key_for_query && rows.count == 0) return plan;
 
   const bool paged = args.block_table.name != nullptr;
   const Limit& longest = args.max_key_len;
-  IndexRange keys;
+  Range keys;
   if (args.key_starts.data != nullptr) {
     keys = read_range(args.key_starts, b, args.total_keys, longest, reader);
-    if (paged) keys = {0, keys.end - keys.first};
+    if (paged) keys.first = 0;
   } else {
-    plan.added = args.key_for_query ? queries : args.new_rows;
+    plan.added = args.key_for_query ? rows.count : args.new_rows;
     plan.cached = reader.read(args.cached, b, 0, longest.size - plan.added, longest.source);
     if (args.max_cached.source != nullptr) {
       reader.read(args.cached, b, 0, args.max_cached.size, args.max_cached.source);
     }
-    keys.end = plan.cached + plan.added;
-    keys.first = reader.read(args.left_pads, b, 0, keys.end, args.cached.name);
+    const int end = plan.cached + plan.added;
+    keys.first = reader.read(args.left_pads, b, 0, end, args.cached.name);
+    keys.count = end - keys.first;
     plan.own_block =
         args.cache_rows.data == nullptr
             ? b
             : reader.read(args.cache_rows, b, 0, args.blocks.size - 1, args.blocks.source);
   }
-  plan.span.first_row = static_cast<int32_t>(rows.first);
-  plan.span.query_len = args.skip_if_no_keys && keys.first == keys.end ? 0 : queries;
-  plan.span.key_len = static_cast<int32_t>(keys.end - keys.first);
-  plan.span.first_slot = static_cast<int32_t>(keys.first);
+  plan.span.first_row = rows.first;
+  plan.span.query_len = args.skip_if_no_keys && keys.count == 0 ? 0 : rows.count;
+  plan.span.key_len = keys.count;
+  plan.span.first_slot = keys.first;
   plan.span.table_offset = paged ? static_cast<int32_t>(b * args.block_table.row_stride) : b;
   return plan;
 }

@@ -20,22 +20,22 @@ constexpr size_t kUsualTasks = 1024;
 /// The part of `keys` in the windows of the positions from `first` to `last`.
 Range clip_to_windows(Range keys, const ScoreOptions& score, int64_t first, int64_t last) {
   const auto clip = [&](int64_t key) {
-    return static_cast<int>(std::clamp<int64_t>(key, keys.begin, keys.end));
+    return static_cast<int>(std::clamp<int64_t>(key, keys.first, keys.end()));
   };
-  return {score.window_left < 0 ? keys.begin : clip(first - score.window_left),
-          score.window_right < 0 ? keys.end : clip(last + score.window_right + 1)};
+  return Range::between(score.window_left < 0 ? keys.first : clip(first - score.window_left),
+                        score.window_right < 0 ? keys.end() : clip(last + score.window_right + 1));
 }
 
 KeySet set_of(Range keys) {
-  if (keys.size() <= 0) return 0;
-  return ~KeySet{0} >> (kKeyTile - keys.size()) << (keys.begin % kKeyTile);
+  if (keys.count <= 0) return 0;
+  return ~KeySet{0} >> (kKeyTile - keys.count) << (keys.first % kKeyTile);
 }
 
 template <typename T>
 KeySet entries_above_zero(const std::byte* row, Range keys,
                           T largest = std::numeric_limits<T>::max()) {
   KeySet kept = 0;
-  for (int key = keys.begin; key < keys.end; ++key) {
+  for (int key = keys.first; key < keys.end(); ++key) {
     const T entry = reinterpret_cast<const T*>(row)[key];
     kept |= KeySet{entry > 0 && entry <= largest} << (key % kKeyTile);
   }
@@ -71,11 +71,12 @@ KeySet kept_by_pattern(const AttendArgs& args, int head, int position, Range key
   const int64_t offset = 1 + (step >= 0 ? global_head : -global_head / args.heads.group) * step;
   const int64_t last_remote = int64_t{position} / pattern.block_size - pattern.local_blocks;
   KeySet kept = 0;
-  for (int key = keys.begin; key < keys.end;) {
+  for (int key = keys.first; key < keys.end();) {
     const int64_t block = key / pattern.block_size;
-    const int end = static_cast<int>(std::min<int64_t>((block + 1) * pattern.block_size, keys.end));
+    const int end =
+        static_cast<int>(std::min<int64_t>((block + 1) * pattern.block_size, keys.end()));
     if (block > last_remote || (block + offset) % pattern.vert_stride == 0) {
-      kept |= set_of({key, end});
+      kept |= set_of(Range::between(key, end));
     }
     key = end;
   }
@@ -83,7 +84,7 @@ KeySet kept_by_pattern(const AttendArgs& args, int head, int position, Range key
 }
 
 /// Reading a key costs about as much as scoring it for a few rows.
-int64_t cost_of(const QueryBlock& block) { return int64_t{block.rows() + 4} * block.keys.size(); }
+int64_t cost_of(const QueryBlock& block) { return int64_t{block.rows() + 4} * block.keys.count; }
 
 }  // namespace
 
@@ -114,16 +115,17 @@ void AttentionPlan::add_blocks(const AttendArgs& args, int sequence, int block_r
         std::min({heads.group - global % heads.group, heads.query_heads - head, most_heads});
     QueryBlock block{.sequence = sequence,
                      .kv_head = global / heads.group - heads.first_head / heads.group,
-                     .heads = {head, head + count}};
+                     .heads = {.first = head, .count = count}};
     // Later queries see more keys, and long tasks should start first.
-    for (int end = span.query_len; end > 0; end = block.queries.begin) {
-      block.queries = {std::max(0, end - block_rows / count), end};
-      block.keys =
-          clip_to_windows({0, span.key_len}, args.score, position_of(span, block.queries.begin),
-                          position_of(span, end - 1));
-      const Range covered = args.partitions.count > 0 ? Range{0, span.key_len} : block.keys;
-      block.partitions = {covered.begin / partition_len_,
-                          static_cast<int>(ceil_div(int64_t{covered.end}, partition_len_))};
+    for (int end = span.query_len; end > 0; end = block.queries.first) {
+      block.queries = Range::between(std::max(0, end - block_rows / count), end);
+      const Range all{.count = span.key_len};
+      block.keys = clip_to_windows(all, args.score, position_of(span, block.queries.first),
+                                   position_of(span, end - 1));
+      const Range covered = args.partitions.count > 0 ? all : block.keys;
+      block.partitions =
+          Range::between(covered.first / partition_len_,
+                         static_cast<int>(ceil_div(int64_t{covered.end()}, partition_len_)));
       blocks_.push_back(block);
     }
     head += count;
@@ -142,9 +144,9 @@ void AttentionPlan::add_tasks(int threads) {
   for (int index = 0; index < std::ssize(blocks_); ++index) {
     QueryBlock& block = blocks_[index];
     most_rows_ = std::max(most_rows_, block.rows());
-    const int64_t states = int64_t{block.rows()} * block.partitions.size();
+    const int64_t states = int64_t{block.rows()} * block.partitions.count;
     const bool is_long = cost_of(block) * threads * kTasksPerThread > total_cost;
-    if (threads == 1 || !is_long || block.partitions.size() < 2 ||
+    if (threads == 1 || !is_long || block.partitions.count < 2 ||
         split_states_ + states > kMaxSplitStates) {
       tasks_.push_back({index, block.partitions});
       cost_left -= cost_of(block);
@@ -153,27 +155,27 @@ void AttentionPlan::add_tasks(int threads) {
     block.first_state = split_states_;
     split_states_ += static_cast<int>(states);
     // Long runs stream well, and short ones at the end let the threads finish together.
-    const int64_t each = std::max<int64_t>(1, cost_of(block) / block.partitions.size());
-    for (Range run{0, block.partitions.begin}; run.end < block.partitions.end;) {
+    const int64_t each = std::max<int64_t>(1, cost_of(block) / block.partitions.count);
+    for (Range run{.first = block.partitions.first}; run.end() < block.partitions.end();) {
       const int64_t wanted = cost_left / (2 * threads * each);
-      run = {run.end, run.end + static_cast<int>(std::clamp<int64_t>(
-                                    wanted, 1, block.partitions.end - run.end))};
+      const int left = block.partitions.end() - run.end();
+      run = {.first = run.end(), .count = static_cast<int>(std::clamp<int64_t>(wanted, 1, left))};
       tasks_.push_back({index, run});
-      cost_left -= each * run.size();
+      cost_left -= each * run.count;
     }
   }
 }
 
 bool AttentionPlan::completes_block(const AttentionTask& task) {
-  const int done = std::atomic_ref(partitions_done_[task.block]) += task.partitions.size();
-  return done == blocks_[task.block].partitions.size();
+  const int done = std::atomic_ref(partitions_done_[task.block]) += task.partitions.count;
+  return done == blocks_[task.block].partitions.count;
 }
 
 KeySet find_kept_keys(const AttendArgs& args, const QueryBlock& block, Range keys, KeySet* rows) {
   const SequenceSpan& span = args.batch.sequences[block.sequence];
   const ScoreOptions& score = args.score;
   KeySet any = 0;
-  for (int query = block.queries.begin; query < block.queries.end; ++query) {
+  for (int query = block.queries.first; query < block.queries.end(); ++query) {
     const int position = position_of(span, query);
     const Range window = clip_to_windows(keys, score, position, position);
     KeySet kept = set_of(window);
@@ -183,9 +185,9 @@ KeySet find_kept_keys(const AttendArgs& args, const QueryBlock& block, Range key
     }
     // The heads of a block share one pattern.
     if (score.sparsity.vert_stride > 1) {
-      kept &= kept_by_pattern(args, block.heads.begin, position, window);
+      kept &= kept_by_pattern(args, block.heads.first, position, window);
     }
-    rows = std::fill_n(rows, block.heads.size(), kept);
+    rows = std::fill_n(rows, block.heads.count, kept);
     any |= kept;
   }
   return any;

@@ -8,8 +8,8 @@
 #include <span>
 #include <vector>
 
+#include "core/range.h"
 #include "kernels/attention_args.h"
-#include "kernels/cpu/range.h"
 
 namespace lockstep::cpu {
 
@@ -31,7 +31,7 @@ struct QueryBlock {
   /// If not negative, tasks share its partitions, whose states go here as [partitions, rows].
   int first_state = -1;
 
-  int rows() const { return queries.size() * heads.size(); }
+  int rows() const { return queries.count * heads.count; }
 };
 
 struct AttentionTask {

@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "core/arithmetic.h"
-#include "kernels/cpu/range.h"
+#include "core/range.h"
 
 namespace lockstep::cpu {
 
@@ -44,7 +44,7 @@ class PanelQueue {
       const auto count = std::min<int64_t>({wanted, work_.most, work_.panels - panel});
       if (next_.compare_exchange_weak(first, first + count)) {
         return Claim{static_cast<int>(first / work_.panels),
-                     {panel, panel + static_cast<int>(count)}};
+                     {.first = panel, .count = static_cast<int>(count)}};
       }
     }
     return std::nullopt;

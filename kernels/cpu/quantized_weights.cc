@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/cpu/range.h"
+#include "core/range.h"
 #include "kernels/quantized/quantizer.h"
 
 namespace lockstep::cpu {
@@ -44,7 +44,7 @@ std::unique_ptr<Matrix> pack_quantized(Context& context, const MatrixSource& sou
   const int tasks = std::min(layout.panels, kTasksPerThread * context.pool.size());
   context.pool.run(tasks, [&](int task, int /*thread*/) {
     const Range panels = share_of(layout.panels, task, tasks);
-    quantized::quantize(source, type, panels.begin, panels.size(), weights->panel(panels.begin));
+    quantized::quantize(source, type, panels.first, panels.count, weights->panel(panels.first));
   });
   return weights;
 }
@@ -53,7 +53,7 @@ void embed_quantized(Context& context, const EmbedArgs& args) {
   const int tasks = ceil_div(args.out.count, kTokensPerTask);
   context.pool.run(tasks, [&](int task, int /*thread*/) {
     const Range tokens = share_of(args.out.count, task, tasks);
-    for (int index = tokens.begin; index < tokens.end; ++index) embed_token(args, index);
+    for (int index = tokens.first; index < tokens.end(); ++index) embed_token(args, index);
   });
 }
 

@@ -18,6 +18,7 @@
 #include <memory>
 
 #include "core/arithmetic.h"
+#include "core/range.h"
 #include "kernels/backend.h"
 
 namespace lockstep::quantized {
@@ -70,12 +71,6 @@ auto with_format(Quantization type, const Visitor& visit) {
   return type == Quantization::int8 ? visit(Int8{}) : visit(Int4{});
 }
 
-/// The inputs of one group.
-struct Span {
-  int first = 0;
-  int count = 0;
-};
-
 /// Where a matrix's groups fall. They start afresh in each unit, so that they are the same
 /// whichever units a rank holds.
 struct Layout {
@@ -92,7 +87,8 @@ struct Layout {
   constexpr size_t panel_bytes() const { return static_cast<size_t>(groups) * block_bytes; }
   constexpr size_t bytes() const { return panels * panel_bytes(); }
 
-  constexpr Span span_of(int group) const {
+  /// The inputs of one group.
+  constexpr Range span_of(int group) const {
     const int within = group % unit_groups * kGroup;
     const int first = group / unit_groups * unit + within;
     const int left = unit - within < inputs - first ? unit - within : inputs - first;

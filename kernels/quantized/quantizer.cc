@@ -54,7 +54,7 @@ void deal(const float* __restrict from, float* __restrict to) {
 }
 
 template <typename Stored, typename Widen>
-void gather(const Staged& staged, Span span, const Widen& widen, Block& block) {
+void gather(const Staged& staged, Range span, const Widen& widen, Block& block) {
   static_assert(kGroup == 32 && kPanel == 32);
   alignas(64) float rows[kPanel * kGroup];
   for (int row = 0; row < kPanel; ++row) {
@@ -68,7 +68,7 @@ void gather(const Staged& staged, Span span, const Widen& widen, Block& block) {
   }
 }
 
-void load(const Staged& staged, Span span, Block& block) {
+void load(const Staged& staged, Range span, Block& block) {
   if (staged.type == DType::float32) {
     gather<float>(staged, span, std::identity(), block);
   } else if (staged.type == DType::float16) {

@@ -1,17 +1,9 @@
 #pragma once
 
+#include "core/range.h"
 #include "kernels/attention_args.h"
 
 namespace lockstep {
-
-struct Range {
-  int first = 0;
-  int count = 0;
-
-  int end() const { return first + count; }
-  /// From heads to the columns that they take, say.
-  Range times(int unit) const { return {first * unit, count * unit}; }
-};
 
 /// The MLP is dealt out, and its down projection summed, in units of this many columns. Results
 /// depend on the value, so it is part of the number format.

@@ -68,7 +68,7 @@ struct Blocking {
 
 /// One thread's panels, which it reads as one stream. A thread that has finished its own joins in.
 struct alignas(2 * kCacheLine) Share {
-  explicit Share(Range panels) : next(panels.begin), end(panels.end) {}
+  explicit Share(Range panels) : next(panels.first), end(panels.end()) {}
 
   std::atomic<int> next;
   int end;
@@ -86,10 +86,10 @@ class AmxWorker {
   void run(const Claim& claim) {
     const Range bands = share_of(blocking_.bands, claim.block, blocking_.blocks);
     for (int first = 0; first < matrix_.inputs; first += blocking_.pass) {
-      hold(bands, {first, std::min(first + blocking_.pass, matrix_.inputs)});
-      for (int panel = claim.panels.begin; panel < claim.panels.end; ++panel) {
-        ReadAhead ahead = read_ahead({panel + 1, panel + 2});
-        for (int band = bands.begin; band < bands.end; ++band) multiply(band, panel, ahead);
+      hold(bands, Range::between(first, std::min(first + blocking_.pass, matrix_.inputs)));
+      for (int panel = claim.panels.first; panel < claim.panels.end(); ++panel) {
+        ReadAhead ahead = read_ahead({.first = panel + 1, .count = 1});
+        for (int band = bands.first; band < bands.end(); ++band) multiply(band, panel, ahead);
       }
     }
   }
@@ -100,9 +100,9 @@ class AmxWorker {
     for (int last = 0; share.next.load(std::memory_order_relaxed) < share.end;) {
       const int panel = share.next.fetch_add(1, std::memory_order_relaxed);
       if (panel >= share.end) return;
-      hold({0, 1}, {0, matrix_.inputs});
+      hold({.count = 1}, {.count = matrix_.inputs});
       if (!ahead || !is_own || panel != last + 1) {
-        ahead = read_ahead({panel, is_own && !ahead ? share.end : panel + 1});
+        ahead = read_ahead(Range::between(panel, is_own && !ahead ? share.end : panel + 1));
         ahead->advance(kLeadBytes);
       }
       multiply(0, last = panel, *ahead);
@@ -114,11 +114,11 @@ class AmxWorker {
 
   Range rows_of(int band) const {
     const int first = band * blocking_.band_rows();
-    return {first, std::min(first + blocking_.band_rows(), args_.in.count)};
+    return Range::between(first, std::min(first + blocking_.band_rows(), args_.in.count));
   }
   /// Rows beyond the matmul's hold anything, and their sums are dropped.
   std::byte* terms_of(int band) const {
-    return scratch_ + blocking_.terms_at + (band - bands_.begin) * blocking_.band_bytes();
+    return scratch_ + blocking_.terms_at + (band - bands_.first) * blocking_.band_bytes();
   }
 
   /// Makes the scratch memory hold these activations' terms, unless it still does.
@@ -128,16 +128,16 @@ class AmxWorker {
     inputs_ = inputs;
     const size_t term_pitch = blocking_.chunk_bytes() / kTerms;
     const int64_t stride = args_.in.stride;
-    for (int band = bands.begin; band < bands.end; ++band) {
+    for (int band = bands.first; band < bands.end(); ++band) {
       const Range rows = rows_of(band);
-      for (int row = rows.begin; row < rows.end; ++row) {
+      for (int row = rows.first; row < rows.end(); ++row) {
         const float* from = row_of<float>(args_.in, row);
-        std::byte* to = terms_of(band) + (row - rows.begin) * amx::kRowBytes;
+        std::byte* to = terms_of(band) + (row - rows.first) * amx::kRowBytes;
         for (Chunks chunks(inputs, args_.unit); !chunks.done(); chunks.next()) {
           const Range chunk = chunks.inputs();
-          prefetch_far(from + stride + chunk.begin);
-          prefetch_far(from + stride + chunk.begin + kLanes);
-          split_into_terms(from + chunk.begin, chunk.size(), to, term_pitch);
+          prefetch_far(from + stride + chunk.first);
+          prefetch_far(from + stride + chunk.first + kLanes);
+          split_into_terms(from + chunk.first, chunk.count, to, term_pitch);
           to += kTerms * term_pitch;
         }
       }
@@ -149,20 +149,20 @@ class AmxWorker {
     const auto address = [&](int panel, int input) {
       return matrix_.panel(panel) + ceil_div(input, kBlockSteps) * matrix_.block_bytes();
     };
-    const int64_t chunks =
-        int64_t{ceil_div(inputs_.size(), kChunk)} * panels.size() * bands_.size();
-    return {address(panels.begin, inputs_.begin), address(panels.end - 1, inputs_.end),
+    const int64_t chunks = int64_t{ceil_div(inputs_.count, kChunk)} * panels.count * bands_.count;
+    return {address(panels.first, inputs_.first), address(panels.end() - 1, inputs_.end()),
             chunks * kSlotsInChunk / 2};
   }
 
   HWY_INLINE void multiply(int band, int panel, ReadAhead& ahead) {
     const Range rows = rows_of(band);
-    const Range columns{panel * kPanelWidth, std::min((panel + 1) * kPanelWidth, matrix_.outputs)};
-    const bool stages = band == bands_.begin;
-    const bool resumes = !kOnGrid && inputs_.begin > 0;
+    const Range columns =
+        Range::between(panel * kPanelWidth, std::min((panel + 1) * kPanelWidth, matrix_.outputs));
+    const bool stages = band == bands_.first;
+    const bool resumes = !kOnGrid && inputs_.first > 0;
     if (stages) matrix_.prefetch_escapes(panel + 1);
-    for (int row = 0; resumes && row < rows.size(); ++row) {
-      widen<Float32>(row_of<float>(args_.out, rows.begin + row) + columns.begin, columns.size(),
+    for (int row = 0; resumes && row < rows.count; ++row) {
+      widen<Float32>(row_of<float>(args_.out, rows.first + row) + columns.first, columns.count,
                      sums_ + row * kPanelWidth);
     }
     multiply_band<Blocks, kTiles, kOnGrid>(
@@ -170,15 +170,15 @@ class AmxWorker {
          .panel = panel,
          .inputs = inputs_,
          .unit = args_.unit,
-         .rows = rows.size(),
+         .rows = rows.count,
          .tile_rows = blocking_.tile_rows,
          .terms = terms_of(band),
          .staged = reinterpret_cast<float*>(scratch_),
-         .ring = bands_.size() > 1 ? UINT_MAX : kRingChunks - 1,
+         .ring = bands_.count > 1 ? UINT_MAX : kRingChunks - 1,
          .stages = stages,
          .sums = sums_,
          .totals = totals_,
-         .out = reinterpret_cast<std::byte*>(row_of<Sum>(args_.out, rows.begin) + columns.begin),
+         .out = reinterpret_cast<std::byte*>(row_of<Sum>(args_.out, rows.first) + columns.first),
          .out_pitch = args_.out.stride * sizeof(Sum),
          .resumes = resumes},
         ahead);
@@ -186,15 +186,15 @@ class AmxWorker {
   }
 
   void write(Range rows, Range columns) {
-    const bool finishes = inputs_.end == matrix_.inputs && has_finish(args_);
-    const bool adds = args_.accumulate || inputs_.begin > 0;
-    for (int row = rows.begin, at = 0; row < rows.end; ++row, at += kPanelWidth) {
+    const bool finishes = inputs_.end() == matrix_.inputs && has_finish(args_);
+    const bool adds = args_.accumulate || inputs_.first > 0;
+    for (int row = rows.first, at = 0; row < rows.end(); ++row, at += kPanelWidth) {
       if constexpr (kOnGrid) {
-        write_totals(totals_ + at, columns.size(), adds,
-                     row_of<double>(args_.out, row) + columns.begin);
+        write_totals(totals_ + at, columns.count, adds,
+                     row_of<double>(args_.out, row) + columns.first);
       } else {
         if (finishes) finish(args_, columns, sums_ + at);
-        write_sums(sums_ + at, columns.size(), row_of<float>(args_.out, row) + columns.begin);
+        write_sums(sums_ + at, columns.count, row_of<float>(args_.out, row) + columns.first);
       }
     }
   }

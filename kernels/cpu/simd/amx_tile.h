@@ -32,16 +32,16 @@ inline constexpr int kMostBandRows = 2 * amx::kMostRows;
 class Chunks {
  public:
   Chunks(Range inputs, int unit)
-      : at_(inputs.begin),
-        end_(inputs.end),
-        unit_(unit > 0 ? unit : inputs.size()),
-        unit_end_(at_ + std::min(unit_, inputs.size())) {}
+      : at_(inputs.first),
+        end_(inputs.end()),
+        unit_(unit > 0 ? unit : inputs.count),
+        unit_end_(at_ + std::min(unit_, inputs.count)) {}
 
   bool done() const { return at_ == end_; }
-  Range inputs() const { return {at_, std::min(at_ + kChunk, unit_end_)}; }
+  Range inputs() const { return Range::between(at_, std::min(at_ + kChunk, unit_end_)); }
   /// Moves on, and says whether the chunk was the last of its unit.
   bool next() {
-    at_ = inputs().end;
+    at_ = inputs().end();
     if (at_ < unit_end_) return false;
     unit_end_ += std::min(unit_, end_ - at_);
     return true;
@@ -279,7 +279,7 @@ HWY_INLINE void multiply_band(const BandProduct& band, ReadAhead& ahead) {
 
   const PairStager<Blocks> stager(*band.matrix, band.panel);
   const std::byte* block =
-      band.matrix->panel(band.panel) + band.inputs.begin / kBlockSteps * Blocks::kBytes;
+      band.matrix->panel(band.panel) + band.inputs.first / kBlockSteps * Blocks::kBytes;
   Chunks unstaged(band.stages ? band.inputs : Range(), band.unit);
   const auto place_of = [&](unsigned chunk) LOCKSTEP_INLINE_LAMBDA {
     return band.staged + (chunk & band.ring) * kChunkWords;
@@ -287,7 +287,7 @@ HWY_INLINE void multiply_band(const BandProduct& band, ReadAhead& ahead) {
   // Zero inputs would not cancel what a short chunk's place held before, which may be infinite.
   const auto stage_at_once = [&](float* to) LOCKSTEP_INLINE_LAMBDA {
     float* const end = to + kChunkWords;
-    for (int left = unstaged.inputs().size(); left > 0; left -= kBlockSteps) {
+    for (int left = unstaged.inputs().count; left > 0; left -= kBlockSteps) {
       stager.stage(block, to);
       block += Blocks::kBytes;
       to += kBlockWords;
@@ -317,7 +317,7 @@ HWY_INLINE void multiply_band(const BandProduct& band, ReadAhead& ahead) {
   Chunks chunks(band.inputs, band.unit);
   for (unsigned chunk = 0; !chunks.done(); ++chunk, terms += kTerms * kTiles * tile_bytes) {
     float* const to = place_of(chunk + kStagedAhead);
-    if (unstaged.inputs().size() == kChunk) {
+    if (unstaged.inputs().count == kChunk) {
       multiply_chunk<kTiles>(place_of(chunk), terms, tile_bytes,
                              [&](int slot) LOCKSTEP_INLINE_LAMBDA {
                                stager.stage(block + slot * Blocks::kBytes, to + slot * kBlockWords);

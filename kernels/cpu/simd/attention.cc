@@ -63,9 +63,9 @@ class BlockWorker {
   void attend(const AttentionTask& task) {
     const Range partitions = task.partitions;
     const int64_t length = call_.plan.partition_len();
-    unread_.begin =
-        static_cast<int>(std::max<int64_t>(partitions.begin * length, block_.keys.begin));
-    unread_.end = static_cast<int>(std::min<int64_t>(partitions.end * length, block_.keys.end));
+    unread_ = Range::between(
+        static_cast<int>(std::max<int64_t>(partitions.first * length, block_.keys.first)),
+        static_cast<int>(std::min<int64_t>(partitions.end() * length, block_.keys.end())));
     find_tile(*next_);
     loader_.prefetch_whole(*next_);
     load_queries<Math>();
@@ -75,7 +75,7 @@ class BlockWorker {
         return scratch_ + layout_.partial;
       });
     }
-    for (int partition = partitions.begin; partition < partitions.end; ++partition) {
+    for (int partition = partitions.first; partition < partitions.end(); ++partition) {
       attend_partition<Math>(partition, split_states(partition));
     }
     if (!call_.plan.completes_block(task)) return;
@@ -83,8 +83,8 @@ class BlockWorker {
   }
 
  private:
-  int query_of(int row) const { return block_.queries.begin + row / block_.heads.size(); }
-  int head_of(int row) const { return block_.heads.begin + row % block_.heads.size(); }
+  int query_of(int row) const { return block_.queries.first + row / block_.heads.count; }
+  int head_of(int row) const { return block_.heads.first + row % block_.heads.count; }
 
   std::byte* address(const HeadTensor& tensor, int row) const {
     return address_of(tensor, args_.batch, block_.sequence, query_of(row), head_of(row));
@@ -95,7 +95,7 @@ class BlockWorker {
   }
 
   float* split_states(int partition) const {
-    const int first = block_.first_state + (partition - block_.partitions.begin) * rows_;
+    const int first = block_.first_state + (partition - block_.partitions.first) * rows_;
     return call_.split_states + first * layout_.state_pitch;
   }
 
@@ -115,10 +115,11 @@ class BlockWorker {
   void find_tile(KeyTile& tile) {
     const int length = call_.plan.partition_len();
     tile.kept = 0;
-    while (tile.kept == 0 && unread_.size() > 0) {
-      const int key = unread_.begin;
-      unread_.begin += std::min({kKeyTile - key % kKeyTile, length - key % length, unread_.size()});
-      tile.range = {key, unread_.begin};
+    while (tile.kept == 0 && unread_.count > 0) {
+      const int key = unread_.first;
+      const int count = std::min({kKeyTile - key % kKeyTile, length - key % length, unread_.count});
+      tile.range = {.first = key, .count = count};
+      unread_ = Range::between(key + count, unread_.end());
       tile.kept = find_kept_keys(args_, block_, tile.range, tile.kept_by);
     }
     loader_.locate(tile);
@@ -127,13 +128,13 @@ class BlockWorker {
   template <typename Math>
   void attend_partition(int partition, float* states) {
     for (int row = 0; row < rows_; ++row) state(states, row).clear();
-    while (next_->kept != 0 && next_->range.begin / call_.plan.partition_len() == partition) {
+    while (next_->kept != 0 && next_->range.first / call_.plan.partition_len() == partition) {
       std::swap(now_, next_);
       find_tile(*next_);
       for (int row = 0; row < rows_; row += kGroupRows) {
-        const Range rows{row, std::min(row + kGroupRows, rows_)};
+        const Range rows = Range::between(row, std::min(row + kGroupRows, rows_));
         KeySet kept = 0;
-        for (int i = rows.begin; i < rows.end; ++i) kept |= now_->kept_by[i];
+        for (int i = rows.first; i < rows.end(); ++i) kept |= now_->kept_by[i];
         if (kept == 0) continue;
         score<Math>(rows, span_of(kept));
         weigh<Math>(rows, states);
@@ -156,12 +157,12 @@ class BlockWorker {
       const int words = args_.heads.head_dim / Math::kPerWord;
       for (int first = 0; first < words; first += kSheet) {
         multiply<Used>(
-            {.left = scratch_ + layout_.queries + place_in_sheets(rows_, rows.begin, first),
+            {.left = scratch_ + layout_.queries + place_in_sheets(rows_, rows.first, first),
              .out = scratch_ + layout_.scores,
              .out_pitch = kKeyTile,
-             .rows = rows.size(),
-             .depth = {first, std::min(first + kSheet, words)},
-             .columns = {keys.begin / kLanes * kLanes, round_up(keys.end, kLanes)},
+             .rows = rows.count,
+             .depth = Range::between(first, std::min(first + kSheet, words)),
+             .columns = Range::between(keys.first / kLanes * kLanes, round_up(keys.end(), kLanes)),
              .resume = first > 0},
             right);
       }
@@ -183,13 +184,14 @@ class BlockWorker {
 
   template <typename Math>
   void add_values(Range rows, Range keys, float* states) const {
-    const Range depth{keys.begin / Math::kPerWord, ceil_div(keys.end, Math::kPerWord)};
-    const Product product{.left = scratch_ + layout_.scores + depth.begin,
-                          .out = state(states, rows.begin).values(),
+    const Range depth =
+        Range::between(keys.first / Math::kPerWord, ceil_div(keys.end(), Math::kPerWord));
+    const Product product{.left = scratch_ + layout_.scores + depth.first,
+                          .out = state(states, rows.first).values(),
                           .out_pitch = layout_.state_pitch,
-                          .rows = rows.size(),
+                          .rows = rows.count,
                           .depth = depth,
-                          .columns = {0, layout_.width},
+                          .columns = {.count = layout_.width},
                           .resume = true};
     if (reads_in_place<Math>() && loader_.has_value_runs()) {
       return with_16_bits([&]<typename Format>(Format) {
@@ -209,15 +211,15 @@ class BlockWorker {
     float* scores = scratch_ + layout_.scores;
     if (changes_scores(args_.score)) {
       const SequenceSpan& span = args_.batch.sequences[block_.sequence];
-      const int first_key = now_->range.begin / kKeyTile * kKeyTile;
-      for (int row = rows.begin; row < rows.end; ++row) {
+      const int first_key = now_->range.first / kKeyTile * kKeyTile;
+      for (int row = rows.first; row < rows.end(); ++row) {
         const int distance = first_key - position_of(span, query_of(row));
         change_scores(args_.score, options.scale, {block_.sequence, head_of(row), distance},
-                      scores + (row - rows.begin) * kKeyTile);
+                      scores + (row - rows.first) * kKeyTile);
       }
       options.scale = 1;
     }
-    for (int row = rows.begin; row < rows.end; ++row, scores += kKeyTile) {
+    for (int row = rows.first; row < rows.end(); ++row, scores += kKeyTile) {
       weigh_scores<Math>(scores, now_->kept_by[row], options, state(states, row));
     }
   }
@@ -226,7 +228,8 @@ class BlockWorker {
   void merge_and_write(const StatesOf& states_of) const {
     float* merged = scratch_ + layout_.merged;
     for (int row = 0; row < rows_; ++row) state(merged, row).clear();
-    for (int partition = block_.partitions.begin; partition < block_.partitions.end; ++partition) {
+    for (int partition = block_.partitions.first; partition < block_.partitions.end();
+         ++partition) {
       float* states = states_of(partition);
       for (int row = 0; row < rows_; ++row) {
         if (partition < args_.partitions.count) write_partition(state(states, row), row, partition);

@@ -15,7 +15,7 @@ namespace lockstep::cpu::LOCKSTEP_ISA {
 
 /// From the first key of a set to its last, within the tile. The set is not empty.
 constexpr Range span_of(KeySet keys) {
-  return {std::countr_zero(keys), kKeyTile - std::countl_zero(keys)};
+  return Range::between(std::countr_zero(keys), kKeyTile - std::countl_zero(keys));
 }
 
 struct KeyTile {
@@ -196,14 +196,14 @@ class TileLoader {
   void stage_values(TilePair tiles, float* to) const {
     const Range span = span_of(tiles.now.kept);
     if constexpr (Math::kPerWord == 2) {
-      for (int pair = span.begin / 2; 2 * pair < span.end; ++pair) {
+      for (int pair = span.first / 2; 2 * pair < span.end(); ++pair) {
         prefetch_head(tiles.next.values[2 * pair]);
         prefetch_head(tiles.next.values[2 * pair + 1]);
         interleave(tiles.now.values + 2 * pair, to + pair * kSheet);
       }
     } else {
       with_format(cache_.dtype, [&]<typename Format>(Format) {
-        for (int key = span.begin; key < span.end; ++key) {
+        for (int key = span.first; key < span.end(); ++key) {
           prefetch_head(tiles.next.values[key]);
           widen_into_sheets<Format>(tiles.now.values[key], dim_, kKeyTile, to + key * kSheet);
         }
@@ -225,15 +225,15 @@ class TileLoader {
   void locate_span(KeyTile& tile) const {
     const Range span = span_of(tile.kept);
     const int64_t first =
-        int64_t{first_slot_} + tile.range.begin / kKeyTile * kKeyTile + span.begin;
+        int64_t{first_slot_} + tile.range.first / kKeyTile * kKeyTile + span.first;
     const int32_t* block = table_ + first / cache_.block_size;
     auto slot = static_cast<int>(first % cache_.block_size);
     const int64_t key_step = (cache_.packed ? 1 : cache_.keys.slot_stride) * element_bytes_;
     const int64_t value_step = cache_.values.slot_stride * element_bytes_;
-    for (int key = span.begin; key < span.end;) {
+    for (int key = span.first; key < span.end();) {
       const int lane = cache_.packed ? slot % kKeyPanel : 0;
       const int run =
-          std::min(span.end - key, cache_.packed ? kKeyPanel - lane : cache_.block_size - slot);
+          std::min(span.end() - key, cache_.packed ? kKeyPanel - lane : cache_.block_size - slot);
       const std::byte* keys = address(cache_.keys, *block, slot - lane) + lane * element_bytes_;
       const std::byte* values = address(cache_.values, *block, slot);
       for (int i = 0; i < run; ++i, ++key) {

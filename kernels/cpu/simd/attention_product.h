@@ -97,8 +97,8 @@ HWY_INLINE void multiply_strip(const Product& product, Right& right, int first_r
     sums[i / kVectors][i % kVectors] = product.resume ? load(from) : splat(0);
   }
   const auto strip = right.template strip<kVectors>(column);
-  size_t k = product.depth.begin;
-  const size_t end = product.depth.end;
+  size_t k = product.depth.first;
+  const size_t end = product.depth.end();
   for (; k + kUnrolledSteps <= end; k += kUnrolledSteps, left += kUnrolledSteps) {
     right.template read_ahead<kVectors>();
     LOCKSTEP_UNROLL
@@ -116,15 +116,15 @@ template <typename Math, int kRows, typename Right>
 void multiply_rows(const Product& product, Right& shared, int first_row) {
   constexpr int kVectors = product_vectors(kRows);
   Right right = shared;  // A copy can live in registers.
-  int column = product.columns.begin;
-  for (; column + kVectors * kLanes <= product.columns.end; column += kVectors * kLanes) {
+  int column = product.columns.first;
+  for (; column + kVectors * kLanes <= product.columns.end(); column += kVectors * kLanes) {
     multiply_strip<Math, kRows, kVectors>(product, right, first_row, column);
   }
-  if (kVectors > 2 && column + 2 * kLanes <= product.columns.end) {
+  if (kVectors > 2 && column + 2 * kLanes <= product.columns.end()) {
     multiply_strip<Math, kRows, 2>(product, right, first_row, column);
     column += 2 * kLanes;
   }
-  if (column < product.columns.end) {
+  if (column < product.columns.end()) {
     multiply_strip<Math, kRows, 1>(product, right, first_row, column);
   }
   shared = right;

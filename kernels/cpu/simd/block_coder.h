@@ -2,9 +2,11 @@
 
 // Makes `CodedBlocks` from plain ones.
 
+#include <array>
 #include <optional>
+#include <vector>
 
-#include "kernels/cpu/simd/packed_matrix.h"
+#include "kernels/cpu/simd/weight_blocks.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::LOCKSTEP_ISA {
@@ -76,12 +78,11 @@ HWY_INLINE bool code_block(const std::byte* plain, int exponent_offset, std::byt
 }
 
 /// Codes one panel, and appends its escapes.
-inline void code_panel(const PackedMatrix& matrix, const std::byte* plain, std::byte* to,
+inline void code_panel(const std::byte* plain, int blocks, int exponent_offset, std::byte* to,
                        std::vector<Escape>& escapes) {
-  const int offset = matrix.exponent_offset;
   uint32_t escaped = 0;
-  for (int left = matrix.blocks(); left > 0; --left) {
-    if (HWY_UNLIKELY(!code_block(plain, offset, to))) {
+  for (int left = blocks; left > 0; --left) {
+    if (HWY_UNLIKELY(!code_block(plain, exponent_offset, to))) {
       const uint32_t header[] = {CodedBlocks::kEscaped, escaped++};
       std::memcpy(to, header, sizeof(header));
       std::memcpy(escapes.emplace_back().bytes, plain, sizeof(Escape::bytes));
@@ -95,7 +96,7 @@ struct ExponentSurvey {
   static void add(const std::byte* /*plain*/, int /*blocks*/) {}
   static std::optional<int> best() { return std::nullopt; }
 };
-inline void code_panel(const PackedMatrix&, const std::byte*, std::byte*, std::vector<Escape>&) {}
+inline void code_panel(const std::byte*, int, int, std::byte*, std::vector<Escape>&) {}
 #endif
 
 }  // namespace lockstep::cpu::LOCKSTEP_ISA

@@ -2,7 +2,7 @@
 
 // What every matmul does to its sums last.
 
-#include "kernels/cpu/range.h"
+#include "core/range.h"
 #include "kernels/cpu/simd/formats.h"
 #include "kernels/cpu/simd/kernels.h"
 #include "kernels/cpu/simd/soft_cap.h"
@@ -15,10 +15,10 @@ inline bool has_finish(const MatmulArgs& args) { return args.bias != nullptr || 
 
 /// Applies the bias and the soft cap to whole sums.
 inline void finish(const MatmulArgs& args, Range columns, float* sums) {
-  for (int i = 0; i < columns.size(); i += kLanes) {
-    const int left = columns.size() - i;
+  for (int i = 0; i < columns.count; i += kLanes) {
+    const int left = columns.count - i;
     Floats value = load_some(sums + i, left);
-    if (args.bias != nullptr) value += load_some(args.bias + columns.begin + i, left);
+    if (args.bias != nullptr) value += load_some(args.bias + columns.first + i, left);
     store_some(args.softcap > 0 ? soft_cap(value, args.softcap) : value, sums + i, left);
   }
 }
@@ -39,12 +39,12 @@ HWY_INLINE void write_totals(const double* totals, int count, bool adds, double*
 /// Writes some whole sums of one row to the output, finished or accumulated.
 template <typename Sum>
 HWY_INLINE void write_line(const MatmulArgs& args, int row, Range columns, Sum* line) {
-  Sum* out = row_of<Sum>(args.out, row) + columns.begin;
+  Sum* out = row_of<Sum>(args.out, row) + columns.first;
   if constexpr (std::is_same_v<Sum, double>) {
-    write_totals(line, columns.size(), args.accumulate, out);
+    write_totals(line, columns.count, args.accumulate, out);
   } else {
     if (has_finish(args)) finish(args, columns, line);
-    write_sums(line, columns.size(), out);
+    write_sums(line, columns.count, out);
   }
 }
 
@@ -56,7 +56,7 @@ inline void write_empty_sums(const MatmulArgs& args, int outputs) {
       std::fill_n(row_of<double>(args.out, row), outputs, 0.0);
     } else {
       std::fill_n(row_of<float>(args.out, row), outputs, 0.0F);
-      finish(args, {0, outputs}, row_of<float>(args.out, row));
+      finish(args, {.count = outputs}, row_of<float>(args.out, row));
     }
   }
 }

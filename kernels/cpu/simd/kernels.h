@@ -43,7 +43,7 @@ void for_each_row(ThreadPool& pool, int rows, int64_t cost, const Work& work) {
   const auto tasks = static_cast<int>(std::min<int64_t>({rows, worthwhile, 4 * pool.size()}));
   pool.run(tasks, [&](int task, int /*thread*/) {
     const Range share = share_of(rows, task, tasks);
-    for (int row = share.begin; row < share.end; ++row) work(row);
+    for (int row = share.first; row < share.end(); ++row) work(row);
   });
 }
 

@@ -95,18 +95,19 @@ class MatmulWorker {
   void run(const Claim& claim) {
     for (int first = 0; first < matrix_.inputs; first += blocking_.pass) {
       hold(share_of(args_.in.count, claim.block, blocking_.blocks),
-           {first, std::min(first + blocking_.pass, matrix_.inputs)});
+           Range::between(first, std::min(first + blocking_.pass, matrix_.inputs)));
       Sum* sums = reinterpret_cast<Sum*>(scratch_ + blocking_.sums_at);
-      for (int panel = claim.panels.begin; panel < claim.panels.end; ++panel) {
+      for (int panel = claim.panels.first; panel < claim.panels.end(); ++panel) {
         multiply(panel, {reinterpret_cast<std::byte*>(sums), kPanelWidth * sizeof(Sum)});
         sums += blocking_.sums_pitch;
       }
     }
     if (!has_finish(args_)) return;
-    const Range columns{claim.panels.begin * kPanelWidth,
-                        std::min(claim.panels.end * kPanelWidth, matrix_.outputs)};
-    for (int row = rows_.begin; row < rows_.end; ++row) {
-      finish(args_, columns, row_of<float>(args_.out, row) + columns.begin);
+    const Range columns =
+        Range::between(claim.panels.first * kPanelWidth,
+                       std::min(claim.panels.end() * kPanelWidth, matrix_.outputs));
+    for (int row = rows_.first; row < rows_.end(); ++row) {
+      finish(args_, columns, row_of<float>(args_.out, row) + columns.first);
     }
   }
 
@@ -116,10 +117,10 @@ class MatmulWorker {
   static constexpr int kRunInputs = kRun * Math::kPerWord;
   static constexpr bool kCanDecode = kDecodingRows < kTileRows && Math::kPerWord == 1;
 
-  static int words_in(Range inputs) { return ceil_div(inputs.size(), Math::kPerWord); }
+  static int words_in(Range inputs) { return ceil_div(inputs.count, Math::kPerWord); }
 
   Range piece_at(int first) const {
-    return {first, std::min(first + blocking_.piece, inputs_.end)};
+    return Range::between(first, std::min(first + blocking_.piece, inputs_.end()));
   }
 
   TileKernel kernel_for(int height) const {
@@ -138,7 +139,7 @@ class MatmulWorker {
     if (rows == rows_ && inputs == inputs_) return;
     rows_ = rows;
     inputs_ = inputs;
-    tiling_ = Tiling(rows.size(), tiles_decode_ ? kDecodingRows : kTileRows);
+    tiling_ = Tiling(rows.count, tiles_decode_ ? kDecodingRows : kTileRows);
     kernel_ = kernel_for(tiling_.height);
     tall_kernel_ = tiling_.tall > 0 ? kernel_for(tiling_.height + 1) : nullptr;
     ahead_step_ =
@@ -146,10 +147,10 @@ class MatmulWorker {
     for (int tile = 0, row = 0; tile < tiling_.tiles; ++tile) {
       const int height = tiling_.height + (tile < tiling_.tall ? 1 : 0);
       float* to = scratch_ + blocking_.activations_at;
-      for (int first = inputs.begin; first < inputs.end; first += blocking_.piece) {
+      for (int first = inputs.first; first < inputs.end(); first += blocking_.piece) {
         const size_t width = round_up(words_in(piece_at(first)), kRun);
-        copy_tile(rows.begin + row, height, piece_at(first), to + row * width);
-        to += rows.size() * width;
+        copy_tile(rows.first + row, height, piece_at(first), to + row * width);
+        to += rows.count * width;
       }
       row += height;
     }
@@ -168,8 +169,8 @@ class MatmulWorker {
 
   void copy_tile(int first_row, int height, Range inputs, float* to) const {
     const int64_t stride = args_.in.stride;
-    const float* from = row_of<float>(args_.in, first_row) + inputs.begin;
-    int left = inputs.size();
+    const float* from = row_of<float>(args_.in, first_row) + inputs.first;
+    int left = inputs.count;
     for (; left >= kRunInputs; left -= kRunInputs, from += kRunInputs) {
       for (int row = 0; row < height; ++row, to += kRun) {
         prefetch(from + (row + height) * stride);
@@ -186,26 +187,27 @@ class MatmulWorker {
   /// One pass of one panel. Until the last piece of the last pass, the sums are in `held`.
   void multiply(int panel, SumRows held) const {
     const SumRows out{
-        reinterpret_cast<std::byte*>(row_of<Sum>(args_.out, rows_.begin) + panel * kPanelWidth),
+        reinterpret_cast<std::byte*>(row_of<Sum>(args_.out, rows_.first) + panel * kPanelWidth),
         args_.out.stride * sizeof(Sum)};
     const int columns = std::min(kPanelWidth, matrix_.outputs - panel * kPanelWidth);
     SumRows from = held;
-    if (inputs_.begin == 0 && args_.accumulate) {
-      std::memset(held.data, 0, rows_.size() * held.pitch);
+    if (inputs_.first == 0 && args_.accumulate) {
+      std::memset(held.data, 0, rows_.count * held.pitch);
       copy_sums(out, columns, held);
-    } else if (inputs_.begin == 0) {
+    } else if (inputs_.first == 0) {
       from = {reinterpret_cast<std::byte*>(zeros), 0};
     }
     matrix_.prefetch_escapes(panel + 1);
     const float* in = scratch_ + blocking_.activations_at;
-    for (int first = inputs_.begin; first < inputs_.end; first += blocking_.piece) {
+    for (int first = inputs_.first; first < inputs_.end(); first += blocking_.piece) {
       const Range piece = piece_at(first);
-      const bool writes_out = piece.end == matrix_.inputs && columns == kPanelWidth;
-      const bool is_cold = first == inputs_.begin && blocking_.sums_pitch > 0;
+      const bool writes_out = piece.end() == matrix_.inputs && columns == kPanelWidth;
+      const bool is_cold = first == inputs_.first && blocking_.sums_pitch > 0;
       const SumRows wanted = writes_out ? out : is_cold ? held : SumRows();
       if (wanted.data != nullptr) prefetch_sums<Sum>(wanted, kTileRows);
       if (!tiles_decode_) {
-        stage_blocks<Math>(matrix_, panel, {first / kBlockSteps, ceil_div(piece.end, kBlockSteps)},
+        stage_blocks<Math>(matrix_, panel,
+                           Range::between(first / kBlockSteps, ceil_div(piece.end(), kBlockSteps)),
                            scratch_);
       }
       TileCursor cursor{.in = in,
@@ -217,14 +219,14 @@ class MatmulWorker {
                         .from = std::exchange(from, held),
                         .to = writes_out ? out : held,
                         .wanted = wanted,
-                        .ahead = piece.end == inputs_.end ? weights_at(panel + 1, inputs_.begin)
-                                                          : weights_at(panel, piece.end),
+                        .ahead = piece.end() == inputs_.end() ? weights_at(panel + 1, inputs_.first)
+                                                              : weights_at(panel, piece.end()),
                         .ahead_step = ahead_step_};
       if (tall_kernel_ != nullptr) tall_kernel_(cursor, tiling_.tall);
       kernel_(cursor, tiling_.tiles - tiling_.tall);
       in = cursor.in;
     }
-    if (inputs_.end == matrix_.inputs && columns < kPanelWidth) copy_sums(held, columns, out);
+    if (inputs_.end() == matrix_.inputs && columns < kPanelWidth) copy_sums(held, columns, out);
   }
 
   const std::byte* weights_at(int panel, int input) const {
@@ -233,7 +235,7 @@ class MatmulWorker {
   }
 
   void copy_sums(SumRows from, int columns, SumRows to) const {
-    for (int row = 0; row < rows_.size(); ++row) {
+    for (int row = 0; row < rows_.count; ++row) {
       std::memcpy(to.data + row * to.pitch, from.data + row * from.pitch, columns * sizeof(Sum));
     }
   }

@@ -36,11 +36,11 @@ class PanelReader {
   template <typename Visitor>
   void read(Range panels, std::byte* scratch, const Visitor& visit) const {
     std::byte* rows = scratch + panel_bytes_;
-    const int first_row = panels.begin * kPanelWidth;
-    const int count = std::min(panels.size() * kPanelWidth, matrix_.outputs - first_row);
+    const int first_row = panels.first * kPanelWidth;
+    const int count = std::min(panels.count * kPanelWidth, matrix_.outputs - first_row);
     source_.read(first_row, count, rows);
-    for (int i = 0; i < panels.size(); ++i) {
-      const int panel = panels.begin + i;
+    for (int i = 0; i < panels.count; ++i) {
+      const int panel = panels.first + i;
       std::byte* to = matrix_.data && !matrix_.coded ? matrix_.panel(panel) : scratch;
       transpose(rows + row_bytes_ * i * kPanelWidth, count - i * kPanelWidth, to);
       visit(panel, to);
@@ -96,8 +96,8 @@ void choose_code(const PanelReader& reader, std::byte* scratch, PackedMatrix& ma
   ExponentSurvey survey;
   const int samples = std::min(kSurveyedPanels, matrix.panels());
   for (int sample = 0; sample < samples; ++sample) {
-    const int panel = share_of(matrix.panels(), 2 * sample + 1, 2 * samples).begin;
-    reader.read({panel, panel + 1}, scratch,
+    const int panel = share_of(matrix.panels(), 2 * sample + 1, 2 * samples).first;
+    reader.read({.first = panel, .count = 1}, scratch,
                 [&](int, const std::byte* plain) { survey.add(plain, matrix.blocks()); });
   }
   const std::optional<int> offset = survey.best();
@@ -112,7 +112,8 @@ void add_row(const PackedMatrix& table, int row, float scale, double* out) {
   for (int block = 0; block < table.blocks(); block += kBlocksAtOnce) {
     alignas(kCacheLine) float wide[kBlocksAtOnce * kBlockSteps * kPanelWidth];
     stage_blocks<FloatMath>(table, row / kPanelWidth,
-                            {block, std::min(block + kBlocksAtOnce, table.blocks())}, wide);
+                            Range::between(block, std::min(block + kBlocksAtOnce, table.blocks())),
+                            wide);
     const int first = block * kBlockSteps;
     for (int i = 0; i < std::min(kBlocksAtOnce * kBlockSteps, table.inputs - first); ++i) {
       out[first + i] += wide[i * kPanelWidth + row % kPanelWidth] * scale;
@@ -145,13 +146,14 @@ std::unique_ptr<Matrix> pack(Context& context, const MatrixSource& source, DType
     const auto code = [&](int panel, const std::byte* plain) {
       if (!matrix->coded) return;
       const size_t before = escapes[task].size();
-      code_panel(*matrix, plain, matrix->panel(panel), escapes[task]);
+      code_panel(plain, matrix->blocks(), matrix->exponent_offset, matrix->panel(panel),
+                 escapes[task]);
       matrix->first_escapes[panel + 1] = escapes[task].size() - before;
     };
-    const auto [begin, end] = share_of(panels, task, tasks);
-    for (int first = begin; first < end; first += batch) {
-      reader.read({first, std::min(first + batch, end)}, scratch + thread * reader.scratch_bytes(),
-                  code);
+    const Range share = share_of(panels, task, tasks);
+    for (int first = share.first; first < share.end(); first += batch) {
+      reader.read(Range::between(first, std::min(first + batch, share.end())),
+                  scratch + thread * reader.scratch_bytes(), code);
     }
   });
   if (!matrix->coded) return matrix;

@@ -89,8 +89,8 @@ class QuantizedProduct {
     pool.run(blocks_ * shares_, [&](int task, int /*thread*/) {
       const Range tiles = share_of(tiles_, task / shares_, blocks_);
       const Range panels = panels_of(task % shares_);
-      if (tiles.size() == 1) return stream_panels(rows_of(tiles.begin), panels);
-      for (int panel = panels.begin; panel < panels.end; ++panel) reuse_panel(tiles, panel);
+      if (tiles.count == 1) return stream_panels(rows_of(tiles.first), panels);
+      for (int panel = panels.first; panel < panels.end(); ++panel) reuse_panel(tiles, panel);
     });
   }
 
@@ -105,21 +105,21 @@ class QuantizedProduct {
 
   bool sweeps() const { return method_.most_rows > kQuantizedRows; }
   Range rows_of(int tile) const {
-    return {tile * tile_rows_, std::min((tile + 1) * tile_rows_, args_.in.count)};
+    return Range::between(tile * tile_rows_, std::min((tile + 1) * tile_rows_, args_.in.count));
   }
   /// Whole sets of streams, where the shares can still be about even.
   Range panels_of(int share) const {
     const int streams = quantized_streams(tile_rows_);
     const int set = layout_.panels >= kLeastSets * streams * shares_ ? streams : 1;
     const Range sets = share_of(ceil_div(layout_.panels, set), share, shares_);
-    return {sets.begin * set, std::min(sets.end * set, layout_.panels)};
+    return Range::between(sets.first * set, std::min(sets.end() * set, layout_.panels));
   }
-  std::byte* inputs_of(Range rows) const { return inputs_ + rows.begin * row_bytes_; }
+  std::byte* inputs_of(Range rows) const { return inputs_ + rows.first * row_bytes_; }
 
   void quantize_row(int row) const {
     const Range rows = rows_of(row / tile_rows_);
-    std::byte* to = inputs_of(rows) + (row - rows.begin) * method_.input_bytes;
-    const size_t pitch = rows.size() * method_.input_bytes;
+    std::byte* to = inputs_of(rows) + (row - rows.first) * method_.input_bytes;
+    const size_t pitch = rows.count * method_.input_bytes;
     const float* from = row_of<float>(args_.in, row);
     // In batches, so that a group's stores have landed by the time that it is read again.
     InputGroup batch[16];
@@ -142,29 +142,29 @@ class QuantizedProduct {
 
   /// Each weight is used once. The panels are dealt into a few long runs, read side by side.
   void stream_panels(Range rows, Range panels) const {
-    const int streams = sweeps() ? 1 : quantized_streams(rows.size());
-    const int run = streams > 1 ? panels.size() / streams : 0;
+    const int streams = sweeps() ? 1 : quantized_streams(rows.count);
+    const int run = streams > 1 ? panels.count / streams : 0;
     const size_t ahead =
         layout_.type == Quantization::int8 ? reading_.lone_int8_bytes : kPrefetchBytes;
     const auto stream = [&](const Tile& tile) {
       multiply(tile, weights_.panel(tile.first_panel) + ahead, layout_.block_bytes);
     };
-    for (int i = 0; i < run; ++i) stream({rows, panels.begin + i, streams, run});
-    for (int rest = panels.begin + run * streams; rest < panels.end; ++rest) stream({rows, rest});
+    for (int i = 0; i < run; ++i) stream({rows, panels.first + i, streams, run});
+    for (int rest = panels.first + run * streams; rest < panels.end(); ++rest) stream({rows, rest});
   }
 
   /// Every tile uses the panel, and prefetches its part of the next one.
   void reuse_panel(Range tiles, int panel) const {
-    const size_t step = ceil_div(layout_.block_bytes, tiles.size());
-    for (int i = 0; i < tiles.size(); ++i) {
-      multiply({rows_of(tiles.begin + i), panel},
+    const size_t step = ceil_div(layout_.block_bytes, tiles.count);
+    for (int i = 0; i < tiles.count; ++i) {
+      multiply({rows_of(tiles.first + i), panel},
                weights_.panel(panel + 1) + i * step * layout_.groups, step);
     }
   }
 
   void prefetch_outputs(Range rows, int column) const {
     const size_t size = size_of(args_.out.dtype);
-    for (int row = rows.begin; row < rows.end; ++row) {
+    for (int row = rows.first; row < rows.end(); ++row) {
       const std::byte* out =
           static_cast<const std::byte*>(args_.out.data) + (row * args_.out.stride + column) * size;
       for (size_t at = 0; at < kPanel * size; at += kCacheLine) prefetch(out + at);
@@ -175,18 +175,18 @@ class QuantizedProduct {
     const Range rows = tile.rows;
     const auto columns_of = [&](int index) {
       const int first = (tile.first_panel + index * tile.panel_step) * kPanel;
-      return Range{first, std::min(first + kPanel, layout_.outputs)};
+      return Range::between(first, std::min(first + kPanel, layout_.outputs));
     };
-    for (int i = 0; i < tile.panels; ++i) prefetch_outputs(rows, columns_of(i).begin);
+    for (int i = 0; i < tile.panels; ++i) prefetch_outputs(rows, columns_of(i).first);
     alignas(kCacheLine) float sums[kSweepRows * kPanel];
     alignas(kCacheLine) double totals[kSweepRows * kPanel];
     const bool in_units = args_.unit > 0;
-    std::fill_n(sums, tile.panels * rows.size() * kPanel, 0.0F);
-    if (in_units) std::fill_n(totals, tile.panels * rows.size() * kPanel, 0.0);
+    std::fill_n(sums, tile.panels * rows.count * kPanel, 0.0F);
+    if (in_units) std::fill_n(totals, tile.panels * rows.count * kPanel, 0.0);
     const QuantizedKernel kernel =
-        method_.kernels[std::min(rows.size(), kQuantizedRows) - 1][tile.panels > 1 ? 1 : 0];
+        method_.kernels[std::min(rows.count, kQuantizedRows) - 1][tile.panels > 1 ? 1 : 0];
     kernel({.in = inputs_of(rows),
-            .rows = rows.size(),
+            .rows = rows.count,
             .panel = weights_.panel(tile.first_panel),
             .panels = tile.panels,
             .panel_pitch = tile.panel_step * layout_.panel_bytes(),
@@ -199,7 +199,7 @@ class QuantizedProduct {
             .leads = {reading_.near_bytes, reading_.far_bytes}});
     for (int i = 0, at = 0; i < tile.panels; ++i) {
       const Range columns = columns_of(i);
-      for (int row = rows.begin; row < rows.end; ++row, at += kPanel) {
+      for (int row = rows.first; row < rows.end(); ++row, at += kPanel) {
         in_units ? write_line(args_, row, columns, totals + at)
                  : write_line(args_, row, columns, sums + at);
       }

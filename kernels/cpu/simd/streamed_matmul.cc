@@ -33,7 +33,7 @@ HWY_NOINLINE void write_lines(const MatmulArgs& args, Strip strip, int panels, S
   for (int i = 0; i < panels; ++i) {
     const int first = (strip.first + i * strip.spacing) * kPanelWidth;
     for (int row = 0; row < args.in.count; ++row, lines += kPanelWidth) {
-      write_line(args, row, {first, std::min(first + kPanelWidth, outputs)}, lines);
+      write_line(args, row, Range::between(first, std::min(first + kPanelWidth, outputs)), lines);
     }
   }
 }
@@ -130,19 +130,19 @@ constexpr auto kStripKernels = []<int... kRow>(std::integer_sequence<int, kRow..
 class alignas(2 * kCacheLine) Share {
  public:
   Share(Range panels, int streams)
-      : panels_(panels), streams_(streams), run_(panels.size() / streams) {}
+      : panels_(panels), streams_(streams), run_(panels.count / streams) {}
 
   void work(const MatmulArgs& args, InputWords inputs, const StripKernels& kernels) {
-    const int odd = panels_.size() % streams_;
+    const int odd = panels_.count % streams_;
     const int strips = run_ + std::popcount(static_cast<unsigned>(odd));
     while (next_.load(std::memory_order_relaxed) < strips) {
       const int strip = next_.fetch_add(1, std::memory_order_relaxed);
       if (strip < run_) {
-        kernels[streams_ / 2](args, inputs, {panels_.begin + strip, run_});
+        kernels[streams_ / 2](args, inputs, {panels_.first + strip, run_});
       } else if (strip == run_ && odd >= 2) {
-        kernels[1](args, inputs, {panels_.end - odd, 1});
+        kernels[1](args, inputs, {panels_.end() - odd, 1});
       } else if (strip < strips) {
-        kernels[0](args, inputs, {panels_.end - 1, 1});
+        kernels[0](args, inputs, {panels_.end() - 1, 1});
       }
     }
   }

@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kRowThreads)
   for_own_items(layout.groups * kGroup, [&](int item) {
     const int group = item / kGroup;
     const int input = item % kGroup;
-    const quantized::Span span = layout.span_of(group);
+    const Range span = layout.span_of(group);
     if (input >= span.count) return;
     float value = 0;
     if (held) {

@@ -130,7 +130,7 @@ class BlockProduct {
     const Rows& in = params_.args.in;
     const int own_group = thread_index() / 4 % kStageGroups;
     const int within = thread_index() % 4 * kWide;
-    const quantized::Span span = params_.layout.span_of(stage * kStageGroups + own_group);
+    const Range span = params_.layout.span_of(stage * kStageGroups + own_group);
 #pragma unroll
     for (int i = 0; i < kRows; i += kRowsAtOnce) {
       const int row = i + thread_index() / (4 * kStageGroups);

@@ -232,7 +232,7 @@ TEST(AttentionPlan, GivesEveryThreadPartOfOneLongSequence) {
 TEST(AttentionPlan, CoversOnlyAWindow) {
   const AttentionPlan plan = plan_decode(32768, 99, 16);
   EXPECT_EQ(plan.tasks().size(), 1U);
-  EXPECT_EQ(plan.block(0).keys, (Range{32668, 32768}));
+  EXPECT_EQ(plan.block(0).keys, Range::between(32668, 32768));
 }
 
 // The permission lasts as long as the process, so this needs a new one.
