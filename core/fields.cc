@@ -1,44 +1,276 @@
 #include "core/fields.h"
 
+#include <cfloat>
+#include <climits>
 #include <cmath>
-#include <limits>
 #include <nlohmann/json.hpp>
 
-#include "core/fail.h"
+#include "core/model_file.h"
 
 namespace lockstep {
 namespace {
 
-/// Takes 16.0 as well as 16: some languages have only the one kind of number.
-std::optional<int> to_int(const Json& value) {
-  if (!value.is_number()) return std::nullopt;
-  const auto number = value.get<double>();
-  const bool fits =
-      number >= std::numeric_limits<int>::min() && number <= std::numeric_limits<int>::max();
-  if (!fits || number != std::trunc(number)) return std::nullopt;
-  return static_cast<int>(number);
+/// Its address tells a member that is left out from an item that is null.
+const Json& left_out() {
+  static const Json null;
+  return null;
 }
 
-std::string join_parts(const Json& parts, const std::string& name) {
-  std::string joined;
-  for (size_t i = 0; i < parts.size(); ++i) {
-    if (i > 0) joined += '\n';
-    if (parts[i].is_string()) {
-      joined += parts[i].get_ref<const std::string&>();
-      continue;
+std::string shown(const Json& value) { return value.is_null() ? "missing" : to_text(value); }
+
+template <typename T>
+bool holds(const Json& value) {
+  if constexpr (std::is_same_v<T, bool>) return value.is_boolean();
+  if constexpr (std::is_same_v<T, std::string>) return value.is_string();
+  if (!value.is_number()) return false;
+  if (std::is_floating_point_v<T>) return true;
+  if (std::is_same_v<T, uint64_t> && value.is_number_integer()) return true;
+  // 16.0 is as good as 16: some languages have only the one kind of number.
+  const auto number = value.get<double>();
+  return number >= INT_MIN && number <= INT_MAX && number == std::trunc(number);
+}
+
+template <typename T>
+constexpr std::string_view kKind = "a number";
+template <>
+constexpr std::string_view kKind<bool> = "true or false";
+template <>
+constexpr std::string_view kKind<int> = "a 32-bit integer";
+template <>
+constexpr std::string_view kKind<uint64_t> = "a 64-bit integer";
+template <>
+constexpr std::string_view kKind<std::string> = "a string";
+
+/// Lists may be long, so their items get no `Fields` of their own.
+template <typename T>
+std::vector<T> read_list(const Fields& list, std::string_view kind) {
+  std::vector<T> values;
+  values.reserve(list.json().size());
+  for (const Json& item : list.json()) {
+    if (!holds<T>(item)) {
+      list.complain(fmt::format("holds {}, which is not {}", describe(item), kind));
     }
-    const Fields part(parts[i], fmt::format("{}[{}]", name, i));
-    const Json* type = part.find("type");
-    if (!type) reject_missing(part.name_of("type"));
-    if (*type != "text") reject_type(part.name_of("type"), *type, "\"text\"");
-    const std::optional<std::string> text = part.text("text");
-    if (!text) reject_missing(part.name_of("text"));
-    joined += *text;
+    values.push_back(item.get<T>());
   }
-  return joined;
+  return values;
+}
+
+template <typename T>
+std::vector<T> one_or_list(const Fields& given, std::string_view plural) {
+  if (holds<T>(given.json())) return {given.as<T>()};
+  if (given && !given.is_list()) given.must_be(fmt::format("{} or a list of {}", kKind<T>, plural));
+  return read_list<T>(given, kKind<T>);
 }
 
 }  // namespace
+
+struct Fields::File {
+  std::string name;
+  Json root;
+};
+
+Fields::Fields() : value_(&left_out()) {}
+
+Fields::Fields(const Json& object, std::string name) : value_(&object), name_(std::move(name)) {
+  as_object();
+}
+
+Fields::Fields(std::string file, Json root)
+    : file_(std::make_shared<File>(File{std::move(file), std::move(root)})), value_(&file_->root) {
+  if (is_object()) return;
+  reject("{} must hold a JSON object, not {}; download it again", file_->name, describe(*value_));
+}
+
+Fields::Fields(const std::filesystem::path& file) : Fields(file.string(), read_json_file(file)) {}
+
+Fields Fields::read_if_present(const std::filesystem::path& file) {
+  return is_listed(file) ? Fields(file) : Fields();
+}
+
+Fields Fields::parse(std::string_view json, const std::string& file) {
+  return {file, parse_json(json, file)};
+}
+
+Fields Fields::of(const Json& value, std::string name) {
+  return Fields().child(value, std::move(name));
+}
+
+Fields Fields::child(const Json& value, std::string name) const {
+  Fields child;
+  child.file_ = file_;
+  child.value_ = &value;
+  child.name_ = std::move(name);
+  return child;
+}
+
+Fields Fields::member(std::string_view key, const Json* value) const {
+  return child(value && !value->is_null() ? *value : left_out(),
+               fmt::format("{}{}{}", name_, name_.empty() ? "" : ".", key));
+}
+
+Fields::operator bool() const { return !value_->is_null(); }
+bool Fields::is_text() const { return value_->is_string(); }
+bool Fields::is_list() const { return value_->is_array(); }
+bool Fields::is_object() const { return value_->is_object(); }
+
+template <typename T>
+T Fields::as() const {
+  if (!holds<T>(*value_)) must_be(kKind<T>);
+  if (std::is_same_v<T, float> && std::abs(value_->get<double>()) > FLT_MAX) {
+    must_be("a number within the range of float32");
+  }
+  if constexpr (std::is_same_v<T, uint64_t>) {
+    if (value_->is_number_float()) return value_->get<int>();
+  }
+  return value_->get<T>();
+}
+
+template bool Fields::as() const;
+template int Fields::as() const;
+template uint64_t Fields::as() const;
+template float Fields::as() const;
+template double Fields::as() const;
+template std::string Fields::as() const;
+
+const std::string& Fields::as_text() const {
+  if (!is_text()) must_be(kKind<std::string>);
+  return value_->get_ref<const std::string&>();
+}
+
+int Fields::as_count() const {
+  if (!holds<int>(*value_) || *value_ < 0) must_be("a whole number from 0 to 2147483647");
+  return value_->get<int>();
+}
+
+std::vector<TokenId> Fields::as_token_ids() const {
+  if (!is_list()) must_be("a list of token ids");
+  return read_list<TokenId>(*this, "a token id");
+}
+
+const Fields& Fields::as_object() const {
+  if (!is_object()) must_be("an object");
+  return *this;
+}
+
+std::vector<Fields> Fields::items(std::string_view kind) const {
+  if (*this && !is_list()) must_be(kind);
+  std::vector<Fields> items;
+  for (const Json& item : *value_) {
+    items.push_back(child(item, fmt::format("{}[{}]", name_, items.size())));
+  }
+  return items;
+}
+
+std::vector<std::pair<std::string, Fields>> Fields::members() const {
+  std::vector<std::pair<std::string, Fields>> members;
+  if (*this) {
+    for (const auto& [key, value] : as_object().json().get_ref<const Json::object_t&>()) {
+      members.emplace_back(key, member(key, &value));
+    }
+  }
+  if (!base_) return members;
+  for (auto& behind : base_->members()) {
+    if (!value_->contains(behind.first)) members.push_back(std::move(behind));
+  }
+  return members;
+}
+
+void Fields::complain(std::string_view problem) const {
+  if (file_) reject("{}: {} {}", file_->name, name_, problem);
+  reject_field(name_, "{} {}", name_, problem);
+}
+
+void Fields::must_be(std::string_view kind) const {
+  if (file_) complain(fmt::format("is {:.200}; it must be {}", shown(*value_), kind));
+  if (value_ == &left_out()) complain("is required");
+  reject_type(name_, *value_, kind);
+}
+
+void Fields::unsupported(std::string_view supported) const {
+  complain(fmt::format("is {:.200}, which is not supported; use {}", shown(*value_), supported));
+}
+
+Fields Fields::over(const Fields& base) const {
+  Fields layered = *this;
+  layered.base_ = std::make_shared<const Fields>(base_ ? base_->over(base) : base);
+  return layered;
+}
+
+std::vector<std::string> Fields::keys() const {
+  std::vector<std::string> keys;
+  for (auto& [key, value] : members()) keys.push_back(std::move(key));
+  return keys;
+}
+
+std::pair<const Fields*, const Json*> Fields::locate(std::string_view key) const {
+  for (const Fields* layer = this; layer; layer = layer->base_.get()) {
+    if (layer->value_ == &left_out()) continue;
+    const Json& object = layer->as_object().json();
+    if (const auto found = object.find(key); found != object.end()) return {layer, &*found};
+  }
+  return {this, nullptr};
+}
+
+Fields Fields::operator[](std::string_view key) const {
+  const auto [layer, value] = locate(key);
+  return layer->member(key, value);
+}
+
+Fields Fields::required(std::string_view key) const {
+  Fields given = (*this)[key];
+  if (!given) given.complain("is required");
+  return given;
+}
+
+Fields Fields::section(std::string_view key) const {
+  const Fields given = (*this)[key];
+  return given ? given.as_object() : given;
+}
+
+const Json* Fields::find(std::string_view key) const {
+  const Json* value = locate(key).second;
+  return value && !value->is_null() ? value : nullptr;
+}
+
+bool Fields::is_null(std::string_view key) const { return locate(key).second && !has(key); }
+
+double Fields::number(std::string_view key, std::optional<double> fallback) const {
+  return fallback && !has(key) ? *fallback : (*this)[key].as<double>();
+}
+
+double Fields::positive(std::string_view key, std::optional<double> fallback) const {
+  const double value = number(key, fallback);
+  if (!(value > 0)) refuse(key, "it must be above 0");
+  if (value < FLT_MIN || value > FLT_MAX) refuse(key, "it must fit in a float32");
+  return value;
+}
+
+int Fields::size(std::string_view key, std::optional<int> fallback) const {
+  constexpr int kLargest = 1 << 24;
+  const double value = number(key, fallback);
+  if (value < 1 || value > kLargest || value != std::floor(value)) {
+    refuse(key, fmt::format("it must be a whole number from 1 to {}", kLargest));
+  }
+  return static_cast<int>(value);
+}
+
+std::vector<int> Fields::integers(std::string_view key) const {
+  return one_or_list<int>((*this)[key], "them");
+}
+
+std::vector<double> Fields::numbers(std::string_view key) const {
+  return one_or_list<double>((*this)[key], "numbers");
+}
+
+std::vector<std::string> Fields::texts(std::string_view key) const {
+  return one_or_list<std::string>((*this)[key], "strings");
+}
+
+std::string Fields::show(std::string_view key) const { return shown((*this)[key].json()); }
+
+void Fields::refuse(std::string_view key, std::string_view advice) const {
+  (*this)[key].complain(fmt::format("is {:.200}; {}", show(key), advice));
+}
 
 std::string describe(const Json& value) {
   constexpr size_t kLongest = 100;
@@ -55,121 +287,12 @@ void reject_type(const std::string& field, const Json& value, std::string_view e
                expected, describe(value));
 }
 
-void reject_missing(const std::string& field) { reject_field(field, "{} is required", field); }
-
 Json parse_json_field(std::string_view text, const std::string& field) {
   try {
     return parse_json(text, field);
   } catch (const Error& error) {
     throw Error(error.code(), error.what(), field);
   }
-}
-
-float as_number(const Json& value, const std::string& field) {
-  if (!value.is_number()) reject_type(field, value, "a number");
-  const auto number = value.get<double>();
-  if (std::abs(number) > std::numeric_limits<float>::max()) {
-    reject_type(field, value, "a number within the range of float32");
-  }
-  return static_cast<float>(number);
-}
-
-std::vector<TokenId> as_token_ids(const Json& value, const std::string& field) {
-  if (!value.is_array()) reject_type(field, value, "a list of token ids");
-  std::vector<TokenId> tokens;
-  tokens.reserve(value.size());
-  for (const Json& item : value) {
-    const std::optional<int> token = to_int(item);
-    if (!token) reject_field(field, "{} holds {}, which is not a token id", field, describe(item));
-    tokens.push_back(*token);
-  }
-  return tokens;
-}
-
-Fields::Fields(const Json& object, std::string name) : object_(&object), name_(std::move(name)) {
-  if (!object.is_object()) reject_type(name_, object, "an object");
-}
-
-const Json* Fields::find(std::string_view key) const {
-  const auto found = object_->find(key);
-  return found == object_->end() || found->is_null() ? nullptr : &*found;
-}
-
-std::string Fields::name_of(std::string_view key) const {
-  return name_.empty() ? std::string(key) : fmt::format("{}.{}", name_, key);
-}
-
-std::optional<bool> Fields::flag(std::string_view key) const {
-  const Json* value = find(key);
-  if (!value) return std::nullopt;
-  if (!value->is_boolean()) reject_type(name_of(key), *value, "true or false");
-  return value->get<bool>();
-}
-
-std::optional<int> Fields::integer(std::string_view key) const {
-  const Json* value = find(key);
-  if (!value) return std::nullopt;
-  const std::optional<int> result = to_int(*value);
-  if (!result) reject_type(name_of(key), *value, "a 32-bit integer");
-  return result;
-}
-
-std::optional<uint64_t> Fields::bits(std::string_view key) const {
-  const Json* value = find(key);
-  if (!value) return std::nullopt;
-  if (value->is_number_integer()) return value->get<uint64_t>();
-  const std::optional<int> result = to_int(*value);
-  if (!result) reject_type(name_of(key), *value, "a 64-bit integer");
-  return static_cast<uint64_t>(*result);
-}
-
-std::optional<float> Fields::number(std::string_view key) const {
-  const Json* value = find(key);
-  if (!value) return std::nullopt;
-  return as_number(*value, name_of(key));
-}
-
-std::optional<std::string> Fields::text(std::string_view key) const {
-  const Json* value = find(key);
-  if (!value) return std::nullopt;
-  if (!value->is_string()) reject_type(name_of(key), *value, "a string");
-  return value->get<std::string>();
-}
-
-std::vector<std::string> Fields::texts(std::string_view key) const {
-  const Json* value = find(key);
-  if (!value) return {};
-  if (value->is_string()) return {value->get<std::string>()};
-  const std::string name = name_of(key);
-  if (!value->is_array()) reject_type(name, *value, "a string or a list of strings");
-  std::vector<std::string> result;
-  for (const Json& item : *value) {
-    if (!item.is_string()) {
-      reject_field(name, "{} holds {}, which is not a string", name, describe(item));
-    }
-    result.push_back(item.get<std::string>());
-  }
-  return result;
-}
-
-std::optional<std::string> Fields::content(std::string_view key) const {
-  const Json* value = find(key);
-  if (!value) return std::nullopt;
-  if (value->is_array()) return join_parts(*value, name_of(key));
-  if (!value->is_string()) reject_type(name_of(key), *value, "a string or a list of text parts");
-  return value->get<std::string>();
-}
-
-std::optional<std::vector<TokenId>> Fields::token_ids(std::string_view key) const {
-  const Json* value = find(key);
-  if (!value) return std::nullopt;
-  return as_token_ids(*value, name_of(key));
-}
-
-std::optional<Fields> Fields::object(std::string_view key) const {
-  const Json* value = find(key);
-  if (!value) return std::nullopt;
-  return Fields(*value, name_of(key));
 }
 
 }  // namespace lockstep

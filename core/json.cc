@@ -10,6 +10,7 @@
 #include "core/fail.h"
 #include "core/model_file.h"
 #include "core/text_file.h"
+#include "core/utf8_bytes.h"
 
 namespace lockstep {
 namespace {
@@ -17,8 +18,7 @@ namespace {
 /// Copying, comparing and printing a value all recurse, so its depth bounds their stack.
 constexpr size_t max_depth = 128;
 constexpr size_t max_file_mebibytes = 256;
-/// A value takes up to 30 times as much memory as its text. Token ids take less, and are many.
-constexpr size_t max_body_values = 500'000;
+/// Token ids take less memory than other values, and are many.
 constexpr size_t max_body_token_ids = size_t{1} << 22;
 
 /// nlohmann's message, less its prefixes and its quotation of the input, which may be huge.
@@ -97,11 +97,10 @@ class Builder {
   bool parse_error(size_t bytes_read, const std::string& /*token*/, const Json::exception& error) {
     const std::string_view before = text_.substr(0, std::max<size_t>(bytes_read, 1) - 1);
     const std::string_view line = before.substr(before.rfind('\n') + 1);
-    const auto starts_character = [](char byte) { return (byte & 0xC0) != 0x80; };
     const std::string cause = cause_of(error);
     const bool in_string = cause.starts_with("invalid string");
     reject("{} is not valid JSON at line {}, column {}: {}", what_,
-           std::ranges::count(before, '\n') + 1, std::ranges::count_if(line, starts_character) + 1,
+           std::ranges::count(before, '\n') + 1, utf8::length(line) + 1,
            in_string ? cause : usual_slip(before, text_.substr(before.size())).value_or(cause));
   }
 
@@ -120,7 +119,7 @@ class Builder {
       reject_field(std::string(field), "{} has more than the limit of {} token ids; split it",
                    what_, max_body_token_ids);
     }
-    if (++counted_ <= max_body_values) return;
+    if (++counted_ <= kMaxRequestValues) return;
     // The server logs the field at fault, so it cannot be any text that a client chooses.
     constexpr std::array may_be_large = {
         "messages",   "tools",           "chat_template_kwargs", "prompt", "stop", "stop_token_ids",
@@ -128,7 +127,7 @@ class Builder {
     const bool known = std::ranges::count(may_be_large, field) > 0;
     reject_field(known ? std::string(field) : "",
                  "{} has more than the limit of {} JSON values; send fewer", what_,
-                 max_body_values);
+                 kMaxRequestValues);
   }
 
   bool open() {

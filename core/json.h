@@ -17,7 +17,11 @@ std::string read_text_file(const std::filesystem::path& path);
 /// Parses JSON of bounded depth. An error names `what`, the place and the cause.
 Json parse_json(std::string_view text, std::string_view what);
 
-/// The same for a request's body, which may hold only so many values.
+/// In a request's body, or in JSON that it holds as text. A value takes up to 30 times as much
+/// memory as its text.
+inline constexpr size_t kMaxRequestValues = 500'000;
+
+/// Like `parse_json`, for a request's body, which may hold only so many values.
 Json parse_request_body(std::string_view text);
 
 Json read_json_file(const std::filesystem::path& path);

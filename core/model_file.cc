@@ -1,11 +1,11 @@
 #include "core/model_file.h"
 
 #include <algorithm>
-#include <cctype>
 #include <cstdlib>
 #include <sstream>
 
 #include "core/text_file.h"
+#include "core/utf8_bytes.h"
 
 namespace lockstep {
 namespace {
@@ -78,8 +78,8 @@ std::string read_model_text(const fs::path& folder, const fs::path& name, size_t
 bool is_web_page(std::string_view start) {
   start = start.substr(0, 4096);
   if (start.starts_with(kByteOrderMark)) start.remove_prefix(kByteOrderMark.size());
-  std::string text(start.substr(std::min(start.find_first_not_of(" \t\r\n"), start.size()), 16));
-  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  const std::string text = utf8::lower_ascii(
+      start.substr(std::min(start.find_first_not_of(" \t\r\n"), start.size()), 16));
   const auto starts = [&](auto... tags) { return (text.starts_with(tags) || ...); };
   return starts("<!doctype html", "<html", "<head>", "<body", "<meta ", "<script", "<title>");
 }

@@ -1,4 +1,5 @@
 add_subdirectory(load)
 add_subdirectory(openai)
+add_subdirectory(batch)
 add_subdirectory(server)
 add_subdirectory(cli)

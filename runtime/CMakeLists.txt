@@ -11,7 +11,7 @@ lockstep_part(scheduling
 lockstep_part(models
   SOURCES models/blocks/attention.cc models/blocks/attention_base.cc models/blocks/block.cc
           models/blocks/cross_attention.cc models/blocks/mlp.cc models/blocks/position_bias.cc
-          models/config.cc models/families/encoder_decoder.cc models/families/families.cc
+          models/families/encoder_decoder.cc models/families/families.cc
           models/families/gemma.cc models/families/gpt2.cc models/families/llama.cc
           models/families/registry.cc models/generation_config.cc models/model.cc
           models/model_spec.cc models/rotary.cc models/stack.cc

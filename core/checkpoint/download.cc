@@ -24,7 +24,7 @@ namespace fs = std::filesystem;
 using Clock = std::chrono::steady_clock;
 
 /// How long a partial file may stay unchanged before it is taken from its owner.
-constexpr std::chrono::seconds kPatience(15);
+constexpr std::chrono::seconds kStallTimeout(15);
 constexpr std::chrono::milliseconds kWatchInterval(100);
 
 std::string host_name() {
@@ -136,7 +136,7 @@ class Downloader {
   }
 
   bool looks_abandoned(const Partial& partial) const {
-    if (fs::file_time_type::clock::now() - partial.changed > kPatience) return true;
+    if (fs::file_time_type::clock::now() - partial.changed > kStallTimeout) return true;
     const std::string name = partial.path.filename();
     if (!name.starts_with(host_prefix_)) return false;
     const auto owner = static_cast<pid_t>(std::strtol(&name[host_prefix_.size()], nullptr, 10));
@@ -158,7 +158,7 @@ class Downloader {
       if (partial != std::exchange(last, partial)) unchanged_since = Clock::now();
       // Looks deceive across skewed clocks and containers. Trusting them only once keeps two jobs
       // from taking a file back and forth.
-      if (partial->path == ownerless_ || Clock::now() - unchanged_since > kPatience ||
+      if (partial->path == ownerless_ || Clock::now() - unchanged_since > kStallTimeout ||
           (!took_over_ && looks_abandoned(*partial))) {
         if (::rename(partial->path.c_str(), mine_.c_str()) == 0) return took_over_ = true;
         if (errno != ENOENT) return true;  // Another user's: start our own.

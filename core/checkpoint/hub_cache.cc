@@ -13,6 +13,7 @@
 
 #include "core/descriptor.h"
 #include "core/json.h"
+#include "core/utf8_bytes.h"
 
 namespace lockstep {
 namespace {
@@ -32,8 +33,7 @@ std::string variable(std::initializer_list<const char*> names, std::string fallb
 }
 
 bool is_on(std::initializer_list<const char*> names) {
-  std::string value = variable(names);
-  for (char& c : value) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  const std::string value = utf8::lower_ascii(variable(names));
   return value == "1" || value == "on" || value == "yes" || value == "true";
 }
 

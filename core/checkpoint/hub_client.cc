@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "core/fail.h"
+#include "core/utf8_bytes.h"
 
 namespace lockstep {
 namespace {
@@ -18,12 +19,6 @@ constexpr int kMaxRedirects = 10;
 constexpr long kConnectSeconds = 10;
 constexpr long kStallSeconds = 120;  // A mirror may fetch a whole file before it answers.
 constexpr uint64_t kLongestWaitSeconds = 60;
-
-std::string lower_case(std::string_view text) {
-  std::string lower(text);
-  for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return lower;
-}
 
 std::string escaped(std::string_view text, std::string_view also_plain) {
   std::string result;
@@ -43,7 +38,7 @@ std::string origin_of(const std::string& url) {
     char* text = nullptr;
     curl_url_get(parsed.get(), which, &text, CURLU_DEFAULT_PORT);
     const std::unique_ptr<char, void (*)(void*)> owner(text, curl_free);
-    return lower_case(text ? text : "");
+    return utf8::lower_ascii(text ? text : "");
   };
   const std::string scheme = part(CURLUPART_SCHEME);
   if (scheme != "http" && scheme != "https") return {};
@@ -142,7 +137,7 @@ struct HubClient::Transfer {
     const size_t begin = line.find_first_not_of(" \t\r\n", colon + 1);
     if (begin == line.npos) return size;
     const size_t end = line.find_last_not_of(" \t\r\n") + 1;
-    headers[lower_case(line.substr(0, colon))] = line.substr(begin, end - begin);
+    headers[utf8::lower_ascii(line.substr(0, colon))] = line.substr(begin, end - begin);
     return size;
   }
 

@@ -4,17 +4,17 @@
 
 namespace lockstep::text {
 
-AddedToken AddedToken::from(const Setting& setting, bool special) {
+AddedToken AddedToken::from(const Config& setting, bool special) {
   if (setting.is_text()) {
-    return {.content = setting.text(), .special = special, .normalized = !special};
+    return {.content = setting.as_text(), .special = special, .normalized = !special};
   }
-  special = setting["special"].flag_or(special);
-  return {.content = setting["content"].text(),
+  special = setting.flag("special", special);
+  return {.content = setting["content"].as_text(),
           .special = special,
-          .normalized = setting["normalized"].flag_or(!special),
-          .single_word = setting["single_word"].flag_or(false),
-          .strips_left = setting["lstrip"].flag_or(false),
-          .strips_right = setting["rstrip"].flag_or(false)};
+          .normalized = setting.flag("normalized", !special),
+          .single_word = setting.flag("single_word", false),
+          .strips_left = setting.flag("lstrip", false),
+          .strips_right = setting.flag("rstrip", false)};
 }
 
 void AddedTokenFinder::add(AddedToken token) {

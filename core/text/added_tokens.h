@@ -15,7 +15,7 @@ namespace lockstep::text {
 /// A token that is found in the text as a whole, before the model sees it.
 struct AddedToken {
   /// From a string, or an object with `content`. `special` applies where it does not say.
-  static AddedToken from(const Setting& setting, bool special);
+  static AddedToken from(const Config& setting, bool special);
 
   std::string content;
   TokenId id = 0;

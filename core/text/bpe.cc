@@ -136,7 +136,7 @@ class Bpe final : public Model {
  public:
   explicit Bpe(const TokenizerFile& file)
       : vocabulary_(file.vocabulary()), merges_(file.merges().size()) {
-    const Setting model = file.settings()["model"];
+    const Config model = file.settings()["model"];
     read_options(model);
     read_merges(file.merges(), model["merges"]);
 
@@ -145,7 +145,7 @@ class Bpe final : public Model {
       utf8::append(spelling, code);
       common_characters_[code] = vocabulary_.find(spelling).value_or(none);
     }
-    const bool has_fallback = model["byte_fallback"].flag_or(false);
+    const bool has_fallback = model.flag("byte_fallback", false);
     for (size_t byte = 0; byte < bytes_.size(); ++byte) {
       bytes_[byte] = has_fallback ? vocabulary_.find(to_fallback_token(byte)).value_or(none) : none;
     }
@@ -164,28 +164,28 @@ class Bpe final : public Model {
   }
 
  private:
-  void read_options(const Setting& model) {
-    if (vocabulary_.size() == 0) model["vocab"].refuse("must map tokens to their ids");
-    if (model["dropout"].number_or(0) != 0) model["dropout"].unsupported("null");
+  void read_options(const Config& model) {
+    if (vocabulary_.size() == 0) model["vocab"].complain("must map tokens to their ids");
+    if (model.number("dropout", 0) != 0) model["dropout"].unsupported("null");
     for (const char* affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
-      if (!model[affix].text_or("").empty()) model[affix].unsupported("null");
+      if (!model.text(affix).empty()) model[affix].unsupported("null");
     }
-    ignore_merges_ = model["ignore_merges"].flag_or(false);
-    fuse_unknown_ = model["fuse_unk"].flag_or(false);
-    unknown_name_ = model["unk_token"].text_or("");
+    ignore_merges_ = model.flag("ignore_merges", false);
+    fuse_unknown_ = model.flag("fuse_unk", false);
+    unknown_name_ = model.text("unk_token");
     if (!unknown_name_.empty()) unknown_ = vocabulary_.find(unknown_name_).value_or(none);
   }
 
-  void read_merges(std::span<const TokenizerFile::Merge> merges, const Setting& setting) {
-    if (!setting.is_list()) setting.refuse("must be a list");
+  void read_merges(std::span<const TokenizerFile::Merge> merges, const Config& setting) {
+    if (!setting.is_list()) setting.complain("must be a list");
     uint32_t rank = 0;
     std::string joined;
     for (const TokenizerFile::Merge& merge : merges) {
       if (merge.left == "#version:") continue;  // The first line of merges.txt.
       const auto id_of = [&](std::string_view token) {
         if (const auto id = vocabulary_.find(token); id && !token.empty()) return *id;
-        setting.refuse(fmt::format(R"(joins "{}" and "{}", but the vocabulary has no "{}")",
-                                   merge.left, merge.right, token));
+        setting.complain(fmt::format(R"(joins "{}" and "{}", but the vocabulary has no "{}")",
+                                     merge.left, merge.right, token));
       };
       joined.assign(merge.left).append(merge.right);
       const TokenId left = id_of(merge.left);

@@ -11,7 +11,7 @@
 namespace lockstep::text {
 namespace {
 
-std::string from_base64(const Setting& setting) {
+std::string from_base64(const Config& setting) {
   constexpr auto values = [] {
     constexpr std::string_view digits =
         "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
@@ -24,9 +24,9 @@ std::string from_base64(const Setting& setting) {
   std::string bytes;
   uint32_t bits = 0;
   int count = 0;
-  for (const unsigned char digit : setting.text()) {
+  for (const unsigned char digit : setting.as_text()) {
     if (digit == '=') break;
-    if (values[digit] < 0) setting.refuse("is not base64");
+    if (values[digit] < 0) setting.complain("is not base64");
     bits = bits << 6 | values[digit];
     count += 6;
     if (count >= 8) bytes += static_cast<char>(bits >> (count -= 8));
@@ -48,18 +48,18 @@ uint32_t children_of(uint32_t unit) { return (unit >> 10) << (unit & 0x200 ? 8 :
 
 }  // namespace
 
-CharacterMap::CharacterMap(const Setting& setting) {
+CharacterMap::CharacterMap(const Config& setting) {
   const std::string bytes = from_base64(setting);
   const size_t trie_bytes = bytes.size() < 4 ? 0 : little_endian_word(bytes, 0);
   if (trie_bytes == 0 || trie_bytes % 4 != 0 || trie_bytes > bytes.size() - 4) {
-    setting.refuse("is cut short or damaged");
+    setting.complain("is cut short or damaged");
   }
   for (size_t at = 4; at < 4 + trie_bytes; at += 4) trie_.push_back(little_endian_word(bytes, at));
   replacements_ = bytes.substr(4 + trie_bytes);
-  if (utf8::valid_size(replacements_) < replacements_.size()) setting.refuse("is damaged");
+  if (utf8::valid_size(replacements_) < replacements_.size()) setting.complain("is damaged");
   for (size_t at = 0; at < replacements_.size();) {
     const size_t size = std::strlen(&replacements_[at]);
-    if (size > largest_from(0)) setting.refuse("has a replacement that is too long");
+    if (size > largest_from(0)) setting.complain("has a replacement that is too long");
     at += size + 1;
   }
 }

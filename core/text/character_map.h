@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/text/setting.h"
+#include "core/fields.h"
 
 namespace lockstep::text {
 
@@ -14,7 +14,7 @@ namespace lockstep::text {
 class CharacterMap {
  public:
   /// From its base64 form.
-  explicit CharacterMap(const Setting& setting);
+  explicit CharacterMap(const Config& setting);
 
   std::string operator()(std::string_view text) const;
 

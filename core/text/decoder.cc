@@ -11,8 +11,8 @@
 
 namespace lockstep::text {
 
-Decoder::Decoder(const Setting& setting) {
-  if (setting.is_null()) {
+Decoder::Decoder(const Config& setting) {
+  if (!setting) {
     steps_.push_back({.kind = Step::Kind::separate, .text = " "});
   } else {
     add(setting);
@@ -26,16 +26,16 @@ Decoder::Decoder(const Setting& setting) {
     growth *= literal > 0 ? std::max<size_t>(ceil_div(step.text.size(), literal), 1)
                           : 2 * step.text.size() + 1;
     if (growth > max_growth) {
-      setting.refuse(fmt::format("can make a text more than {} times longer", max_growth));
+      setting.complain(fmt::format("can make a text more than {} times longer", max_growth));
     }
   }
 }
 
-void Decoder::add(const Setting& setting) {
-  if (steps_.size() >= max_steps) setting.refuse("is one step too many for a decoder");
-  const std::string type = setting["type"].text();
+void Decoder::add(const Config& setting) {
+  if (steps_.size() >= max_steps) setting.complain("is one step too many for a decoder");
+  const std::string type = setting["type"].as_text();
   if (type == "Sequence") {
-    for (const Setting& part : setting["decoders"].items()) add(part);
+    for (const Config& part : setting["decoders"].items()) add(part);
     return;
   }
   if (type != "Fuse") steps_.push_back(make_step(setting));
@@ -51,9 +51,9 @@ void Decoder::clean_up_spaces() {
   }
 }
 
-Decoder::Step Decoder::make_step(const Setting& setting) const {
+Decoder::Step Decoder::make_step(const Config& setting) const {
   using enum Step::Kind;
-  const std::string type = setting["type"].text();
+  const std::string type = setting["type"].as_text();
   Step step{};
   bool needs_whole_tokens = true;
   if (type == "ByteLevel") {
@@ -66,20 +66,20 @@ Decoder::Step Decoder::make_step(const Setting& setting) const {
     step = {needs_whole_tokens ? metaspace : replace, Pattern::literal(space.mark), " "};
   } else if (type == "Replace") {
     step = {fused_ ? replace_across : replace, Pattern::from(setting["pattern"]),
-            setting["content"].text()};
+            setting["content"].as_text()};
     needs_whole_tokens = step.pattern.literal_text().empty();
   } else if (type == "Strip") {
     step = {.kind = fused_ ? strip_start : strip_token,
-            .text = setting["content"].text(),
-            .left = setting["start"].count(),
-            .right = setting["stop"].count()};
+            .text = setting["content"].as_text(),
+            .left = setting["start"].as_count(),
+            .right = setting["stop"].as_count()};
     if (utf8::length(step.text) != 1) setting["content"].unsupported("one character");
     needs_whole_tokens = step.right > 0;
   } else {
     setting["type"].unsupported("ByteLevel, ByteFallback, Metaspace, Replace, Strip or Fuse");
   }
   if (fused_ && needs_whole_tokens) {
-    setting.refuse("is a " + type + " that follows Fuse or ByteLevel, which cannot be streamed");
+    setting.complain("is a " + type + " that follows Fuse or ByteLevel, which cannot be streamed");
   }
   return step;
 }

@@ -4,8 +4,8 @@
 #include <string_view>
 #include <vector>
 
+#include "core/fields.h"
 #include "core/text/pattern.h"
-#include "core/text/setting.h"
 
 namespace lockstep::text {
 
@@ -13,7 +13,7 @@ namespace lockstep::text {
 class Decoder {
  public:
   /// From the `decoder` of tokenizer.json, which may be null.
-  explicit Decoder(const Setting& setting);
+  explicit Decoder(const Config& setting);
 
   /// Adds `clean_up_tokenization_spaces`, which closes up English punctuation and contractions.
   void clean_up_spaces();
@@ -46,8 +46,8 @@ class Decoder {
     int right = 0;
   };
 
-  void add(const Setting& setting);
-  Step make_step(const Setting& setting) const;
+  void add(const Config& setting);
+  Step make_step(const Config& setting) const;
 
   std::vector<Step> steps_;
   bool fused_ = false;  ///< The steps so far have joined the tokens into one.

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "core/text/setting.h"
+#include "core/fields.h"
 #include "core/text/utf8.h"
 
 namespace lockstep::text {
@@ -12,10 +12,10 @@ struct Metaspace {
   /// Which pieces of a text get a space that was not there.
   enum class Prepend { always, first, never };
 
-  explicit Metaspace(const Setting& setting) : mark(setting["replacement"].text()) {
+  explicit Metaspace(const Config& setting) : mark(setting["replacement"].as_text()) {
     if (utf8::length(mark) != 1) setting["replacement"].unsupported("one character");
-    const std::string scheme = setting["prepend_scheme"].text_or("always");
-    if (scheme == "never" || !setting["add_prefix_space"].flag_or(true)) {
+    const std::string scheme = setting.text("prepend_scheme", "always");
+    if (scheme == "never" || !setting.flag("add_prefix_space", true)) {
       prepend = Prepend::never;
     } else if (scheme == "first") {
       prepend = Prepend::first;

@@ -82,25 +82,25 @@ std::string strip_accents(std::string_view text) {
   return result;
 }
 
-Step make_step(const Setting& setting) {
-  const std::string type = setting["type"].text();
+Step make_step(const Config& setting) {
+  const std::string type = setting["type"].as_text();
   if (type == "NFC" || type == "NFD" || type == "NFKC" || type == "NFKD") return UnicodeForm(type);
   if (type == "Lowercase") return utf8::to_lower;
   if (type == "StripAccents") return strip_accents;
   if (type == "ByteLevel") return to_byte_level;
   if (type == "Precompiled") return CharacterMap(setting["precompiled_charsmap"]);
   if (type == "Prepend") {
-    return [prefix = setting["prepend"].text()](std::string_view text) {
+    return [prefix = setting["prepend"].as_text()](std::string_view text) {
       return text.empty() ? std::string() : prefix + std::string(text);
     };
   }
   if (type == "Replace") {
-    return [pattern = Pattern::from(setting["pattern"]), with = setting["content"].text()](
+    return [pattern = Pattern::from(setting["pattern"]), with = setting["content"].as_text()](
                std::string_view text) { return pattern.replace(text, with); };
   }
   if (type == "Strip") {
-    return [left = setting["strip_left"].flag_or(true),
-            right = setting["strip_right"].flag_or(true)](std::string_view text) {
+    return [left = setting.flag("strip_left", true),
+            right = setting.flag("strip_right", true)](std::string_view text) {
       if (left) text = utf8::strip_left(text, utf8::is_space);
       return std::string(right ? utf8::strip_right(text, utf8::is_space) : text);
     };
@@ -112,11 +112,11 @@ Step make_step(const Setting& setting) {
 
 }  // namespace
 
-void Normalizer::add(const Setting& setting) {
-  if (setting.is_null()) return;
-  if (steps_.size() >= max_steps) setting.refuse("is one step too many for a normaliser");
-  if (setting["type"].text() == "Sequence") {
-    for (const Setting& part : setting["normalizers"].items()) add(part);
+void Normalizer::add(const Config& setting) {
+  if (!setting) return;
+  if (steps_.size() >= max_steps) setting.complain("is one step too many for a normaliser");
+  if (setting["type"].as_text() == "Sequence") {
+    for (const Config& part : setting["normalizers"].items()) add(part);
   } else {
     steps_.push_back(make_step(setting));
   }

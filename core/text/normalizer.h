@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/text/setting.h"
+#include "core/fields.h"
 
 namespace lockstep::text {
 
@@ -13,12 +13,12 @@ namespace lockstep::text {
 class Normalizer {
  public:
   /// From the `normalizer` of tokenizer.json, which may be null.
-  explicit Normalizer(const Setting& setting) { add(setting); }
+  explicit Normalizer(const Config& setting) { add(setting); }
 
   std::string operator()(std::string_view text) const;
 
  private:
-  void add(const Setting& setting);
+  void add(const Config& setting);
 
   std::vector<std::function<std::string(std::string_view)>> steps_;
 };

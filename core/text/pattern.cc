@@ -133,10 +133,10 @@ Pattern Pattern::regex(std::string_view source) {
   return pattern;
 }
 
-Pattern Pattern::from(const Setting& setting) {
-  const Setting source = setting["Regex"];
-  if (!source.is_null()) return regex(source.text());
-  const std::string text = setting["String"].text();
+Pattern Pattern::from(const Config& setting) {
+  const Config source = setting["Regex"];
+  if (source) return regex(source.as_text());
+  const std::string text = setting["String"].as_text();
   return text.empty() ? regex("") : literal(text);
 }
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "core/text/setting.h"
+#include "core/fields.h"
 
 namespace lockstep::text {
 
@@ -18,7 +18,7 @@ class Pattern {
   /// In Oniguruma's syntax, which is what tokenizer.json holds.
   static Pattern regex(std::string_view source);
   /// From `{"String": ...}` or `{"Regex": ...}`.
-  static Pattern from(const Setting& setting);
+  static Pattern from(const Config& setting);
 
   /// Finds the matches that do not overlap, from left to right.
   void for_each_match(std::string_view text, const OnMatch& on_match) const;

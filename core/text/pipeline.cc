@@ -17,11 +17,11 @@ constexpr size_t max_special_tokens = 1024;
 
 /// Old files do not name their model.
 std::string model_type(const TokenizerFile& file) {
-  const Setting model = file.settings()["model"];
-  if (!model["type"].is_null()) return model["type"].text();
-  if (!model["merges"].is_null()) return "BPE";
+  const Config model = file.settings()["model"];
+  if (model.has("type")) return model["type"].as_text();
+  if (model.has("merges")) return "BPE";
   if (model["vocab"].is_list()) return "Unigram";
-  model.refuse("has no type, merges or scores; only BPE and Unigram are supported");
+  model.complain("has no type, merges or scores; only BPE and Unigram are supported");
 }
 
 std::unique_ptr<const Model> make_model(const TokenizerFile& file) {
@@ -32,10 +32,10 @@ std::unique_ptr<const Model> make_model(const TokenizerFile& file) {
 }
 
 /// From `["<s>", 0]`.
-TokenId id_in_pair(const Setting& pair) {
-  const std::vector<Setting> items = pair.items();
-  if (items.size() != 2) pair.refuse("must be a token and its id");
-  return items[1].count();
+TokenId id_in_pair(const Config& pair) {
+  const std::vector<Config> items = pair.items();
+  if (items.size() != 2) pair.complain("must be a token and its id");
+  return items[1].as_count();
 }
 
 }  // namespace
@@ -51,7 +51,7 @@ Pipeline::Pipeline(const TokenizerFile& file, const Amendments& amendments)
   if (amendments.cleans_up_spaces && model_type(file) != "BPE") decoder_.clean_up_spaces();
 }
 
-void Pipeline::add_tokens(const Setting& listed, const Amendments& amendments) {
+void Pipeline::add_tokens(const Config& listed, const Amendments& amendments) {
   // As in `tokenizers`, a new token takes the next id, whatever id the file gives it.
   TokenId next_id = model_->first_added_id();
   std::vector<TokenId> in_order;
@@ -64,7 +64,7 @@ void Pipeline::add_tokens(const Setting& listed, const Amendments& amendments) {
     token.special = token.special || entry.special;
     entry = std::move(token);
   };
-  for (const Setting& token : listed.items()) add(AddedToken::from(token, false));
+  for (const Config& token : listed.items()) add(AddedToken::from(token, false));
   for (const AddedToken& token : amendments.replacing) add(token);
   for (const AddedToken& token : amendments.if_absent) {
     if (!added_ids_.contains(token.content)) add(token);
@@ -77,11 +77,11 @@ void Pipeline::add_tokens(const Setting& listed, const Amendments& amendments) {
   }
 }
 
-void Pipeline::add_post_processor(const Setting& setting) {
-  if (setting.is_null()) return;
-  const std::string type = setting["type"].text();
+void Pipeline::add_post_processor(const Config& setting) {
+  if (!setting) return;
+  const std::string type = setting["type"].as_text();
   if (type == "Sequence") {
-    for (const Setting& part : setting["processors"].items()) add_post_processor(part);
+    for (const Config& part : setting["processors"].items()) add_post_processor(part);
   } else if (type == "TemplateProcessing") {
     add_template(setting);
   } else if (type == "RobertaProcessing" || type == "BertProcessing") {
@@ -93,22 +93,22 @@ void Pipeline::add_post_processor(const Setting& setting) {
   }
 }
 
-void Pipeline::add_template(const Setting& setting) {
+void Pipeline::add_template(const Config& setting) {
   std::vector<TokenId> before;
   int texts = 0;
-  for (const Setting& part : setting["single"].items()) {
-    if (!part["Sequence"].is_null()) {
+  for (const Config& part : setting["single"].items()) {
+    if (part.has("Sequence")) {
       ++texts;
       continue;
     }
-    const Setting ids = setting["special_tokens"][part["SpecialToken"]["id"].text()]["ids"];
-    if (ids.is_null()) ids.refuse("is missing");
-    for (const Setting& id : ids.items()) (texts == 0 ? before : suffix_).push_back(id.count());
+    const Config ids = setting["special_tokens"][part["SpecialToken"]["id"].as_text()]["ids"];
+    if (!ids) ids.complain("is missing");
+    for (const Config& id : ids.items()) (texts == 0 ? before : suffix_).push_back(id.as_count());
     if (prefix_.size() + before.size() + suffix_.size() > max_special_tokens) {
-      setting.refuse(fmt::format("adds more than {} tokens to a text", max_special_tokens));
+      setting.complain(fmt::format("adds more than {} tokens to a text", max_special_tokens));
     }
   }
-  if (texts != 1) setting["single"].refuse("must hold the text exactly once");
+  if (texts != 1) setting["single"].complain("must hold the text exactly once");
   prefix_.insert(prefix_.begin(), before.begin(), before.end());
 }
 

@@ -52,9 +52,9 @@ class Pipeline {
   }
 
  private:
-  void add_tokens(const Setting& listed, const Amendments& amendments);
-  void add_post_processor(const Setting& setting);
-  void add_template(const Setting& setting);
+  void add_tokens(const Config& listed, const Amendments& amendments);
+  void add_post_processor(const Config& setting);
+  void add_template(const Config& setting);
   void encode_as_text(std::string_view word, const ControlTokens& controls,
                       std::vector<TokenId>& tokens) const;
 

@@ -14,8 +14,8 @@ constexpr std::string_view gpt2_words =
 /// What becomes of the delimiters.
 enum class Behavior { removed, isolated, merged_with_previous, merged_with_next, contiguous };
 
-Behavior behavior_of(const Setting& setting) {
-  const std::string name = setting.text_or("Isolated");
+Behavior behavior_of(const Config& setting) {
+  const std::string name = setting ? setting.as_text() : "Isolated";
   if (name == "Removed") return Behavior::removed;
   if (name == "Isolated") return Behavior::isolated;
   if (name == "MergedWithPrevious") return Behavior::merged_with_previous;
@@ -59,14 +59,14 @@ struct Split {
   }
 };
 
-Split make_split(const Setting& setting) {
-  const std::string type = setting["type"].text();
+Split make_split(const Config& setting) {
+  const std::string type = setting["type"].as_text();
   if (type == "Split") {
     return {Pattern::from(setting["pattern"]), behavior_of(setting["behavior"]),
-            setting["invert"].flag_or(false)};
+            setting.flag("invert", false)};
   }
   if (type == "Digits") {
-    const bool apart = setting["individual_digits"].flag_or(false);
+    const bool apart = setting.flag("individual_digits", false);
     return {Pattern::regex(R"(\p{N})"), apart ? Behavior::isolated : Behavior::contiguous};
   }
   if (type == "Punctuation") {
@@ -75,7 +75,7 @@ Split make_split(const Setting& setting) {
   if (type == "Whitespace") return {Pattern::regex(R"(\w+|[^\w\s]+)"), Behavior::removed, true};
   if (type == "WhitespaceSplit") return {Pattern::regex(R"(\s+)"), Behavior::removed};
   if (type == "CharDelimiterSplit") {
-    return {Pattern::literal(setting["delimiter"].text()), Behavior::removed};
+    return {Pattern::literal(setting["delimiter"].as_text()), Behavior::removed};
   }
   setting["type"].unsupported(
       "ByteLevel, Metaspace, Split, Digits, Punctuation, Whitespace, WhitespaceSplit or "
@@ -84,12 +84,12 @@ Split make_split(const Setting& setting) {
 
 }  // namespace
 
-void PreTokenizer::add(const Setting& setting) {
-  if (setting.is_null()) return;
-  if (steps_.size() >= max_steps) setting.refuse("is one step too many for a pre-tokenizer");
-  const std::string type = setting["type"].text();
+void PreTokenizer::add(const Config& setting) {
+  if (!setting) return;
+  if (steps_.size() >= max_steps) setting.complain("is one step too many for a pre-tokenizer");
+  const std::string type = setting["type"].as_text();
   if (type == "Sequence") {
-    for (const Setting& part : setting["pretokenizers"].items()) add(part);
+    for (const Config& part : setting["pretokenizers"].items()) add(part);
   } else if (type == "ByteLevel") {
     add_byte_level(setting);
   } else if (type == "Metaspace") {
@@ -99,20 +99,20 @@ void PreTokenizer::add(const Setting& setting) {
   }
 }
 
-void PreTokenizer::add_byte_level(const Setting& setting) {
-  if (setting["add_prefix_space"].flag_or(true)) {
+void PreTokenizer::add_byte_level(const Config& setting) {
+  if (setting.flag("add_prefix_space", true)) {
     steps_.emplace_back([](Piece piece, const OnPiece& on_piece) {
       if (piece.text.starts_with(' ')) return on_piece(piece);
       on_piece({" " + std::string(piece.text), piece.starts_input});
     });
   }
-  if (setting["use_regex"].flag_or(true)) steps_.emplace_back(Split{Pattern::regex(gpt2_words)});
+  if (setting.flag("use_regex", true)) steps_.emplace_back(Split{Pattern::regex(gpt2_words)});
   steps_.emplace_back([](Piece piece, const OnPiece& on_piece) {
     on_piece({to_byte_level(piece.text), piece.starts_input});
   });
 }
 
-void PreTokenizer::add_metaspace(const Setting& setting) {
+void PreTokenizer::add_metaspace(const Config& setting) {
   const Metaspace space(setting);
   steps_.emplace_back([space, blank = Pattern::literal(" ")](Piece piece, const OnPiece& on_piece) {
     std::string text = blank.replace(piece.text, space.mark);
@@ -121,7 +121,7 @@ void PreTokenizer::add_metaspace(const Setting& setting) {
     if (prepends && !text.starts_with(space.mark)) text.insert(0, space.mark);
     on_piece({text, piece.starts_input});
   });
-  if (setting["split"].flag_or(true)) {
+  if (setting.flag("split", true)) {
     steps_.emplace_back(Split{Pattern::literal(space.mark), Behavior::merged_with_next});
   }
 }

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/text/setting.h"
+#include "core/fields.h"
 
 namespace lockstep::text {
 
@@ -24,7 +24,7 @@ using OnPiece = std::function<void(Piece)>;
 class PreTokenizer {
  public:
   /// From the `pre_tokenizer` of tokenizer.json, which may be null.
-  explicit PreTokenizer(const Setting& setting) { add(setting); }
+  explicit PreTokenizer(const Config& setting) { add(setting); }
 
   /// No word is empty.
   void split(Piece piece, const OnPiece& on_word) const;
@@ -36,9 +36,9 @@ class PreTokenizer {
     size_t limit = 0;
   };
 
-  void add(const Setting& setting);
-  void add_byte_level(const Setting& setting);
-  void add_metaspace(const Setting& setting);
+  void add(const Config& setting);
+  void add_byte_level(const Config& setting);
+  void add_metaspace(const Config& setting);
   void run(size_t step, Piece piece, const OnPiece& on_word, Tally& tally) const;
 
   std::vector<std::function<void(Piece, const OnPiece&)>> steps_;

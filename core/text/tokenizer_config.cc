@@ -50,26 +50,26 @@ Roles default_roles(const std::string& class_name, const TokenizerFile& file) {
 }
 
 /// Reads the keys that end in `_token`. Null takes a role away.
-void read_roles(const Setting& settings, Roles& roles) {
+void read_roles(const Config& settings, Roles& roles) {
   for (const auto& [key, value] : settings.members()) {
     if (key == "extra_special_tokens" && value.is_object()) read_roles(value, roles);
     if (!key.ends_with("_token")) continue;
-    if (value.is_null()) roles.erase(key);
+    if (!value) roles.erase(key);
     if (value.is_text() || value.is_object()) roles[key] = AddedToken::from(value, true);
   }
 }
 
-void read_unnamed(const Setting& settings, std::vector<AddedToken>& tokens) {
+void read_unnamed(const Config& settings, std::vector<AddedToken>& tokens) {
   for (const char* key : {"extra_special_tokens", "additional_special_tokens"}) {
     if (!settings[key].is_list()) continue;
-    for (const Setting& token : settings[key].items()) {
+    for (const Config& token : settings[key].items()) {
       tokens.push_back(AddedToken::from(token, true));
     }
   }
 }
 
 /// From an object keyed by id.
-std::vector<AddedToken> read_added(const Setting& by_id) {
+std::vector<AddedToken> read_added(const Config& by_id) {
   std::multimap<long, AddedToken> sorted;
   for (const auto& [id, token] : by_id.members()) {
     sorted.emplace(std::strtol(id.c_str(), nullptr, 10), AddedToken::from(token, false));
@@ -85,7 +85,7 @@ std::string checked(std::string source, const fs::path& path) {
   return source;
 }
 
-TextByName read_templates(const fs::path& folder, const Setting& listed) {
+TextByName read_templates(const fs::path& folder, const Config& listed) {
   TextByName templates;
   const auto add_file = [&](const char* name, const char* file) {
     if (!is_listed(folder / file)) return;
@@ -95,20 +95,20 @@ TextByName read_templates(const fs::path& folder, const Setting& listed) {
   add_file("tool_use", "additional_chat_templates/tool_use.jinja");
   if (!templates.empty()) return templates;
 
-  if (listed.is_text()) return {{"default", listed.text()}};
+  if (listed.is_text()) return {{"default", listed.as_text()}};
   if (listed.is_object()) {
-    for (const auto& [name, source] : listed.members()) templates[name] = source.text();
+    for (const auto& [name, source] : listed.members()) templates[name] = source.as_text();
   } else {
-    for (const Setting& entry : listed.items()) {
-      templates[entry["name"].text()] = entry["template"].text();
+    for (const Config& entry : listed.items()) {
+      templates[entry["name"].as_text()] = entry["template"].as_text();
     }
   }
   return templates;
 }
 
-std::string describe(const Setting& settings, const std::string& class_name,
+std::string describe(const Config& settings, const std::string& class_name,
                      const TokenizerConfig& config) {
-  Json info = settings.is_null() ? Json::object() : settings.json();
+  Json info = settings ? settings.json() : Json::object();
   info["tokenizer_class"] = class_name;
   for (const auto& [role, token] : config.special_tokens) info[role] = token;
   if (const auto usual = config.chat_templates.find("default");
@@ -118,11 +118,11 @@ std::string describe(const Setting& settings, const std::string& class_name,
   return to_text(info);
 }
 
-std::string class_of(const fs::path& folder, const Setting& settings) {
-  if (settings["tokenizer_class"].is_text()) return settings["tokenizer_class"].text();
-  const Setting type = Setting::read_if_present(folder / "config.json")["model_type"];
+std::string class_of(const fs::path& folder, const Config& settings) {
+  if (settings["tokenizer_class"].is_text()) return settings["tokenizer_class"].as_text();
+  const std::string type = Config::read_if_present(folder / "config.json").text("model_type");
   for (const ClassDefaults& known : class_defaults) {
-    const bool is_implied = !known.model_type.empty() && type.text_or("") == known.model_type;
+    const bool is_implied = !known.model_type.empty() && type == known.model_type;
     if (is_implied) return std::string(known.name);
   }
   return "PreTrainedTokenizerFast";
@@ -132,11 +132,11 @@ std::string class_of(const fs::path& folder, const Setting& settings) {
 
 TokenizerConfig TokenizerConfig::read(const fs::path& folder, const TokenizerFile& file,
                                       const fs::path& chat_template) {
-  const Setting settings = Setting::read_if_present(folder / "tokenizer_config.json");
-  const Setting added = settings["added_tokens_decoder"];
+  const Config settings = Config::read_if_present(folder / "tokenizer_config.json");
+  const Config added = settings["added_tokens_decoder"];
   // A folder that lists its added tokens is new enough not to need the old map.
-  const Setting old_map =
-      added.is_null() ? Setting::read_if_present(folder / "special_tokens_map.json") : Setting();
+  const Config old_map =
+      added ? Config() : Config::read_if_present(folder / "special_tokens_map.json");
   const std::string class_name = class_of(folder, settings);
 
   Roles roles = default_roles(class_name, file);
@@ -144,7 +144,7 @@ TokenizerConfig TokenizerConfig::read(const fs::path& folder, const TokenizerFil
   read_roles(old_map, roles);
 
   TokenizerConfig config;
-  config.amendments.cleans_up_spaces = settings["clean_up_tokenization_spaces"].flag_or(false);
+  config.amendments.cleans_up_spaces = settings.flag("clean_up_tokenization_spaces", false);
   config.amendments.replacing = read_added(added);
   std::vector<AddedToken>& special = config.amendments.if_absent;
   for (const char* role : standard_roles) {

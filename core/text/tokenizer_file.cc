@@ -33,7 +33,7 @@ class TokenizerFile::Reader {
   Reader(TokenizerFile& file, std::string name)
       : file_(file), name_(std::move(name)), json_(file.json_) {}
 
-  Setting read() {
+  Config read() {
     utf8::require_valid(json_, name_);
     each_member([&](std::string_view key) {
       if (key != "model" || peek() != '{') return skip_value();
@@ -41,7 +41,7 @@ class TokenizerFile::Reader {
     });
     rest_ += json_.substr(copied_);
     try {
-      return Setting::parse(rest_, name_);
+      return Config::parse(rest_, name_);
     } catch (const Error&) {
       unexpected("valid JSON");
     }
@@ -212,7 +212,7 @@ class TokenizerFile::Reader {
   }
 
   [[noreturn]] void unexpected(std::string_view wanted) const {
-    Setting::parse(json_, name_);  // If this is not JSON at all, it says why and where.
+    Config::parse(json_, name_);  // If this is not JSON at all, it says why and where.
     reject("{} is damaged: expected {} near byte {}", name_, wanted, at_);
   }
 
@@ -230,8 +230,8 @@ TokenizerFile::TokenizerFile(const std::filesystem::path& path)
 }
 
 bool TokenizerFile::has_token(std::string_view spelling) const {
-  for (const Setting& token : settings_["added_tokens"].items()) {
-    if (token["content"].text() == spelling) return true;
+  for (const Config& token : settings_["added_tokens"].items()) {
+    if (token["content"].as_text() == spelling) return true;
   }
   return std::ranges::count(vocabulary_, spelling, &Vocabulary::Entry::spelling) > 0;
 }

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/text/setting.h"
+#include "core/fields.h"
 #include "core/text/vocabulary.h"
 
 namespace lockstep::text {
@@ -25,7 +25,7 @@ class TokenizerFile {
   TokenizerFile& operator=(const TokenizerFile&) = delete;
 
   /// Everything else.
-  const Setting& settings() const { return settings_; }
+  const Config& settings() const { return settings_; }
   const std::vector<Vocabulary::Entry>& vocabulary() const { return vocabulary_; }
   const std::vector<Merge>& merges() const { return merges_; }
   /// By id, when the vocabulary is a list of tokens and scores.
@@ -38,7 +38,7 @@ class TokenizerFile {
 
   std::string json_;
   std::deque<std::string> unescaped_;  ///< The strings that cannot be views of `json_`.
-  Setting settings_;
+  Config settings_;
   std::vector<Vocabulary::Entry> vocabulary_;
   std::vector<Merge> merges_;
   std::vector<double> scores_;

@@ -18,15 +18,15 @@ class Unigram final : public Model {
  public:
   explicit Unigram(const TokenizerFile& file)
       : vocabulary_(file.vocabulary()), scores_(file.scores()) {
-    const Setting model = file.settings()["model"];
+    const Config model = file.settings()["model"];
     if (scores_.empty() || scores_.size() != file.vocabulary().size()) {
-      model["vocab"].refuse("must list tokens with their scores");
+      model["vocab"].complain("must list tokens with their scores");
     }
     for (const auto& [spelling, id] : file.vocabulary()) tokens_.add(spelling, id);
     unknown_score_ = std::ranges::min(scores_) - unknown_penalty;
-    if (!model["unk_id"].is_null()) unknown_ = model["unk_id"].count();
-    if (unknown_ >= std::ssize(scores_)) model["unk_id"].refuse("is beyond the vocabulary");
-    byte_fallback_ = model["byte_fallback"].flag_or(false);
+    if (model.has("unk_id")) unknown_ = model["unk_id"].as_count();
+    if (unknown_ >= std::ssize(scores_)) model["unk_id"].complain("is beyond the vocabulary");
+    byte_fallback_ = model.flag("byte_fallback", false);
   }
 
   const Vocabulary& vocabulary() const override { return vocabulary_; }

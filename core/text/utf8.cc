@@ -77,10 +77,6 @@ std::string repaired(std::string_view bytes) {
   }
 }
 
-size_t length(std::string_view text) {
-  return text.size() - std::ranges::count_if(text, is_continuation);
-}
-
 void append(std::string& text, char32_t code) {
   utf8proc_uint8_t bytes[4];
   const auto size = utf8proc_encode_char(static_cast<utf8proc_int32_t>(code), bytes);

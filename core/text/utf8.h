@@ -4,6 +4,8 @@
 #include <string>
 #include <string_view>
 
+#include "core/utf8_bytes.h"
+
 namespace lockstep::utf8 {
 
 inline constexpr std::string_view replacement = "\xEF\xBF\xBD";
@@ -29,8 +31,6 @@ inline Character first(std::string_view bytes) {
 /// `text` must be valid and not empty.
 Character last(std::string_view text);
 
-inline bool is_continuation(char byte) { return (byte & 0xC0) == 0x80; }
-
 /// Calls `visit(code, bytes)` for each character.
 template <typename Visit>
 void for_each(std::string_view text, Visit&& visit) {
@@ -50,7 +50,6 @@ void require_valid(std::string_view bytes, std::string_view what);
 /// Puts U+FFFD in place of whatever is not UTF-8.
 std::string repaired(std::string_view bytes);
 
-size_t length(std::string_view text);
 void append(std::string& text, char32_t code);
 
 /// Unicode's White_Space property.

@@ -2,11 +2,9 @@ find_package(CLI11 2.1 REQUIRED)
 
 lockstep_part(cli
   SOURCES
-    answer.cc batch.cc batch_input.cc batch_output.cc batch_record.cc bench.cc bench_timing.cc
-    bench_url.cc chat.cc console.cc doctor.cc exit_timer.cc flags.cc generate.cc line_reader.cc
-    plan.cc quantity.cc serve.cc session.cc shared_flags.cc
-  LINK lockstep lockstep_core lockstep_load lockstep_openai lockstep_server
-    CLI11::CLI11 PkgConfig::xxhash)
+    answer.cc batch.cc bench.cc bench_timing.cc bench_url.cc chat.cc console.cc doctor.cc
+    exit_timer.cc flags.cc generate.cc plan.cc quantity.cc serve.cc session.cc shared_flags.cc
+  LINK lockstep lockstep_batch lockstep_core lockstep_load lockstep_server CLI11::CLI11)
 # Flags are parsed once, and CLI11 compiles in half the time without the optimiser.
 set_source_files_properties(flags.cc shared_flags.cc PROPERTIES COMPILE_OPTIONS -O0)
 

@@ -2,9 +2,9 @@
 
 #include <nlohmann/json.hpp>
 
+#include "core/channel.h"
 #include "core/fail.h"
 #include "core/json.h"
-#include "launch/cli/channel.h"
 
 namespace lockstep::cli {
 

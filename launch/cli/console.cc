@@ -98,14 +98,6 @@ void print(std::string_view text) {
   fail("cannot write to stdout: {}", errno_text());
 }
 
-void sync_stdout() {
-  struct stat status = {};
-  const bool is_file = ::fstat(STDOUT_FILENO, &status) == 0 && S_ISREG(status.st_mode);
-  if (is_file && ::fsync(STDOUT_FILENO) != 0 && errno != EINVAL) {
-    fail("cannot write to stdout: {}", errno_text());
-  }
-}
-
 bool is_standard_stream(const std::string& path) {
   struct stat named = {};
   if (::stat(path.c_str(), &named) != 0) return false;

@@ -42,9 +42,6 @@ struct ReaderGone : std::exception {};
 /// Writes a result to stdout, unbuffered.
 void print(std::string_view text);
 
-/// Waits for the disk, if stdout is a file. A network file system may say only now that it is full.
-void sync_stdout();
-
 /// Whether a path names the pipe, socket or terminal that stdout or stderr goes to.
 bool is_standard_stream(const std::string& path);
 

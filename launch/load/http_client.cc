@@ -97,9 +97,9 @@ void HttpClient::start(HttpRequest request) {
 
 int HttpClient::active() const { return static_cast<int>(state_->transfers.size()); }
 
-void HttpClient::poll(Seconds patience) {
+void HttpClient::poll(Seconds timeout) {
   CURLM* multi = state_->multi.get();
-  const double milliseconds = std::ceil(std::clamp(patience, Seconds{0}, longest_poll) / 1ms);
+  const double milliseconds = std::ceil(std::clamp(timeout, Seconds{0}, longest_poll) / 1ms);
   check(curl_multi_poll(multi, nullptr, 0, static_cast<int>(milliseconds), nullptr));
   int remaining = 0;
   check(curl_multi_perform(multi, &remaining));

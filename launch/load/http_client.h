@@ -32,8 +32,8 @@ class HttpClient {
 
   void start(HttpRequest request);
   int active() const;
-  /// Waits for the network, for at most `patience`, and calls back with what came.
-  void poll(Seconds patience);
+  /// Waits for the network, for at most `timeout`, and calls back with what came.
+  void poll(Seconds timeout);
   /// Runs one request, and any others that are active, to the end.
   HttpResult fetch(HttpRequest request);
 

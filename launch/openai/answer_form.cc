@@ -9,52 +9,42 @@ namespace lockstep::openai {
 namespace {
 
 /// A schema, or its text. Keys keep their order, since the model writes properties in that order.
-std::string read_schema(const Json& given, const std::string& field) {
-  if (given.is_object() || given.is_boolean()) return to_text(given);
-  if (!given.is_string()) reject_type(field, given, "a JSON Schema");
-  const auto& text = given.get_ref<const std::string&>();
-  const Json schema = parse_json_field(text, field);
-  if (!schema.is_object() && !schema.is_boolean()) reject_type(field, schema, "a JSON Schema");
-  return text;
+std::string read_schema(const Fields& given) {
+  if (given.is_object() || given.json().is_boolean()) return to_text(given.json());
+  if (!given.is_text()) given.must_be("a JSON Schema");
+  const Json schema = parse_json_field(given.as_text(), given.name());
+  if (!schema.is_object() && !schema.is_boolean()) {
+    reject_type(given.name(), schema, "a JSON Schema");
+  }
+  return given.as_text();
 }
 
 std::optional<StructuredOutputs> read_response_format(const Fields& body) {
-  const std::optional<Fields> format = body.object("response_format");
+  const Fields format = body["response_format"];
   if (!format) return std::nullopt;
-  const Json* type = format->find("type");
-  if (!type) reject_missing(format->name_of("type"));
-  if (*type == "text") return std::nullopt;
-  if (*type == "json_object") return StructuredOutputs{.json_object = true};
-  if (*type != "json_schema") {
-    reject_type(format->name_of("type"), *type, R"("text", "json_object" or "json_schema")");
-  }
-  const std::optional<Fields> details = format->object("json_schema");
-  if (!details) reject_missing(format->name_of("json_schema"));
-  const Json* schema = details->find("schema");
-  if (!schema) reject_missing(details->name_of("schema"));
-  return StructuredOutputs{.json = read_schema(*schema, details->name_of("schema"))};
+  const Fields type = format["type"];
+  if (type.json() == "text") return std::nullopt;
+  if (type.json() == "json_object") return StructuredOutputs{.json_object = true};
+  if (type.json() != "json_schema") type.must_be(R"("text", "json_object" or "json_schema")");
+  return StructuredOutputs{.json = read_schema(format.required("json_schema")["schema"])};
 }
 
 std::optional<StructuredOutputs> read_structured_outputs(const Fields& body) {
-  const std::optional<Fields> given = body.object("structured_outputs");
-  if (!given) return std::nullopt;
+  const Fields given = body["structured_outputs"];
   for (const char* key : {"grammar", "structural_tag", "whitespace_pattern",
                           "disable_any_whitespace", "disable_additional_properties"}) {
-    if (const Json* value = given->find(key); value && *value != false) {
-      reject_field(given->name_of(key), "{} is not supported; leave it out", given->name_of(key));
+    if (const Fields value = given[key]; value && value.json() != false) {
+      value.complain("is not supported; leave it out");
     }
   }
   StructuredOutputs form;
-  if (const Json* json = given->find("json"))
-    form.json = read_schema(*json, given->name_of("json"));
-  form.json_object = given->flag("json_object").value_or(false);
-  form.regex = given->text("regex").value_or("");
-  if (given->find("regex") && form.regex.empty()) {
-    reject_type(given->name_of("regex"), "", "a pattern");
-  }
-  form.choice = given->texts("choice");
-  if (const Json* choice = given->find("choice"); choice && form.choice.empty()) {
-    reject_type(given->name_of("choice"), *choice, "a list of at least one string");
+  if (given.has("json")) form.json = read_schema(given["json"]);
+  form.json_object = given.flag("json_object", false);
+  form.regex = given.text("regex");
+  if (given.has("regex") && form.regex.empty()) given["regex"].must_be("a pattern");
+  form.choice = given.texts("choice");
+  if (given.has("choice") && form.choice.empty()) {
+    given["choice"].must_be("a list of at least one string");
   }
   const int count =
       !form.json.empty() + form.json_object + !form.regex.empty() + !form.choice.empty();
@@ -79,10 +69,9 @@ bool points_at_tool(const Fields& body, std::string_view message) {
 }
 
 bool must_call(const Fields& body) {
-  const Json* choice = body.find("tool_choice");
-  if (!choice || !choice->is_object()) return choice && *choice == "required";
-  const std::optional<Fields> allowed = Fields(*choice).object("allowed_tools");
-  return !allowed || allowed->text("mode") == "required";
+  const Fields choice = body["tool_choice"];
+  if (!choice.is_object()) return choice.json() == "required";
+  return !choice.has("allowed_tools") || choice["allowed_tools"].text("mode") == "required";
 }
 
 }  // namespace

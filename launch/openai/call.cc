@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "core/fail.h"
-#include "launch/openai/mailbox.h"
+#include "launch/openai/output_collector.h"
 #include "launch/openai/reply_writer.h"
 #include "launch/openai/request.h"
 
@@ -18,8 +18,8 @@ namespace {
 constexpr size_t kEventBytesAtOnce = size_t{16} << 10;
 
 /// The next delivery, if there is one. Throws if it, or an earlier one, tells of a failure.
-std::optional<Delivery> take_from(Mailbox& mailbox) {
-  std::optional<Delivery> delivery = mailbox.take();
+std::optional<Delivery> take_from(OutputCollector& collector) {
+  std::optional<Delivery> delivery = collector.take();
   const FinishReason reason = delivery ? delivery->output.finish_reason : FinishReason::none;
   if (reason == FinishReason::error) throw Error(ErrorCode::failed, delivery->output.error);
   if (reason == FinishReason::cancelled) {
@@ -38,7 +38,7 @@ std::string salt_under(std::optional<size_t> key, const std::string& salt) {
 std::string event(std::string_view data) { return fmt::format("data: {}\n\n", data); }
 
 std::vector<Request> engine_requests(const ParsedRequest& parsed, const CallOptions& options,
-                                     const std::shared_ptr<Mailbox>& mailbox) {
+                                     const std::shared_ptr<OutputCollector>& collector) {
   std::vector<Request> requests;
   const std::string salt = salt_under(options.key, parsed.cache_salt);
   requests.reserve(parsed.prompts.size());
@@ -50,7 +50,9 @@ std::vector<Request> engine_requests(const ParsedRequest& parsed, const CallOpti
                         .cache_salt = salt,
                         .resume = parsed.prompts[i].resume,
                         .abandoned = options.abandoned});
-    requests.back().on_output = [mailbox, i](Output output) { mailbox->put(i, std::move(output)); };
+    requests.back().on_output = [collector, i](Output output) {
+      collector->put(i, std::move(output));
+    };
   }
   return requests;
 }
@@ -82,14 +84,16 @@ struct Call::State {
         body(body),
         request(parse_request(model, options.route, body)),
         writer(model, request, options.request_id),
-        mailbox(std::make_shared<Mailbox>(engine, request, options.replies, options.on_ready)) {}
+        collector(std::make_shared<OutputCollector>(engine, request, options.replies,
+                                                    options.on_ready)) {}
 
   Engine& engine;
   CallOptions options;
   std::optional<Fields> body;  ///< Until the request is submitted.
   ParsedRequest request;
   ReplyWriter writer;
-  std::shared_ptr<Mailbox> mailbox;  ///< The engine holds it until each prompt's last output.
+  std::shared_ptr<OutputCollector>
+      collector;  ///< The engine holds it until each prompt's last output.
   std::vector<RequestId> submitted;
   size_t prompts_streamed = 0;
   std::optional<Reply> stream_end;
@@ -97,7 +101,7 @@ struct Call::State {
 
 Call::Call(Engine& engine, const Model& model, const Json& body, CallOptions options) {
   const Fields fields(body);
-  if (!options.allow_stream && fields.flag("stream").value_or(false)) {
+  if (!options.allow_stream && fields.flag("stream", false)) {
     reject_field("stream", "stream is true, but a batch cannot stream; leave it out");
   }
   state_ = std::make_unique<State>(engine, model, fields, std::move(options));
@@ -109,16 +113,16 @@ void Call::submit() {
   const Fields body = std::exchange(state_->body, std::nullopt).value();
   try {
     state_->submitted =
-        state_->engine.submit(engine_requests(state_->request, state_->options, state_->mailbox));
-    if (streams()) state_->mailbox->expect(state_->submitted);
+        state_->engine.submit(engine_requests(state_->request, state_->options, state_->collector));
+    if (streams()) state_->collector->expect(state_->submitted);
   } catch (const Error& error) {
     throw_as_sent(error, state_->request.route, body);
   }
 }
 
 Call::~Call() {
-  state_->mailbox->close();
-  if (state_->mailbox->complete()) return;
+  state_->collector->close();
+  if (state_->collector->complete()) return;
   for (const RequestId id : state_->submitted) state_->engine.cancel(id);
 }
 
@@ -129,14 +133,14 @@ bool Call::carries_prompt() const {
   return request.echo || request.prompt_logprobs;
 }
 
-uint64_t Call::reply_bytes() const { return state_->mailbox->bytes(); }
+uint64_t Call::reply_bytes() const { return state_->collector->bytes(); }
 
-bool Call::ready() const { return !state_->stream_end && state_->mailbox->ready(); }
+bool Call::ready() const { return !state_->stream_end && state_->collector->ready(); }
 
 Reply Call::reply() {
   try {
     std::vector<Delivery> choices;
-    while (auto choice = take_from(*state_->mailbox)) choices.push_back(std::move(*choice));
+    while (auto choice = take_from(*state_->collector)) choices.push_back(std::move(*choice));
     return {.body = state_->writer.whole(choices, reply_bytes())};
   } catch (const std::exception& error) {
     return error_reply(error);
@@ -148,7 +152,7 @@ std::string Call::next_events() {
   std::string events;
   try {
     while (!state.stream_end && events.size() < kEventBytesAtOnce) {
-      const std::optional<Delivery> delivery = take_from(*state.mailbox);
+      const std::optional<Delivery> delivery = take_from(*state.collector);
       if (!delivery) break;
       events += event(state.writer.chunk(*delivery));
       if (!delivery->output.last || ++state.prompts_streamed < state.submitted.size()) continue;

@@ -37,8 +37,8 @@ struct CallOptions {
   std::function<void()> on_ready;
   /// Which of the server's API keys it came with. No cached prefix is shared across keys.
   std::optional<size_t> key;
-  ReplyBudget* replies = nullptr;  ///< If set, it outlives the call.
-  std::stop_token abandoned;       ///< Makes `submit` give up a compile.
+  ByteBudget* replies = nullptr;  ///< If set, it outlives the call.
+  std::stop_token abandoned;      ///< Makes `submit` give up a compile.
 };
 
 struct Usage {

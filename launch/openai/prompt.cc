@@ -1,5 +1,7 @@
 #include "launch/openai/prompt.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
@@ -12,7 +14,7 @@ constexpr size_t kMaxPrompts = 2048;
 constexpr std::string_view kPromptForms = "a string, a list of token ids, or a list of either";
 
 Prompt read_prompt(const Model& model, const Json& value, bool add_special_tokens) {
-  if (value.is_array()) return {.tokens = as_token_ids(value, "prompt")};
+  if (value.is_array()) return {.tokens = Fields::of(value, "prompt").as_token_ids()};
   if (!value.is_string()) reject_type("prompt", value, kPromptForms);
   const auto& text = value.get_ref<const std::string&>();
   return {.tokens = model.tokenizer_for("prompt").encode(text, add_special_tokens),
@@ -20,16 +22,13 @@ Prompt read_prompt(const Model& model, const Json& value, bool add_special_token
 }
 
 Chat read_chat(const Fields& body) {
-  const Json* messages = body.find("messages");
-  if (!messages) reject_missing("messages");
-  Chat chat{.messages_json = to_text(*messages)};
-  const std::optional<Fields> given = body.object("chat_template_kwargs");
-  Json variables = given ? given->json() : Json::object();
-  if (const auto effort = body.text("reasoning_effort")) variables["reasoning_effort"] = *effort;
+  Chat chat{.messages_json = to_text(body.required("messages").json())};
+  const Fields given = body.section("chat_template_kwargs");
+  Json variables = given ? given.json() : Json::object();
+  if (const Fields effort = body["reasoning_effort"]) variables[effort.name()] = effort.as_text();
   if (!variables.empty()) chat.variables_json = to_text(variables);
-  chat.continue_final_message = body.flag("continue_final_message").value_or(false);
-  chat.add_generation_prompt =
-      body.flag("add_generation_prompt").value_or(!chat.continue_final_message);
+  chat.continue_final_message = body.flag("continue_final_message", false);
+  chat.add_generation_prompt = body.flag("add_generation_prompt", !chat.continue_final_message);
   if (chat.continue_final_message && chat.add_generation_prompt) {
     reject_field("continue_final_message",
                  "continue_final_message and add_generation_prompt are both true; choose one");
@@ -38,19 +37,18 @@ Chat read_chat(const Fields& body) {
 }
 
 std::string read_tool_choice(const Fields& body) {
-  const Json* given = body.find("tool_choice");
+  const Fields given = body["tool_choice"];
   if (!given) return {};
-  if (given->is_string()) return given->get<std::string>();
-  if (!given->is_object()) reject_type("tool_choice", *given, "a string or an object");
-  return to_text(*given);
+  if (given.is_text()) return given.as_text();
+  if (!given.is_object()) given.must_be("a string or an object");
+  return to_text(given.json());
 }
 
 }  // namespace
 
 std::vector<Prompt> read_prompts(const Model& model, const Fields& body) {
-  const Json* given = body.find("prompt");
-  if (!given) reject_missing("prompt");
-  const bool add_special_tokens = body.flag("add_special_tokens").value_or(true);
+  const Json* given = &body.required("prompt").json();
+  const bool add_special_tokens = body.flag("add_special_tokens", true);
   const bool several = given->is_array() && !given->empty() && !given->front().is_number();
   if (!several) return {read_prompt(model, *given, add_special_tokens)};
 
@@ -68,21 +66,21 @@ PreparedChat read_conversation(const Model& model, const Fields& body, SamplingP
   request.chat = read_chat(body);
   if (const Json* tools = body.find("tools")) request.tools_json = to_text(*tools);
   request.tool_choice = read_tool_choice(body);
-  request.parallel_tool_calls = body.flag("parallel_tool_calls").value_or(true);
-  request.add_special_tokens = body.flag("add_special_tokens").value_or(false);
+  request.parallel_tool_calls = body.flag("parallel_tool_calls", true);
+  request.add_special_tokens = body.flag("add_special_tokens", false);
   model.tokenizer_for("messages");
   return model.chat->prepare(request, std::move(sampling));
 }
 
 std::string read_chat_echo(const Fields& body) {
-  Json last = body.find("messages")->back();
-  if (last["role"] != "assistant") return {};
-  if (last["content"].is_array()) {
-    for (Json& part : last["content"]) {
-      if (part.is_object() && part["type"] == "refusal") part = Json(part["refusal"]);
-    }
+  const Fields last(body["messages"].json().back());
+  if (last.text("role") != "assistant") return {};
+  if (!last["content"].is_list()) return last.text("content");
+  std::vector<std::string> texts;
+  for (const Fields& part : last["content"].items()) {
+    texts.push_back(part.is_text() ? part.as_text() : part.text(part.text("type")));
   }
-  return Fields(last).content("content").value_or("");
+  return fmt::format("{}", fmt::join(texts, "\n"));
 }
 
 void read_resume(const Fields& body, int n, std::vector<Prompt>& prompts) {
@@ -102,7 +100,8 @@ void read_resume(const Fields& body, int n, std::vector<Prompt>& prompts) {
   for (size_t i = 0; i < count; ++i) {
     const Json& tokens = flat ? *given : (*given)[i];
     if (tokens.is_null()) continue;
-    prompts[i / n].resume.push_back({static_cast<int>(i % n), as_token_ids(tokens, field)});
+    prompts[i / n].resume.push_back(
+        {static_cast<int>(i % n), Fields::of(tokens, field).as_token_ids()});
   }
   for (Prompt& prompt : prompts) prompt.finished = prompt.resume.empty();
   if (std::ranges::all_of(prompts, &Prompt::finished)) {

@@ -16,10 +16,9 @@ std::string tokenize(const Model& model, std::string_view body) {
     check_unsupported(fields, Route::chat);
     tokens = read_conversation(model, fields, {}).request.prompt;
   } else {
-    const std::optional<std::string> prompt = fields.text("prompt");
+    const std::optional<std::string> prompt = fields.get<std::string>("prompt");
     if (!prompt) reject_field("prompt", "either prompt or messages is required");
-    tokens = model.tokenizer_for("prompt").encode(*prompt,
-                                                  fields.flag("add_special_tokens").value_or(true));
+    tokens = model.tokenizer_for("prompt").encode(*prompt, fields.flag("add_special_tokens", true));
   }
   Json reply;
   reply["tokens"] = tokens;
@@ -32,16 +31,15 @@ std::string detokenize(const Model& model, std::string_view body) {
   const Json json = parse_request_body(body);
   const Fields fields(json);
   check_model(model, fields);
-  const std::optional<std::vector<TokenId>> tokens = fields.token_ids("tokens");
-  if (!tokens) reject_missing("tokens");
+  const std::vector<TokenId> tokens = fields["tokens"].as_token_ids();
   const int vocab_size = model.info.vocab_size;
-  for (const TokenId token : *tokens) {
+  for (const TokenId token : tokens) {
     if (token < 0 || token >= vocab_size) {
       reject_field("tokens", "tokens holds {}, but ids run from 0 to {}", token, vocab_size - 1);
     }
   }
   Json reply;
-  reply["prompt"] = model.tokenizer_for("tokens").decode(*tokens, /*skip_special_tokens=*/false);
+  reply["prompt"] = model.tokenizer_for("tokens").decode(tokens, /*skip_special_tokens=*/false);
   return to_text(reply);
 }
 

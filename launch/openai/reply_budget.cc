@@ -11,14 +11,10 @@ namespace {
 
 constexpr uint64_t kTokenBytes = 8;
 constexpr uint64_t kLogprobBytes = 96;
-/// The limit on connections bounds the total of these, so large replies cannot crowd them out.
-constexpr uint64_t kSmallReplyBytes = uint64_t{64} << 10;
-
-uint64_t counted(uint64_t bytes) { return bytes > kSmallReplyBytes ? bytes : 0; }
 
 uint64_t position_bytes(std::optional<int> top) {
-  // The engine refuses more than 20 alternatives, and in better words.
-  return top ? kLogprobBytes * (1 + std::clamp(*top, 0, 20)) : 0;
+  // The engine refuses more alternatives, and in better words.
+  return top ? kLogprobBytes * (1 + std::clamp(*top, 0, SamplingParams::kMostTopLogprobs)) : 0;
 }
 
 uint64_t prompt_tokens(const ParsedRequest& request) {
@@ -75,23 +71,9 @@ void check_reply_size(const ParsedRequest& request, int max_model_len) {
   }
 }
 
-void ReplyClaim::grow(uint64_t bytes) {
-  const uint64_t wanted = bytes_ + bytes;
-  if (wanted > kMaxReplyBytes) refuse("max_tokens");
-  // One that is alone passes, since trying again could not help it.
-  const uint64_t others = total_ ? total_->used - counted(bytes_) : 0;
-  if (counted(wanted) > 0 && others > 0 && others + wanted > total_->limit) {
-    throw Refusal(503, "too_many_replies",
-                  fmt::format("the open requests' replies have {} bytes, and "
-                              "--max-total-reply-bytes is {}; try again",
-                              others, total_->limit));
-  }
-  resize(wanted);
-}
-
-void ReplyClaim::resize(uint64_t bytes) {
-  if (total_ && counted(bytes) != counted(bytes_)) total_->used += counted(bytes) - counted(bytes_);
-  bytes_ = bytes;
+void grow_reply(ByteClaim& claim, uint64_t bytes) {
+  if (claim.bytes() + bytes > kMaxReplyBytes) refuse("max_tokens");
+  claim.raise_to(claim.bytes() + bytes);
 }
 
 }  // namespace lockstep::openai

@@ -8,6 +8,8 @@
 #include <ctime>
 #include <nlohmann/json.hpp>
 
+#include "core/utf8_bytes.h"
+
 namespace lockstep::openai {
 namespace {
 
@@ -19,7 +21,7 @@ double finite(float logprob) { return std::isfinite(logprob) ? logprob : -9999.0
 bool holds_whole_characters(std::string_view bytes) {
   int missing = 0;
   for (const char byte : bytes) {
-    if (starts_character(byte) != (missing == 0)) return false;
+    if (utf8::is_continuation(byte) != (missing > 0)) return false;
     const int leading_ones = std::countl_one(static_cast<unsigned char>(byte));
     missing = missing > 0 ? missing - 1 : std::max(leading_ones - 1, 0);
   }

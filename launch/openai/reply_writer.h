@@ -9,7 +9,7 @@
 
 #include "launch/openai/call.h"
 #include "launch/openai/json_writer.h"
-#include "launch/openai/mailbox.h"
+#include "launch/openai/output_collector.h"
 #include "launch/openai/request.h"
 #include "launch/openai/text_offsets.h"
 

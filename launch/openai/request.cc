@@ -12,7 +12,6 @@ namespace lockstep::openai {
 namespace {
 
 constexpr int kDefaultCompletionTokens = 16;
-constexpr int kEngineChoices = 1024;
 
 /// The fields of OpenAI, vLLM and other servers that we lack, each with the values that ask for
 /// nothing.
@@ -64,7 +63,7 @@ void overlay(T& setting, const std::optional<T>& given) {
 
 std::map<TokenId, float> read_logit_bias(const Fields& biases) {
   std::map<TokenId, float> result;
-  for (const auto& [key, value] : biases.json().get_ref<const Json::object_t&>()) {
+  for (const auto& [key, value] : biases.members()) {
     TokenId token = 0;
     const char* end = key.data() + key.size();
     const auto [stop, error] = std::from_chars(key.data(), end, token);
@@ -72,42 +71,42 @@ std::map<TokenId, float> read_logit_bias(const Fields& biases) {
       reject_field("logit_bias", "logit_bias has the key {}, which is not a token id",
                    describe(key));
     }
-    if (!value.is_null()) result[token] = as_number(value, "logit_bias");
+    if (value) result[token] = Fields::of(value.json(), biases.name()).as<float>();
   }
   return result;
 }
 
 SamplingParams read_sampling(const Fields& body, SamplingParams sampling) {
-  overlay(sampling.n, body.integer("n"));
-  overlay(sampling.min_tokens, body.integer("min_new_tokens"));
-  overlay(sampling.min_tokens, body.integer("min_tokens"));
+  overlay(sampling.n, body.get<int>("n"));
+  overlay(sampling.min_tokens, body.get<int>("min_new_tokens"));
+  overlay(sampling.min_tokens, body.get<int>("min_tokens"));
   std::optional<int> limit;
   for (const char* name : kMaxTokensNames) {
-    if (const std::optional<int> given = body.integer(name); !limit) limit = given;
+    if (const std::optional<int> given = body.get<int>(name); !limit) limit = given;
   }
   // The model's own limit gives way to `min_tokens`.
   if (sampling.max_tokens)
     sampling.max_tokens = std::max(*sampling.max_tokens, sampling.min_tokens);
   if (limit) sampling.max_tokens = limit;
 
-  if (body.flag("do_sample") == true && sampling.temperature == 0) sampling.temperature = 1;
-  overlay(sampling.temperature, body.number("temperature"));
-  if (body.flag("do_sample") == false) sampling.temperature = 0;
-  overlay(sampling.top_k, body.integer("top_k"));
-  overlay(sampling.top_p, body.number("top_p"));
-  overlay(sampling.min_p, body.number("min_p"));
-  sampling.seed = body.bits("seed");
+  if (body.get<bool>("do_sample") == true && sampling.temperature == 0) sampling.temperature = 1;
+  overlay(sampling.temperature, body.get<float>("temperature"));
+  if (body.get<bool>("do_sample") == false) sampling.temperature = 0;
+  overlay(sampling.top_k, body.get<int>("top_k"));
+  overlay(sampling.top_p, body.get<float>("top_p"));
+  overlay(sampling.min_p, body.get<float>("min_p"));
+  sampling.seed = body.get<uint64_t>("seed");
 
-  overlay(sampling.presence_penalty, body.number("presence_penalty"));
-  overlay(sampling.frequency_penalty, body.number("frequency_penalty"));
-  overlay(sampling.repetition_penalty, body.number("repetition_penalty"));
-  sampling.no_repeat_ngram_size = body.integer("no_repeat_ngram_size");
-  if (const auto biases = body.object("logit_bias")) sampling.logit_bias = read_logit_bias(*biases);
+  overlay(sampling.presence_penalty, body.get<float>("presence_penalty"));
+  overlay(sampling.frequency_penalty, body.get<float>("frequency_penalty"));
+  overlay(sampling.repetition_penalty, body.get<float>("repetition_penalty"));
+  sampling.no_repeat_ngram_size = body.get<int>("no_repeat_ngram_size");
+  if (const Fields biases = body["logit_bias"]) sampling.logit_bias = read_logit_bias(biases);
 
   if (body.find("stop")) sampling.stop = body.texts("stop");
-  overlay(sampling.stop_token_ids, body.token_ids("stop_token_ids"));
-  overlay(sampling.ignore_eos, body.flag("ignore_eos"));
-  overlay(sampling.skip_special_tokens, body.flag("skip_special_tokens"));
+  if (const Fields ids = body["stop_token_ids"]) sampling.stop_token_ids = ids.as_token_ids();
+  overlay(sampling.ignore_eos, body.get<bool>("ignore_eos"));
+  overlay(sampling.skip_special_tokens, body.get<bool>("skip_special_tokens"));
   sampling.structured_outputs = read_answer_form(body);
   return sampling;
 }
@@ -117,27 +116,26 @@ std::optional<int> read_logprobs(const Fields& body, Route route) {
     // Clients that serve both routes send chat's flag here too.
     const Json* given = body.find("logprobs");
     if (!given || *given == false) return std::nullopt;
-    return *given == true ? body.integer("top_logprobs").value_or(1) : body.integer("logprobs");
+    return *given == true ? body.get<int>("top_logprobs").value_or(1) : body.get<int>("logprobs");
   }
-  const int top = body.integer("top_logprobs").value_or(0);
-  if (body.flag("logprobs").value_or(false)) return top;
+  const int top = body.get<int>("top_logprobs").value_or(0);
+  if (body.flag("logprobs", false)) return top;
   if (top != 0) reject_field("top_logprobs", "top_logprobs is {}, so logprobs must be true", top);
   return std::nullopt;
 }
 
 void read_reply_shape(const Fields& body, ParsedRequest& request) {
-  overlay(request.stream, body.flag("stream"));
-  if (const auto options = body.object("stream_options")) {
-    overlay(request.include_usage, options->flag("include_usage"));
-    overlay(request.continuous_usage, options->flag("continuous_usage_stats"));
-  }
-  overlay(request.echo, body.flag("echo"));
-  overlay(request.include_reasoning, body.flag("include_reasoning"));
-  overlay(request.return_token_ids, body.flag("return_token_ids"));
+  overlay(request.stream, body.get<bool>("stream"));
+  const Fields options = body["stream_options"];
+  overlay(request.include_usage, options.get<bool>("include_usage"));
+  overlay(request.continuous_usage, options.get<bool>("continuous_usage_stats"));
+  overlay(request.echo, body.get<bool>("echo"));
+  overlay(request.include_reasoning, body.get<bool>("include_reasoning"));
+  overlay(request.return_token_ids, body.get<bool>("return_token_ids"));
 
   SamplingParams& sampling = request.sampling;
   sampling.logprobs = read_logprobs(body, request.route);
-  sampling.prompt_logprobs = request.prompt_logprobs = body.integer("prompt_logprobs");
+  sampling.prompt_logprobs = request.prompt_logprobs = body.get<int>("prompt_logprobs");
   if (request.prompt_logprobs.value_or(0) < 0) {
     reject_type("prompt_logprobs", *request.prompt_logprobs, "0 or more");
   }
@@ -169,7 +167,7 @@ void check_consistency(const Fields& body, const ParsedRequest& request) {
     reject_field("resume_token_ids",
                  "resume_token_ids goes on after the prompt; leave out echo and prompt_logprobs");
   }
-  if (const auto best_of = body.integer("best_of"); best_of > 1 && best_of != sampling.n) {
+  if (const auto best_of = body.get<int>("best_of"); best_of > 1 && best_of != sampling.n) {
     reject_field("best_of", "best_of is {}, but only a value equal to n is supported", *best_of);
   }
 }
@@ -239,7 +237,7 @@ PreparedChat prepare_chat(const Model& model, const Fields& body, SamplingParams
 }  // namespace
 
 void check_model(const Model& model, const Fields& body) {
-  const std::string name = body.text("model").value_or("");
+  const std::string name = body.text("model");
   if (name.empty() || name == model.info.name) return;
   throw Refusal(404, "model_not_found",
                 fmt::format("the model {} is not served here; ask for {}, or leave model out",
@@ -281,8 +279,8 @@ ParsedRequest parse_request(const Model& model, Route route, const Fields& body)
   check_unsupported(body, route);
   ParsedRequest request{.route = route,
                         .sampling = read_sampling(body, model.info.default_sampling),
-                        .priority = body.integer("priority").value_or(0),
-                        .cache_salt = body.text("cache_salt").value_or("")};
+                        .priority = body.get<int>("priority").value_or(0),
+                        .cache_salt = body.text("cache_salt")};
   read_reply_shape(body, request);
   check_consistency(body, request);
   // Without a tokenizer the ids are all the answer that there is.
@@ -303,7 +301,7 @@ ParsedRequest parse_request(const Model& model, Route route, const Fields& body)
     request.sampling.max_tokens = default_max_tokens(model, request);
   }
   // The engine refuses that, and in better words.
-  if (request.sampling.n > kEngineChoices) return request;
+  if (request.sampling.n > SamplingParams::kMostChoices) return request;
   check_choices_of_prompts(request);
   check_reply_size(request, model.info.max_model_len);
   return request;

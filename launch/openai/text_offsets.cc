@@ -3,14 +3,12 @@
 #include <algorithm>
 #include <string>
 
+#include "core/utf8_bytes.h"
+
 namespace lockstep::openai {
 namespace {
 
 constexpr size_t kWindowTokens = 8;
-
-size_t count_characters(std::string_view bytes) {
-  return std::ranges::count_if(bytes, starts_character);
-}
 
 }  // namespace
 
@@ -36,22 +34,23 @@ size_t TextOffsets::start_of(TokenId token) {
     window_.resize(counted_tokens_);
     return start;
   }
-  const size_t grown = decoded_ + count_characters(text);
-  decoded_ = std::max(start, grown - std::min(grown, count_characters(counted)));
+  const size_t grown = decoded_ + utf8::length(text);
+  decoded_ = std::max(start, grown - std::min(grown, utf8::length(counted)));
   window_.erase(window_.begin(), window_.begin() + static_cast<ptrdiff_t>(counted_tokens_));
   counted_tokens_ = window_.size();
   // What it settles may begin with bytes of earlier tokens that made no character.
   const std::string own = tokenizer_->token_bytes(token);
-  const bool stands_last = !own.empty() && starts_character(own.front()) && text.ends_with(own);
-  return stands_last ? decoded_ - std::min(decoded_ - start, count_characters(own)) : start;
+  const bool stands_last =
+      !own.empty() && !utf8::is_continuation(own.front()) && text.ends_with(own);
+  return stands_last ? decoded_ - std::min(decoded_ - start, utf8::length(own)) : start;
 }
 
 // The text may be the client's own, to which the tokenizer has added a start token or a space.
 void TextOffsets::add_echo(std::span<const TokenId> tokens, std::string_view text,
                            std::vector<size_t>& offsets) {
-  const size_t length = count_characters(text);
+  const size_t length = utf8::length(text);
   for (const TokenId token : tokens) {
-    const bool within_character = !text.empty() && !starts_character(text.front());
+    const bool within_character = !text.empty() && utf8::is_continuation(text.front());
     offsets.push_back(decoded_ - within_character);
     if (!tokenizer_) continue;
     const std::string bytes = tokenizer_->token_bytes(token);
@@ -61,7 +60,7 @@ void TextOffsets::add_echo(std::span<const TokenId> tokens, std::string_view tex
     }
     if (!text.starts_with(piece) && tokenizer_->decode({&token, 1}, true).empty()) continue;
     piece = text.substr(0, piece.size());
-    decoded_ += count_characters(piece);
+    decoded_ += utf8::length(piece);
     text.remove_prefix(piece.size());
   }
   decoded_ = sent_ = length;
@@ -69,7 +68,7 @@ void TextOffsets::add_echo(std::span<const TokenId> tokens, std::string_view tex
 
 void TextOffsets::add(std::span<const TokenId> tokens, std::string_view text, bool finished,
                       std::vector<size_t>& offsets) {
-  sent_ += count_characters(text);
+  sent_ += utf8::length(text);
   for (const TokenId token : tokens) {
     const size_t start = start_of(token);
     offsets.push_back(finished ? std::min(start, sent_) : start);

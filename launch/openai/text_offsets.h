@@ -8,8 +8,6 @@
 
 namespace lockstep::openai {
 
-inline bool starts_character(char byte) { return (byte & 0xc0) != 0x80; }
-
 /// Finds where each token of a choice starts in the text that is returned, in characters. A token
 /// that adds no text, such as a start token, is where the next one starts.
 class TextOffsets {

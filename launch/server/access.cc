@@ -3,11 +3,11 @@
 #include <arpa/inet.h>
 
 #include <algorithm>
-#include <cctype>
 #include <nlohmann/json.hpp>
 
 #include "core/fail.h"
 #include "core/fields.h"
+#include "core/utf8_bytes.h"
 #include "launch/openai/reply.h"
 
 namespace lockstep {
@@ -26,16 +26,14 @@ bool matches(std::string_view given, std::string_view key) {
 
 std::string_view bearer_token(std::string_view authorization) {
   constexpr std::string_view kScheme = "bearer ";
-  const auto lower = [](unsigned char c) { return std::tolower(c); };
-  const bool is_bearer =
-      std::ranges::equal(authorization.substr(0, kScheme.size()), kScheme, {}, lower);
+  const bool is_bearer = utf8::lower_ascii(authorization.substr(0, kScheme.size())) == kScheme;
   return is_bearer ? authorization.substr(kScheme.size()) : std::string_view();
 }
 
 /// As a browser writes it.
 std::string checked_origin(std::string origin) {
   if (origin.ends_with('/')) origin.pop_back();
-  std::ranges::transform(origin, origin.begin(), [](unsigned char c) { return std::tolower(c); });
+  origin = utf8::lower_ascii(origin);
   const size_t scheme = origin.find("://");
   const bool whole =
       scheme != std::string::npos && origin.find_first_of("/*, ", scheme + 3) == std::string::npos;

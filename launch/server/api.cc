@@ -72,7 +72,7 @@ std::string unescaped(std::string_view text) {
 
 Api::Api(ApiOptions options)
     : options_(std::move(options)),
-      replies_{options_.max_total_reply_bytes},
+      replies_{"replies", "--max-total-reply-bytes", options_.max_total_reply_bytes},
       started_(std::time(nullptr)) {}
 
 void Api::attach(Engine& engine) {

@@ -47,7 +47,7 @@ class Api final : public HttpService {
   const openai::Model& model() const;
 
   const ApiOptions options_;
-  openai::ReplyBudget replies_;
+  openai::ByteBudget replies_;
   const int64_t started_;
   openai::Model model_;  ///< Set before `engine_` is.
   std::atomic<Engine*> engine_ = nullptr;

@@ -27,8 +27,6 @@ using Parser = http::request_parser<http::string_body>;
 
 constexpr size_t kMaxHeaderBytes = size_t{32} << 10;
 constexpr size_t kMaxBodyBytes = size_t{16} << 20;
-/// The limit on connections bounds the total of these, so large bodies cannot crowd them out.
-constexpr size_t kSmallBodyBytes = size_t{64} << 10;
 constexpr size_t kSlowestBytesPerSecond = 8192;
 constexpr size_t kMaxIdLength = 256;
 constexpr size_t kHeaderReadBytes = 4096;
@@ -49,34 +47,6 @@ class Tally {
 
  private:
   std::atomic<int>& count_;
-};
-
-/// One request's share of the limit on all bodies. It lasts until the reply is sent, since what is
-/// made from a body does.
-class BodyClaim {
- public:
-  explicit BodyClaim(Connections& all) : all_(all) {}
-  ~BodyClaim() { all_.body_bytes -= bytes_; }
-  BodyClaim(const BodyClaim&) = delete;
-  BodyClaim& operator=(const BodyClaim&) = delete;
-
-  void raise_to(uint64_t bytes) {
-    if (bytes <= std::max<uint64_t>(bytes_, kSmallBodyBytes)) return;
-    const uint64_t others = all_.body_bytes - bytes_;
-    // One that is alone passes, since trying again could not help it.
-    if (others > 0 && others + bytes > all_.body_limit) {
-      throw openai::Refusal(503, "too_many_bodies",
-                            fmt::format("the open requests' bodies have {} bytes, and "
-                                        "--max-total-body-bytes is {}; try again",
-                                        others, all_.body_limit));
-    }
-    all_.body_bytes = others + bytes;
-    bytes_ = bytes;
-  }
-
- private:
-  Connections& all_;
-  uint64_t bytes_ = 0;
 };
 
 [[noreturn]] void refuse(const error_code& error) {
@@ -142,7 +112,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Connection(tcp::socket socket, Connections& all)
       : all_(all),
         over_limit_(all.within_limit >= all.limit),
-        patience_(over_limit_ ? std::min(kBriefWait, all.idle_limit) : all.idle_limit),
+        idle_timeout_(over_limit_ ? std::min(kBriefWait, all.idle_limit) : all.idle_limit),
         socket_(std::move(socket)),
         deadline_(socket_.get_executor()),
         wakeup_(socket_.get_executor(), asio::steady_timer::time_point::max()) {
@@ -181,7 +151,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     parser.header_limit(kMaxHeaderBytes);
     parser.body_limit(kMaxBodyBytes);
     // One deadline for the whole header, so that a byte at a time cannot hold a connection.
-    set_deadline(patience_);
+    set_deadline(idle_timeout_);
     while (!parser.is_header_done()) {
       if (!parse(parser)) co_await receive(kHeaderReadBytes);
     }
@@ -194,7 +164,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
       co_await send(framing_.whole(*reply));
       co_return;
     }
-    BodyClaim claim(all_);
+    // It lasts until the reply is sent, since what is made from a body does.
+    openai::ByteClaim claim(&all_.bodies);
     co_await read_body(parser, claim);
     request.body = std::move(parser.get().body());
     const std::unique_ptr<Exchange> exchange = all_.service.open(std::move(request), waker());
@@ -222,7 +193,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     return request;
   }
 
-  awaitable<void> read_body(Parser& parser, BodyClaim& claim) {
+  awaitable<void> read_body(Parser& parser, openai::ByteClaim& claim) {
     claim.raise_to(parser.content_length().value_or(0));
     const bool waits = boost::beast::iequals(parser.get()[http::field::expect], "100-continue");
     if (waits && framing_.chunked && !parser.is_done()) {
@@ -238,7 +209,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
       const auto behind = std::chrono::duration_cast<std::chrono::milliseconds>(
           std::chrono::steady_clock::now() - start -
           std::chrono::milliseconds(received * 1000 / kSlowestBytesPerSecond));
-      set_deadline(std::min(patience_, patience_ - behind));
+      set_deadline(std::min(idle_timeout_, idle_timeout_ - behind));
       co_await receive(kBodyReadBytes);
     }
     buffer_.shrink_to_fit();
@@ -258,7 +229,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   awaitable<void> answer(Exchange& exchange) {
     watch();
     HttpReply reply = co_await next_part(exchange);
-    if (!reply.more && !framing_.head_only && reply.body.size() > kSmallBodyBytes) {
+    if (!reply.more && !framing_.head_only && reply.body.size() > openai::ByteBudget::kSmallBytes) {
       co_await send(framing_.head(reply));
       co_await send(std::move(reply.body));
     } else if (!reply.more) {
@@ -340,7 +311,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   awaitable<void> send(std::string bytes) {
     for (asio::const_buffer rest = asio::buffer(bytes); rest.size() > 0;) {
-      set_deadline(patience_);
+      set_deadline(idle_timeout_);
       const auto [error, count] = co_await socket_.async_write_some(rest, kNoThrow);
       if (error) throw ClientGone();
       rest += count;
@@ -374,7 +345,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Connections& all_;
   std::list<std::function<void()>>::iterator closer_;
   const bool over_limit_;
-  const std::chrono::milliseconds patience_;
+  const std::chrono::milliseconds idle_timeout_;
   tcp::socket socket_;
   asio::steady_timer deadline_;
   asio::steady_timer wakeup_;  ///< Never expires; cancelling it wakes the coroutine.

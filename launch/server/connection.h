@@ -11,6 +11,7 @@
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/thread_pool.hpp>
 
+#include "launch/openai/byte_budget.h"
 #include "launch/server/http.h"
 
 namespace lockstep {
@@ -23,10 +24,9 @@ struct Connections {
   boost::asio::thread_pool& bulk_workers;
   std::chrono::milliseconds idle_limit;
   int limit;
-  uint64_t body_limit;  ///< Of the bytes in the large bodies of all open requests.
+  openai::ByteBudget bodies;
 
   int within_limit = 0;
-  uint64_t body_bytes = 0;
   std::atomic<int> open_requests = 0;
   std::list<std::function<void()>> closers;  ///< One for each connection, which it ends.
   bool closed = false;

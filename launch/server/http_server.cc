@@ -73,7 +73,7 @@ class HttpServer::Impl {
                      .idle_limit = std::chrono::duration_cast<std::chrono::milliseconds>(
                          std::chrono::duration<double>(options.idle_seconds)),
                      .limit = make_room_for(options.max_connections, log_),
-                     .body_limit = options.max_total_body_bytes} {
+                     .bodies = {"bodies", "--max-total-body-bytes", options.max_total_body_bytes}} {
     spawn(accept());
     thread_ = std::thread([this] { io_.run(); });
   }

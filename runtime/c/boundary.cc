@@ -5,6 +5,7 @@
 #include <new>
 
 #include "core/fail.h"
+#include "core/utf8_bytes.h"
 
 namespace lockstep::c {
 namespace {
@@ -22,7 +23,7 @@ thread_local LastError last_error;
 template <size_t kSize>
 void write(char (&to)[kSize], const char* text) {
   size_t length = strnlen(text, kSize - 1);
-  while (length > 0 && (text[length] & 0xC0) == 0x80) --length;  // Never half a character.
+  while (length > 0 && utf8::is_continuation(text[length])) --length;  // Never half a character.
   std::memcpy(to, text, length);
   to[length] = '\0';
 }

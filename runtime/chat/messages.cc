@@ -33,70 +33,55 @@ Json read_arguments(const Fields& function) {
 }
 
 Json read_call(const Fields& call) {
-  const std::optional<Fields> function = call.object("function");
-  if (!function) reject_missing(call.name_of("function"));
-  const std::optional<std::string> name = function->text("name");
-  if (!name) reject_missing(function->name_of("name"));
+  const Fields function = call.required("function");
+  const std::string name = function["name"].as_text();
   Json plain;
-  if (const auto id = call.text("id")) plain["id"] = *id;
+  if (call.has("id")) plain["id"] = call.text("id");
   plain["type"] = "function";
-  plain["function"]["name"] = *name;
-  plain["function"]["arguments"] = read_arguments(*function);
+  plain["function"]["name"] = name;
+  plain["function"]["arguments"] = read_arguments(function);
   return plain;
 }
 
 Json read_calls(const Fields& message) {
-  if (const Json* old = message.find("function_call"); old && !old->empty()) {
-    const std::string name = message.name_of("function_call");
-    reject_field(name, "{} is not supported; send tool_calls", name);
+  if (const Fields old = message["function_call"]; !old.json().empty()) {
+    old.complain("is not supported; send tool_calls");
   }
   Json calls = Json::array();
-  const Json* given = message.find("tool_calls");
-  if (!given) return calls;
-  const std::string name = message.name_of("tool_calls");
-  if (!given->is_array()) reject_type(name, *given, "a list of calls");
-  for (const Json& call : *given) {
-    calls.push_back(read_call(Fields(call, fmt::format("{}[{}]", name, calls.size()))));
+  for (const Fields& call : message["tool_calls"].items("a list of calls")) {
+    calls.push_back(read_call(call));
   }
   return calls;
 }
 
-std::string read_part(const Json& given, const std::string& name) {
-  if (given.is_string()) return given.get<std::string>();
-  const Fields part(given, name);
-  const Json* type = part.find("type");
-  if (!type) reject_missing(part.name_of("type"));
-  if (*type != "text" && *type != "refusal") reject_type(part.name_of("type"), *type, "\"text\"");
-  const auto& key = type->get_ref<const std::string&>();
-  std::optional<std::string> text = part.text(key);
-  if (!text) reject_missing(part.name_of(key));
-  return std::move(*text);
+std::string read_part(const Fields& part) {
+  if (part.is_text()) return part.as_text();
+  const Fields type = part["type"];
+  if (type.json() != "text" && type.json() != "refusal") type.must_be("\"text\"");
+  return part[type.as_text()].as_text();
 }
 
 /// The text of each part.
 Json read_content(const Fields& message, bool is_assistants) {
-  const std::string name = message.name_of("content");
-  const Json* given = message.find("content");
-  if (!given && !is_assistants) reject_missing(name);
+  const Fields given = is_assistants ? message["content"] : message.required("content");
   Json texts = Json::array();
-  if (given && given->is_array()) {
-    for (const Json& part : *given) {
-      texts.push_back(read_part(part, fmt::format("{}[{}]", name, texts.size())));
+  if (!given.is_text()) {
+    for (const Fields& part : given.items("a string or a list of text parts")) {
+      texts.push_back(read_part(part));
     }
-  } else if (given) {
-    if (!given->is_string()) reject_type(name, *given, "a string or a list of text parts");
-    if (!given->get_ref<const std::string&>().empty()) texts.push_back(*given);
+  } else if (!given.as_text().empty()) {
+    texts.push_back(given.json());
   }
-  std::string refusal = is_assistants ? message.text("refusal").value_or("") : "";
+  std::string refusal = is_assistants ? message.text("refusal") : "";
   if (!refusal.empty()) texts.push_back(std::move(refusal));
   return texts;
 }
 
 Json read_message(const Fields& message, const TemplateTraits& traits) {
-  std::string role = message.text("role").value_or("");
-  if (role.empty()) reject_missing(message.name_of("role"));
+  std::string role = message.text("role");
+  if (role.empty()) message["role"].complain("is required");
   if (role.size() > kMaxRoleBytes) {
-    reject_type(message.name_of("role"), role, fmt::format("at most {} bytes", kMaxRoleBytes));
+    message["role"].must_be(fmt::format("at most {} bytes", kMaxRoleBytes));
   }
   if (role == "developer" && !traits.knows_developer) role = "system";
   Json plain = Json::object();
@@ -107,7 +92,7 @@ Json read_message(const Fields& message, const TemplateTraits& traits) {
     }
   }
   plain["role"] = role;
-  if (const auto id = message.text("tool_call_id")) plain["tool_call_id"] = *id;
+  if (const Fields id = message["tool_call_id"]) plain["tool_call_id"] = id.as_text();
   plain["content"] = read_content(message, role == "assistant");
   if (plain["content"].size() < 2 || !traits.reads_parts(role)) plain["content"] = text_of(plain);
   if (Json calls = read_calls(message); !calls.empty()) plain["tool_calls"] = std::move(calls);
@@ -140,16 +125,15 @@ std::string text_of(const Json& message) {
 // A value takes hundreds of bytes on its way through a template, and as few as two of the text, so
 // they are counted before any is made. Each but the first follows a comma or an opening bracket.
 void check_value_count(std::string_view json, const std::string& field) {
-  constexpr size_t kMaxValues = 500'000;
   size_t values = 0;
   bool in_string = false;
   for (size_t i = 0; i < json.size(); ++i) {
     const char c = json[i];
     if (c == '\\') ++i;
     if (c == '"') in_string = !in_string;
-    if (!in_string && (c == ',' || c == '[' || c == '{') && ++values > kMaxValues) {
+    if (!in_string && (c == ',' || c == '[' || c == '{') && ++values > kMaxRequestValues) {
       reject_field(field, "{} has more than {} JSON values, which is the limit; shorten it", field,
-                   kMaxValues);
+                   kMaxRequestValues);
     }
   }
 }

@@ -63,11 +63,10 @@ std::string key_of(const std::string& name, size_t index) {
 }
 
 Json read_parameters(const Fields& function) {
-  const std::optional<Fields> given = function.object("parameters");
-  Json schema = given ? given->json() : Json::object();
-  if (const Json* type = given ? given->find("type") : nullptr; type && *type != "object") {
-    reject_type(given->name_of("type"), *type, "\"object\"");
-  }
+  const Fields given = function["parameters"];
+  if (const Fields type = given["type"]; type && type.json() != "object")
+    type.must_be("\"object\"");
+  Json schema = given ? given.json() : Json::object();
   const auto has = [&](const char* key) { return schema.contains(key); };
   const bool composed = has("$ref") || has("anyOf") || has("oneOf") || has("allOf");
   const bool takes_nothing = schema.empty() || (has("properties") && schema["properties"].empty());
@@ -79,14 +78,12 @@ Json read_parameters(const Fields& function) {
 
 /// From `{"type": "function", "function": {"name": ...}}`.
 std::string read_name(const Fields& tool) {
-  if (const Json* type = tool.find("type"); type && *type != "function") {
-    reject_type(tool.name_of("type"), *type, "\"function\"");
+  if (const Fields type = tool["type"]; type && type.json() != "function") {
+    type.must_be("\"function\"");
   }
-  const std::optional<Fields> function = tool.object("function");
-  if (!function) reject_missing(tool.name_of("function"));
-  std::string name = function->text("name").value_or("");
-  if (name.empty()) reject_missing(function->name_of("name"));
-  return name;
+  const Fields name = tool.required("function")["name"];
+  if (name.as_text().empty()) name.complain("is required");
+  return name.as_text();
 }
 
 }  // namespace
@@ -114,11 +111,11 @@ Tools::Tools(const ChatRequest& request) : parallel_(request.parallel_tool_calls
 Tools::Tool Tools::read_tool(const Json& given, const std::string& field) {
   const Fields tool(given, field);
   const std::string name = read_name(tool);
-  const std::optional<Fields> function = tool.object("function");
+  const Fields function = tool["function"];
   if (name.size() > kMaxNameBytes) {
-    reject_type(function->name_of("name"), name, fmt::format("at most {} bytes", kMaxNameBytes));
+    function["name"].must_be(fmt::format("at most {} bytes", kMaxNameBytes));
   }
-  return {name, read_parameters(*function), function->flag("strict").value_or(false)};
+  return {name, read_parameters(function), function.flag("strict", false)};
 }
 
 void Tools::choose(const ChatRequest& request) {
@@ -140,28 +137,19 @@ void Tools::choose(const ChatRequest& request) {
 
 std::string Tools::narrow(const Json& given) {
   const Fields choice(given, "tool_choice");
-  const Json* type = choice.find("type");
-  if (!type || *type == "function") {
+  const Fields type = choice["type"];
+  if (!type || type.json() == "function") {
     keep_only({read_name(choice)});
     parallel_ = false;
     return "required";
   }
-  if (*type != "allowed_tools") {
-    reject_type(choice.name_of("type"), *type, R"("function" or "allowed_tools")");
-  }
-  const std::optional<Fields> allowed = choice.object("allowed_tools");
-  if (!allowed) reject_missing(choice.name_of("allowed_tools"));
-  std::string mode = allowed->text("mode").value_or("auto");
-  if (!is_among(mode, {"auto", "required"})) {
-    reject_type(allowed->name_of("mode"), mode, R"("auto" or "required")");
-  }
-  const std::string field = allowed->name_of("tools");
-  const Json* tools = allowed->find("tools");
-  if (!tools) reject_missing(field);
-  if (!tools->is_array()) reject_type(field, *tools, "a list of tools");
+  if (type.json() != "allowed_tools") type.must_be(R"("function" or "allowed_tools")");
+  const Fields allowed = choice.required("allowed_tools");
+  std::string mode = allowed.text("mode", "auto");
+  if (!is_among(mode, {"auto", "required"})) allowed["mode"].must_be(R"("auto" or "required")");
   std::set<std::string> names;
-  for (size_t i = 0; i < tools->size(); ++i) {
-    names.insert(read_name(Fields((*tools)[i], fmt::format("{}[{}]", field, i))));
+  for (const Fields& tool : allowed.required("tools").items("a list of tools")) {
+    names.insert(read_name(tool));
   }
   keep_only(names);
   return mode;

@@ -1,34 +1,11 @@
 #include "runtime/engine/answers.h"
 
-#include <algorithm>
 #include <condition_variable>
-#include <iterator>
 #include <map>
 #include <mutex>
 #include <utility>
 
 namespace lockstep {
-namespace {
-
-template <typename List>
-void prepend(List& earlier, List& later) {
-  earlier.insert(earlier.end(), std::make_move_iterator(later.begin()),
-                 std::make_move_iterator(later.end()));
-  later = std::move(earlier);
-}
-
-/// The lists grow, and the latest output has the last word on all else.
-void join(Output& whole, Output latest) {
-  prepend(whole.tokens, latest.tokens);
-  prepend(whole.text, latest.text);
-  prepend(whole.resumed_text, latest.resumed_text);
-  prepend(whole.logprobs, latest.logprobs);
-  prepend(whole.prompt_logprobs, latest.prompt_logprobs);
-  latest.cached_tokens = std::max(latest.cached_tokens, whole.cached_tokens);
-  whole = std::move(latest);
-}
-
-}  // namespace
 
 /// The callbacks hold this, since a cancelled request still gets its last output.
 struct Answers::Shared {
@@ -41,7 +18,7 @@ struct Answers::Shared {
     const std::scoped_lock lock(mutex);
     const bool last = output.last;
     Output& whole = choices[index][output.choice];
-    join(whole, std::move(output));
+    whole.append(std::move(output));
     if (last && --unfinished == 0) finished.notify_all();
   }
 };

@@ -2,12 +2,15 @@
 
 #include <lockstep/tokenizer.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <iterator>
 #include <map>
 #include <optional>
 #include <stop_token>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace lockstep {
@@ -35,6 +38,9 @@ enum class ReasoningStart {
 /// The fields mean what they do in an OpenAI or vLLM request. Start from
 /// `ModelInfo::default_sampling` to take the model's own settings.
 struct SamplingParams {
+  static constexpr int kMostChoices = 1024;    ///< The largest `n`.
+  static constexpr int kMostTopLogprobs = 20;  ///< The largest `logprobs` and `prompt_logprobs`.
+
   int n = 1;
   /// Left out, the rest of the context, or of the pool if that is less. 0 only scores the prompt.
   std::optional<int> max_tokens;
@@ -102,6 +108,23 @@ struct Output {
   bool last = false;                                ///< Every choice has now finished.
   /// In a resumed choice's first output: the text that its earlier tokens had given.
   std::string resumed_text;
+
+  /// Adds the same choice's next output. The text and the lists grow, and `later` has the last
+  /// word on all else.
+  void append(Output later) {
+    const auto prepend = [](auto& earlier, auto& to) {
+      earlier.insert(earlier.end(), std::make_move_iterator(to.begin()),
+                     std::make_move_iterator(to.end()));
+      to = std::move(earlier);
+    };
+    prepend(tokens, later.tokens);
+    prepend(logprobs, later.logprobs);
+    prepend(prompt_logprobs, later.prompt_logprobs);
+    later.text = std::move(text += later.text);
+    later.resumed_text = std::move(resumed_text += later.resumed_text);
+    later.cached_tokens = std::max(cached_tokens, later.cached_tokens);
+    *this = std::move(later);
+  }
 };
 
 /// What an unfinished choice had generated when it was interrupted.

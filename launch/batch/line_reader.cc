@@ -1,4 +1,4 @@
-#include "launch/cli/line_reader.h"
+#include "launch/batch/line_reader.h"
 
 #include <algorithm>
 #include <string_view>
@@ -6,7 +6,7 @@
 #include "core/text_file.h"
 #include "launch/openai/call.h"
 
-namespace lockstep::cli {
+namespace lockstep::batch {
 namespace {
 
 constexpr size_t kChunkBytes = 1 << 16;
@@ -80,4 +80,4 @@ Line LineReader::read_line() {
   return line;
 }
 
-}  // namespace lockstep::cli
+}  // namespace lockstep::batch

@@ -8,9 +8,9 @@
 
 #include "core/descriptor.h"
 #include "core/logger.h"
-#include "launch/cli/batch_record.h"
+#include "launch/batch/record.h"
 
-namespace lockstep::cli {
+namespace lockstep::batch {
 
 /// The file of results, which is also all the state that a batch needs in order to resume. It only
 /// grows by whole lines, loses its tail, or is replaced by a rename, so a kill cannot spoil it.
@@ -57,4 +57,4 @@ class BatchOutput {
   std::set<Digest> refusals_;
 };
 
-}  // namespace lockstep::cli
+}  // namespace lockstep::batch

@@ -8,11 +8,11 @@
 #include <string>
 
 #include "core/json.h"
-#include "launch/cli/digest.h"
-#include "launch/cli/line_reader.h"
+#include "launch/batch/digest.h"
+#include "launch/batch/line_reader.h"
 #include "launch/openai/call.h"
 
-namespace lockstep::cli {
+namespace lockstep::batch {
 
 /// What a result says about the line that it answers.
 struct Ticket {
@@ -57,4 +57,4 @@ class BatchInput {
   std::string first_fault_;
 };
 
-}  // namespace lockstep::cli
+}  // namespace lockstep::batch

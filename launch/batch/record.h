@@ -11,9 +11,9 @@
 #include <string_view>
 #include <vector>
 
-#include "launch/cli/batch_input.h"
+#include "launch/batch/input.h"
 
-namespace lockstep::cli {
+namespace lockstep::batch {
 
 /// A line read back.
 struct Record {
@@ -52,4 +52,4 @@ class Recorder {
   std::string limits_;
 };
 
-}  // namespace lockstep::cli
+}  // namespace lockstep::batch

@@ -1,11 +1,11 @@
-#include "launch/cli/batch_record.h"
+#include "launch/batch/record.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "core/arithmetic.h"
 
-namespace lockstep::cli {
+namespace lockstep::batch {
 namespace {
 
 // An id is lockstep-VERSION-REQUEST-STAMP. It comes first, so even a torn line shows whose it is.
@@ -92,4 +92,4 @@ std::string Recorder::stamp(const std::string& model, int status, uint64_t line)
   return Digest::of(conditions).hex().substr(0, kStampDigits);
 }
 
-}  // namespace lockstep::cli
+}  // namespace lockstep::batch

@@ -25,11 +25,11 @@ struct Delivery {
 /// Carries a call's outputs from the engine's thread, which never waits for the reader. A stream
 /// gets them one by one, and its requests pause while too many are unread. Any other call gets one
 /// for each choice, in order, once all are finished.
-class Mailbox {
+class OutputCollector {
  public:
   /// Throws if `total`, which may be null, has no room for what the reply echoes.
-  Mailbox(Engine& engine, const ParsedRequest& request, ReplyBudget* total,
-          std::function<void()> on_ready);
+  OutputCollector(Engine& engine, const ParsedRequest& request, ByteBudget* total,
+                  std::function<void()> on_ready);
 
   /// Names the requests to pause. Their outputs may have begun to come.
   void expect(std::vector<RequestId> requests);
@@ -45,7 +45,7 @@ class Mailbox {
   void close();
 
  private:
-  /// Returns whether the mailbox was empty and no longer is.
+  /// Returns whether the collector was empty and no longer is.
   bool store(size_t prompt, Output output);
   void set_paused(bool paused);
   void discard();
@@ -56,7 +56,7 @@ class Mailbox {
   size_t unfinished_prompts_;
   std::map<std::pair<size_t, int>, Output> growing_;  ///< By prompt and choice.
   std::deque<Delivery> deliveries_;
-  ReplyClaim claim_;
+  ByteClaim claim_;
   uint64_t unread_ = 0;  ///< The part of that claim in a stream's deliveries.
   std::vector<RequestId> requests_;
   bool paused_ = false;

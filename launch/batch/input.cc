@@ -1,11 +1,11 @@
-#include "launch/cli/batch_input.h"
+#include "launch/batch/input.h"
 
 #include <nlohmann/json.hpp>
 
 #include "core/fail.h"
 #include "core/fields.h"
 
-namespace lockstep::cli {
+namespace lockstep::batch {
 namespace {
 
 constexpr size_t kMaxLineMebibytes = 64;
@@ -100,33 +100,30 @@ void BatchInput::parse(const Line& line, BatchRequest& request) {
   }
   const Fields fields(*json);
 
-  const Json* id = fields.find("custom_id");
-  if (!id) reject_missing("custom_id");
-  if (!id->is_string() && !id->is_number_integer()) reject_type("custom_id", *id, "a string");
-  const std::string& custom_id = request.ticket.custom_id = to_text(*id);
+  const Fields id = fields["custom_id"];
+  if (!id.is_text() && !id.json().is_number_integer()) id.must_be("a string");
+  const std::string& custom_id = request.ticket.custom_id = to_text(id.json());
   const uint64_t first = first_lines_.try_emplace(Digest::of(custom_id), line.number).first->second;
   if (first != line.number) {
     reject_field("custom_id", "custom_id {} is a duplicate of line {}'s; give each line its own",
                  custom_id, first);
   }
 
-  const std::string method = fields.text("method").value_or("POST");
+  const std::string method = fields.text("method", "POST");
   if (method != "POST" && method != "post") {
     reject_field("method", "method is {}, but must be POST", describe(method));
   }
-  const std::optional<std::string> url = fields.text("url");
-  if (!url) reject_missing("url");
-  const std::optional<openai::Route> route = openai::route_of(*url);
+  const std::string url = fields["url"].as_text();
+  const std::optional<openai::Route> route = openai::route_of(url);
   if (!route) {
     reject_field("url", "url is {}, but must be /v1/completions or /v1/chat/completions",
-                 describe(*url));
+                 describe(url));
   }
-  const std::optional<Fields> body = fields.object("body");
-  if (!body) reject_missing("body");
+  const Fields body = fields["body"].as_object();
 
   request.route = *route;
-  request.body = {json, &body->json()};
-  request.ticket.request = digest_of(custom_id, *url, body->json());
+  request.body = {json, &body.json()};
+  request.ticket.request = digest_of(custom_id, url, body.json());
 }
 
-}  // namespace lockstep::cli
+}  // namespace lockstep::batch

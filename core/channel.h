@@ -7,9 +7,9 @@
 #include <optional>
 #include <utility>
 
-namespace lockstep::cli {
+namespace lockstep {
 
-/// Hands values from the engine's thread, which must never wait, to a command's.
+/// Hands values from the engine's thread, which must never wait, to another.
 template <typename T>
 class Channel {
  public:
@@ -20,9 +20,9 @@ class Channel {
   }
 
   /// The oldest value, or nothing if none comes in time.
-  std::optional<T> receive(std::chrono::milliseconds patience) {
+  std::optional<T> receive(std::chrono::milliseconds timeout) {
     std::unique_lock lock(mutex_);
-    if (values_.empty() && patience.count() > 0) sent_.wait_for(lock, patience);
+    if (values_.empty() && timeout.count() > 0) sent_.wait_for(lock, timeout);
     if (values_.empty()) return std::nullopt;
     T value = std::move(values_.front());
     values_.pop_front();
@@ -35,4 +35,4 @@ class Channel {
   std::deque<T> values_;
 };
 
-}  // namespace lockstep::cli
+}  // namespace lockstep

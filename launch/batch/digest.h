@@ -10,7 +10,7 @@
 #include <string>
 #include <string_view>
 
-namespace lockstep::cli {
+namespace lockstep::batch {
 
 /// A 128-bit XXH3 hash. Batch output files store these, so the function can never change.
 struct Digest {
@@ -36,4 +36,4 @@ struct Digest {
   auto operator<=>(const Digest&) const = default;
 };
 
-}  // namespace lockstep::cli
+}  // namespace lockstep::batch

@@ -8,7 +8,7 @@
 
 #include "core/descriptor.h"
 
-namespace lockstep::cli {
+namespace lockstep::batch {
 
 /// Opens text so that it can be read more than once, as UTF-8. What comes from a pipe, or is in
 /// UTF-16 or UTF-32, is first copied to a temporary file.
@@ -44,4 +44,4 @@ class LineReader {
   bool at_end_ = false;  ///< For good: what is added later may be the rest of a line.
 };
 
-}  // namespace lockstep::cli
+}  // namespace lockstep::batch

@@ -1,15 +1,15 @@
-#include "launch/cli/batch_output.h"
+#include "launch/batch/output.h"
 
 #include <sys/file.h>
 
 #include <algorithm>
 #include <chrono>
+#include <cstdio>
 #include <thread>
 
 #include "core/fail.h"
-#include "launch/cli/console.h"
 
-namespace lockstep::cli {
+namespace lockstep::batch {
 namespace {
 
 namespace fs = std::filesystem;
@@ -98,10 +98,17 @@ void with_advice(Write write) {
 
 /// A reader that leaves early, as `gzip` does on a full disk, leaves the batch unfinished.
 void print_result(std::string_view line) {
-  try {
-    print(line);
-  } catch (const ReaderGone&) {
-    fail("stdout was closed before the last result; with -o FILE, a batch can resume");
+  if (std::fwrite(line.data(), line.size(), 1, stdout) == 1 && std::fflush(stdout) == 0) return;
+  if (errno != EPIPE) fail("cannot write to stdout: {}", errno_text());
+  fail("stdout was closed before the last result; with -o FILE, a batch can resume");
+}
+
+/// Waits for the disk, if stdout is a file. A network file system may say only now that it is full.
+void sync_stdout() {
+  struct stat status = {};
+  const bool is_file = ::fstat(STDOUT_FILENO, &status) == 0 && S_ISREG(status.st_mode);
+  if (is_file && ::fsync(STDOUT_FILENO) != 0 && errno != EINVAL) {
+    fail("cannot write to stdout: {}", errno_text());
   }
 }
 
@@ -265,4 +272,4 @@ void BatchOutput::finish() const {
   check_is_undisturbed();
 }
 
-}  // namespace lockstep::cli
+}  // namespace lockstep::batch
