@@ -7,8 +7,8 @@
 #include <fstream>
 
 #include "core/dtype.h"
+#include "core/fields.h"
 #include "core/model_file.h"
-#include "runtime/models/config.h"
 #include "runtime/scheduling/sampler_state.h"
 
 namespace lockstep {

@@ -6,8 +6,8 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "core/fields.h"
 #include "core/model_file.h"
-#include "runtime/models/config.h"
 
 namespace lockstep {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/models/config.h"
+#include "core/fields.h"
 
 namespace lockstep {
 
