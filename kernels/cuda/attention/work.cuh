@@ -8,7 +8,7 @@
 
 namespace lockstep::cuda {
 
-/// A half-open range of keys.
+/// Held as two bounds, since a `Range` costs the prefill kernels up to 20 more registers.
 struct KeyRange {
   int begin = 0;
   int end = 0;
