@@ -50,9 +50,14 @@ target_compile_options(lockstep_settings INTERFACE
   $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict>
   $<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${LOCKSTEP_WERROR}>>:-Werror>)
 
-# lockstep_part(NAME SOURCES ... LINK ...): the private static library lockstep_NAME.
+# lockstep_part(NAME SOURCES ... FOLDERS ... LINK ...): the private static library lockstep_NAME.
+# It has every .cc file below those folders, so that a new block, family or check is only a file.
 function(lockstep_part name)
-  cmake_parse_arguments(ARG "" "" "SOURCES;LINK" ${ARGN})
+  cmake_parse_arguments(ARG "" "" "SOURCES;FOLDERS;LINK" ${ARGN})
+  foreach(folder ${ARG_FOLDERS})
+    file(GLOB_RECURSE found CONFIGURE_DEPENDS ${folder}/*.cc)
+    list(APPEND ARG_SOURCES ${found})
+  endforeach()
   add_library(lockstep_${name} STATIC ${ARG_SOURCES})
   target_link_libraries(lockstep_${name} PUBLIC lockstep_settings ${ARG_LINK})
 endfunction()

@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 
+#include "core/dtype.h"
 #include "kernels/attention_args.h"
 #include "kernels/layer_args.h"
 #include "kernels/sample_args.h"
@@ -67,6 +68,7 @@ struct BackendTraits {
   bool needs_warm_up = false;
   /// A matmul may round its activations to the weight type.
   bool rounds_matmul_inputs = false;
+  bool packs_cache = false;     ///< See `CacheView::packed`.
   std::string instruction_set;  ///< Of a CPU, on which the bits depend.
 };
 
@@ -95,8 +97,17 @@ class Backend {
   /// Has finished with `source` when it returns.
   virtual std::unique_ptr<Matrix> pack(const MatrixSource& source) = 0;
   /// The size of one block's keys and values, and the view of `num_blocks` of them side by side.
-  virtual size_t block_bytes(const CacheShape& shape) const = 0;
-  virtual CacheView cache_view(const CacheShape& shape, void* data, int num_blocks) const = 0;
+  /// A block is [heads, keys or values, slots, head_dim], so attention reads runs of memory.
+  static size_t block_bytes(const CacheShape& shape) {
+    return 2 * size_of(shape.dtype) * shape.kv_heads * shape.block_size * shape.head_dim;
+  }
+  CacheView cache_view(const CacheShape& shape, void* data, int num_blocks) const {
+    const int64_t run = int64_t{shape.block_size} * shape.head_dim;
+    const PagedTensor keys{data, 2 * run * shape.kv_heads, shape.head_dim, 2 * run};
+    PagedTensor values = keys;
+    if (data != nullptr) values.data = static_cast<std::byte*>(data) + run * size_of(shape.dtype);
+    return {keys, values, shape.dtype, num_blocks, shape.block_size, traits().packs_cache};
+  }
 
   virtual void embed(const EmbedArgs& args) = 0;
   virtual void add_norm(const AddNormArgs& args) = 0;

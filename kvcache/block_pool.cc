@@ -12,11 +12,11 @@ BlockPool::BlockPool(Backend& backend, const CacheLayout& layout, std::span<cons
   for (const CacheNeed& need : needs) {
     const CacheShape shape{type, layout.block_size, need.kv_heads, need.head_dim};
     caches_.push_back({.shape = shape, .group = layout.group_of[caches_.size()]});
-    slab_bytes_ = std::max(slab_bytes_, backend.block_bytes(shape));
+    slab_bytes_ = std::max(slab_bytes_, Backend::block_bytes(shape));
   }
   std::vector packers(layout.groups.size(), SlabPacker(slab_bytes_));
   for (Cache& cache : caches_) {
-    cache.place = packers[cache.group].add(backend.block_bytes(cache.shape));
+    cache.place = packers[cache.group].add(Backend::block_bytes(cache.shape));
     slabs_ = std::max(slabs_, cache.place.slab + 1);
   }
 }

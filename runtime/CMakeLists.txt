@@ -1,31 +1,15 @@
+lockstep_part(calls SOURCES calls/call_scanner.cc)
 add_subdirectory(chat)
 add_subdirectory(grammar)
 
 lockstep_part(scheduling
-  SOURCES scheduling/block_tables.cc scheduling/request_queue.cc scheduling/sampler_state.cc
-          scheduling/scheduler.cc scheduling/step_budget.cc scheduling/step_plan.cc
-          scheduling/token_mask.cc scheduling/token_rules.cc engine/mask_pool.cc
-          engine/stop_strings.cc
+  FOLDERS scheduling SOURCES engine/mask_pool.cc engine/stop_strings.cc
   LINK lockstep_kvcache)
-
-lockstep_part(models
-  SOURCES models/blocks/attention.cc models/blocks/attention_base.cc models/blocks/block.cc
-          models/blocks/cross_attention.cc models/blocks/mlp.cc models/blocks/position_bias.cc
-          models/families/encoder_decoder.cc models/families/families.cc
-          models/families/gemma.cc models/families/gpt2.cc models/families/llama.cc
-          models/families/registry.cc models/generation_config.cc models/model.cc
-          models/model_spec.cc models/rotary.cc models/stack.cc
-  LINK lockstep_kvcache lockstep_parallel PkgConfig::xxhash)
-
+lockstep_part(models FOLDERS models LINK lockstep_kvcache lockstep_parallel PkgConfig::xxhash)
 lockstep_part(runtime
+  FOLDERS executor inspect runner worker
   SOURCES engine/admission.cc engine/engine.cc engine/engine_core.cc engine/engine_loop.cc
           engine/request_checks.cc engine/request_state.cc
-          executor/identity.cc executor/job.cc executor/local_ranks.cc executor/orders.cc
-          executor/tensor_parallel_executor.cc
-          inspect/capacity.cc inspect/collective_checks.cc inspect/doctor.cc
-          runner/host_input.cc runner/runner.cc
-          worker/device.cc worker/device_name.cc worker/model_runner.cc worker/settings.cc
-          worker/step_inputs.cc worker/worker.cc
   LINK lockstep_chat lockstep_check lockstep_cpu lockstep_cuda_loader lockstep_grammar
        lockstep_models lockstep_monitoring lockstep_scheduling lockstep_text)
 

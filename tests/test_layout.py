@@ -1,7 +1,10 @@
 """The rules of the source tree, as docs/architecture.md gives them."""
 
+import json
 import re
 import subprocess
+from graphlib import TopologicalSorter
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +19,31 @@ MAY_USE = {
     "runtime": {"core", "kernels", "monitoring", "kvcache", "parallel"},
     "launch": {"core", "monitoring"},
 }
+# A subfolder may include from those before it, and from the files of the folders above it.
+SUBFOLDERS = {
+    "core": ["checkpoint", "text"],
+    "core/text": ["jinja"],
+    "kernels": ["quantized", "cpu", "cuda", "check", "operators"],
+    "kernels/cpu": ["simd"],
+    "kernels/cuda": ["attention", "quantized", "sampling"],
+    "parallel": ["transport", "world", "weights"],
+    "parallel/transport": ["cuda"],
+    "parallel/world": ["watch"],
+    "runtime": [
+        *("calls", "grammar", "chat", "scheduling", "models", "worker", "executor", "engine"),
+        *("runner", "inspect", "c", "python"),
+    ],
+    "runtime/grammar": ["regex", "schema", "masks"],
+    "runtime/models": ["blocks", "families"],
+    "launch": ["openai", "load", "batch", "server", "cli"],
+}
+SUFFIXES = (".h", ".cc", ".cu", ".cuh")
+SOURCES = [
+    path.relative_to(ROOT)
+    for folder in MAY_USE
+    for path in (ROOT / folder).rglob("*")
+    if path.suffix in SUFFIXES and "include" not in path.relative_to(ROOT).parts
+]
 PUBLIC = {f"lockstep/{path.name}": path for path in ROOT.glob("*/include/lockstep/*.h")}
 
 
@@ -25,7 +53,7 @@ def includes(path):
 
 @pytest.mark.parametrize("folder", MAY_USE)
 def test_a_folder_includes_only_what_it_may_use(folder):
-    sources = [p for p in (ROOT / folder).rglob("*") if p.suffix in (".h", ".cc", ".cu", ".cuh")]
+    sources = [p for p in (ROOT / folder).rglob("*") if p.suffix in SUFFIXES]
     assert sources
     for source in sources:
         for name in includes(source):
@@ -35,6 +63,49 @@ def test_a_folder_includes_only_what_it_may_use(folder):
             assert owner not in ("..", "tests"), f"{source} includes {name}"
             if owner in MAY_USE and owner != folder:
                 assert owner in MAY_USE[folder], f"{source} includes {name}"
+
+
+def test_every_subfolder_has_its_place():
+    found = {folder for source in SOURCES for folder in source.parents[:-2]}
+    assert found == {Path(above, name) for above, names in SUBFOLDERS.items() for name in names}
+    assert [path for path in SOURCES if str(path.parent) in ("runtime", "parallel", "launch")] == []
+
+
+@pytest.mark.parametrize("folder", SUBFOLDERS)
+def test_a_subfolder_includes_only_from_those_before_it(folder):
+    def place(path):
+        order = SUBFOLDERS[folder]
+        return next((i for i, name in enumerate(order) if path.startswith(f"{folder}/{name}/")), -1)
+
+    for source in SOURCES:
+        if (own := place(str(source))) >= 0:
+            for name in includes(ROOT / source):
+                assert place(name) <= own, f"{source} includes {name}"
+
+
+def test_no_file_includes_itself_by_way_of_others():
+    graph = {str(source): includes(ROOT / source) for source in SOURCES}
+    assert len(list(TopologicalSorter(graph).static_order())) >= len(SOURCES)
+
+
+def test_no_source_file_is_included():
+    names = {name for source in SOURCES for name in includes(ROOT / source)}
+    assert {name for name in names if name.endswith((".cc", ".cu"))} == set()
+
+
+def test_the_engines_loop_knows_only_the_executors_interface():
+    for name in ("engine_core.h", "engine_core.cc"):
+        used = includes(ROOT / "runtime/engine" / name)
+        below = [each for each in used if each.startswith(("runtime/executor/", "runtime/worker/"))]
+        assert set(below) <= {"runtime/executor/executor.h"}
+
+
+def test_one_file_sees_xgrammars_private_headers():
+    commands = json.loads((BUILD / "compile_commands.json").read_text())
+    seeing = {
+        Path(c["file"]).name for c in commands if re.search(r"xgrammar\S*/cpp\b", c["command"])
+    }
+    assert seeing == {"xgrammar_internals.cc"}
 
 
 def test_public_headers_need_only_each_other_and_the_standard_library():

@@ -20,14 +20,14 @@ class AttentionRun {
   AttentionRun(Backend& backend, const AttentionCase& shape)
       : backend_(backend), bench_(backend), shape_(shape), dim_(shape.head_dim) {
     const BackendTraits& traits = backend.traits();
-    type_ = shape.layout == CacheLayout::pool ? traits.activation_type : traits.weight_type;
+    type_ = shape.layout == CacheOrder::pool ? traits.activation_type : traits.weight_type;
     cache_type_ = shape.cache_type.value_or(traits.weight_type);
     const int kv_heads = shape.query_heads == 0 ? 0 : kv_head_of(shape.query_heads - 1) + 1;
     args_.heads = {shape.query_heads, kv_heads, shape.group, shape.first_head, dim_};
     // Powers of two, so that what the pool stores is exactly what was meant.
     if (size_of(cache_type_) == 1) scales_ = {0.5F, 0.25F};
     describe_batch();
-    shape.layout == CacheLayout::pool ? fill_pool() : fill_plain_cache();
+    shape.layout == CacheOrder::pool ? fill_pool() : fill_plain_cache();
     describe_queries();
     describe_score();
     describe_partitions();
@@ -132,7 +132,7 @@ class AttentionRun {
   void fill_pool() {
     const int kv_heads = args_.heads.kv_heads;
     const CacheShape pool{cache_type_, shape_.block_size, kv_heads, dim_};
-    const size_t block_bytes = backend_.block_bytes(pool);
+    const size_t block_bytes = Backend::block_bytes(pool);
     const int skipped = upload_tables(static_cast<int64_t>(block_bytes / size_of(cache_type_)));
     const size_t lead = skipped * block_bytes;
     args_.cache = backend_.cache_view(pool, bench_.blank(blocks_ * block_bytes, lead) - lead,
@@ -164,7 +164,7 @@ class AttentionRun {
 
   void fill_plain_cache() {
     const int64_t pitch = dim_ + shape_.gap;
-    const bool slot_major = shape_.layout == CacheLayout::slot_major;
+    const bool slot_major = shape_.layout == CacheOrder::slot_major;
     const PagedTensor strides{.block_stride = pitch * args_.heads.kv_heads * shape_.block_size,
                               .slot_stride = slot_major ? pitch * args_.heads.kv_heads : pitch,
                               .head_stride = slot_major ? pitch : pitch * shape_.block_size};

@@ -17,7 +17,7 @@ struct SequenceShape {
   int id = -1;
 };
 
-enum class CacheLayout {
+enum class CacheOrder {
   pool,        ///< The back end's own, filled by `rotate_and_cache`.
   slot_major,  ///< [blocks, slots, heads, head_dim]
   head_major,  ///< [blocks, heads, slots, head_dim]
@@ -33,7 +33,7 @@ struct AttentionCase {
   int first_head = 0;
   int head_dim = 64;
 
-  CacheLayout layout = CacheLayout::pool;
+  CacheOrder layout = CacheOrder::pool;
   int block_size = 16;
   /// By default the back end's weight type. Queries have that type too, except that with the pool
   /// they have the activation type, as in the engine.

@@ -91,7 +91,7 @@ CheckResult check_rotate_and_cache(Backend& backend, const RotateAndCacheCase& s
   for (int t = shape.tokens - 1; t >= 0; --t) slots[t] = t % 4 == 3 ? -1 : end++;
   const CacheShape pool{cache_type, shape.block_size, shape.kv_heads, dim};
   const auto blocks = static_cast<int>(ceil_div(end, shape.block_size));
-  const size_t block_bytes = backend.block_bytes(pool);
+  const size_t block_bytes = Backend::block_bytes(pool);
 
   Workbench bench(backend);
   std::byte* memory = bench.blank(blocks * block_bytes);

@@ -42,7 +42,7 @@ std::vector<CheckResult> check_kernels(Backend& backend) {
   run("attention with every score option", check_attention,
       {.sequences = {{1, 90}, {20, 70}},
        .head_dim = 80,
-       .layout = CacheLayout::head_major,
+       .layout = CacheOrder::head_major,
        .softcap = 3,
        .slopes = Slopes::per_head,
        .bias_radius = 8,

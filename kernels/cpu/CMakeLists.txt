@@ -16,10 +16,8 @@ target_link_libraries(lockstep_cpu PRIVATE
 # Builds simd/ into the namespace lockstep::cpu::NAME. Highway turns the instructions on for that
 # namespace alone; a -m flag would let them into inline functions that every file shares.
 function(lockstep_cpu_kernels name)
-  add_library(lockstep_cpu_${name} OBJECT
-    simd/amx_matmul.cc simd/attention.cc simd/layers.cc simd/limits.cc simd/matmul.cc
-    simd/packed_matrix.cc simd/quantized_matmul.cc simd/rotary.cc simd/sample.cc
-    simd/streamed_matmul.cc simd/table.cc)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS simd/*.cc)
+  add_library(lockstep_cpu_${name} OBJECT ${sources})
   target_link_libraries(lockstep_cpu_${name} PRIVATE lockstep_core)
   target_include_directories(lockstep_cpu_${name} SYSTEM PRIVATE ${LOCKSTEP_HIGHWAY_INCLUDE})
   target_compile_definitions(lockstep_cpu_${name} PRIVATE

@@ -46,6 +46,7 @@ class CpuBackend final : public Backend {
                 .cache_type = options.weight_type,
                 .rounds_matmul_inputs =
                     set.rounds_matmul_inputs && options.weight_type == DType::bfloat16,
+                .packs_cache = true,
                 .instruction_set = std::string(set.name)} {}
 
   const BackendTraits& traits() const override { return traits_; }
@@ -68,27 +69,6 @@ class CpuBackend final : public Backend {
   std::unique_ptr<Matrix> pack(const MatrixSource& source) override {
     const auto pack = source.quantization == Quantization::none ? kernels_.pack : pack_quantized;
     return pack(context_, source, traits_.weight_type);
-  }
-
-  size_t block_bytes(const CacheShape& shape) const override {
-    return 2 * size_of(shape.dtype) * shape.block_size * shape.kv_heads * shape.head_dim;
-  }
-
-  /// A head's values follow its keys, so that attention reads one run of memory from each block.
-  CacheView cache_view(const CacheShape& shape, void* data, int num_blocks) const override {
-    const int64_t run = int64_t{shape.block_size} * shape.head_dim;
-    const PagedTensor keys{.data = data,
-                           .block_stride = 2 * run * shape.kv_heads,
-                           .slot_stride = shape.head_dim,
-                           .head_stride = 2 * run};
-    PagedTensor values = keys;
-    values.data = static_cast<std::byte*>(data) + run * size_of(shape.dtype);
-    return {.keys = keys,
-            .values = values,
-            .dtype = shape.dtype,
-            .num_blocks = num_blocks,
-            .block_size = shape.block_size,
-            .packed = true};
   }
 
   void embed(const EmbedArgs& args) override {

@@ -5,31 +5,8 @@ if(NOT LOCKSTEP_HAS_CUDA)
 endif()
 
 # parallel/transport/cuda adds the communicator and the entry point.
-set(sources
-  attention/attend.cu
-  attention/decode.cu
-  attention/prefill.cu
-  quantized/operations.cu
-  sampling/sample.cu
-  copies.cu
-  layers.cu
-  norm.cu
-  operator_kernels.cu
-  plain_product.cu
-  rotary.cu
-  stopwatch.cu
-  check.cc
-  cuda_backend.cc
-  device_limits.cc
-  device_scope.cc
-  devices.cc
-  graphs.cc
-  matmul.cc
-  matrix.cc
-  operator_device.cc
-  queue.cc
-  support.cc)
-list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc *.cu)
+list(FILTER sources EXCLUDE REGEX "/loader\\.cc$")
 add_library(lockstep_cuda MODULE ${sources})
 lockstep_cuda_settings(lockstep_cuda)
 target_link_libraries(lockstep_cuda PRIVATE lockstep_core lockstep_quantized CUDA::cublasLt)

@@ -82,26 +82,6 @@ std::unique_ptr<Matrix> CudaBackend::pack(const MatrixSource& source) {
   return loader_.load(source);
 }
 
-size_t CudaBackend::block_bytes(const CacheShape& shape) const {
-  return 2 * size_of(shape.dtype) * shape.kv_heads * shape.block_size * shape.head_dim;
-}
-
-// A block is [heads, keys or values, slots, head_dim], so a warp's tile is one run of memory.
-CacheView CudaBackend::cache_view(const CacheShape& shape, void* data, int num_blocks) const {
-  const int64_t run = int64_t{shape.block_size} * shape.head_dim;
-  const PagedTensor keys{.data = data,
-                         .block_stride = 2 * run * shape.kv_heads,
-                         .slot_stride = shape.head_dim,
-                         .head_stride = 2 * run};
-  PagedTensor values = keys;
-  if (data != nullptr) values.data = static_cast<std::byte*>(data) + run * size_of(shape.dtype);
-  return {.keys = keys,
-          .values = values,
-          .dtype = shape.dtype,
-          .num_blocks = num_blocks,
-          .block_size = shape.block_size};
-}
-
 void CudaBackend::embed(const EmbedArgs& args) {
   (quantized::weights_of(args.table) ? embed_quantized : cuda::embed)(args, queue());
 }

@@ -22,8 +22,6 @@ class CudaBackend final : public GpuBackend {
   size_t spare_bytes(double utilization) override;
 
   std::unique_ptr<Matrix> pack(const MatrixSource& source) override;
-  size_t block_bytes(const CacheShape& shape) const override;
-  CacheView cache_view(const CacheShape& shape, void* data, int num_blocks) const override;
 
   void embed(const EmbedArgs& args) override;
   void add_norm(const AddNormArgs& args) override;

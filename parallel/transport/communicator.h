@@ -3,7 +3,6 @@
 #include <lockstep/dtype.h>
 
 #include <cstddef>
-#include <functional>
 #include <string>
 
 namespace lockstep {
@@ -25,8 +24,6 @@ class Communicator {
   virtual void gather(const void* from, void* to, size_t bytes) = 0;
   /// From rank 0 to all.
   virtual void broadcast(void* data, size_t bytes) = 0;
-  /// Wraps a call that may queue collectives without the three above, as a replayed graph does.
-  virtual void launch(const std::function<void()>& collectives) { collectives(); }
 
   /// Throws if a queued collective has failed.
   virtual void check() {}

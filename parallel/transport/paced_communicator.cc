@@ -28,15 +28,12 @@ class PacedCommunicator final : public Communicator {
     launch([&] { device_->broadcast(data, bytes); });
   }
 
-  void launch(const std::function<void()>& collectives) override {
-    meet();
-    collectives();
-    meet();
-  }
-
  private:
-  void meet() {
+  /// The ranks meet before and after it.
+  void launch(const auto& collective) {
     double nothing = 0;
+    host_.all_reduce(&nothing, 1, DType::float64);
+    collective();
     host_.all_reduce(&nothing, 1, DType::float64);
   }
 

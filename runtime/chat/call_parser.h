@@ -9,8 +9,8 @@
 #include <string_view>
 #include <utility>
 
-#include "runtime/chat/call_scanner.h"
-#include "runtime/chat/call_syntax.h"
+#include "runtime/calls/call_scanner.h"
+#include "runtime/calls/call_syntax.h"
 
 namespace lockstep::chat {
 

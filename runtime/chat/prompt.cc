@@ -10,7 +10,7 @@
 #include "core/fail.h"
 #include "core/fields.h"
 #include "core/text/control_tokens.h"
-#include "runtime/chat/call_scanner.h"
+#include "runtime/calls/call_scanner.h"
 #include "runtime/chat/fitting.h"
 #include "runtime/chat/messages.h"
 

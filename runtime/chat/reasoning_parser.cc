@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "runtime/chat/call_scanner.h"
+#include "runtime/calls/call_scanner.h"
 
 namespace lockstep::chat {
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "runtime/chat/call_syntax.h"
+#include "runtime/calls/call_syntax.h"
 
 namespace lockstep::chat {
 

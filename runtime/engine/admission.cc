@@ -11,7 +11,7 @@
 #include "core/arithmetic.h"
 #include "core/fail.h"
 #include "runtime/engine/request_checks.h"
-#include "runtime/scheduling/request_limits.h"
+#include "runtime/engine/request_limits.h"
 
 namespace lockstep {
 namespace {

@@ -5,7 +5,7 @@
 #include <random>
 
 #include "core/fail.h"
-#include "runtime/scheduling/request_limits.h"
+#include "runtime/engine/request_limits.h"
 
 namespace lockstep {
 namespace {
@@ -55,7 +55,7 @@ void check_finite(const char* field, std::span<const float> values) {
 }
 
 void settle_sampling(SamplingParams& s, const ModelInfo& model) {
-  require_between("n", s.n, 1, kMostChoices);
+  require_between("n", s.n, 1, SamplingParams::kMostChoices);
   require("max_tokens", s.max_tokens.value_or(0), s.max_tokens.value_or(0) >= 0, "0 or more");
   require("min_tokens", s.min_tokens, s.min_tokens >= 0, "0 or more");
   require("temperature", s.temperature, s.temperature >= 0 && std::isfinite(s.temperature),
@@ -68,7 +68,7 @@ void settle_sampling(SamplingParams& s, const ModelInfo& model) {
   require("repetition_penalty", s.repetition_penalty,
           s.repetition_penalty > 0 && std::isfinite(s.repetition_penalty), "above 0");
   require_between("no_repeat_ngram_size", s.no_repeat_ngram_size.value_or(0), 0, kLongestNgram);
-  const int most_top = std::min(kMostTopLogprobs, model.vocab_size);
+  const int most_top = std::min(SamplingParams::kMostTopLogprobs, model.vocab_size);
   require_between("logprobs", s.logprobs.value_or(0), 0, most_top);
   require_between("prompt_logprobs", s.prompt_logprobs.value_or(0), 0, most_top);
   for (const auto& [token, bias] : s.logit_bias) {

@@ -106,7 +106,7 @@ CheckResult check_replayed_all_reduce(RankContext rank, int replay_size) {
   const auto add_up = [&] { rank.ranks.all_reduce(sums, count, type); };
   for (int run = 0; run < 3; ++run) {
     rank.backend.copy_rows(reset);
-    rank.ranks.launch([&] { rank.backend.replay(replay_size, add_up); });
+    rank.backend.replay(replay_size, add_up);
     trial.expect(sums, type, sum_of_shares(rank.ranks.size(), count));
   }
   return trial.finish();

@@ -81,6 +81,8 @@ struct ModelSpec {
   /// The checkpoint decides whether these exist.
   bool optional_block_biases = false;
   bool optional_head_bias = false;
+
+  bool reads_per_layer_config = false;
   bool overflows_float16 = false;
   DType stored_type = DType::float32;
 

@@ -5,8 +5,6 @@
 #include <numeric>
 #include <utility>
 
-#include "runtime/scheduling/request_limits.h"
-
 namespace lockstep {
 namespace {
 
@@ -66,7 +64,8 @@ ModelRunner::ModelRunner(RankContext rank, Communicator& host, const ModelSpec& 
   }
   if (host.rank() != 0) return;
   sampling_.reserve(sampling_bytes(rows, size_t{1} << 16, 0));
-  results_.reserve(StepBuffer::bytes_for<ScoredToken>(rows) * (1 + kMostTopLogprobs));
+  results_.reserve(StepBuffer::bytes_for<ScoredToken>(rows) *
+                   (1 + SamplingParams::kMostTopLogprobs));
 }
 
 ModelRunner::~ModelRunner() {
@@ -137,7 +136,7 @@ void ModelRunner::submit(const StepPlan& plan) {
   if (staged.encoder.count > 0) model_.encode(staged.encoder, encoder_runs_, pool_);
   const auto forward = [this, &staged] { model_.decode(staged.decoder, decoder_runs_, pool_); };
   if (padded_size > 0) {
-    rank_.ranks.launch([&] { rank_.backend.replay(padded_size, forward); });
+    rank_.backend.replay(padded_size, forward);
   } else if (staged.decoder.count > 0) {
     forward();
   }

@@ -136,7 +136,7 @@ void attend(benchmark::State& state, HeadLayout heads, DType query_type, DType c
   const auto keys = static_cast<int>(state.range(2));
   const CacheShape shape{cache_type, kBlockSize, heads.kv_heads, heads.head_dim};
   const int blocks = count * keys / kBlockSize;
-  const size_t bytes = blocks * backend.block_bytes(shape);
+  const size_t bytes = blocks * Backend::block_bytes(shape);
   const size_t layers = ceil_div(kColdBytes, bytes);
   const Buffer pool = noise(layers * bytes / size_of(cache_type), cache_type, Memory::cache);
   const auto view_of = [&](size_t layer) {

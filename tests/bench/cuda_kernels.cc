@@ -150,7 +150,7 @@ AttendArgs make_attention(Case& bench, const Sizes& sizes, const AttentionShape&
     spans[i] = {i * shape.query_len, shape.query_len, shape.key_len, 0, i * table_len};
   }
   const CacheShape block{shape.cache_type, kBlockSize, sizes.kv_heads, sizes.head_dim};
-  const size_t pool_bytes = tables.size() * bench.backend().block_bytes(block);
+  const size_t pool_bytes = tables.size() * Backend::block_bytes(block);
   void* pool = bench.noise(pool_bytes / size_of(block.dtype), block.dtype);
   const int queries = shape.sequences * shape.query_len;
   const auto heads = [&] {

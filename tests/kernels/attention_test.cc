@@ -6,7 +6,7 @@
 namespace lockstep {
 namespace {
 
-using enum CacheLayout;
+using enum CacheOrder;
 
 class Attention : public DeviceTest {
  protected:
@@ -173,7 +173,7 @@ TEST_P(Attention, PartitionOutputs) {
 TEST_P(Attention, BlocksPast31Bits) {
   const ScopedVariable room("LOCKSTEP_EMULATOR_MEMORY", std::to_string(int64_t{8} << 30));
   backends.resize(1);
-  for (const CacheLayout layout : {pool, slot_major}) {
+  for (const CacheOrder layout : {pool, slot_major}) {
     expect_passes(check_attention, {{.sequences = {{1, 40}, {20, 50}},
                                      .layout = layout,
                                      .cache_type = DType::fp8_e4m3,
@@ -188,7 +188,7 @@ AttentionCase random_case(std::mt19937& random) {
                       .group = 1 + below(6),
                       .first_head = below(5),
                       .head_dim = sometimes() ? 1 + below(256) : 16 << below(3),
-                      .layout = static_cast<CacheLayout>(below(3)),
+                      .layout = static_cast<CacheOrder>(below(3)),
                       .padded = sometimes(),
                       .gap = sometimes() ? below(9) : 0,
                       .slack = sometimes() ? below(200) : 0,

@@ -168,7 +168,7 @@ TEST_P(SameBits, AttentionAcrossBlockSizesAndBounds) {
 TEST_P(SameBits, AttentionAcrossFirstSlots) {
   AttentionCase shape{.sequences = {{20, 700}},
                       .head_dim = 20,
-                      .layout = CacheLayout::slot_major,
+                      .layout = CacheOrder::slot_major,
                       .block_size = 1000,
                       .window_right = -1};
   const Values expected = checked(check_attention(*backends[0], shape));

@@ -116,8 +116,7 @@ TEST(PacedCommunicator, NoRankDoesOtherWorkWhileACollectiveIsPartlyLaunched) {
     const auto paced = make_paced_communicator(std::make_unique<LaunchOnly>(count), host);
     const std::vector<std::function<void()>> calls = {
         [&] { paced->all_reduce(nullptr, 1, DType::float16); },
-        [&] { paced->gather(nullptr, nullptr, 1); }, [&] { paced->broadcast(nullptr, 1); },
-        [&] { paced->launch(count); }};
+        [&] { paced->gather(nullptr, nullptr, 1); }, [&] { paced->broadcast(nullptr, 1); }};
     for (int done = 0; const auto& call : calls) {
       std::this_thread::sleep_for(std::chrono::milliseconds(2 * host.rank()));
       EXPECT_EQ(launched, done * kRanks);

@@ -34,10 +34,6 @@ class WatchedCommunicator final : public Communicator {
     collective([&] { inner_->broadcast(data, bytes); });
   }
 
-  void launch(const std::function<void()>& collectives) override {
-    abort_on_alarm([&] { inner_->launch(collectives); });
-  }
-
   void check() override {
     abort_on_alarm([&] {
       vitals_.poll();

@@ -4,7 +4,7 @@
 #include <deque>
 #include <string>
 
-#include "runtime/chat/call_scanner.h"
+#include "runtime/calls/call_scanner.h"
 
 namespace lockstep::grammar {
 namespace {

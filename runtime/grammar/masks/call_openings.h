@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "runtime/chat/call_syntax.h"
+#include "runtime/calls/call_syntax.h"
 #include "runtime/grammar/masks/vocabulary.h"
 
 namespace lockstep::grammar {

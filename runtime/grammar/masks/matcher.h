@@ -3,7 +3,7 @@
 #include <memory>
 #include <string_view>
 
-#include "runtime/chat/call_syntax.h"
+#include "runtime/calls/call_syntax.h"
 #include "runtime/grammar/grammar.h"
 #include "runtime/grammar/masks/masks.h"
 

@@ -61,6 +61,7 @@ struct LlamaDefaults {
 ModelSpec like_llama(const FamilyInput& input, const LlamaDefaults& defaults);
 /// Gives every projection of attention a bias if `attention_bias` says so.
 void read_attention_bias(const Config& config, ModelSpec& spec);
+void set_window_everywhere(const Config& config, int fallback, ModelSpec& spec);
 /// Normalises each query head and key head.
 void add_head_norms(ModelSpec& spec);
 

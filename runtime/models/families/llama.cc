@@ -1,11 +1,18 @@
-// Llama, and the families that keep most of its arithmetic.
+// Llama, what other families take from it, and those that differ only in a window or in names.
+
+#include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
+#include <charconv>
 
 #include "runtime/models/families/families.h"
 
 namespace lockstep::families {
 namespace {
+
+constexpr std::array kSizesByLayer = {"num_attention_heads", "num_key_value_heads", "head_dim",
+                                      "intermediate_size"};
 
 /// `usual` is the family's default. Where it has none, or the key is null, the size is `derived`.
 int size_or(const Config& config, const char* key, int usual, int derived) {
@@ -39,27 +46,6 @@ std::vector<BlockSpec> read_blocks(const Config& config, int hidden_size,
   return {attention, mlp};
 }
 
-void set_window_everywhere(const Config& config, int fallback, ModelSpec& spec) {
-  const auto every = [](int) { return true; };
-  set_windows(config, read_window(config, fallback), every, spec.decoder);
-}
-
-ModelSpec like_qwen(const FamilyInput& input, int head_dim) {
-  const Config& config = input.config;
-  ModelSpec spec = like_llama(input, {.vocab_size = 151936,
-                                      .mlp_width = 22016,
-                                      .kv_heads = 32,
-                                      .head_dim = head_dim,
-                                      .positions = 32768});
-  const int window = config.flag("use_sliding_window", false) ? read_window(config, 4096) : 0;
-  const double first = config.number("max_window_layers", 28);
-  set_windows(config, window, [&](int layer) { return layer >= first; }, spec.decoder);
-  if (config.has("dual_chunk_attention_config")) {
-    config.refuse("dual_chunk_attention_config", "Lockstep does not implement that");
-  }
-  return spec;
-}
-
 }  // namespace
 
 ModelSpec like_llama(const FamilyInput& input, const LlamaDefaults& defaults) {
@@ -74,8 +60,24 @@ ModelSpec like_llama(const FamilyInput& input, const LlamaDefaults& defaults) {
   std::vector<LayerSpec>& layers = spec.decoder.layers;
   layers = repeat_layer(config.size(defaults.layers_key, defaults.layers),
                         read_blocks(config, spec.hidden_size, defaults));
+  const int head_dim = layers[0].get<AttentionSpec>().shape.head_dim;
+  for (const auto& [number, own] : config.section("per_layer_config").members()) {
+    size_t index = 0;
+    const char* end = number.data() + number.size();
+    if (std::from_chars(number.data(), end, index) != std::from_chars_result{end, {}} ||
+        index >= layers.size()) {
+      own.complain(fmt::format("names no layer; number them from 0 to {}", layers.size() - 1));
+    }
+    for (const std::string& key : own.as_object().keys()) {
+      if (std::ranges::count(kSizesByLayer, key) > 0) continue;
+      own.refuse(key,
+                 fmt::format("only these may differ by layer: {}", fmt::join(kSizesByLayer, ", ")));
+    }
+    layers[index].blocks = read_blocks(own.over(config), spec.hidden_size, defaults);
+  }
+  spec.reads_per_layer_config = true;
   add_rotary(config,
-             {.head_dim = layers[0].get<AttentionSpec>().shape.head_dim,
+             {.head_dim = head_dim,
               .positions = config.size("max_position_embeddings", defaults.positions),
               .max_model_len = input.max_model_len,
               .base = defaults.rotary_base,
@@ -98,6 +100,11 @@ void add_head_norms(ModelSpec& spec) {
   }
 }
 
+void set_window_everywhere(const Config& config, int fallback, ModelSpec& spec) {
+  const auto every = [](int) { return true; };
+  set_windows(config, read_window(config, fallback), every, spec.decoder);
+}
+
 ModelSpec llama(const FamilyInput& input) {
   const Config& config = input.config;
   ModelSpec spec = like_llama(input, {});
@@ -112,62 +119,6 @@ ModelSpec llama(const FamilyInput& input) {
 ModelSpec mistral(const FamilyInput& input) {
   ModelSpec spec = like_llama(input, {.mlp_width = 14336, .kv_heads = 8, .positions = 131072});
   set_window_everywhere(input.config, 4096, spec);
-  return spec;
-}
-
-ModelSpec qwen2(const FamilyInput& input) {
-  ModelSpec spec = like_qwen(input, 0);
-  for (AttentionSpec& attention : each<AttentionSpec>(spec.decoder)) attention.in_bias = true;
-  return spec;
-}
-
-ModelSpec qwen3(const FamilyInput& input) {
-  ModelSpec spec = like_qwen(input, 128);
-  read_attention_bias(input.config, spec);
-  add_head_norms(spec);
-  return spec;
-}
-
-ModelSpec phi(const FamilyInput& input) {
-  require_off(input.config, "qk_layernorm");
-  ModelSpec spec = like_llama(input, {.vocab_size = 51200,
-                                      .hidden_size = 2048,
-                                      .mlp_width = 8192,
-                                      .layers = 24,
-                                      .epsilon = 1e-5,
-                                      .activation = "gelu_new",
-                                      .rotary_share = 0.5,
-                                      .epsilon_key = "layer_norm_eps"});
-  for (AttentionSpec& attention : each<AttentionSpec>(spec.decoder)) {
-    attention.out = "self_attn.dense";
-    attention.in_bias = attention.out_bias = true;
-  }
-  for (MlpSpec& mlp : each<MlpSpec>(spec.decoder)) {
-    mlp = {.width = mlp.width,
-           .gate = "mlp.fc1",
-           .down = "mlp.fc2",
-           .activation = mlp.activation,
-           .bias = true};
-  }
-  spec.decoder.final_norm = "model.final_layernorm";
-  spec.norm.centred = true;
-  spec.residual = Residual::side_by_side;
-  spec.head_bias = "lm_head.bias";
-  return spec;
-}
-
-ModelSpec phi3(const FamilyInput& input) {
-  ModelSpec spec = like_llama(input, {.vocab_size = 32064,
-                                      .hidden_size = 3072,
-                                      .mlp_width = 8192,
-                                      .positions = 4096,
-                                      .epsilon = 1e-5,
-                                      .rotary_share = 1});
-  for (AttentionSpec& attention : each<AttentionSpec>(spec.decoder)) {
-    attention.query = attention.key = attention.value = "self_attn.qkv_proj";
-  }
-  for (MlpSpec& mlp : each<MlpSpec>(spec.decoder)) mlp.gate = mlp.up = "mlp.gate_up_proj";
-  set_window_everywhere(input.config, 0, spec);
   return spec;
 }
 

@@ -77,6 +77,10 @@ ModelSpec read_model_spec(const std::filesystem::path& folder, int max_model_len
   const Family& family = find_family(config);
   refuse_quantised_weights(config);
   ModelSpec spec = family.read({.config = config, .max_model_len = max_model_len});
+  if (!spec.reads_per_layer_config && !config.section("per_layer_config").empty()) {
+    config.refuse("per_layer_config",
+                  "in this family, Lockstep implements only layers that are alike");
+  }
   spec.family = family.model_type;
   spec.stored_type = read_stored_type(config);
   return spec;

@@ -50,7 +50,7 @@ std::string attend_with_table_of(int blocks, int queries) {
     backend->attend(
         {.query = rows(),
          .cache =
-             backend->cache_view(shape, put(std::vector<char>(3 * backend->block_bytes(shape))), 3),
+             backend->cache_view(shape, put(std::vector<char>(3 * Backend::block_bytes(shape))), 3),
          .heads = {.query_heads = 1, .kv_heads = 1, .head_dim = kHeadDim},
          .batch = {.sequences =
                        put(std::vector<SequenceSpan>{{.query_len = queries, .key_len = 40}}),

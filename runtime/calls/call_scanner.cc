@@ -1,4 +1,4 @@
-#include "runtime/chat/call_scanner.h"
+#include "runtime/calls/call_scanner.h"
 
 #include <string_view>
 #include <utility>

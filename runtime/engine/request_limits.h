@@ -4,8 +4,6 @@ namespace lockstep {
 
 /// Bounds on one request. They are far above ordinary use, and keep one client from taking all
 /// the memory or time. The manual lists them.
-inline constexpr int kMostChoices = 1024;
-inline constexpr int kMostTopLogprobs = 20;
 inline constexpr int kMostStopStrings = 256;
 inline constexpr int kLongestNgram = 64;
 inline constexpr int kLongestStopString = 1024;
