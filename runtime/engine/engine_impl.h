@@ -18,7 +18,7 @@ namespace lockstep {
 
 /// An engine's state. Calls come from any thread and are queued, in engine.cc. The core takes them
 /// in turns, in engine_loop.cc: on a thread of its own, or on whichever of the host's calls `step`.
-class Engine::Impl {
+class [[gnu::visibility("hidden")]] Engine::Impl {
  public:
   /// What has been asked for since the last turn.
   struct InputQueue {
