@@ -98,6 +98,8 @@ struct ScoreOptions {
   /// Keeps key j if element j of the query's row is above 0. Heads share it.
   HeadTensor mask;
   BlockSparsity sparsity;
+  /// For each head, one more score that counts in the softmax's sum, and has no value.
+  const float* sinks = nullptr;
 };
 
 /// Where the first pass leaves each partition's state, for a caller that wants to see it. Only for

@@ -12,6 +12,10 @@
 
 namespace lockstep {
 
+class ExpertKernels;
+class LatentKernels;
+class StateKernels;
+
 /// Memory that its back end must outlive. It is aligned to 256 bytes, and starts with any content.
 using Buffer = std::unique_ptr<std::byte[], std::function<void(std::byte*)>>;
 
@@ -114,11 +118,17 @@ class Backend {
   virtual void matmul(const MatmulArgs& args) = 0;
   virtual void activate(const ActivateArgs& args) = 0;
   virtual void rotary_angles(const RotaryAnglesArgs& args) = 0;
+  virtual void mean_squares(const MeanSquaresArgs& args) = 0;
   virtual void rotate_and_cache(const RotateAndCacheArgs& args) = 0;
   virtual void attend(const AttendArgs& args) = 0;
   virtual void copy_rows(const CopyRowsArgs& args) = 0;
   virtual void copy_blocks(const CopyBlocksArgs& args) = 0;
   virtual void sample(const SampleArgs& args) = 0;
+
+  // The operations that only one kind of block uses, each with a header of its own.
+  virtual ExpertKernels& experts() = 0;
+  virtual StateKernels& states() = 0;
+  virtual LatentKernels& latents() = 0;
 
   /// The size, at most `limit`, to pad a decode batch to so that it can be replayed; or 0 not to.
   virtual int replay_size(int /*sequences*/, int /*limit*/) const { return 0; }

@@ -39,13 +39,15 @@ struct EmbedArgs {
   bool accumulate = false;  ///< Adds to `out`, and leaves other tokens' rows as they are.
 };
 
-/// `residual += update + bias`, then `out = norm(residual) * weight + norm_bias`.
+/// `residual = (residual + (update + bias) * update_scale) * residual_scale`, then
+/// `out = norm(residual) * weight + norm_bias`.
 struct AddNormArgs {
-  Rows update;                  ///< In the partial type, summed over ranks. Null data adds nothing.
-  const float* bias = nullptr;  ///< Optional.
-  Rows residual;                ///< float32.
-  bool first = false;           ///< The residual counts as zero, whatever it holds.
-  const float* weight = nullptr;
+  /// In the partial type, summed over ranks, or in the activation type. Null data adds nothing.
+  Rows update;
+  const float* bias = nullptr;    ///< Optional.
+  Rows residual;                  ///< float32.
+  bool first = false;             ///< The residual counts as zero, whatever it holds.
+  const float* weight = nullptr;  ///< Without it there is no norm: `out = residual`.
   float epsilon = 0;
   Rows out;                          ///< In the activation type.
   bool centred = false;              ///< LayerNorm, which subtracts the mean, and not RMSNorm.
@@ -53,6 +55,8 @@ struct AddNormArgs {
   /// Optional: what is added is `rms_norm(update + bias) * update_weight`.
   const float* update_weight = nullptr;
   bool replace_residual = false;  ///< The residual becomes `out` too, before that is rounded.
+  float update_scale = 1;
+  float residual_scale = 1;
 };
 
 /// `out = in * transpose(weight) + bias`.
@@ -70,7 +74,7 @@ struct MatmulArgs {
   float softcap = 0;
 };
 
-enum class Activation { silu, gelu, gelu_tanh, relu };
+enum class Activation { silu, gelu, gelu_tanh, relu, relu_squared, sigmoid };
 
 /// `out = activation(gate) * up`, all in the activation type. With null data, `up` counts as 1.
 struct ActivateArgs {
@@ -89,6 +93,20 @@ struct RotaryAnglesArgs {
   Rows out;  ///< float32, [tokens, 2 * pairs].
 };
 
+/// The type of a rank's part of a mean square, which 16 bits would not do for.
+constexpr DType mean_square_type(DType partial_type) {
+  return partial_type == DType::float64 ? DType::float64 : DType::float32;
+}
+
+/// This rank's part of the mean square of each token's queries, and of its keys, for an all-reduce
+/// to complete. A KV head counts on the rank that has its first query head.
+struct MeanSquaresArgs {
+  Rows qkv;  ///< As below.
+  HeadLayout heads;
+  int all_query_heads = 0;  ///< Over all ranks.
+  void* out = nullptr;      ///< [tokens, 2], in the `mean_square_type`.
+};
+
 /// Turns queries in place, and writes the turned keys and the values to the cache. Pair n of a head
 /// is its elements (n, n + pairs); elements from 2 * pairs on do not turn. There may be no pairs,
 /// and no query heads.
@@ -103,6 +121,14 @@ struct RotateAndCacheArgs {
   const float* query_norm = nullptr;
   const float* key_norm = nullptr;
   float epsilon = 0;
+  /// From `mean_squares`, summed. The two norms then span all heads, and have weights for each.
+  const void* mean_squares = nullptr;
+  bool value_norm = false;  ///< Beside those two: each value head becomes `rms_norm(head)`.
+  /// Above 0, queries are multiplied by `1 + query_growth * ln(1 + position / growth_period)`,
+  /// where the division rounds down.
+  float query_growth = 0;
+  int growth_period = 1;
+  const int32_t* positions = nullptr;
 };
 
 /// Copies `count` rows of `bytes` each. Row i comes from row `index[i]`, or from row i.

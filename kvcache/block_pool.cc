@@ -11,12 +11,13 @@ BlockPool::BlockPool(Backend& backend, const CacheLayout& layout, std::span<cons
     : backend_(backend) {
   for (const CacheNeed& need : needs) {
     const CacheShape shape{type, layout.block_size, need.kv_heads, need.head_dim};
-    caches_.push_back({.shape = shape, .group = layout.group_of[caches_.size()]});
-    slab_bytes_ = std::max(slab_bytes_, Backend::block_bytes(shape));
+    caches_.push_back(
+        {.shape = shape, .keys_only = need.keys_only, .group = layout.group_of[caches_.size()]});
+    slab_bytes_ = std::max(slab_bytes_, caches_.back().bytes());
   }
   std::vector packers(layout.groups.size(), SlabPacker(slab_bytes_));
   for (Cache& cache : caches_) {
-    cache.place = packers[cache.group].add(Backend::block_bytes(cache.shape));
+    cache.place = packers[cache.group].add(cache.bytes());
     slabs_ = std::max(slabs_, cache.place.slab + 1);
   }
 }
@@ -28,11 +29,16 @@ void BlockPool::resize(int num_blocks) {
 }
 
 CacheView BlockPool::view(int cache) const {
-  const auto& [shape, group, place] = caches_[cache];
+  const auto& [shape, keys_only, group, place] = caches_[cache];
   std::byte* first = &memory_[slab_bytes_ * num_blocks_ * place.slab + place.offset];
   CacheView view = backend_.cache_view(shape, first, num_blocks_);
   view.keys.block_stride = view.values.block_stride =
       static_cast<int64_t>(slab_bytes_ / size_of(shape.dtype));
+  if (keys_only) {
+    view.keys.head_stride /= 2;
+    view.values = view.keys;
+    view.packed = false;
+  }
   return view;
 }
 

@@ -23,6 +23,7 @@ class BlockPool {
   /// Drops what it holds.
   void resize(int num_blocks);
 
+  /// With `keys_only`, a block is plain [heads, slots, head_dim], and the values are the keys.
   CacheView view(int cache) const;
   int group_of(int cache) const { return caches_[cache].group; }
   /// Queues copies of whole blocks. `copies` is in device memory.
@@ -31,8 +32,11 @@ class BlockPool {
  private:
   struct Cache {
     CacheShape shape;
+    bool keys_only = false;
     int group = 0;
     SlabPacker::Place place;
+
+    size_t bytes() const { return Backend::block_bytes(shape) / (keys_only ? 2 : 1); }
   };
 
   Backend& backend_;

@@ -21,7 +21,9 @@ int reach_of(const CacheNeed& need) {
   return need.positions.window > 0 ? need.positions.window : kEndless;
 }
 
-size_t width_of(const CacheNeed& need) { return size_t{1} * need.kv_heads * need.head_dim; }
+size_t width_of(const CacheNeed& need) {
+  return size_t{need.keys_only ? 1U : 2U} * need.kv_heads * need.head_dim;
+}
 
 /// The slabs in a group, given how many each window fills, the widest first. The last group of a
 /// window may have empty slabs. They cost a short sequence in every window, and a long one only in

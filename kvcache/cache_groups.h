@@ -21,6 +21,7 @@ struct CacheNeed {
   CacheGroup positions;
   int kv_heads = 0;
   int head_dim = 0;
+  bool keys_only = false;  ///< Its values are a part of its keys, or it has none.
 };
 
 /// How a model's caches share one pool. A block of the pool has the same size in every group, so

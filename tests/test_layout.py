@@ -25,7 +25,7 @@ SUBFOLDERS = {
     "core/text": ["jinja"],
     "kernels": ["quantized", "cpu", "cuda", "check", "operators"],
     "kernels/cpu": ["simd"],
-    "kernels/cuda": ["attention", "quantized", "sampling"],
+    "kernels/cuda": ["attention", "quantized", "sampling", "experts", "states", "latents"],
     "parallel": ["transport", "world", "weights"],
     "parallel/transport": ["cuda"],
     "parallel/world": ["watch"],

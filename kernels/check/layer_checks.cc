@@ -107,6 +107,10 @@ double activate(Activation activation, double x) {
       return x / 2 * (1 + std::erf(x / std::numbers::sqrt2));
     case Activation::gelu_tanh:
       return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+    case Activation::sigmoid:
+      return 1 / (1 + std::exp(-x));
+    case Activation::relu_squared:
+      return x > 0 ? x * x : 0;
     default:
       return std::max(x, 0.0);
   }
@@ -178,12 +182,15 @@ CheckResult check_add_norm(Backend& backend, const AddNormCase& shape) {
     if (shape.update_weight) normalise(row, false);
     for (int c = 0; c < shape.width; ++c) {
       if (shape.update_weight) row[c] *= update_weight[c];
+      row[c] *= shape.update_scale;
       if (!shape.first) row[c] += residual[start + c];
+      row[c] *= shape.residual_scale;
       sum.add(row[c], slack);
     }
-    const double factor = normalise(row, shape.centred);
+    const double factor = shape.no_norm ? 1 : normalise(row, shape.centred);
     for (int c = 0; c < shape.width; ++c) {
-      normed.add(row[c] * weight[c] + (shape.norm_bias ? norm_bias[c] : 0), slack * factor);
+      normed.add(row[c] * (shape.no_norm ? 1 : weight[c]) + (shape.norm_bias ? norm_bias[c] : 0),
+                 slack * factor);
     }
   }
   if (shape.replace_residual) sum = normed;
@@ -192,17 +199,20 @@ CheckResult check_add_norm(Backend& backend, const AddNormCase& shape) {
   const auto rows = [&](const Values& values, DType type) {
     return bench.rows(values, type, shape.rows, shape.width, shape.gap);
   };
-  AddNormArgs args{.update = rows(update, traits.partial_type),
-                   .bias = shape.bias ? bench.floats(bias) : nullptr,
-                   .residual = rows(residual, DType::float32),
-                   .first = shape.first,
-                   .weight = bench.floats(weight),
-                   .epsilon = kEpsilon,
-                   .out = rows({}, traits.activation_type),
-                   .centred = shape.centred,
-                   .norm_bias = shape.norm_bias ? bench.floats(norm_bias) : nullptr,
-                   .update_weight = shape.update_weight ? bench.floats(update_weight) : nullptr,
-                   .replace_residual = shape.replace_residual};
+  AddNormArgs args{
+      .update = rows(update, shape.narrow_update ? traits.activation_type : traits.partial_type),
+      .bias = shape.bias ? bench.floats(bias) : nullptr,
+      .residual = rows(residual, DType::float32),
+      .first = shape.first,
+      .weight = shape.no_norm ? nullptr : bench.floats(weight),
+      .epsilon = kEpsilon,
+      .out = rows({}, traits.activation_type),
+      .centred = shape.centred,
+      .norm_bias = shape.norm_bias ? bench.floats(norm_bias) : nullptr,
+      .update_weight = shape.update_weight ? bench.floats(update_weight) : nullptr,
+      .replace_residual = shape.replace_residual,
+      .update_scale = shape.update_scale,
+      .residual_scale = shape.residual_scale};
   if (shape.no_update) args.update = {};
   backend.add_norm(args);
   CheckResult result{.name = "add_norm"};

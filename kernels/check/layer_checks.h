@@ -35,6 +35,10 @@ struct AddNormCase {
   bool norm_bias = false;
   bool replace_residual = false;
   double mean = 0;  ///< Of the residual.
+  bool no_norm = false;
+  bool narrow_update = false;  ///< In the activation type.
+  float update_scale = 1;
+  float residual_scale = 1;
 };
 CheckResult check_add_norm(Backend& backend, const AddNormCase& shape);
 
@@ -89,6 +93,9 @@ struct RotateAndCacheCase {
   int gap = 0;
   bool queries = true;
   bool head_norms = false;
+  bool across_heads = false;  ///< With `head_norms`: they span all heads, through `mean_squares`.
+  bool value_norm = false;
+  float query_growth = 0;
 };
 CheckResult check_rotate_and_cache(Backend& backend, const RotateAndCacheCase& shape);
 

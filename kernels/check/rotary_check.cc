@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <span>
 
 #include "core/arithmetic.h"
 #include "kernels/check/layer_checks.h"
@@ -11,21 +12,39 @@ namespace {
 
 constexpr float kEpsilon = 1e-2F;
 
-Values norm_weight(bool for_keys, int head_dim) {
-  return noise(for_keys ? 4 : 3, head_dim, DType::float32);
+constexpr int kGrowthPeriod = 2;
+
+/// Over one head, or all of them.
+Values norm_weight(bool for_keys, const RotateAndCacheCase& shape) {
+  const int heads = shape.kv_heads * (for_keys ? 1 : shape.group);
+  return noise(for_keys ? 4 : 3, (shape.across_heads ? heads : 1) * shape.head_dim, DType::float32);
 }
 
-void normalise(double* head, const Values& weight) {
-  const double squares = std::inner_product(head, head + weight.size(), head, 0.0);
-  const double rms = std::sqrt(squares / static_cast<double>(weight.size()) + kEpsilon);
-  for (size_t d = 0; d < weight.size(); ++d) head[d] *= weight[d] / rms;
+/// Each run of the weight's size in [first, end).
+void normalise(double* first, const double* end, const Values& weight) {
+  for (; first < end; first += weight.size()) {
+    const double squares = std::inner_product(first, first + weight.size(), first, 0.0);
+    const double rms = std::sqrt(squares / static_cast<double>(weight.size()) + kEpsilon);
+    for (size_t d = 0; d < weight.size(); ++d) first[d] *= weight[d] / rms;
+  }
 }
 
+/// Token t is at position t.
 Values turned(Values qkv, const Values& angles, int query_heads, const RotateAndCacheCase& shape) {
   for (int t = 0; t < shape.tokens; ++t) {
+    double* queries = &qkv[t * (qkv.size() / shape.tokens)];
+    double* keys = queries + query_heads * shape.head_dim;
+    double* values = keys + shape.kv_heads * shape.head_dim;
+    if (shape.head_norms) {
+      normalise(queries, keys, norm_weight(false, shape));
+      normalise(keys, values, norm_weight(true, shape));
+    }
+    if (shape.value_norm) normalise(values, values + (values - keys), Values(shape.head_dim, 1));
+    const int periods = t / kGrowthPeriod;
+    for (double& query : std::span(queries, keys))
+      query *= 1 + shape.query_growth * std::log1p(periods);
     for (int h = 0; h < query_heads + shape.kv_heads; ++h) {
-      double* head = &qkv[t * (qkv.size() / shape.tokens) + h * shape.head_dim];
-      if (shape.head_norms) normalise(head, norm_weight(h >= query_heads, shape.head_dim));
+      double* head = queries + h * shape.head_dim;
       for (int n = 0; n < shape.pairs; ++n) {
         const double cos = angles[2 * t * shape.pairs + n];
         const double sin = angles[(2 * t + 1) * shape.pairs + n];
@@ -95,15 +114,24 @@ CheckResult check_rotate_and_cache(Backend& backend, const RotateAndCacheCase& s
 
   Workbench bench(backend);
   std::byte* memory = bench.blank(blocks * block_bytes);
+  std::vector<int32_t> positions(shape.tokens);
+  std::iota(positions.begin(), positions.end(), 0);
+  void* squares = shape.across_heads ? bench.blank(2 * sizeof(double) * shape.tokens) : nullptr;
   const RotateAndCacheArgs args{
       .qkv = bench.rows(qkv, type, shape.tokens, width, shape.gap),
       .heads = {query_heads, shape.kv_heads, shape.group, 0, dim},
       .angles = bench.rows(angles, DType::float32, shape.tokens, 2 * shape.pairs, shape.gap),
       .slots = bench.put(slots),
       .cache = backend.cache_view(pool, memory, blocks),
-      .query_norm = shape.head_norms ? bench.floats(norm_weight(false, dim)) : nullptr,
-      .key_norm = shape.head_norms ? bench.floats(norm_weight(true, dim)) : nullptr,
-      .epsilon = kEpsilon};
+      .query_norm = shape.head_norms ? bench.floats(norm_weight(false, shape)) : nullptr,
+      .key_norm = shape.head_norms ? bench.floats(norm_weight(true, shape)) : nullptr,
+      .epsilon = kEpsilon,
+      .mean_squares = squares,
+      .value_norm = shape.value_norm,
+      .query_growth = shape.query_growth,
+      .growth_period = kGrowthPeriod,
+      .positions = bench.put(positions)};
+  if (shape.across_heads) backend.mean_squares({args.qkv, args.heads, query_heads, squares});
   backend.rotate_and_cache(args);
 
   CheckResult result{.name = "rotate_and_cache"};

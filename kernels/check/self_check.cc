@@ -9,19 +9,16 @@
 namespace lockstep {
 
 std::vector<CheckResult> check_kernels(Backend& backend) {
-  std::vector<CheckResult> results;
-  const auto run = [&]<typename Case>(const std::string& name,
-                                      CheckResult (*check)(Backend&, const Case&),
-                                      const std::type_identity_t<Case>& shape) {
-    try {
-      results.push_back(check(backend, shape));
-    } catch (const std::exception& error) {
-      results.push_back({.failure = error.what()});
-    }
-    results.back().name = name;
-  };
+  SelfCheck run{backend};
   run("embed", check_embed, {.tokens = 14, .table_rows = 50, .width = 72, .first_token = 10});
   run("add and norm", check_add_norm, {.rows = 5, .width = 200, .bias = true});
+  run("scaled add", check_add_norm,
+      {.rows = 3,
+       .width = 200,
+       .no_norm = true,
+       .narrow_update = true,
+       .update_scale = 0.25F,
+       .residual_scale = 1.5F});
   run("matmul", check_matmul, {.rows = 19, .inputs = 136, .outputs = 88, .bias = true});
   run("sharded matmul", check_matmul, {.rows = 3, .inputs = 200, .outputs = 72, .unit = 64});
   for (const auto& [name, type] :
@@ -37,6 +34,10 @@ std::vector<CheckResult> check_kernels(Backend& backend) {
   run("activation", check_activate, {.rows = 4, .width = 136});
   run("rotary angles", check_rotary_angles, {.tokens = 6, .pairs = 32});
   run("rotary and cache write", check_rotate_and_cache, {.tokens = 5});
+  run("norms across heads", check_rotate_and_cache,
+      {.tokens = 5, .head_norms = true, .across_heads = true});
+  run("norms of each head", check_rotate_and_cache,
+      {.tokens = 5, .head_norms = true, .value_norm = true, .query_growth = 0.3F});
   run("prefill attention", check_attention, {.sequences = {{40, 40}, {21, 90}}});
   run("decode attention", check_attention, {.sequences = {{1, 7}, {1, 700}}, .head_dim = 128});
   run("attention with every score option", check_attention,
@@ -54,7 +55,10 @@ std::vector<CheckResult> check_kernels(Backend& backend) {
   run("row copy", check_copy_rows, {.count = 5, .bytes = 200, .indexed = true});
   run("block copy", check_copy_blocks, {.layers = 2, .copies = 3, .block_bytes = 1024});
   run("sampling", check_sample, random_sample_case(12, 1000, 1));
-  return results;
+  check_expert_kernels(run);
+  check_state_kernels(run);
+  check_latent_kernels(run);
+  return std::move(run.results);
 }
 
 }  // namespace lockstep

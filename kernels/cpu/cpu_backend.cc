@@ -10,6 +10,9 @@
 #include "kernels/cpu/host.h"
 #include "kernels/cpu/kernel_table.h"
 #include "kernels/cpu/quantized_weights.h"
+#include "kernels/expert_kernels.h"
+#include "kernels/latent_kernels.h"
+#include "kernels/state_kernels.h"
 
 namespace lockstep {
 namespace cpu {
@@ -83,6 +86,7 @@ class CpuBackend final : public Backend {
   void rotary_angles(const RotaryAnglesArgs& args) override {
     kernels_.rotary_angles(context_, args);
   }
+  void mean_squares(const MeanSquaresArgs& args) override { kernels_.mean_squares(context_, args); }
   void rotate_and_cache(const RotateAndCacheArgs& args) override {
     kernels_.rotate_and_cache(context_, args);
   }
@@ -107,6 +111,10 @@ class CpuBackend final : public Backend {
     });
   }
 
+  ExpertKernels& experts() override { return *experts_; }
+  StateKernels& states() override { return *states_; }
+  LatentKernels& latents() override { return *latents_; }
+
   DeviceLimits measure_limits(const std::function<void()>& together) override {
     return kernels_.measure_limits(context_, together);
   }
@@ -115,6 +123,9 @@ class CpuBackend final : public Backend {
   Context context_;
   const KernelTable& kernels_;
   BackendTraits traits_;
+  std::unique_ptr<ExpertKernels> experts_ = kernels_.make_expert_kernels(context_);
+  std::unique_ptr<StateKernels> states_ = kernels_.make_state_kernels(context_);
+  std::unique_ptr<LatentKernels> latents_ = kernels_.make_latent_kernels(context_);
 };
 
 }  // namespace

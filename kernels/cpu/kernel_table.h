@@ -56,10 +56,14 @@ struct KernelTable {
   void (*quantized_matmul)(Context&, const MatmulArgs&);
   void (*activate)(Context&, const ActivateArgs&);
   void (*rotary_angles)(Context&, const RotaryAnglesArgs&);
+  void (*mean_squares)(Context&, const MeanSquaresArgs&);
   void (*rotate_and_cache)(Context&, const RotateAndCacheArgs&);
   void (*attend)(Context&, const AttendArgs&);
   void (*sample)(Context&, const SampleArgs&);
   DeviceLimits (*measure_limits)(Context&, const std::function<void()>&);
+  std::unique_ptr<ExpertKernels> (*make_expert_kernels)(Context&);
+  std::unique_ptr<StateKernels> (*make_state_kernels)(Context&);
+  std::unique_ptr<LatentKernels> (*make_latent_kernels)(Context&);
 };
 
 namespace avx512 {

@@ -10,6 +10,9 @@
 #include "kernels/cuda/operations.h"
 #include "kernels/cuda/quantized/operations.h"
 #include "kernels/cuda/support.h"
+#include "kernels/expert_kernels.h"
+#include "kernels/latent_kernels.h"
+#include "kernels/state_kernels.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -39,7 +42,10 @@ CudaBackend::CudaBackend(const GpuOptions& options)
       queue_(options.device),
       loader_(queue_, options.weight_type),
       matmul_(queue_, options.weight_type, options.log),
-      graphs_(queue_) {}
+      graphs_(queue_),
+      experts_(make_expert_kernels(*this)),
+      states_(make_state_kernels(*this)),
+      latents_(make_latent_kernels(*this)) {}
 
 CudaBackend::~CudaBackend() {
   cudaSetDevice(queue_.device());
@@ -96,6 +102,8 @@ void CudaBackend::sample(const SampleArgs& args) { cuda::sample(args, queue()); 
 void CudaBackend::rotary_angles(const RotaryAnglesArgs& args) {
   cuda::rotary_angles(args, queue());
 }
+
+void CudaBackend::mean_squares(const MeanSquaresArgs& args) { cuda::mean_squares(args, queue()); }
 
 void CudaBackend::rotate_and_cache(const RotateAndCacheArgs& args) {
   cuda::rotate_and_cache(args, queue());

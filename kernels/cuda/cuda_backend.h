@@ -28,11 +28,16 @@ class CudaBackend final : public GpuBackend {
   void matmul(const MatmulArgs& args) override;
   void activate(const ActivateArgs& args) override;
   void rotary_angles(const RotaryAnglesArgs& args) override;
+  void mean_squares(const MeanSquaresArgs& args) override;
   void rotate_and_cache(const RotateAndCacheArgs& args) override;
   void attend(const AttendArgs& args) override;
   void copy_rows(const CopyRowsArgs& args) override;
   void copy_blocks(const CopyBlocksArgs& args) override;
   void sample(const SampleArgs& args) override;
+
+  ExpertKernels& experts() override { return *experts_; }
+  StateKernels& states() override { return *states_; }
+  LatentKernels& latents() override { return *latents_; }
 
   int replay_size(int sequences, int limit) const override;
   void replay(int size, const std::function<void()>& work) override;
@@ -53,6 +58,13 @@ class CudaBackend final : public GpuBackend {
   MatrixLoader loader_;
   Matmul matmul_;
   Graphs graphs_;
+  std::unique_ptr<ExpertKernels> experts_;
+  std::unique_ptr<StateKernels> states_;
+  std::unique_ptr<LatentKernels> latents_;
 };
+
+std::unique_ptr<ExpertKernels> make_expert_kernels(CudaBackend& backend);
+std::unique_ptr<StateKernels> make_state_kernels(CudaBackend& backend);
+std::unique_ptr<LatentKernels> make_latent_kernels(CudaBackend& backend);
 
 }  // namespace lockstep::cuda

@@ -46,6 +46,10 @@ __device__ __forceinline__ float apply(Activation activation, float x) {
       return 0.5F * x * (1 + erff(x * kHalfRoot2));
     case Activation::gelu_tanh:
       return times_sigmoid(x, kRoot8OverPi * (x + 0.044715F * x * x * x));
+    case Activation::sigmoid:
+      return times_sigmoid(1, x);
+    case Activation::relu_squared:
+      return x < 0 ? 0 : x * x;
     default:
       return x < 0 ? 0 : x;
   }

@@ -25,8 +25,16 @@ class NormRow {
     for_each<false>([&](int at, Values& values) {
       values = update(at);
       if (args_.update_weight != nullptr) multiply_by(values, scale, args_.update_weight + at);
+      multiply_by(values, args_.update_scale);
       if (!args_.first) add_to(values, residual_ + at);
+      multiply_by(values, args_.residual_scale);
       store_floats(residual_ + at, values);
+    });
+  }
+
+  __device__ __forceinline__ void copy() {
+    for_each<true>([&](int at, const Values& values) {
+      store_floats(row_start<T>(args_.out, row_index()) + at, values);
     });
   }
 
@@ -99,7 +107,7 @@ __global__ void __launch_bounds__(kThreads)
     add_norm_kernel(const __grid_constant__ AddNormArgs args) {
   NormRow<T, kWidth> row(args);
   row.add_update();
-  row.normalise();
+  args.weight != nullptr ? row.normalise() : row.copy();
 }
 
 }  // namespace

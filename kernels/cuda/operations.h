@@ -17,6 +17,7 @@ void soft_cap(const Rows& rows, float limit, const Queue& queue);
 void plain_product(const Rows& in, const void* weights, const Rows& out, bool accumulate,
                    const Queue& queue);
 void rotary_angles(const RotaryAnglesArgs& args, const Queue& queue);
+void mean_squares(const MeanSquaresArgs& args, const Queue& queue);
 void rotate_and_cache(const RotateAndCacheArgs& args, const Queue& queue);
 void attend(const AttendArgs& args, const Queue& queue);
 void copy_rows(const CopyRowsArgs& args, const Queue& queue);

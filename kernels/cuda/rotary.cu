@@ -87,11 +87,18 @@ class HeadShare {
 
   /// The whole warp calls this.
   __device__ __forceinline__ void run() const {
-    const float scale = args_.query_norm != nullptr ? norm_scale() : 1;
+    float scale = args_.query_norm != nullptr ? norm_scale() : 1;
+    if (is_value() && !args_.value_norm) scale = 1;
+    if (key() < 0 && args_.query_growth > 0) {
+      const int periods = args_.positions[row_index()] / args_.growth_period;
+      scale *= 1 + args_.query_growth * logf(static_cast<float>(1 + periods));
+    }
     const float* weights = is_value() ? nullptr : key() < 0 ? args_.query_norm : args_.key_norm;
+    if (weights != nullptr && args_.mean_squares != nullptr)
+      weights += (key() < 0 ? head_ : key()) * args_.heads.head_dim;
     const auto load = [&](int at) {
       auto values = load_floats<kWidth>(in() + at);
-      if (weights != nullptr) multiply_by(values, scale, weights + at);
+      weights != nullptr ? multiply_by(values, scale, weights + at) : multiply_by(values, scale);
       return values;
     };
     for_each([&](int at) {
@@ -125,6 +132,9 @@ class HeadShare {
   }
 
   __device__ __forceinline__ float norm_scale() const {
+    if (const auto* given = static_cast<const float*>(args_.mean_squares)) {
+      return rsqrtf(given[2 * row_index() + (key() >= 0)] + args_.epsilon);
+    }
     float squares = 0;
     for_each([&](int at) {
       squares += sum_of_squares(load_floats<kWidth>(in() + pairs_ + at));
@@ -156,7 +166,38 @@ __global__ void __launch_bounds__(kRowThreads)
   HeadShare<T, kWidth>(params, static_cast<int>(blockIdx.y) * kRowThreads + thread_index()).run();
 }
 
+/// A block for each token's queries, and one for its keys.
+template <typename T>
+__global__ void __launch_bounds__(kRowThreads)
+    mean_squares_kernel(const __grid_constant__ MeanSquaresArgs args) {
+  const HeadLayout& heads = args.heads;
+  const bool keys = blockIdx.y == 1;
+  const int first = keys ? heads.query_heads + (heads.first_head % heads.group != 0) : 0;
+  const int end = heads.query_heads + (keys ? heads.kv_heads : 0);
+  const T* row = row_start<T>(args.qkv, row_index());
+  float squares = 0;
+  for (int at = first * heads.head_dim + thread_index(); at < end * heads.head_dim;
+       at += kRowThreads) {
+    const auto value = static_cast<float>(row[at]);
+    squares += value * value;
+  }
+  squares = block_reduce<kRowThreads>(squares, Sum{}, shared_memory());
+  const int width = args.all_query_heads / (keys ? heads.group : 1) * heads.head_dim;
+  if (thread_index() == 0)
+    static_cast<float*>(args.out)[2 * row_index() + keys] = squares / static_cast<float>(width);
+}
+
 }  // namespace
+
+void mean_squares(const MeanSquaresArgs& args, const Queue& queue) {
+  if (args.qkv.count == 0) return;
+  with_half_type(args.qkv.dtype, [&]<typename T>(T) {
+    launch(
+        mean_squares_kernel<T>,
+        LaunchShape{dim3(args.qkv.count, 2), kRowThreads, kRowThreads / kWarpSize * sizeof(float)},
+        queue.stream(), args);
+  });
+}
 
 void rotary_angles(const RotaryAnglesArgs& args, const Queue& queue) {
   if (is_empty(args.out)) return;

@@ -50,6 +50,12 @@ __device__ __forceinline__ void multiply_by(Vector<float, kWidth>& values, float
 }
 
 template <int kWidth>
+__device__ __forceinline__ void multiply_by(Vector<float, kWidth>& values, float scale) {
+#pragma unroll
+  for (float& value : values.at) value *= scale;
+}
+
+template <int kWidth>
 __device__ __forceinline__ float sum_of_squares(const Vector<float, kWidth>& values) {
   float sum = 0;
 #pragma unroll

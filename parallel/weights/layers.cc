@@ -22,8 +22,12 @@ void Linear::load(const WeightLoader& loader) {
 
 Rows Linear::apply(Backend& backend, const Rows& in, const Activations& space) const {
   const Rows out = space.first(in.count, outputs_);
-  backend.matmul({.in = in, .weight = weight_.get(), .bias = bias_.get(), .out = out});
+  apply(backend, in, out);
   return out;
+}
+
+void Linear::apply(Backend& backend, const Rows& in, const Rows& out) const {
+  backend.matmul({.in = in, .weight = weight_.get(), .bias = bias_.get(), .out = out});
 }
 
 void Linear::apply_partial(Backend& backend, const Rows& in, const Rows& sum,

@@ -31,6 +31,8 @@ class Linear {
   void load(const WeightLoader& loader);
   /// Column-parallel: computes this rank's outputs from all the inputs, into `space`.
   Rows apply(Backend& backend, const Rows& in, const Activations& space) const;
+  /// The same, into rows of this rank's width, which may also be float32.
+  void apply(Backend& backend, const Rows& in, const Rows& out) const;
   /// Row-parallel: computes all the outputs from this rank's inputs, for an all-reduce to add up.
   /// `sum` is dense and in the partial type. A bias is for the caller to add afterwards.
   void apply_partial(Backend& backend, const Rows& in, const Rows& sum, bool accumulates) const;

@@ -77,11 +77,16 @@ class StoredWeights final : public WeightSource {
   uint64_t fingerprint() const override { return checkpoint_.fingerprint(); }
 
  private:
-  /// A model that was saved without its head lacks the first part of each name.
+  /// A model that was saved without its head lacks the first part of each name, and one inside a
+  /// multimodal model has more.
   const StoredTensor* find(const std::string& name) const {
-    const StoredTensor* tensor = checkpoint_.find(name);
-    const bool prefixed = name.starts_with("model.") || name.starts_with("transformer.");
-    return tensor || !prefixed ? tensor : checkpoint_.find(name.substr(name.find('.') + 1));
+    for (const std::string& whole : {name, "language_model." + name}) {
+      if (const StoredTensor* tensor = checkpoint_.find(whole)) return tensor;
+    }
+    if (!name.starts_with("model.") && !name.starts_with("transformer.")) return nullptr;
+    const std::string rest = name.substr(name.find('.') + 1);
+    const StoredTensor* inner = checkpoint_.find("model.language_model." + rest);
+    return inner ? inner : checkpoint_.find(rest);
   }
 
   std::filesystem::path folder_;

@@ -39,15 +39,16 @@ uint64_t WeightSpec::kept_bytes(WeightFormat format) const {
   return bytes + (bias ? kept_outputs() * sizeof(float) : 0);
 }
 
-DeviceVector::DeviceVector(Backend& backend, std::span<const float> values)
-    : memory_(backend.allocate(values.size_bytes(), Memory::device)) {
-  if (values.empty()) return;
-  const Buffer staging = backend.allocate(values.size_bytes(), Memory::staging);
-  std::memcpy(staging.get(), values.data(), values.size_bytes());
-  backend.upload(staging.get(), memory_.get(), values.size_bytes());
+Buffer upload(Backend& backend, std::span<const std::byte> bytes) {
+  Buffer memory = backend.allocate(bytes.size(), Memory::device);
+  if (bytes.empty()) return memory;
+  const Buffer staging = backend.allocate(bytes.size(), Memory::staging);
+  std::ranges::copy(bytes, staging.get());
+  backend.upload(staging.get(), memory.get(), bytes.size());
   const std::unique_ptr<Event> uploaded = backend.make_event();
   uploaded->record();
   uploaded->wait([] {});
+  return memory;
 }
 
 /// A reader of [outputs, inputs], however the matrix is stored.

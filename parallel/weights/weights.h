@@ -39,11 +39,15 @@ struct WeightSpec {
   uint64_t kept_bytes(WeightFormat format) const;
 };
 
+/// A copy in device memory, which is there on return.
+Buffer upload(Backend& backend, std::span<const std::byte> bytes);
+
 /// A float32 vector on the device. One that was never loaded is null.
 class DeviceVector {
  public:
   DeviceVector() = default;
-  DeviceVector(Backend& backend, std::span<const float> values);
+  DeviceVector(Backend& backend, std::span<const float> values)
+      : memory_(upload(backend, std::as_bytes(values))) {}
 
   const float* get() const { return reinterpret_cast<const float*>(memory_.get()); }
 

@@ -41,6 +41,10 @@ void check_tokens(const char* field, std::span<const TokenId> tokens, const Mode
 }
 
 size_t count_embeddings(const char* field, std::span<const float> values, const ModelInfo& model) {
+  if (!values.empty() && !model.takes_embeddings) {
+    reject_field(field, "this model's layers also read each token's id; give tokens in place of {}",
+                 field);
+  }
   if (values.size() % model.hidden_size != 0) {
     reject_field(field, "{} has {} floats, but each position needs {}, the model's hidden size",
                  field, values.size(), model.hidden_size);

@@ -49,6 +49,7 @@ std::string spell_stack(const ModelSpec& spec, const StackSpec& stack) {
 }
 
 uint64_t hash_config(const ModelSpec& spec) {
+  if (spec.config_hash != 0) return spec.config_hash;
   std::string text =
       fmt::format("{} {} {} {} {} {} {} {} {} {} {}", spec.family, spec.hidden_size,
                   spec.norm.epsilon, spec.norm.plus_one, static_cast<int>(spec.residual),

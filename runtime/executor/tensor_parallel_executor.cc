@@ -106,7 +106,8 @@ ModelInfo TensorParallelExecutor::describe(const EngineOptions& options) const {
           .max_num_batched_tokens = settings.max_batched_tokens,
           .sliding_window = settings.cache.groups.front().window,
           .short_context = spec.short_context(),
-          .stamps = stamps_of(options, *worker_, language_.hash)};
+          .stamps = stamps_of(options, *worker_, language_.hash),
+          .takes_embeddings = !ModelShard(spec, {}).needs.token_ids};
 }
 
 void TensorParallelExecutor::require_leader() const {

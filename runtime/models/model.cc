@@ -1,7 +1,5 @@
 #include "runtime/models/model.h"
 
-#include <utility>
-
 namespace lockstep {
 namespace {
 
@@ -19,6 +17,9 @@ Workspace make_workspace(Backend& backend, const ModelShard& shard, int max_toke
                   .normed = Activations(backend, type, max_tokens, hidden),
                   .expanded = Activations(backend, type, max_tokens, shard.needs.expanded_width),
                   .mixed = Activations(backend, type, max_tokens, shard.needs.mixed_width)};
+  space.scratch = backend.allocate(shard.needs.scratch_bytes, Memory::device);
+  space.carried = backend.allocate(shard.needs.carried_bytes, Memory::device);
+  space.counters = upload(backend, std::vector<std::byte>(shard.needs.counters * sizeof(uint32_t)));
   for (const RotarySpec& rotary : shard.spec.rotaries) {
     space.angles.emplace_back(backend, DType::float32,
                               (rotary.short_context > 0 ? 3 : 1) * max_tokens,
@@ -62,10 +63,11 @@ ModelShard::ModelShard(const ModelSpec& spec, const Shard& shard)
   needs.bytes_per_step += static_cast<double>(table_bytes);
 }
 
-Model::Model(RankContext rank, ModelShard shard, const WeightLoader& loader, int max_tokens)
+Model::Model(RankContext rank, const ModelSpec& spec, const Shard& shard,
+             const WeightLoader& loader)
     : rank_(rank),
-      shard_(std::move(shard)),
-      space_(make_workspace(rank.backend, shard_, max_tokens)),
+      shard_(spec, shard),
+      space_(make_workspace(rank.backend, shard_, shard.max_tokens)),
       picked_(rank.backend, rank.backend.traits().activation_type,
               rank.backend.traits().max_logit_rows, shard_.spec.hidden_size),
       vocabulary_(rank, loader, shard_.vocabulary) {
@@ -101,7 +103,7 @@ void Model::run(size_t side, const StackInput& input, EmbeddedRuns given,
          .accumulate = true});
   }
   for (size_t index = 0; index < frequencies_.size(); ++index) compute_angles(index, input);
-  shard_.sides[side].stack.forward(rank_, {rank_.backend, space_, pool, input});
+  shard_.sides[side].stack.forward({rank_.backend, rank_.ranks, space_, pool, input});
 }
 
 void Model::compute_angles(size_t index, const StackInput& input) const {
@@ -133,7 +135,7 @@ void Model::compute_angles(size_t index, const StackInput& input) const {
 
 void Model::encode(const StackInput& input, EmbeddedRuns given, const BlockPool& pool) const {
   run(1, input, given, pool);
-  shard_.sides[0].stack.remember_encoder({rank_.backend, space_, pool, input});
+  shard_.sides[0].stack.remember_encoder({rank_.backend, rank_.ranks, space_, pool, input});
 }
 
 Rows Model::logits(const int32_t* rows, Range part) const {

@@ -34,13 +34,15 @@ struct ModelShard {
   double flops_per_logit_row = 0;
 };
 
-/// One rank's share of a model, with room for steps of `max_tokens`.
+/// One rank's share of a model, with room for a step.
 class Model {
  public:
   /// Loads the weights, and makes no collective call.
-  Model(RankContext rank, ModelShard shard, const WeightLoader& loader, int max_tokens);
+  Model(RankContext rank, const ModelSpec& spec, const Shard& shard, const WeightLoader& loader);
 
   const Needs& needs() const { return shard_.needs; }
+  /// `Needs::counters` of them, in device memory.
+  const std::byte* counters() const { return space_.counters.get(); }
   /// Queues the encoder, and leaves what the decoder needs of it in the pool.
   void encode(const StackInput& input, EmbeddedRuns given, const BlockPool& pool) const;
   /// Queues the decoder, and keeps each token's final hidden state.

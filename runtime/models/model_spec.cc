@@ -9,9 +9,10 @@
 namespace lockstep {
 
 uint64_t ModelSpec::fingerprint() const {
-  std::string text = fmt::format("{} {} {} {} {} {} {} {} {}", family, hidden_size, vocab_size,
-                                 norm.epsilon, norm.plus_one, static_cast<int>(residual),
-                                 embedding_scale, head_scale, head_softcap);
+  std::string text =
+      fmt::format("{} {} {} {} {} {} {} {} {} {} {}", family, hidden_size, vocab_size, norm.epsilon,
+                  norm.plus_one, static_cast<int>(residual), embedding_scale, head_scale,
+                  head_softcap, input_scale, update_scale);
   const auto add = [&](const StackSpec& stack) {
     text += "\n" + stack.positions;
     for (const LayerSpec& layer : stack.layers) {
@@ -33,7 +34,9 @@ void ModelSpec::reconcile(const WeightSource& weights) {
   const auto first_layers = [&](const std::string& name) {
     return weights.stored_type(decoder.prefix + ".0." + name);
   };
-  stored_type = first_layers(decoder.layers.front().get<AttentionSpec>().query + ".weight")
+  const auto* first = std::get_if<AttentionSpec>(&decoder.layers.front().blocks.front());
+  stored_type = (first ? first_layers(first->query + ".weight")
+                       : weights.stored_type(embedding.front() + ".weight"))
                     .value_or(stored_type);
   if (optional_head_bias && !weights.stored_type(head_bias)) head_bias.clear();
   if (optional_block_biases) {

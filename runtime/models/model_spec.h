@@ -4,8 +4,13 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
+#include "runtime/models/blocks/delta_net_spec.h"
+#include "runtime/models/blocks/experts_spec.h"
+#include "runtime/models/blocks/latent_attention_spec.h"
+#include "runtime/models/blocks/mamba_spec.h"
 #include "runtime/models/blocks/specs.h"
 #include "runtime/models/rotary.h"
 
@@ -21,8 +26,14 @@ enum class Residual {
   side_by_side  ///< x + f(norm(x)) + g(norm(x)) for a layer's blocks, with one all-reduce.
 };
 
+/// Each names the `norm` and `post_norm` around it, spells out the `numbers` that its arithmetic
+/// depends on, and has a `make_block`.
+using BlockSpec = std::variant<AttentionSpec, CrossAttentionSpec, MlpSpec, LayerInputSpec,
+                               ExpertsSpec, DeltaNetSpec, MambaSpec, LatentAttentionSpec>;
+
 struct LayerSpec {
   std::vector<BlockSpec> blocks;
+  std::string scalar;  ///< A tensor of one number, which multiplies the layer's whole output.
 
   /// Its first block of a kind that it has.
   template <typename Spec>
@@ -66,6 +77,8 @@ struct ModelSpec {
 
   NormSpec norm;
   Residual residual = Residual::pre_norm;
+  float input_scale = 1;    ///< Multiplies the embeddings, also those that a request gives.
+  float update_scale = 1;   ///< Multiplies what each block adds.
   bool transposed = false;  ///< The blocks' matrices are stored as [inputs, outputs].
   std::vector<RotarySpec> rotaries;
   int position_offset = 0;  ///< The row of position 0 in a learned table.
@@ -85,6 +98,8 @@ struct ModelSpec {
   bool reads_per_layer_config = false;
   bool overflows_float16 = false;
   DType stored_type = DType::float32;
+  /// Of the whole config. It is 0 for the families that stored batches know by their numbers.
+  uint64_t config_hash = 0;
 
   /// As in `ModelInfo`.
   int short_context() const { return rotaries.empty() ? 0 : rotaries.front().short_context; }

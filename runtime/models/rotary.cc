@@ -103,11 +103,13 @@ void scale_as_longrope(const Settings& settings, int max_model_len, RotarySpec& 
   spec.scale = static_cast<float>(scaling.positive("attention_factor", usual));
 }
 
-Config scaling_section(const Config& config, bool local) {
-  if (local) return config.section("rope_parameters").section("sliding_attention");
-  Config scaling = config.section("rope_scaling");
-  if (scaling.empty()) scaling = config.section("rope_parameters");
-  return scaling.has("full_attention") ? scaling.section("full_attention") : scaling;
+/// The pairs are those of the whole head, but only a share of them turn.
+void scale_proportionally(const Settings& settings, RotarySpec& spec) {
+  const double turning = settings.scaling.positive("partial_rotary_factor", 1) * settings.width / 2;
+  for (int pair = 0; pair < std::ssize(spec.frequencies); ++pair) {
+    slow(spec.frequencies[pair], settings.scaling.positive("factor", 1), 1);
+    if (pair + 1 > turning) spec.frequencies[pair] = 0;
+  }
 }
 
 /// How many elements of a head turn.
@@ -126,12 +128,22 @@ int turning_width(const Config& config, const Config& scaling, const RotaryBasis
 
 }  // namespace
 
+Config scaling_section(const Config& config, bool local) {
+  if (local) return config.section("rope_parameters").section("sliding_attention");
+  Config scaling = config.section("rope_scaling");
+  if (scaling.empty()) scaling = config.section("rope_parameters");
+  return scaling.has("full_attention") ? scaling.section("full_attention") : scaling;
+}
+
 RotarySpec read_rotary(const Config& config, const RotaryBasis& basis) {
   const bool local = !basis.local_base_key.empty();
   const Config scaling = scaling_section(config, local);
   const double base = config.positive(local ? basis.local_base_key : "rope_theta", basis.base);
   const std::string trained = "original_max_position_embeddings";
-  const int width = turning_width(config, scaling, basis);
+  const std::string key = scaling.has("rope_type") ? "rope_type" : "type";
+  const std::string type = scaling.text(key, "default");
+  const int width =
+      type == "proportional" ? turning_width({}, {}, basis) : turning_width(config, scaling, basis);
   const Settings settings{
       .scaling = scaling,
       .base = scaling.positive("rope_theta", base),
@@ -146,8 +158,6 @@ RotarySpec read_rotary(const Config& config, const RotaryBasis& basis) {
     spec.frequencies.push_back(1 / static_cast<float>(std::pow(settings.base, exponent)));
   }
 
-  const std::string key = scaling.has("rope_type") ? "rope_type" : "type";
-  const std::string type = scaling.text(key, "default");
   if (type == "linear") {
     scale_linearly(settings, spec);
   } else if (type == "llama3") {
@@ -156,8 +166,11 @@ RotarySpec read_rotary(const Config& config, const RotaryBasis& basis) {
     scale_as_longrope(settings, basis.max_model_len, spec);
   } else if (type == "yarn") {
     scale_as_yarn(settings, spec);
+  } else if (type == "proportional") {
+    scale_proportionally(settings, spec);
   } else if (type != "default") {
-    scaling.refuse(key, "Lockstep implements default, linear, llama3, yarn and longrope");
+    scaling.refuse(key,
+                   "Lockstep implements default, linear, llama3, yarn, longrope and proportional");
   }
   const auto is_finite = [](float number) { return std::isfinite(number); };
   if (!is_finite(spec.scale) || !std::ranges::all_of(spec.frequencies, is_finite) ||

@@ -30,6 +30,9 @@ struct RotaryBasis {
   std::string local_base_key;
 };
 
+/// The object that holds the RoPE settings of the full layers, or of the `local` ones.
+Config scaling_section(const Config& config, bool local = false);
+
 /// Reads the RoPE settings in any of their spellings.
 RotarySpec read_rotary(const Config& config, const RotaryBasis& basis);
 

@@ -32,7 +32,7 @@ Rows gather_kept(const BlockStep& step, Rows rows, const Activations& spare) {
 
 Stack::Stack(const ModelSpec& model, const StackSpec& spec, const Shard& shard)
     : model_(model), decodes_(&spec == &model.decoder) {
-  BlockSite site{shard, model.hidden_size, model.norm, model.transposed, !decodes_};
+  BlockSite site{shard, model.hidden_size, model.norm, model.transposed, !decodes_, spec.prefix};
   const Residual residual = model.residual;
   Join next;
   const auto add_block = [&](const auto& block_spec, bool beside) {
@@ -40,10 +40,11 @@ Stack::Stack(const ModelSpec& model, const StackSpec& spec, const Shard& shard)
     if (!beside && residual != Residual::post_norm)
       add_join(next, norm, residual == Residual::from_norm);
     site.cache = static_cast<int>(needs_.caches.size());
+    site.counter = needs_.counters;
     stages_.push_back({joins_.size(), make_block(block_spec, site)});
     const Block& block = *stages_.back().block;
     needs_.add(block.needs());
-    if (!block.needs().caches.empty()) last_cached_ = stages_.size() - 1;
+    if (block.needs().all_tokens) last_whole_ = stages_.size() - 1;
     next.adds = true;
     next.update_norm = site.full(block_spec.post_norm);
     if (!block.out_bias().empty()) next.biases.push_back(block.out_bias());
@@ -57,12 +58,14 @@ Stack::Stack(const ModelSpec& model, const StackSpec& spec, const Shard& shard)
       const bool beside = residual == Residual::side_by_side && &block != layer.blocks.data();
       std::visit([&](const auto& block_spec) { add_block(block_spec, beside); }, block);
     }
+    next.scalar = site.full(layer.scalar);
   }
   if (!spec.final_norm.empty()) add_join(next, spec.final_norm, false);
 }
 
 void Stack::add_join(Join& next, const std::string& norm, bool replaces) {
-  const int vectors = 1 + model_.norm.centred + !next.biases.empty() + !next.update_norm.empty();
+  const int vectors =
+      !norm.empty() + model_.norm.centred + !next.biases.empty() + !next.update_norm.empty();
   needs_.weight_bytes += sizeof(float) * model_.hidden_size * vectors;
   next.norm = norm;
   next.replaces = replaces;
@@ -85,25 +88,34 @@ void Stack::load(const WeightLoader& loader, Join& join, float gain) const {
     }
     return names.empty() ? DeviceVector() : loader.upload(sum);
   };
+  if (!join.scalar.empty()) join.residual_scale = loader.floats(join.scalar, {1}, {0, 1}).front();
   join.bias = sum_of(join.biases);
   join.update_weight = load_norm(loader, model_.norm, join.update_norm, size);
   join.weight = load_norm(loader, model_.norm, join.norm, size, gain);
   if (model_.norm.centred) join.norm_bias = sum_of({join.norm + ".bias"});
 }
 
-void Stack::forward(RankContext rank, const BlockStep& step) const {
+void Stack::forward(const BlockStep& step) const {
   const Workspace& space = step.space;
   int count = step.input.count;
   size_t joined = 0;
   const auto join_up_to = [&](size_t end) {
-    all_reduce(rank, space.sum.first(count));
+    all_reduce({step.backend, step.ranks}, space.sum.first(count));
+    if (joined == 0 && needs_.token_ids) {
+      const int width = model_.hidden_size;
+      step.backend.add_norm(
+          {.update = space.sum.first(count),
+           .residual = space.residual.first(count),
+           .first = true,
+           .out = {space.carried.get(), space.normed.first(0).dtype, count, width, width}});
+    }
     for (; joined < end; ++joined) apply(step, joined, count);
   };
   for (const Stage& stage : stages_) {
     const bool beside = stage.joins_before == joined;
     if (!beside) join_up_to(stage.joins_before);
     Rows mixed = stage.block->mix(step, space.normed.first(count));
-    if (step.input.kept && &stage == &stages_[last_cached_]) {
+    if (step.input.kept && &stage == &stages_[last_whole_]) {
       if (step.input.kept->empty()) return;
       // Even 16-bit sums have room for half of the tokens in float32.
       gather_kept(step, space.residual.first(0), space.sum);
@@ -131,7 +143,9 @@ void Stack::apply(const BlockStep& step, size_t index, int count) const {
                          .centred = model_.norm.centred,
                          .norm_bias = join.norm_bias.get(),
                          .update_weight = join.update_weight.get(),
-                         .replace_residual = join.replaces});
+                         .replace_residual = join.replaces,
+                         .update_scale = index == 0 ? model_.input_scale : model_.update_scale,
+                         .residual_scale = join.residual_scale});
 }
 
 void Stack::remember_encoder(const BlockStep& step) const {

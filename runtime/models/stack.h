@@ -21,7 +21,7 @@ class Stack {
 
   /// From this rank's part of the embeddings, in the workspace's sum, to the final hidden states,
   /// in its normalised stream.
-  void forward(RankContext rank, const BlockStep& step) const;
+  void forward(const BlockStep& step) const;
   /// Whether `StackInput::kept` may have this many of `count` tokens.
   static bool can_keep(size_t kept, size_t count) { return 2 * kept <= count; }
   /// Gives each block the encoder's final hidden states, from the normalised stream.
@@ -35,6 +35,8 @@ class Stack {
     std::string update_norm;
     std::string norm;
     bool replaces = false;
+    std::string scalar;
+    float residual_scale = 1;
 
     DeviceVector bias;
     DeviceVector update_weight;
@@ -56,7 +58,7 @@ class Stack {
   Needs needs_;
   std::vector<Join> joins_;
   std::vector<Stage> stages_;
-  size_t last_cached_ = 0;  ///< After this stage's `mix`, no token affects another.
+  size_t last_whole_ = 0;  ///< After this stage's `mix`, only the tokens that need logits go on.
 };
 
 }  // namespace lockstep

@@ -2,8 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
-#include <numeric>
 #include <utility>
+
+#include "runtime/worker/trial_plans.h"
 
 namespace lockstep {
 namespace {
@@ -16,27 +17,6 @@ size_t sampling_bytes(size_t rows, size_t adjustments, size_t mask_words) {
 
 int32_t* as_tokens(const Buffer& buffer) { return reinterpret_cast<int32_t*>(buffer.get()); }
 
-/// The most tokens that a step can have, in as many sequences as it can have, all with logits.
-StepPlan largest_plan(const Settings& settings, int logit_rows) {
-  StepPlan plan(settings.cache);
-  std::vector<BlockTable> tables(settings.cache.groups.size());
-  const int count = settings.max_sequences;
-  for (int index = count - 1; index >= 0; --index) {
-    const int length =
-        std::min(deal(settings.max_batched_tokens, 1, index, count).count, settings.max_model_len);
-    auto next = static_cast<BlockId>(plan.block_tables.size());
-    for (BlockTable& table : tables) {
-      table.resize(ceil_div(length, settings.cache.block_size));
-      for (BlockId& block : table) block = next++;
-    }
-    plan.add_chunk(
-        {.tokens = std::vector<TokenId>(length), .tables = tables, .encoder_length = length});
-  }
-  plan.logit_rows.resize(std::min<size_t>(logit_rows, plan.tokens.size()));
-  plan.samples.resize(plan.logit_rows.size());
-  return plan;
-}
-
 }  // namespace
 
 ModelRunner::ModelRunner(RankContext rank, Communicator& host, const ModelSpec& spec,
@@ -46,9 +26,11 @@ ModelRunner::ModelRunner(RankContext rank, Communicator& host, const ModelSpec& 
       settings_(settings),
       vocab_size_(spec.vocab_size),
       hidden_size_(spec.hidden_size),
-      model_(rank, ModelShard(spec, {host.rank(), host.size(), settings.weights}),
-             {weights, rank.backend, settings.weights.quantization},
-             std::max(settings.max_batched_tokens, settings.max_encoder_tokens)),
+      model_(rank, spec,
+             {host.rank(), host.size(), settings.weights,
+              std::max(settings.max_batched_tokens, settings.max_encoder_tokens),
+              rank.backend.traits().activation_type, rank.backend.traits().partial_type},
+             {weights, rank.backend, settings.weights.quantization}),
       pool_(rank.backend, settings.cache, model_.needs().caches, settings.cache_type),
       inputs_(rank.backend, settings),
       sampling_(rank.backend),
@@ -100,10 +82,7 @@ std::vector<int> ModelRunner::replay_sizes() const {
 }
 
 std::function<void()> ModelRunner::rehearse(int size) {
-  StepPlan plan(settings_.cache);
-  plan.add_chunk({.tokens = std::vector<TokenId>(1),
-                  .tables = std::vector(plan.sequences.size(), BlockTable(1)),
-                  .encoder_length = 1});
+  const StepPlan plan = smallest_plan(settings_);
   Flight& flight = flights_[submitted_ % 2];
   flight.start->record();
   StackInput input = inputs_.stage(plan, submitted_, size).decoder;

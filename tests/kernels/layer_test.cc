@@ -52,6 +52,15 @@ TEST_P(Layers, AddNormInEveryArrangement) {
                      .norm_bias = on(4),
                      .replace_residual = on(5)});
   }
+  for (const int width : {59, 576}) {
+    cases.push_back({.rows = 3, .width = width, .update_weight = true, .no_norm = true});
+    cases.push_back({.rows = 3,
+                     .width = width,
+                     .bias = true,
+                     .narrow_update = true,
+                     .update_scale = 0.25F,
+                     .residual_scale = 1.5F});
+  }
   expect_passes(check_add_norm, cases);
 }
 
@@ -103,7 +112,7 @@ TEST_P(Layers, MatmulAddedOrCapped) {
 
 TEST_P(Layers, Activate) {
   using enum Activation;
-  for (const Activation kind : {silu, gelu, gelu_tanh, relu}) {
+  for (const Activation kind : {silu, gelu, gelu_tanh, relu, relu_squared, sigmoid}) {
     SCOPED_TRACE(static_cast<int>(kind));
     expect_passes(check_activate, {{kind, 5, 512},
                                    {kind, 3, 59, 59},
@@ -124,18 +133,23 @@ TEST_P(Layers, RotaryAngles) {
 }
 
 TEST_P(Layers, RotateAndCache) {
-  expect_passes(check_rotate_and_cache,
-                {{.tokens = 24, .kv_heads = 1, .head_dim = 32, .pairs = 16},
-                 {.tokens = 5, .group = 3, .head_dim = 59, .pairs = 13, .block_size = 48, .gap = 3},
-                 {.tokens = 2, .group = 1, .kv_heads = 1, .head_dim = 256, .pairs = 128},
-                 {.tokens = 3, .pairs = 0},
-                 {.tokens = 3, .pairs = 0, .queries = false},
-                 {.tokens = 3, .head_norms = true},
-                 {.tokens = 3, .head_dim = 59, .pairs = 13, .head_norms = true},
-                 {.tokens = 3, .cache_type = DType::fp8_e4m3},
-                 {.tokens = 3, .cache_type = DType::fp8_e5m2},
-                 {.tokens = 3, .kv_heads = 0},
-                 {.tokens = 0}});
+  expect_passes(
+      check_rotate_and_cache,
+      {{.tokens = 24, .kv_heads = 1, .head_dim = 32, .pairs = 16},
+       {.tokens = 5, .group = 3, .head_dim = 59, .pairs = 13, .block_size = 48, .gap = 3},
+       {.tokens = 2, .group = 1, .kv_heads = 1, .head_dim = 256, .pairs = 128},
+       {.tokens = 3, .pairs = 0},
+       {.tokens = 3, .pairs = 0, .queries = false},
+       {.tokens = 3, .head_norms = true},
+       {.tokens = 3, .head_dim = 59, .pairs = 13, .head_norms = true, .across_heads = true},
+       {.tokens = 5, .head_norms = true, .across_heads = true},
+       {.tokens = 5, .head_norms = true, .value_norm = true},
+       {.tokens = 6, .query_growth = 0.3F},
+       {.tokens = 3, .head_dim = 59, .pairs = 13, .head_norms = true},
+       {.tokens = 3, .cache_type = DType::fp8_e4m3},
+       {.tokens = 3, .cache_type = DType::fp8_e5m2},
+       {.tokens = 3, .kv_heads = 0},
+       {.tokens = 0}});
 }
 
 TEST_P(Layers, CopyRows) {

@@ -126,6 +126,9 @@ def test_a_key_of_the_wrong_kind_in_any_family(tmp_path, family):
     config = CONFIGS[family]
     norm_keys = ["rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon"]
     for keys in (norm_keys, ["tie_word_embeddings"]):
-        (tmp_path / "config.json").write_text(json.dumps(config | dict.fromkeys(keys, "x")))
+        wrong = dict.fromkeys(keys, "x")
+        if "text_config" in config:
+            wrong = {"text_config": config["text_config"] | wrong}
+        (tmp_path / "config.json").write_text(json.dumps(config | wrong))
         if (family, keys) != ("bart", norm_keys):  # Its epsilon is fixed.
             assert 'is "x"; it must be' in lockstep("plan", tmp_path, status=2).stderr

@@ -4,17 +4,11 @@ import json
 
 import numpy as np
 
+from tests.support import family_configs
 from tests.support.checkpoints import save_safetensors, write_tokenizer
+from tests.support.family_configs.keys import COMMON, LLAMA_KEYS
 
 # Configs are written as short as they can be, so that each family's defaults are tested too.
-COMMON = {"vocab_size": 419, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2}
-LLAMA_KEYS = {
-    "hidden_size": 96,
-    "intermediate_size": 200,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-}
 GEMMA_KEYS = {**LLAMA_KEYS, "head_dim": 24}
 GEMMA2_KEYS = {**GEMMA_KEYS, "sliding_window": 20, "query_pre_attn_scalar": 18}
 GPT2_KEYS = {"n_embd": 96, "n_head": 6, "n_layer": 2}
@@ -53,6 +47,7 @@ CONFIGS = {
     | {"layer_norm_epsilon": 1e-2, "activation_function": "silu", "tie_word_embeddings": False},
     "midm": {"model_type": "midm-bitext-S", "architectures": ["MidmLMHeadModel"], **GPT2_KEYS}
     | {"n_inner": 200, "rotary_percentage": 0.5, "scale_attn_by_inverse_layer_idx": True},
+    **family_configs.CONFIGS,
 }
 ENCODER_DECODERS = ("t5", "flan-t5", "bart")
 
@@ -76,6 +71,8 @@ def _own_shapes(model_type):
 
 
 def _shapes(folder, config):
+    if own := family_configs.SHAPES.get(config["model_type"]):
+        return own(config)
     if config["model_type"].startswith(("exaone", "midm")):
         return _own_shapes(config["model_type"])
     import torch
@@ -102,19 +99,25 @@ def _random(rng, name, shape, model_type):
     if "relative_attention_bias" in name:
         return rng.normal(0, 1, shape)
     unscaled_scores = model_type == "t5" and name.endswith(".q.weight")
-    return rng.normal(0, (0.4 if unscaled_scores else 1.2) * shape[1] ** -0.5, shape)
+    return rng.normal(0, (0.4 if unscaled_scores else 1.2) * shape[-1] ** -0.5, shape)
 
 
 def write_family(folder, family, edit=None, **overrides):
     """Writes a bfloat16 checkpoint. `edit` may change the tensors."""
-    config = {**COMMON, **CONFIGS[family], **overrides}
+    config = CONFIGS[family]
+    if "text_config" in config:  # The overrides are the text model's.
+        config = config | {"text_config": COMMON | config["text_config"] | overrides}
+    else:
+        config = COMMON | config | overrides
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     rng = np.random.default_rng(0)
     shapes = _shapes(folder, config)
     tensors = {name: _random(rng, name, s, config["model_type"]) for name, s in shapes.items()}
+    if publish := family_configs.EDITS.get(family):
+        publish(tensors, rng)
     if edit:
         edit(tensors)
     save_safetensors(folder / "model.safetensors", tensors, "bfloat16")
-    write_tokenizer(folder, config["vocab_size"])
+    write_tokenizer(folder, config.get("text_config", config)["vocab_size"])
     return folder

@@ -6,12 +6,18 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.support import plain_models
+from tests.support import family_configs, plain_models
 
 
 def model_class(config):
-    from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+    from transformers import (
+        AutoModelForCausalLM,
+        AutoModelForImageTextToText,
+        AutoModelForSeq2SeqLM,
+    )
 
+    if hasattr(config, "text_config"):
+        return AutoModelForImageTextToText
     return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
 
 
@@ -30,6 +36,8 @@ def logits(folder, tokens, encoder_input=None):
     from safetensors.torch import load_file
 
     config = json.loads(Path(folder, "config.json").read_text())
+    if own := family_configs.LOGITS.get(config["model_type"]):
+        return own(folder, tokens)
     if plain := plain_models.BY_MODEL_TYPE.get(config["model_type"]):
         stored = load_file(Path(folder, "model.safetensors"))
         return plain(config, {name: each.double().numpy() for name, each in stored.items()}, tokens)

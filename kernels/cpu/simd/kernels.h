@@ -19,10 +19,14 @@ bool try_streamed_matmul(Context& context, const MatmulArgs& args);
 void quantized_matmul(Context& context, const MatmulArgs& args);
 void activate(Context& context, const ActivateArgs& args);
 void rotary_angles(Context& context, const RotaryAnglesArgs& args);
+void mean_squares(Context& context, const MeanSquaresArgs& args);
 void rotate_and_cache(Context& context, const RotateAndCacheArgs& args);
 void attend(Context& context, const AttendArgs& args);
 void sample(Context& context, const SampleArgs& args);
 DeviceLimits measure_limits(Context& context, const std::function<void()>& together);
+std::unique_ptr<ExpertKernels> make_expert_kernels(Context& context);
+std::unique_ptr<StateKernels> make_state_kernels(Context& context);
+std::unique_ptr<LatentKernels> make_latent_kernels(Context& context);
 
 /// A matmul's work that is less than this is not worth another thread's time.
 inline constexpr int64_t kLeastThreadProducts = 32768;

@@ -9,19 +9,28 @@ namespace {
 
 void add_norm_row(const AddNormArgs& args, int row) {
   const int width = args.residual.width;
-  const auto* update = args.update.data != nullptr ? row_of<double>(args.update, row) : nullptr;
+  const bool doubles = args.update.dtype == DType::float64;
   auto* residual = row_of<float>(args.residual, row);
   // Until the end, `out` holds what is added.
   auto* out = row_of<float>(args.out, row);
   for (int i = 0; i < width; i += kLanes) {
-    Floats value = update != nullptr ? load_some<Float64>(update + i, width - i) : splat(0);
+    Floats value = splat(0);
+    if (args.update.data != nullptr) {
+      value = doubles ? load_some<Float64>(row_of<double>(args.update, row) + i, width - i)
+                      : load_some(row_of<float>(args.update, row) + i, width - i);
+    }
     if (args.bias != nullptr) value += load_some(args.bias + i, width - i);
     store_some(value, out + i, width - i);
   }
   if (args.update_weight != nullptr) normalize({args.update_weight, args.epsilon}, out, width, out);
   for (int i = 0; i < width; i += kLanes) {
     const Floats before = args.first ? splat(0) : load_some(residual + i, width - i);
-    store_some(before + load_some(out + i, width - i), residual + i, width - i);
+    const Floats sum = before + load_some(out + i, width - i) * splat(args.update_scale);
+    store_some(sum * splat(args.residual_scale), residual + i, width - i);
+  }
+  if (args.weight == nullptr) {
+    std::copy_n(residual, width, out);
+    return;
   }
   normalize({args.weight, args.epsilon, args.centred, args.norm_bias}, residual, width, out);
   if (args.replace_residual) std::copy_n(out, width, residual);
@@ -54,6 +63,10 @@ HWY_INLINE Floats apply(Activation activation, Floats x) {
       return gelu(x);
     case Activation::gelu_tanh:  // (1 + tanh(u)) / 2 is sigmoid(2 u).
       return gated(x, splat(1.59576912F) * x * hn::MulAdd(x * x, splat(0.044715F), splat(1)));
+    case Activation::sigmoid:
+      return gated(splat(1), x);
+    case Activation::relu_squared:
+      return hn::IfThenZeroElse(x < splat(0), x * x);
     case Activation::relu:
       break;
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cmath>
+#include <optional>
 
 #include "kernels/cpu/simd/formats.h"
 
@@ -8,10 +9,11 @@ HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::LOCKSTEP_ISA {
 
 struct Norm {
-  const float* weight = nullptr;
+  const float* weight = nullptr;  ///< Optional.
   float epsilon = 0;
-  bool centred = false;         ///< LayerNorm, and not RMSNorm.
-  const float* bias = nullptr;  ///< Optional.
+  bool centred = false;              ///< LayerNorm, and not RMSNorm.
+  const float* bias = nullptr;       ///< Optional.
+  std::optional<float> mean_square;  ///< Of a longer row, of which this is a part.
 };
 
 inline float mean_of(const float* row, int width) {
@@ -20,20 +22,27 @@ inline float mean_of(const float* row, int width) {
   return sum_of(sum) / static_cast<float>(width);
 }
 
-/// `out` may be `in`.
-inline void normalize(Norm norm, const float* in, int width, float* out) {
-  const Floats mean = splat(norm.centred ? mean_of(in, width) : 0);
+inline float sum_of_squares(const float* in, int width, Floats mean = splat(0)) {
   Floats squares = splat(0);
   for (int i = 0; i < width; i += kLanes) {
     const Floats value = hn::IfThenElseZero(hn::FirstN(kFloats, std::min(width - i, kLanes)),
                                             load_some(in + i, width - i) - mean);
     squares = hn::MulAdd(value, value, squares);
   }
-  const float mean_square = sum_of(squares) / static_cast<float>(width);
+  return sum_of(squares);
+}
+
+/// `out` may be `in`.
+inline void normalize(Norm norm, const float* in, int width, float* out) {
+  const Floats mean = splat(norm.centred ? mean_of(in, width) : 0);
+  const float mean_square = norm.mean_square
+                                ? *norm.mean_square
+                                : sum_of_squares(in, width, mean) / static_cast<float>(width);
   const Floats scale = splat(1 / std::sqrt(mean_square + norm.epsilon));
   for (int i = 0; i < width; i += kLanes) {
     const int left = width - i;
-    Floats value = (load_some(in + i, left) - mean) * scale * load_some(norm.weight + i, left);
+    Floats value = (load_some(in + i, left) - mean) * scale;
+    if (norm.weight != nullptr) value *= load_some(norm.weight + i, left);
     if (norm.bias != nullptr) value += load_some(norm.bias + i, left);
     store_some(value, out + i, left);
   }

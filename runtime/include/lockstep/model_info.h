@@ -33,6 +33,7 @@ struct ModelInfo {
   /// differ if the weights, config, tokenizer or the formats that were asked for do. The first is
   /// the same on any machine, and in a later release with other defaults.
   std::vector<std::string> stamps;
+  bool takes_embeddings = true;  ///< In place of tokens.
 };
 
 }  // namespace lockstep

@@ -21,12 +21,11 @@ CacheView view_in_place(const Rows& qkv, const HeadLayout& heads) {
 class Attention final : public AttentionBase {
  public:
   Attention(const AttentionSpec& spec, const BlockSite& site) : AttentionBase(spec, site) {
-    WeightSpec in = site.columns({of_queries(spec.query), of_keys(spec.key), of_keys(spec.value)},
-                                 spec.in_bias);
-    if (spec.fused_by_head) in.segments = segments_by_head();
-    in_ = declare(std::move(in));
+    in_ = declare(input_weight());
+    if (spec.norms_span_heads)
+      squares_ = reserve(mean_square_type(site.shard.partial_type), site.shard.max_tokens, 2, 1);
     if (site.in_encoder) return;
-    declare_cache({.window = spec.window});
+    if (!spec.reads_layer) declare_cache({.window = spec.window});
     needs_.flops_per_key = 4.0 * heads_.query_heads.count * spec.shape.head_dim;
     needs_.cached_per_key = 2.0 * heads_.kv_heads.count * spec.shape.head_dim;
   }
@@ -35,8 +34,10 @@ class Attention final : public AttentionBase {
     in_.load(loader);
     AttentionBase::load(loader);
     const int heads = spec_.shape.query_heads;
-    query_norm_ = load_norm(loader, site_.norm, site_.full(spec_.query_norm), spec_.shape.head_dim);
-    key_norm_ = load_norm(loader, site_.norm, site_.full(spec_.key_norm), spec_.shape.head_dim);
+    query_norm_ = load_head_norm(loader, of_queries(spec_.query_norm));
+    if (!spec_.reads_layer) key_norm_ = load_head_norm(loader, of_keys(spec_.key_norm));
+    if (!spec_.sinks.empty())
+      sinks_ = loader.upload(loader.floats(site_.full(spec_.sinks), {heads}, heads_.query_heads));
     if (spec_.alibi) slopes_ = loader.upload(alibi_slopes(heads, heads_.query_heads));
     if (const RelativeBiasSpec& bias = spec_.relative_bias; !bias.name.empty()) {
       const auto own =
@@ -48,44 +49,93 @@ class Attention final : public AttentionBase {
   Rows mix(const BlockStep& step, const Rows& normed) const override {
     const Rows qkv = in_.apply(step.backend, normed, step.space.expanded);
     const CacheView keys = site_.in_encoder ? view_in_place(qkv, heads_.layout) : cache(step);
-    if (!site_.in_encoder) {
-      step.backend.rotate_and_cache(
-          {.qkv = qkv,
-           .heads = heads_.layout,
-           .angles = spec_.rotary ? step.space.angles[*spec_.rotary].first(qkv.count) : Rows(),
-           .slots = group(step).slots,
-           .cache = keys,
-           .query_norm = query_norm_.get(),
-           .key_norm = key_norm_.get(),
-           .epsilon = site_.norm.epsilon});
+    if (!site_.in_encoder) rotate_and_cache(step, qkv, keys);
+    const Rows attended = attend(step, qkv, keys,
+                                 {.scale = spec_.scale,
+                                  .softcap = spec_.softcap,
+                                  .alibi_slopes = slopes_.get(),
+                                  .relative_bias = relative_bias_.get(),
+                                  .bias_radius = spec_.relative_bias.max_distance,
+                                  .window_left = spec_.window - 1,
+                                  .window_right = site_.in_encoder ? -1 : 0,
+                                  .sinks = sinks_.get()});
+    if (spec_.output_gate) {
+      step.backend.activate({.activation = Activation::sigmoid,
+                             .gate = columns(qkv, qkv.width - attended.width, attended.width),
+                             .up = attended,
+                             .out = attended});
     }
-    return attend(step, qkv, keys,
-                  {.scale = spec_.scale,
-                   .softcap = spec_.softcap,
-                   .alibi_slopes = slopes_.get(),
-                   .relative_bias = relative_bias_.get(),
-                   .bias_radius = spec_.relative_bias.max_distance,
-                   .window_left = spec_.window - 1,
-                   .window_right = site_.in_encoder ? -1 : 0});
+    return attended;
   }
 
  private:
-  std::vector<Segment> segments_by_head() const {
-    const int size = spec_.shape.head_dim;
-    std::vector<Segment> segments;
-    for (int part = 0; part < 3; ++part) {
-      for (int head = heads_.query_heads.first; head < heads_.query_heads.end(); ++head) {
-        segments.push_back({site_.full(spec_.query),
-                            3 * spec_.shape.query_heads * size,
-                            {(3 * head + part) * size, size}});
-      }
+  /// Gives the queries, the keys, the values, and then any gates.
+  WeightSpec input_weight() const {
+    const std::string none;
+    const std::string& key = spec_.reads_layer ? none : spec_.key;
+    const std::string& value = spec_.reads_layer || spec_.values_are_keys ? none : spec_.value;
+    WeightSpec in =
+        site_.columns({of_queries(spec_.query), of_keys(key), of_keys(value)}, spec_.in_bias);
+    std::vector<Segment>& segments = in.segments;
+    if (spec_.values_are_keys && !key.empty()) segments.push_back(segments.back());
+    if (spec_.fused_by_head) {
+      segments.clear();
+      for (int part = 0; part < 3; ++part) add_by_head(part, 3, segments);
+    } else if (spec_.output_gate) {
+      const std::vector<Segment> others(segments.begin() + 1, segments.end());
+      segments.clear();
+      add_by_head(0, 2, segments);
+      segments.insert(segments.end(), others.begin(), others.end());
+      add_by_head(1, 2, segments);
     }
-    return segments;
+    return in;
+  }
+
+  /// For a query projection in which each head has several parts.
+  void add_by_head(int part, int parts, std::vector<Segment>& segments) const {
+    const int size = spec_.shape.head_dim;
+    for (int head = heads_.query_heads.first; head < heads_.query_heads.end(); ++head) {
+      segments.push_back({site_.full(spec_.query),
+                          parts * spec_.shape.query_heads * size,
+                          {(parts * head + part) * size, size}});
+    }
+  }
+
+  DeviceVector load_head_norm(const WeightLoader& loader, const Projection& normed) const {
+    const std::string name = site_.full(normed.name);
+    if (!spec_.norms_span_heads) return load_norm(loader, site_.norm, name, spec_.shape.head_dim);
+    return load_norm(loader, site_.norm, name, normed.outputs, 1, normed.kept);
+  }
+
+  void rotate_and_cache(const BlockStep& step, const Rows& qkv, const CacheView& keys) const {
+    HeadLayout heads = heads_.layout;
+    if (spec_.reads_layer) heads.kv_heads = 0;
+    const Rows squares = spec_.norms_span_heads ? squares_.first(step, qkv.count) : Rows();
+    if (spec_.norms_span_heads) {
+      step.backend.mean_squares({qkv, heads, spec_.shape.query_heads, squares.data});
+      all_reduce({step.backend, step.ranks}, squares);
+    }
+    step.backend.rotate_and_cache(
+        {.qkv = qkv,
+         .heads = heads,
+         .angles = spec_.rotary ? step.space.angles[*spec_.rotary].first(qkv.count) : Rows(),
+         .slots = group(step).slots,
+         .cache = keys,
+         .query_norm = query_norm_.get(),
+         .key_norm = key_norm_.get(),
+         .epsilon = site_.norm.epsilon,
+         .mean_squares = squares.data,
+         .value_norm = spec_.value_norm,
+         .query_growth = spec_.query_growth,
+         .growth_period = spec_.growth_period,
+         .positions = step.input.positions});
   }
 
   Linear in_;
   DeviceVector query_norm_;
   DeviceVector key_norm_;
+  ScratchRows squares_;
+  DeviceVector sinks_;
   DeviceVector slopes_;
   DeviceVector relative_bias_;
 };

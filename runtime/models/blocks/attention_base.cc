@@ -34,8 +34,10 @@ AttentionBase::AttentionBase(const AttentionSpec& spec, const BlockSite& site)
       spec_(spec),
       heads_(shard_heads(spec.shape, site.shard.rank, site.shard.ranks)),
       out_(declare(site.rows(of_queries(spec.out), spec.shape.head_dim))) {
+  needs_.all_tokens = true;
   needs_.query_heads = heads_.query_heads;
   needs_.kv_heads = heads_.kv_heads;
+  site_.cache = spec.reads_layer.value_or(site.cache);
   if (spec.out_bias) out_bias_ = site.full(spec.out + ".bias");
 }
 
@@ -55,7 +57,10 @@ void AttentionBase::declare_cache(CacheGroup positions) {
 
 void AttentionBase::load(const WeightLoader& loader) {
   out_.load(loader);
-  const std::string scope = site_.full(spec_.query.substr(0, spec_.query.rfind('.')));
+  const std::string scope =
+      (spec_.reads_layer ? fmt::format("{}.{}.", site_.stack_prefix, *spec_.reads_layer)
+                         : site_.prefix) +
+      spec_.query.substr(0, spec_.query.rfind('.'));
   key_scale_ = cache_scale(loader, scope, 'k');
   value_scale_ = cache_scale(loader, scope, 'v');
 }

@@ -9,6 +9,10 @@ void Needs::add(const Needs& other) {
   caches.insert(caches.end(), other.caches.begin(), other.caches.end());
   expanded_width = std::max(expanded_width, other.expanded_width);
   mixed_width = std::max(mixed_width, other.mixed_width);
+  scratch_bytes = std::max(scratch_bytes, other.scratch_bytes);
+  carried_bytes = std::max(carried_bytes, other.carried_bytes);
+  counters += other.counters;
+  token_ids |= other.token_ids;
   query_heads = std::ranges::max(query_heads, other.query_heads, {}, &Range::count);
   kv_heads = std::ranges::max(kv_heads, other.kv_heads, {}, &Range::count);
   mlp_width = std::max(mlp_width, other.mlp_width);
@@ -45,11 +49,19 @@ WeightSpec BlockSite::rows(const Projection& inputs, int unit) const {
 }
 
 DeviceVector load_norm(const WeightLoader& loader, const NormSpec& norm, const std::string& name,
-                       int size, float gain) {
+                       int size, float gain, std::optional<Range> kept) {
   if (name.empty()) return {};
-  std::vector<float> weight = loader.floats(name + ".weight", {size}, {0, size});
+  std::vector<float> weight =
+      loader.floats(name + ".weight", {size}, kept.value_or(Range{0, size}));
   for (float& value : weight) value = (norm.plus_one ? value + 1 : value) * gain;
   return loader.upload(weight);
+}
+
+ScratchRows Block::reserve(DType type, int64_t rows, int width, int alignment) {
+  const ScratchRows reserved{needs_.scratch_bytes,
+                             {.dtype = type, .width = width, .stride = round_up(width, alignment)}};
+  needs_.scratch_bytes += round_up(rows * pitch_of(reserved.shape), 256);
+  return reserved;
 }
 
 Linear Block::declare(WeightSpec weight, double use) {

@@ -15,6 +15,10 @@ struct Shard {
   int rank = 0;
   int ranks = 1;
   WeightFormat format;
+  // These matter only for a model that will run.
+  int max_tokens = 0;
+  DType activation_type = DType::float32;
+  DType partial_type = DType::float64;
 };
 
 /// What a block asks of one rank, or a whole model does. It follows from the specs alone.
@@ -23,6 +27,13 @@ struct Needs {
   std::vector<CacheNeed> caches;
   int expanded_width = 0;  ///< As in `Workspace`.
   int mixed_width = 0;
+  size_t scratch_bytes = 0;
+  size_t carried_bytes = 0;
+  int counters = 0;
+  /// Its `mix` takes all of a step's tokens, also where only some of them need logits.
+  bool all_tokens = false;
+  /// It reads the tokens, and the embeddings that the stack leaves in `carried`.
+  bool token_ids = false;
 
   // The rank's share. Of several blocks, the largest.
   Range query_heads;
@@ -52,8 +63,11 @@ struct BlockSite {
   NormSpec norm;
   bool transposed = false;  ///< Matrices are stored as [inputs, outputs].
   bool in_encoder = false;
-  std::string prefix;  ///< Of the layer's tensors.
-  int cache = 0;       ///< The number of the model's next cache.
+  std::string stack_prefix;
+  std::string prefix;        ///< Of the layer's tensors.
+  int cache = 0;             ///< The number of the model's next cache.
+  int counter = 0;           ///< And of its next counter.
+  size_t scratch_taken = 0;  ///< By a block of which this one is a part.
 
   std::string full(const std::string& name) const { return name.empty() ? name : prefix + name; }
   /// From the hidden state to this rank's part of each projection, side by side.
@@ -62,9 +76,19 @@ struct BlockSite {
   WeightSpec rows(const Projection& inputs, int unit) const;
 };
 
+/// Rows at a fixed place in the workspace's scratch memory.
+struct ScratchRows {
+  size_t offset = 0;
+  Rows shape;
+
+  Rows first(const BlockStep& step, int count) const {
+    return {&step.space.scratch[offset], shape.dtype, count, shape.width, shape.stride};
+  }
+};
+
 /// Null for an empty name.
 DeviceVector load_norm(const WeightLoader& loader, const NormSpec& norm, const std::string& name,
-                       int size, float gain = 1);
+                       int size, float gain = 1, std::optional<Range> kept = {});
 
 /// One rank's share of a part of a layer. It reads the normalised stream, and gives its part of
 /// what is added to the residual. It knows its needs at once, and can run after `load`.
@@ -86,7 +110,10 @@ class Block {
   virtual void remember_encoder(const BlockStep& /*step*/, const Rows& /*encoded*/) const {}
 
  protected:
-  explicit Block(BlockSite site) : site_(std::move(site)) {}
+  explicit Block(BlockSite site)
+      : site_(std::move(site)), needs_{.scratch_bytes = site_.scratch_taken} {}
+  /// Scratch memory that lasts from `mix` to `project`. Rows start on a multiple of `alignment`.
+  ScratchRows reserve(DType type, int64_t rows, int width, int alignment = 16);
   /// Counts a matrix among the needs. `use` is the share of the tokens that pass through it.
   Linear declare(WeightSpec weight, double use = 1);
 
@@ -94,10 +121,5 @@ class Block {
   Needs needs_;
   std::string out_bias_;
 };
-
-// The spec outlives the block.
-std::unique_ptr<Block> make_block(const AttentionSpec& spec, const BlockSite& site);
-std::unique_ptr<Block> make_block(const CrossAttentionSpec& spec, const BlockSite& site);
-std::unique_ptr<Block> make_block(const MlpSpec& spec, const BlockSite& site);
 
 }  // namespace lockstep

@@ -5,14 +5,17 @@
 
 #include <fmt/core.h>
 
+#include <memory>
 #include <optional>
 #include <string>
-#include <variant>
 
 #include "kernels/layer_args.h"
 #include "parallel/weights/shard_plan.h"
 
 namespace lockstep {
+
+class Block;
+struct BlockSite;
 
 struct NormSpec {
   float epsilon = 0;
@@ -48,10 +51,21 @@ struct AttentionSpec {
   bool alibi = false;
   RelativeBiasSpec relative_bias;
 
+  bool norms_span_heads = false;  ///< The query's and the key's norm are over all heads at once.
+  bool value_norm = false;        ///< Beside those two, and with no weight.
+  bool values_are_keys = false;   ///< The key's projection gives both.
+  bool output_gate = false;       ///< In the query's projection, each head is followed by its gate.
+  std::string sinks;              ///< A tensor with no `.weight`.
+  float query_growth = 0;         ///< See `RotateAndCacheArgs`.
+  int growth_period = 1;
+  /// It has no keys or values of its own, but reads this layer's. Each layer before has one cache.
+  std::optional<int> reads_layer;
+
   std::string numbers() const {
-    return fmt::format("attention {} {} {} {} {} {} {} {} {} {} {}", shape.query_heads,
+    return fmt::format("attention {} {} {} {} {} {} {} {} {} {} {} {} {} {} {}", shape.query_heads,
                        shape.kv_heads, shape.head_dim, scale, in_bias, out_bias, window,
-                       rotary.value_or(-1), softcap, alibi, relative_bias.max_distance);
+                       rotary.value_or(-1), softcap, alibi, relative_bias.max_distance,
+                       values_are_keys, query_growth, growth_period, reads_layer.value_or(-1));
   }
 };
 
@@ -73,8 +87,25 @@ struct MlpSpec {
   }
 };
 
-/// Each names the `norm` and `post_norm` around it, and spells out the `numbers` that its
-/// arithmetic depends on.
-using BlockSpec = std::variant<AttentionSpec, CrossAttentionSpec, MlpSpec>;
+/// The share of a second embedding that one of Gemma 4's layers adds through a gate.
+struct LayerInputSpec {
+  int width = 0;
+  int layer = 0;
+  int layers = 0;
+  int vocab_size = 0;
+  std::string norm;
+  std::string post_norm;
+  Activation activation = Activation::gelu_tanh;
+
+  std::string numbers() const {
+    return fmt::format("input {} {}", width, static_cast<int>(activation));
+  }
+};
+
+// The spec outlives the block.
+std::unique_ptr<Block> make_block(const AttentionSpec& spec, const BlockSite& site);
+std::unique_ptr<Block> make_block(const CrossAttentionSpec& spec, const BlockSite& site);
+std::unique_ptr<Block> make_block(const MlpSpec& spec, const BlockSite& site);
+std::unique_ptr<Block> make_block(const LayerInputSpec& spec, const BlockSite& site);
 
 }  // namespace lockstep

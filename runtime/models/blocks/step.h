@@ -39,10 +39,14 @@ struct Workspace {
   Activations expanded;  ///< A block's first projection.
   Activations mixed;     ///< What attention or the activation makes of that.
   std::vector<Activations> angles;
+  Buffer scratch;   ///< The running block's own. See `Block::reserve`.
+  Buffer carried;   ///< What one block leaves for later ones.
+  Buffer counters;  ///< 32-bit counts that blocks add to, from 0 at the start.
 };
 
 struct BlockStep {
   Backend& backend;
+  Communicator& ranks;
   const Workspace& space;
   const BlockPool& pool;
   const StackInput& input;

@@ -7,7 +7,7 @@ namespace lockstep::families {
 namespace {
 
 constexpr int kMostLayersOrHeads = 4096;
-constexpr int kLargestHead = 256;
+constexpr int kLargestHead = 576;
 
 }  // namespace
 
@@ -18,7 +18,8 @@ Activation read_activation(const Config& config, const std::string& key, const s
     return Activation::gelu_tanh;
   }
   if (name == "relu") return Activation::relu;
-  config.refuse(key, "Lockstep implements silu, gelu, gelu_new, gelu_pytorch_tanh and relu");
+  if (name == "relu2") return Activation::relu_squared;
+  config.refuse(key, "Lockstep implements silu, gelu, gelu_new, gelu_pytorch_tanh, relu and relu2");
 }
 
 float usual_scale(const AttentionShape& shape) {

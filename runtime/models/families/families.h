@@ -8,6 +8,7 @@
 
 #include <functional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "runtime/models/model_spec.h"
@@ -19,18 +20,34 @@ struct FamilyInput {
   int max_model_len = 0;
 };
 
+struct Family {
+  std::string_view model_type;
+  std::string_view architecture;
+  ModelSpec (*read)(const FamilyInput&);
+};
+
 namespace families {
+
+std::vector<Family> with_experts();
+std::vector<Family> with_state();
+std::vector<Family> with_latents();
 
 ModelSpec llama(const FamilyInput& input);
 ModelSpec mistral(const FamilyInput& input);
+ModelSpec ministral3(const FamilyInput& input);
+ModelSpec granite(const FamilyInput& input);
+ModelSpec smollm3(const FamilyInput& input);
+ModelSpec olmo3(const FamilyInput& input);
 ModelSpec qwen2(const FamilyInput& input);
 ModelSpec qwen3(const FamilyInput& input);
+ModelSpec qwen3_vl(const FamilyInput& input);
 ModelSpec phi(const FamilyInput& input);
 ModelSpec phi3(const FamilyInput& input);
 ModelSpec exaone(const FamilyInput& input);
 ModelSpec gemma(const FamilyInput& input);
 ModelSpec gemma2(const FamilyInput& input);
 ModelSpec gemma3(const FamilyInput& input);
+ModelSpec gemma4(const FamilyInput& input);
 ModelSpec gpt2(const FamilyInput& input);
 ModelSpec midm(const FamilyInput& input);
 ModelSpec bloom(const FamilyInput& input);
@@ -62,8 +79,10 @@ ModelSpec like_llama(const FamilyInput& input, const LlamaDefaults& defaults);
 /// Gives every projection of attention a bias if `attention_bias` says so.
 void read_attention_bias(const Config& config, ModelSpec& spec);
 void set_window_everywhere(const Config& config, int fallback, ModelSpec& spec);
-/// Normalises each query head and key head.
-void add_head_norms(ModelSpec& spec);
+/// Normalises each query head and key head, or with `across` all of a token's at once.
+void add_head_norms(ModelSpec& spec, bool across = false);
+/// Adds the RoPE of the layers with a window, whose base is under `base_key`.
+void add_local_rotary(const FamilyInput& input, const char* base_key, double base, ModelSpec& spec);
 
 Activation read_activation(const Config& config, const std::string& key, const std::string& name);
 /// 1 / sqrt(head size). Checks the shape too.

@@ -93,12 +93,7 @@ ModelSpec gemma3(const FamilyInput& input) {
   }
   spec.head_softcap = read_cap(config, "final_logit_softcapping", 0);
   add_head_norms(spec);
-  add_rotary(config,
-             {.head_dim = spec.decoder.layers[0].get<AttentionSpec>().shape.head_dim,
-              .positions = spec.context,
-              .max_model_len = input.max_model_len,
-              .local_base_key = "rope_local_base_freq"},
-             spec, [](const AttentionSpec& attention) { return attention.window > 0; });
+  add_local_rotary(input, "rope_local_base_freq", 10000, spec);
   return spec;
 }
 

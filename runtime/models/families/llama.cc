@@ -93,11 +93,23 @@ void read_attention_bias(const Config& config, ModelSpec& spec) {
   }
 }
 
-void add_head_norms(ModelSpec& spec) {
+void add_head_norms(ModelSpec& spec, bool across) {
   for (AttentionSpec& attention : each<AttentionSpec>(spec.decoder)) {
     attention.query_norm = "self_attn.q_norm";
     attention.key_norm = "self_attn.k_norm";
+    attention.norms_span_heads = across;
   }
+}
+
+void add_local_rotary(const FamilyInput& input, const char* base_key, double base,
+                      ModelSpec& spec) {
+  add_rotary(input.config,
+             {.head_dim = spec.decoder.layers[0].get<AttentionSpec>().shape.head_dim,
+              .positions = spec.context,
+              .max_model_len = input.max_model_len,
+              .base = base,
+              .local_base_key = base_key},
+             spec, [](const AttentionSpec& attention) { return attention.window > 0; });
 }
 
 void set_window_everywhere(const Config& config, int fallback, ModelSpec& spec) {
@@ -119,6 +131,29 @@ ModelSpec llama(const FamilyInput& input) {
 ModelSpec mistral(const FamilyInput& input) {
   ModelSpec spec = like_llama(input, {.mlp_width = 14336, .kv_heads = 8, .positions = 131072});
   set_window_everywhere(input.config, 4096, spec);
+  return spec;
+}
+
+ModelSpec ministral3(const FamilyInput& input) {
+  const Config config = input.config.over(Config::parse(
+      R"({"rope_parameters": {"type": "yarn", "rope_theta": 1e6, "factor": 16, "mscale": 1,
+          "mscale_all_dim": 1, "original_max_position_embeddings": 16384,
+          "llama_4_scaling_beta": 0.1}})",
+      "the defaults"));
+  ModelSpec spec = like_llama({config, input.max_model_len}, {.vocab_size = 131072,
+                                                              .mlp_width = 14336,
+                                                              .layers = 34,
+                                                              .kv_heads = 8,
+                                                              .head_dim = 128,
+                                                              .positions = 262144,
+                                                              .epsilon = 1e-5});
+  set_window_everywhere(config, 0, spec);
+  const Config rope = scaling_section(config);
+  if (rope.number("llama_4_scaling_beta", 0) == 0) return spec;
+  for (AttentionSpec& attention : each<AttentionSpec>(spec.decoder)) {
+    attention.query_growth = static_cast<float>(rope.positive("llama_4_scaling_beta"));
+    attention.growth_period = rope.size("original_max_position_embeddings");
+  }
   return spec;
 }
 

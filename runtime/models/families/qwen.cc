@@ -34,4 +34,17 @@ ModelSpec qwen3(const FamilyInput& input) {
   return spec;
 }
 
+// Text has the same position in each of `mrope_section`'s parts, so its RoPE is the plain one.
+ModelSpec qwen3_vl(const FamilyInput& input) {
+  ModelSpec spec = like_llama(input, {.vocab_size = 151936,
+                                      .mlp_width = 22016,
+                                      .kv_heads = 32,
+                                      .head_dim = 128,
+                                      .positions = 128000,
+                                      .rotary_base = 500000});
+  read_attention_bias(input.config, spec);
+  add_head_norms(spec);
+  return spec;
+}
+
 }  // namespace lockstep::families

@@ -2,9 +2,11 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <xxhash.h>
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <string_view>
 
 #include "runtime/models/families/families.h"
@@ -12,13 +14,8 @@
 namespace lockstep {
 namespace {
 
-struct Family {
-  std::string_view model_type;
-  std::string_view architecture;
-  ModelSpec (*read)(const FamilyInput&);
-};
-
-constexpr std::array kFamilies = {
+/// Stored batches know these by their numbers, and all others by their configs. See `stamps_of`.
+constexpr std::array kFirstFamilies = {
     Family{"llama", "LlamaForCausalLM", families::llama},
     Family{"mistral", "MistralForCausalLM", families::mistral},
     Family{"qwen2", "Qwen2ForCausalLM", families::qwen2},
@@ -36,14 +33,35 @@ constexpr std::array kFamilies = {
     Family{"bart", "BartForConditionalGeneration", families::bart},
 };
 
-const Family& find_family(const Config& config) {
-  const std::string type = config.text("model_type");
-  for (const Family& family : kFamilies) {
+constexpr std::array kFamilies = {
+    Family{"ministral3", "Ministral3ForCausalLM", families::ministral3},
+    Family{"granite", "GraniteForCausalLM", families::granite},
+    Family{"smollm3", "SmolLM3ForCausalLM", families::smollm3},
+    Family{"olmo3", "Olmo3ForCausalLM", families::olmo3},
+    Family{"qwen3_vl_text", "Qwen3VLTextModel", families::qwen3_vl},
+    Family{"gemma4_text", "Gemma4ForCausalLM", families::gemma4},
+};
+
+/// Multimodal models, each with the usual `model_type` of its `text_config`.
+const std::map<std::string, std::string> kWrappers = {
+    {"gemma3", "gemma3_text"},     {"gemma4", "gemma4_text"},
+    {"kimi_k25", "kimi_k2"},       {"mistral3", "mistral"},
+    {"qwen3_5", "qwen3_5_text"},   {"qwen3_5_moe", "qwen3_5_moe_text"},
+    {"qwen3_vl", "qwen3_vl_text"}, {"qwen3_vl_moe", "qwen3_vl_moe_text"}};
+
+Family find_family(const Config& config, const std::string& type) {
+  std::vector<Family> all(kFirstFamilies.begin(), kFirstFamilies.end());
+  all.insert(all.end(), kFamilies.begin(), kFamilies.end());
+  for (const auto& more :
+       {families::with_experts(), families::with_state(), families::with_latents()}) {
+    all.insert(all.end(), more.begin(), more.end());
+  }
+  for (const Family& family : all) {
     if (family.model_type == type) return family;
   }
   const std::vector<std::string> architectures = config.texts("architectures");
   std::vector<std::string_view> known;
-  for (const Family& family : kFamilies) {
+  for (const Family& family : all) {
     if (std::ranges::count(architectures, family.architecture) > 0) return family;
     known.push_back(family.model_type);
   }
@@ -73,8 +91,13 @@ DType read_stored_type(const Config& config) {
 }  // namespace
 
 ModelSpec read_model_spec(const std::filesystem::path& folder, int max_model_len) {
-  const Config config(folder / "config.json");
-  const Family& family = find_family(config);
+  const Config whole(folder / "config.json");
+  const auto wrapper = kWrappers.find(whole.text("model_type"));
+  const bool wrapped = wrapper != kWrappers.end();
+  const Config config = wrapped ? whole.required("text_config").as_object() : whole;
+  const Family family =
+      find_family(config, config.text("model_type", wrapped ? wrapper->second : ""));
+  refuse_quantised_weights(whole);
   refuse_quantised_weights(config);
   ModelSpec spec = family.read({.config = config, .max_model_len = max_model_len});
   if (!spec.reads_per_layer_config && !config.section("per_layer_config").empty()) {
@@ -82,7 +105,12 @@ ModelSpec read_model_spec(const std::filesystem::path& folder, int max_model_len
                   "in this family, Lockstep implements only layers that are alike");
   }
   spec.family = family.model_type;
-  spec.stored_type = read_stored_type(config);
+  spec.stored_type = read_stored_type(config.over(whole));
+  spec.tied_embeddings = whole.flag("tie_word_embeddings", spec.tied_embeddings);
+  if (wrapped || std::ranges::count(kFirstFamilies, family.read, &Family::read) == 0) {
+    const std::string text = to_text(whole.json());
+    spec.config_hash = XXH3_64bits(text.data(), text.size());
+  }
   return spec;
 }
 

@@ -1,0 +1,7 @@
+#include "kernels/check/self_check.h"
+
+namespace lockstep {
+
+void check_state_kernels(SelfCheck& /*run*/) {}
+
+}  // namespace lockstep

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "kernels/backend.h"
+
+namespace lockstep {
+
+class ExpertKernels {
+ public:
+  virtual ~ExpertKernels() = default;
+};
+
+}  // namespace lockstep

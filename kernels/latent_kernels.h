@@ -1,0 +1,12 @@
+#pragma once
+
+#include "kernels/backend.h"
+
+namespace lockstep {
+
+class LatentKernels {
+ public:
+  virtual ~LatentKernels() = default;
+};
+
+}  // namespace lockstep

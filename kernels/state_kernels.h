@@ -1,0 +1,12 @@
+#pragma once
+
+#include "kernels/backend.h"
+
+namespace lockstep {
+
+class StateKernels {
+ public:
+  virtual ~StateKernels() = default;
+};
+
+}  // namespace lockstep

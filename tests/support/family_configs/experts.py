@@ -1,0 +1,6 @@
+"""The families with experts."""
+
+CONFIGS = {}
+EDITS = {}
+SHAPES = {}
+LOGITS = {}

@@ -1,0 +1,6 @@
+"""The families with latent attention."""
+
+CONFIGS = {}
+EDITS = {}
+SHAPES = {}
+LOGITS = {}

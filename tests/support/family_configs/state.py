@@ -1,0 +1,6 @@
+"""The families with a recurrent state."""
+
+CONFIGS = {}
+EDITS = {}
+SHAPES = {}
+LOGITS = {}

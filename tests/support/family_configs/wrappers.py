@@ -1,0 +1,6 @@
+"""The text models inside multimodal checkpoints."""
+
+CONFIGS = {}
+EDITS = {}
+SHAPES = {}
+LOGITS = {}
