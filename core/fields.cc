@@ -16,7 +16,45 @@ const Json& left_out() {
   return null;
 }
 
-std::string shown(const Json& value) { return value.is_null() ? "missing" : to_text(value); }
+/// Python writes numbers that are not finite as bare words, which JSON lacks. This respells them as
+/// `transformers` 5 does.
+std::string wrap_bare_floats(std::string_view json) {
+  std::string wrapped;
+  size_t copied = 0;
+  bool in_string = false;
+  for (size_t at = 0; at < json.size(); ++at) {
+    if (json[at] == '"') in_string = !in_string;
+    if (json[at] == '\\') ++at;
+    if (in_string || at == json.size()) continue;
+    for (const std::string_view word : {"Infinity", "-Infinity", "NaN"}) {
+      if (!json.substr(at).starts_with(word)) continue;
+      wrapped.append(json.substr(copied, at - copied));
+      wrapped += fmt::format(R"({{"__float__":"{}"}})", word);
+      copied = at + word.size();
+      at = copied - 1;
+      break;
+    }
+  }
+  return wrapped.append(json.substr(copied));
+}
+
+/// The word in `{"__float__": WORD}`, or else nothing.
+std::string_view wrapped_float(const Json& value) {
+  const auto word = value.find("__float__");
+  if (word == value.end() || value.size() != 1 || !word->is_string()) return {};
+  return word->get_ref<const std::string&>();
+}
+
+std::optional<double> infinity_in(const Json& value) {
+  if (wrapped_float(value) == "Infinity") return HUGE_VAL;
+  if (wrapped_float(value) == "-Infinity") return -HUGE_VAL;
+  return std::nullopt;
+}
+
+std::string shown(const Json& value) {
+  if (infinity_in(value) || wrapped_float(value) == "NaN") return std::string(wrapped_float(value));
+  return value.is_null() ? "missing" : to_text(value);
+}
 
 template <typename T>
 bool holds(const Json& value) {
@@ -81,14 +119,15 @@ Fields::Fields(std::string file, Json root)
   reject("{} must hold a JSON object, not {}; download it again", file_->name, describe(*value_));
 }
 
-Fields::Fields(const std::filesystem::path& file) : Fields(file.string(), read_json_file(file)) {}
+Fields::Fields(const std::filesystem::path& file)
+    : Fields(parse(read_model_text(file.parent_path(), file.filename()), file.string())) {}
 
 Fields Fields::read_if_present(const std::filesystem::path& file) {
   return is_listed(file) ? Fields(file) : Fields();
 }
 
 Fields Fields::parse(std::string_view json, const std::string& file) {
-  return {file, parse_json(json, file)};
+  return {file, parse_json(wrap_bare_floats(json), file)};
 }
 
 Fields Fields::of(const Json& value, std::string name) {
@@ -115,6 +154,7 @@ bool Fields::is_object() const { return value_->is_object(); }
 
 template <typename T>
 T Fields::as() const {
+  if (std::is_floating_point_v<T> && infinity_in(*value_)) must_be("a finite number");
   if (!holds<T>(*value_)) must_be(kKind<T>);
   if (std::is_same_v<T, float> && std::abs(value_->get<double>()) > FLT_MAX) {
     must_be("a number within the range of float32");
@@ -235,7 +275,10 @@ const Json* Fields::find(std::string_view key) const {
 bool Fields::is_null(std::string_view key) const { return locate(key).second && !has(key); }
 
 double Fields::number(std::string_view key, std::optional<double> fallback) const {
-  return fallback && !has(key) ? *fallback : (*this)[key].as<double>();
+  if (fallback && !has(key)) return *fallback;
+  const Fields given = (*this)[key];
+  const std::optional<double> infinity = given.file_ ? infinity_in(given.json()) : std::nullopt;
+  return infinity ? *infinity : given.as<double>();
 }
 
 double Fields::positive(std::string_view key, std::optional<double> fallback) const {
@@ -259,7 +302,15 @@ std::vector<int> Fields::integers(std::string_view key) const {
 }
 
 std::vector<double> Fields::numbers(std::string_view key) const {
-  return one_or_list<double>((*this)[key], "numbers");
+  const Fields given = (*this)[key];
+  if (!given.file_) return one_or_list<double>(given, "numbers");
+  if (given && !given.is_list()) return {number(key)};
+  std::vector<double> values;
+  for (const Fields& item : given.items()) {
+    const std::optional<double> infinity = infinity_in(item.json());
+    values.push_back(infinity ? *infinity : item.as<double>());
+  }
+  return values;
 }
 
 std::vector<std::string> Fields::texts(std::string_view key) const {

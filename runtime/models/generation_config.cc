@@ -120,7 +120,7 @@ GenerationConfig read_generation_config(const std::filesystem::path& folder, con
                           .forced_first = token("forced_bos_token_id")};
   SamplingParams& sampling = result.sampling;
   const auto read = [&](const char* key, float& value) {
-    value = static_cast<float>(config.number(key, value));
+    value = config.get<float>(key).value_or(value);
   };
   read("temperature", sampling.temperature);
   read("top_p", sampling.top_p);

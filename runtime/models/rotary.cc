@@ -66,8 +66,8 @@ void scale_as_yarn(const Settings& settings, RotarySpec& spec) {
   }
 
   const auto gain = [&](double slope) { return 0.1 * slope * std::log(std::max(factor, 1.0)) + 1; };
-  const double slope = scaling.number("mscale", 0);
-  const double shared_slope = scaling.number("mscale_all_dim", 0);
+  const double slope = scaling.get<double>("mscale").value_or(0);
+  const double shared_slope = scaling.get<double>("mscale_all_dim").value_or(0);
   const double usual = slope != 0 && shared_slope != 0 ? gain(slope) / gain(shared_slope) : gain(1);
   spec.scale = static_cast<float>(scaling.positive("attention_factor", usual));
   spec.context = std::max(spec.context, stretched(settings.trained_positions, factor));
@@ -76,7 +76,8 @@ void scale_as_yarn(const Settings& settings, RotarySpec& spec) {
 std::vector<float> slowed_by(const Config& scaling, const std::string& key,
                              std::vector<float> frequencies) {
   const std::vector<double> factors = scaling.numbers(key);
-  if (factors.size() != frequencies.size() || std::ranges::min(factors) <= 0) {
+  if (factors.size() != frequencies.size() || std::ranges::min(factors) <= 0 ||
+      std::isinf(std::ranges::max(factors))) {
     scaling.refuse(key, fmt::format("it must be {} numbers above 0", frequencies.size()));
   }
   for (size_t pair = 0; pair < factors.size(); ++pair) slow(frequencies[pair], factors[pair], 1);

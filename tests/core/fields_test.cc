@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 namespace lockstep {
@@ -65,6 +66,43 @@ TEST(Fields, AnErrorNamesThePlaceWhereTheValueIs) {
             R"(config.json: rope.base is "x"; it must be a number)");
   EXPECT_EQ(refusal([] { layer().size("heads"); }).first,
             "config.json: text.layer.heads is missing; it must be a number");
+}
+
+Config unbounded() {
+  return Config::parse(R"({"bare": Infinity, "wrapped": {"__float__": "Infinity"}, "none": NaN,
+                           "range": [-Infinity,0.5,{"__float__": "Infinity"}], "odd": [1, NaN],
+                           "note": "a \"NaN\" \\", "Infinity": "NaN"})",
+                       "config.json");
+}
+
+TEST(Fields, AModelsFileMaySpellInfinityAsPythonDoes) {
+  EXPECT_EQ(unbounded().number("bare"), HUGE_VAL);
+  EXPECT_EQ(unbounded().number("wrapped", 1), HUGE_VAL);
+  EXPECT_THAT(unbounded().numbers("bare"), ElementsAre(HUGE_VAL));
+  EXPECT_THAT(unbounded().numbers("range"), ElementsAre(-HUGE_VAL, 0.5, HUGE_VAL));
+  EXPECT_EQ(unbounded().text("note"), R"(a "NaN" \)");
+  EXPECT_EQ(unbounded().text("Infinity"), "NaN");
+}
+
+TEST(Fields, ASettingThatMustBeFiniteIsRefusedByName) {
+  EXPECT_EQ(refusal([] { unbounded().positive("bare"); }).first,
+            "config.json: bare is Infinity; it must fit in a float32");
+  EXPECT_EQ(refusal([] { unbounded().size("wrapped"); }).first,
+            "config.json: wrapped is Infinity; it must be a whole number from 1 to 16777216");
+  EXPECT_EQ(refusal([] { unbounded().get<double>("bare"); }).first,
+            "config.json: bare is Infinity; it must be a finite number");
+  EXPECT_EQ(refusal([] { unbounded().number("none"); }).first,
+            "config.json: none is NaN; it must be a number");
+  EXPECT_EQ(refusal([] { unbounded().numbers("odd"); }).first,
+            "config.json: odd[1] is NaN; it must be a number");
+}
+
+TEST(Fields, ARequestHasNoInfinity) {
+  EXPECT_THAT(refusal([] { parse_request_body(R"({"top_p": Infinity})"); }).first,
+              testing::HasSubstr("no NaN or Infinity"));
+  const Json json = parse_request_body(R"({"top_p": {"__float__": "Infinity"}})");
+  EXPECT_EQ(refusal([&] { Fields(json).number("top_p"); }).second, "top_p");
+  EXPECT_EQ(refusal([&] { Fields(json).numbers("top_p"); }).second, "top_p");
 }
 
 TEST(Fields, AnErrorInARequestCarriesItsField) {
