@@ -12,7 +12,7 @@
 namespace lockstep {
 namespace {
 
-enum Stream { kQuery, kKey, kValue, kSlope, kBias, kMask, kShuffle };
+enum Stream { kQuery, kKey, kValue, kSlope, kBias, kMask, kShuffle, kSink };
 
 /// Builds a case's tensors, runs it, and compares.
 class AttentionRun {
@@ -245,6 +245,11 @@ class AttentionRun {
       bias_ = noise(kBias, shape_.query_heads * (2 * shape_.bias_radius + 1), DType::float32);
       score.relative_bias = bench_.floats(bias_);
     }
+    for (int h = 0; shape_.sinks > 0 && h < shape_.query_heads; ++h) {
+      const double unit = noise({kSink, shape_.first_head + h});
+      sinks_.push_back(rounded(shape_.sinks * unit, DType::float32));
+    }
+    if (!sinks_.empty()) score.sinks = bench_.floats(sinks_);
     if (shape_.mask_type) describe_mask(*shape_.mask_type);
   }
 
@@ -293,7 +298,9 @@ class AttentionRun {
       row.query = query;
       row.keys = keys;
       row.values = values;
-      const SoftmaxState whole = bound.add(row);
+      ReferenceRow with_sink = row;
+      if (!sinks_.empty()) with_sink.sink = sinks_[h];
+      const SoftmaxState whole = bound.add(with_sink);
       const int at = row_of(b, i) * shape_.query_heads + h;
       std::ranges::copy(whole.output, &want.out[at * dim_]);
       want.log_sum_exp[at] = whole.log_sum_exp();
@@ -356,7 +363,7 @@ class AttentionRun {
   int rows_per_sequence_ = 0;
   std::vector<SequenceSpan> spans_;
   std::vector<int32_t> tables_;
-  Values slopes_, bias_, mask_;
+  Values slopes_, bias_, mask_, sinks_;
   Rows out_, log_sum_exp_;
   AttendArgs args_;
 };

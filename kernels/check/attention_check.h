@@ -51,6 +51,7 @@ struct AttentionCase {
   int window_right = 0;
   std::optional<DType> mask_type;  ///< Some rows of the mask keep nothing.
   BlockSparsity sparsity;
+  double sinks = 0;  ///< Above 0, each head has a sink of up to this size, of either sign.
 
   bool log_sum_exp = false;
   int partition_len = 0;

@@ -57,6 +57,10 @@ SoftmaxState attend_reference(const ReferenceRow& row, DType type) {
     scores.emplace_back(key, score_of(row, query, key, type));
     state.max_score = std::max(state.max_score, scores.back().second);
   }
+  if (std::isfinite(row.sink)) {
+    state.max_score = std::max(state.max_score, row.sink);
+    state.exp_sum = std::exp(row.sink - state.max_score);
+  }
   for (const auto& [key, score] : scores) state.exp_sum += std::exp(score - state.max_score);
   for (const auto& [key, score] : scores) {
     const double share = round_to(type, std::exp(score - state.max_score) / state.exp_sum);

@@ -26,6 +26,7 @@ struct ReferenceRow {
   BlockSparsity sparsity;
   int head = 0;  ///< Global, for the sparse pattern.
   int kv_head = 0;
+  double sink = -std::numeric_limits<double>::infinity();
   /// Only these keys count, which is what one partition sees.
   int first_key = 0;
   int end_key = std::numeric_limits<int>::max();

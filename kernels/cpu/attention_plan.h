@@ -15,7 +15,7 @@ namespace lockstep::cpu {
 
 inline constexpr int kKeyTile = 64;
 inline constexpr int kMaxBlockRows = 192;
-inline constexpr int kMaxHeadDim = 256;
+inline constexpr int kMaxHeadDim = 576;
 
 /// One bit for each key of a tile.
 using KeySet = uint64_t;

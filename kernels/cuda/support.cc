@@ -17,7 +17,7 @@ void require_cache_type(DType cache_type, DType type) {
 }
 
 void require_head_dim(int head_dim) {
-  constexpr int kLargest = 256;
+  constexpr int kLargest = 576;
   if (head_dim > kLargest) {
     reject("the head size is {}, but CUDA attention takes at most {}", head_dim, kLargest);
   }

@@ -41,6 +41,8 @@ TEST_P(Attention, ShortChunkAfterALongPrefix) {
 
 TEST_P(Attention, MixedBatch) {
   expect_option_works({.sequences = {{1, 40}, {0, 9}, {1, 90}, {20, 50}, {1, 33}, {3, 3}}});
+  expect_passes(check_attention,
+                {{.sequences = {{1, 40}, {5, 20}}, .query_heads = 2, .head_dim = 512}});
 }
 
 TEST_P(Attention, EmptySequencesAndShares) {
@@ -62,6 +64,21 @@ TEST_P(Attention, HeadSizes) {
     SCOPED_TRACE(head_dim);
     expect_option_works({.sequences = {{1, 70}, {18, 40}}, .head_dim = head_dim});
   }
+}
+
+TEST_P(Attention, WideHeads) {
+  for (const int head_dim : {257, 320, 512, 576}) {
+    SCOPED_TRACE(head_dim);
+    expect_option_works({.sequences = {{1, 70}, {9, 30}}, .query_heads = 3, .head_dim = head_dim});
+  }
+  expect_option_works({.sequences = {{1, 400}, {0, 0}, {3, 270}},
+                       .query_heads = 2,
+                       .head_dim = 576,
+                       .cache_type = DType::fp8_e4m3,
+                       .softcap = 4,
+                       .window_left = 300,
+                       .sinks = 4,
+                       .log_sum_exp = true});
 }
 
 TEST_P(Attention, GroupSizes) {
@@ -115,6 +132,23 @@ TEST_P(Attention, ZeroAndNegativeScales) {
 }
 
 TEST_P(Attention, Softcap) { expect_option_works({.sharpness = 4, .softcap = 5}); }
+
+TEST_P(Attention, Sinks) {
+  expect_option_works({.first_head = 3, .head_dim = 32, .sinks = 6, .log_sum_exp = true});
+  // Far above and far below every score, and with rows that have no key.
+  expect_option_works(
+      {.sequences = {{1, 0}, {1, 9}, {40, 30}}, .head_dim = 32, .sinks = 300, .log_sum_exp = true});
+}
+
+TEST_P(Attention, ASinkCountsOnceHoweverTheKeysAreSplit) {
+  for (const int partition_len : {0, 32}) {
+    expect_option_works({.sequences = {{1, 1100}, {3, 600}},
+                         .head_dim = 32,
+                         .sinks = 12,
+                         .log_sum_exp = true,
+                         .partition_len = partition_len});
+  }
+}
 
 TEST_P(Attention, Alibi) {
   expect_option_works({.slopes = Slopes::per_head, .log_sum_exp = true});

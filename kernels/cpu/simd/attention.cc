@@ -238,6 +238,7 @@ class BlockWorker {
     }
     for (int row = 0; row < rows_; ++row) {
       const SoftmaxState total = state(merged, row);
+      if (args_.score.sinks != nullptr) total.add_sink(args_.score.sinks[head_of(row)]);
       write_values(total, address(args_.out, row));
       if (args_.log_sum_exp.data == nullptr) continue;
       *reinterpret_cast<float*>(address(args_.log_sum_exp, row)) =

@@ -50,6 +50,12 @@ class SoftmaxState {
     }
   }
 
+  /// Takes in a score that has no value.
+  void add_sink(float score) const {
+    if (score > reference()) rebase(score);
+    *weights() += hn::GetLane(exponential(splat(score - reference())));
+  }
+
  private:
   static constexpr float kNoKeys = std::numeric_limits<float>::lowest();
 

@@ -40,11 +40,12 @@ AttentionParams make_params(AttendArgs args) {
 
 /// Whether sequences of several queries are better off with the kernel that splits keys: if a
 /// prefill block would be mostly padding, or if a few of them would walk a long prefix while most
-/// of the chip stood idle.
+/// of the chip stood idle. Only that kernel takes wide heads.
 bool suits_decode(const AttentionParams& params, const Queue& queue) {
   constexpr int kPrefillRows = 128;
   constexpr int kManyKeys = 1024;
   const AttendArgs& args = params.args;
+  if (args.heads.head_dim > kWidestForOneWarp) return true;
   const int64_t rows = int64_t{params.max_query_len} * params.group.value();
   const int64_t blocks = ceil_div(rows, kPrefillRows) * params.sequences * args.heads.kv_heads;
   const int keys = std::min(args.batch.max_key_len, args.score.window_left + params.max_query_len);

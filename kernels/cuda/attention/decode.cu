@@ -7,12 +7,15 @@
 namespace lockstep::cuda {
 namespace {
 
-/// Each warp streams tiles of its own, so the loop has no block-wide barrier.
-template <typename T, int kDim>
-struct DecodeShape : FlashShape<T, kDim, kMmaSize, kMmaSize, 1, false> {
-  static constexpr int kWarps = kDim <= 128 ? 4 : 2;
+/// Each warp streams tiles of its own, so the loop has no block-wide barrier. But a wide head takes
+/// a team of all four.
+template <typename T, int kDim, int kSharers = (kDim <= kWidestForOneWarp ? 1 : 4)>
+struct DecodeShape : FlashShape<T, kDim, kMmaSize, kMmaSize, kSharers, false> {
+  static constexpr int kColumnWarps = kSharers;
+  static constexpr int kStreams = kSharers > 1 ? 1 : kDim <= 128 ? 4 : 2;
+  static constexpr int kWarps = kStreams * kSharers;
   static constexpr int kThreads = kWarps * kWarpSize;
-  static constexpr int kResidentBlocks = 4;
+  static constexpr int kResidentBlocks = kSharers > 1 ? 2 : 4;
   static constexpr int kRingStart = kWorkBytes + kMmaSize * Tile<kDim>::kPitch;
   static constexpr int kResultFloats = kResultHeader + kDim;
 };
@@ -20,21 +23,22 @@ struct DecodeShape : FlashShape<T, kDim, kMmaSize, kMmaSize, 1, false> {
 template <typename Shape>
 constexpr int kRingBytes = KeyStream<Shape>::kBytes;
 
-/// Leaves a warp's results in its ring, which it has finished with.
+/// Leaves a team's results in its ring, which it has finished with.
 template <typename Shape>
 __device__ __forceinline__ void stage_results(WarpAttention<Shape>& attention, std::byte* ring) {
   static_assert(kMmaSize * Shape::kResultFloats * sizeof(float) <= kRingBytes<Shape>);
-  __syncwarp();
+  wait_for_team<Shape>();
 #pragma unroll
   for (int slot = 0; slot < attention.kSlots; ++slot) {
     float* result = reinterpret_cast<float*>(ring) + attention.row_of(slot) * Shape::kResultFloats;
     const SoftmaxState state = attention.state(slot);
-    if (lane_index() % 4 == 0) *reinterpret_cast<SoftmaxState*>(result) = state;
+    if (lane_index() % 4 == 0 && warp_index() % Shape::kTeam == 0)
+      *reinterpret_cast<SoftmaxState*>(result) = state;
     const auto output = attention.output(slot);
 #pragma unroll
     for (int i = 0; i < output.kCount; i += 2) {
-      *reinterpret_cast<float2*>(result + kResultHeader + output.column(i)) = {output[i],
-                                                                               output[i + 1]};
+      *reinterpret_cast<float2*>(result + kResultHeader + attention.column_of(i)) = {output[i],
+                                                                                     output[i + 1]};
     }
   }
 }
@@ -45,13 +49,14 @@ __device__ __forceinline__ void show_partition(const AttendArgs& args, const Ite
   const PartitionOutputs& shown = args.partitions;
   const int64_t index =
       (int64_t{part.sequence} * args.heads.query_heads + row.head) * shown.count + part.index;
-  merged.store_normalised(args, static_cast<T*>(shown.outputs) + index * args.heads.head_dim);
+  merged.store_scaled(merged.state().normaliser(args),
+                      static_cast<T*>(shown.outputs) + index * args.heads.head_dim);
   if (lane_index() != 0) return;
   shown.max_scores[index] = merged.state().largest * kLn2;
   shown.exp_sums[index] = merged.state().sum;
 }
 
-/// Merges the warps' results into the part's. `first_result` is that of the sequence's first part.
+/// Merges the teams' results into the part's. `first_result` is that of the sequence's first part.
 template <typename Shape>
 __device__ __forceinline__ void finish_part(const DecodeParams& params, const Work& work,
                                             const Item& part, int first_result) {
@@ -62,7 +67,7 @@ __device__ __forceinline__ void finish_part(const DecodeParams& params, const Wo
   for (int index = warp_index(); index < kMmaSize; index += Shape::kWarps) {
     const Row row = work.row(params.attention, index);
     if (!row.real) continue;
-    const MergedRow<Shape::kDim> merged(staged + index * Shape::kResultFloats, Shape::kWarps,
+    const MergedRow<Shape::kDim> merged(staged + index * Shape::kResultFloats, Shape::kStreams,
                                         kRingBytes<Shape> / sizeof(float), args.heads.head_dim);
     if (part.index < args.partitions.count && work.span.key_len > 0) {
       show_partition<T>(args, part, row, merged);
@@ -117,9 +122,10 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
 
   constexpr int kWarpQueries = kMmaSize / Shape::kWarps;
   const Tile<Shape::kDim> queries{shared_memory() + kWorkBytes};
-  std::byte* ring = shared_memory() + Shape::kRingStart + warp_index() * kRingBytes<Shape>;
+  const int team = warp_index() / Shape::kTeam;
+  std::byte* ring = shared_memory() + Shape::kRingStart + team * kRingBytes<Shape>;
   copy_queries<kWarpQueries>(params, work, queries, warp_index() * kWarpQueries);
-  KeyStream<Shape> stream(params, work, ring, warp_index(), Shape::kWarps);
+  KeyStream<Shape> stream(params, work, ring, team, Shape::kStreams);
   WarpAttention<Shape> attention(params, work, 0);
   attention.run(queries, stream);
   stage_results(attention, ring);
@@ -151,7 +157,8 @@ int64_t plan_parts(DecodeParams& decode, int resident_blocks) {
 template <typename T, int kDim>
 void launch_decode(const AttentionParams& params, const Queue& queue) {
   using Shape = DecodeShape<T, kDim>;
-  constexpr int kSharedBytes = Shape::kRingStart + Shape::kWarps * kRingBytes<Shape>;
+  constexpr int kSharedBytes = Shape::kRingStart + Shape::kStreams * kRingBytes<Shape> +
+                               WarpAttention<Shape>::kExchangeBytes;
   const HeadLayout& heads = params.args.heads;
   DecodeParams decode{.attention = params,
                       .row_tiles = ceil_div(params.max_query_len * params.group.value(), kMmaSize),
@@ -174,12 +181,13 @@ void launch_decode(const AttentionParams& params, const Queue& queue) {
 
 }  // namespace
 
-// Memory sets the pace here, and padding a head reads none, so three sizes serve all.
+// Memory sets the pace here, and padding a head reads none, so four sizes serve all.
 void attend_decode(const AttentionParams& params, const Queue& queue) {
   with_half_type(params.args.query.dtype, [&]<typename T>(T) {
     if (params.args.heads.head_dim <= 64) return launch_decode<T, 64>(params, queue);
     if (params.args.heads.head_dim <= 128) return launch_decode<T, 128>(params, queue);
-    launch_decode<T, 256>(params, queue);
+    if (params.args.heads.head_dim <= 256) return launch_decode<T, 256>(params, queue);
+    launch_decode<T, 576>(params, queue);
   });
 }
 

@@ -16,6 +16,17 @@ struct SoftmaxState {
   float largest = -kInfinity;
   float sum = 0;  ///< Of 2 to the power of each score less the largest.
 
+  /// Once all of a row's keys are in, takes in its head's sink, if there is one. Returns the factor
+  /// for the weighted sum of the values.
+  __device__ float add_sink(const AttendArgs& args, const Row& row) {
+    if (args.score.sinks == nullptr) return 1;
+    const float sink = args.score.sinks[row.head] * kLog2E;
+    const float base = softmax_base(fmaxf(largest, sink));
+    const float decay = ptx::exp2(largest - base);
+    *this = {fmaxf(largest, sink), sum * decay + ptx::exp2(sink - base)};
+    return decay;
+  }
+
   /// What turns the weighted sum of stored values into the output.
   __device__ float normaliser(const AttendArgs& args) const {
     return sum == 0 ? 0 : __fdividef(args.cache.values.scale, sum);
@@ -46,11 +57,16 @@ class WarpAttention {
   static constexpr int kDim = Shape::kDim;
   static constexpr int kKeys = Shape::kKeys;
   static constexpr int kBands = Shape::kWarpRows / kMmaSize;
+  static constexpr int kColumnWarps = Shape::kColumnWarps;
+  static constexpr int kOwnColumns = kDim / kColumnWarps;
   using Scores = float[kBands][kKeys / 8][4];
   using Weights = uint32_t[kBands][kKeys / kMmaSize][4];
 
  public:
   static constexpr int kSlots = 2 * kBands;
+  /// Where warps that share rows add up their parts of the scores. It follows the stream's ring.
+  static constexpr int kExchangeBytes =
+      kColumnWarps == 1 ? 0 : kColumnWarps * kWarpSize * sizeof(Scores);
 
   __device__ WarpAttention(const AttentionParams& params, const Work& work, int first_row)
       : params_(params), work_(work), first_row_(first_row) {}
@@ -63,32 +79,50 @@ class WarpAttention {
       Scores scores = {};
       Weights weights;
       multiply_keys(queries, stream.take_keys(), scores);
-      score(stream.first_key(), scores);
-      update_softmax(scores, weights);
-      multiply_values(weights, stream.take_values());
+      const int first_key = stream.first_key();
+      if constexpr (kColumnWarps == 1) {
+        score(first_key, scores);
+        update_softmax(scores, weights);
+        multiply_values(weights, stream.take_values());
+      } else {
+        // The stream's barriers serve the exchange too.
+        auto* exchange = reinterpret_cast<float4*>(stream.ring_end()) + lane_index();
+        give_scores(scores, exchange);
+        const Tile<kDim> values = stream.take_values();
+        gather_scores(exchange, scores);
+        score(first_key, scores);
+        update_softmax(scores, weights);
+        multiply_values(weights, values);
+      }
     }
   }
 
   /// The row's index in the work's tile.
   __device__ int row_of(int slot) const { return first_row_ + slot * 8 + lane_index() / 4; }
-  /// The weighted sum of the values.
-  __device__ RowShare<kDim> output(int slot) { return {output_[slot / 2], slot % 2}; }
+  /// The weighted sum of the values, in the warp's own columns.
+  __device__ RowShare<kOwnColumns> output(int slot) { return {output_[slot / 2], slot % 2}; }
+  /// Where element i of that is in the head.
+  __device__ static int column_of(int i) {
+    return RowShare<kOwnColumns>::column(i % 4) + (i / 4 * kColumnWarps + turn()) * kMmaSize;
+  }
   /// The whole warp calls this.
   __device__ SoftmaxState state(int slot) const {
     return {states_[slot].largest * unit(), warp_reduce<4>(states_[slot].sum, Sum{})};
   }
 
  private:
+  __device__ static int turn() { return warp_index() % kColumnWarps; }
+
   /// What turns a score into a power of two. Plain kernels save a multiplication by scaling here.
   __device__ float unit() const { return (Shape::kPlain ? params_.args.score.scale : 1) * kLog2E; }
 
   __device__ __forceinline__ void multiply_keys(Tile<kDim> queries, Tile<kDim> keys,
                                                 Scores& scores) const {
     const int lane = lane_index();
-    const int query_start = queries.offset(first_row_ + lane % 16, lane / 16);
-    const int key_start = keys.offset(lane / 16 * 8 + lane % 8, lane / 8 % 2);
+    const int query_start = queries.offset(first_row_ + lane % 16, lane / 16 + 2 * turn());
+    const int key_start = keys.offset(lane / 16 * 8 + lane % 8, lane / 8 % 2 + 2 * turn());
 #pragma unroll
-    for (int d = 0; d < kDim / kMmaSize; ++d) {
+    for (int d = 0; d < kDim / kMmaSize; d += kColumnWarps) {
       uint32_t a[kBands][4];
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
@@ -103,6 +137,32 @@ class WarpAttention {
           ptx::mma<T>(scores[band][2 * k], a[band], b[0], b[1]);
           ptx::mma<T>(scores[band][2 * k + 1], a[band], b[2], b[3]);
         }
+      }
+    }
+  }
+
+  __device__ __forceinline__ static void give_scores(const Scores& scores, float4* exchange) {
+    static_assert(kBands == 1);
+#pragma unroll
+    for (int k = 0; k < kKeys / 8; ++k) {
+      const float (&own)[4] = scores[0][k];
+      exchange[(k * kColumnWarps + turn()) * kWarpSize] = {own[0], own[1], own[2], own[3]};
+    }
+  }
+
+  /// Every warp adds in the same order, so all of them come to the same weights.
+  __device__ __forceinline__ static void gather_scores(const float4* exchange, Scores& scores) {
+#pragma unroll
+    for (int k = 0; k < kKeys / 8; ++k) {
+      float (&sums)[4] = scores[0][k];
+      sums[0] = sums[1] = sums[2] = sums[3] = 0;
+#pragma unroll
+      for (int warp = 0; warp < kColumnWarps; ++warp) {
+        const float4 part = exchange[(k * kColumnWarps + warp) * kWarpSize];
+        sums[0] += part.x;
+        sums[1] += part.y;
+        sums[2] += part.z;
+        sums[3] += part.w;
       }
     }
   }
@@ -140,7 +200,7 @@ class WarpAttention {
       const float decay = ptx::exp2((state.largest - base) * unit());
       state = {largest, state.sum * decay};
 #pragma unroll
-      for (int i = 0; i < RowShare<kDim>::kCount; ++i) output(slot)[i] *= decay;
+      for (int i = 0; i < RowShare<kOwnColumns>::kCount; ++i) output(slot)[i] *= decay;
 #pragma unroll
       for (int i = 0; i < row.kCount; i += 2) {
         const float low = weight(row[i], base);
@@ -158,13 +218,13 @@ class WarpAttention {
   }
 
   __device__ __forceinline__ void multiply_values(const Weights& weights, Tile<kDim> values) {
-    const int start = values.offset(lane_index() % 16, lane_index() / 16);
+    const int start = values.offset(lane_index() % 16, lane_index() / 16 + 2 * turn());
 #pragma unroll
     for (int k = 0; k < kKeys / kMmaSize; ++k) {
 #pragma unroll
-      for (int d = 0; d < kDim / kMmaSize; ++d) {
+      for (int d = 0; d < kOwnColumns / kMmaSize; ++d) {
         uint32_t b[4];
-        ptx::load_matrices_transposed(b, values.beyond(start, k * kMmaSize, 2 * d));
+        ptx::load_matrices_transposed(b, values.beyond(start, k * kMmaSize, 2 * d * kColumnWarps));
 #pragma unroll
         for (int band = 0; band < kBands; ++band) {
           ptx::mma<T>(output_[band][2 * d], weights[band][k], b[0], b[1]);
@@ -177,7 +237,7 @@ class WarpAttention {
   const AttentionParams& params_;
   const Work& work_;
   int first_row_;
-  float output_[kBands][kDim / 8][4] = {};
+  float output_[kBands][kOwnColumns / 8][4] = {};
   SoftmaxState states_[kSlots];
 };
 

@@ -17,7 +17,18 @@ struct FlashShape {
   static constexpr int kTeam = kWarpsPerTile;
   /// Aligned 16-bit tensors, a positive scale, and no score option but the window.
   static constexpr bool kPlain = kOnlyPlain;
+  /// The warps that share the same rows, and take turns at every 16 columns of a head.
+  static constexpr int kColumnWarps = 1;
 };
+
+template <typename Shape>
+__device__ __forceinline__ void wait_for_team() {
+  if constexpr (Shape::kTeam == 1) {
+    __syncwarp();
+  } else {
+    __syncthreads();
+  }
+}
 
 /// Brings tiles of keys and of values, in turn, through the block table into shared memory. While
 /// one tile is in use the next two are on their way, so keys and values are both double-buffered in
@@ -42,6 +53,7 @@ class KeyStream {
     advance();
   }
 
+  __device__ std::byte* ring_end() const { return ring_ + kBytes; }
   __device__ bool done() const { return current_ >= work_.keys.end; }
   /// Of the tile that `take_keys` gives.
   __device__ int first_key() const { return current_; }
@@ -112,11 +124,7 @@ class KeyStream {
       widen_rows<kWarpKeys>(tile, first_warp_key(),
                             Fp8Widener<typename Shape::Element>(params_.args.cache.dtype));
     }
-    if constexpr (Shape::kTeam == 1) {
-      __syncwarp();
-    } else {
-      __syncthreads();
-    }
+    wait_for_team<Shape>();
     request(tensor, (slot_ == 0 ? kBytes : slot_) - kSlotBytes);
     slot_ = slot_ + kSlotBytes == kBytes ? 0 : slot_ + kSlotBytes;
     return tile;

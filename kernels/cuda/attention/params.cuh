@@ -13,6 +13,8 @@ namespace lockstep::cuda {
 
 /// The rows of one tensor-core instruction, and also the keys or head elements that it sums over.
 inline constexpr int kMmaSize = 16;
+/// A wider head's sums would not fit in one warp's registers.
+inline constexpr int kWidestForOneWarp = 256;
 /// Stands for an unbounded window. Adding a position to it does not overflow.
 inline constexpr int kUnbounded = 1 << 29;
 
@@ -39,7 +41,8 @@ struct AttentionParams {
 
 /// For many rows a KV head: the warps of a block share the keys, and each has rows of its own.
 void attend_prefill(const AttentionParams& params, const Queue& queue);
-/// For few rows: warps and blocks share the rows, and each has keys of its own.
+/// For few rows: warps and blocks share the rows, and each has keys of its own. For wide heads,
+/// however many rows there are: the warps of a block share the keys too, and split the columns.
 void attend_decode(const AttentionParams& params, const Queue& queue);
 
 }  // namespace lockstep::cuda

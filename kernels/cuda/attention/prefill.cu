@@ -28,15 +28,16 @@ __device__ __forceinline__ void stage_output(const AttentionParams& params, cons
                                              Tile<Shape::kDim> tile) {
 #pragma unroll
   for (int slot = 0; slot < attention.kSlots; ++slot) {
-    const SoftmaxState state = attention.state(slot);
-    const float factor = state.normaliser(params.args);
+    const Row row = work.row(params, attention.row_of(slot));
+    SoftmaxState state = attention.state(slot);
+    const float decay = state.add_sink(params.args, row);
+    const float factor = decay * state.normaliser(params.args);
     const auto output = attention.output(slot);
 #pragma unroll
     for (int i = 0; i < output.kCount; i += 2) {
       reinterpret_cast<uint32_t*>(tile.chunk(attention.row_of(slot), i / 2))[lane_index() % 4] =
           pack_pair<typename Shape::Element>(output[i] * factor, output[i + 1] * factor);
     }
-    const Row row = work.row(params, attention.row_of(slot));
     if (row.real && lane_index() % 4 == 0) state.store_log_sum_exp(params.args, work, row);
   }
   __syncwarp();

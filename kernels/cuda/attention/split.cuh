@@ -98,7 +98,7 @@ class MergedRow {
       state_.largest = fmaxf(state_.largest, results[part * stride]);
     }
     state_.largest = warp_reduce(state_.largest, Largest{});
-#pragma unroll 8
+#pragma unroll(kDim <= kWidestForOneWarp ? 8 : 2)
     for (int part = 0; part < count; ++part) {
       const float* result = results + part * stride;
       const float weight = ptx::exp2(result[0] - softmax_base(state_.largest));
@@ -115,16 +115,17 @@ class MergedRow {
   }
 
   template <typename T>
-  __device__ __forceinline__ void store_normalised(const AttendArgs& args, T* to) const {
-    const float factor = state_.normaliser(args);
+  __device__ __forceinline__ void store_scaled(float factor, T* to) const {
     for_each([&](int i, int d) { to[d] = static_cast<T>(output_[i] * factor); });
   }
 
   template <typename T>
   __device__ __forceinline__ void store_output(const AttendArgs& args, const Work& work,
                                                const Row& row) const {
-    store_normalised(args, work.address<T>(args.out, row));
-    if (lane_index() == 0) state_.store_log_sum_exp(args, work, row);
+    SoftmaxState whole = state_;
+    const float decay = whole.add_sink(args, row);
+    store_scaled(decay * whole.normaliser(args), work.address<T>(args.out, row));
+    if (lane_index() == 0) whole.store_log_sum_exp(args, work, row);
   }
 
  private:
