@@ -1,16 +1,22 @@
-# Has pip download one source package, or sets `problem`. pip checks the hash, and only then asks
-# the package's build system for its metadata. It builds nothing.
-function(lockstep_pip_download project version sha256 folder)
+# Has pip download one source package, or sets `problem`. pip would install and run the package's
+# build `backend` only to read its name. A stand-in answers, so nothing unchecked is fetched or run.
+function(lockstep_pip_download project version sha256 backend folder)
   find_program(LOCKSTEP_PIP NAMES pip3 pip)
   if(NOT LOCKSTEP_PIP)
     set(problem "pip is not on the PATH; install it, or name it in LOCKSTEP_PIP" PARENT_SCOPE)
     return()
   endif()
   file(WRITE ${folder}/requirements.txt "${project}==${version} --hash=sha256:${sha256}\n")
-  # Under `pip install`, PYTHONPATH hides pip itself.
+  file(WRITE ${folder}/${backend}/__init__.py "")
+  file(WRITE ${folder}/${backend}/build.py "import os, shutil
+def prepare_metadata_for_build_wheel(folder, config_settings=None):
+    info = '${project}-${version}.dist-info'
+    os.mkdir(f'{folder}/{info}')
+    shutil.copy('PKG-INFO', f'{folder}/{info}/METADATA')
+    return info")
   execute_process(
-    COMMAND ${CMAKE_COMMAND} -E env --unset=PYTHONPATH --unset=PYTHONNOUSERSITE
-            PIP_REQUIRE_VIRTUALENV=0 ${LOCKSTEP_PIP} download --quiet --no-deps
+    COMMAND ${CMAKE_COMMAND} -E env --unset=PYTHONNOUSERSITE PYTHONPATH=${folder}
+            PIP_REQUIRE_VIRTUALENV=0 ${LOCKSTEP_PIP} download --quiet --no-deps --no-build-isolation
             --no-binary ${project} --requirement ${folder}/requirements.txt --dest ${folder}
     RESULT_VARIABLE failed OUTPUT_VARIABLE output ERROR_VARIABLE output)
   if(failed)
@@ -21,7 +27,8 @@ endfunction()
 # Unpacks the KEEP paths of a package, and puts their folder in FOLDER_VARIABLE. If ARCHIVE_VARIABLE
 # names a file, nothing is downloaded. The folder is in the user's cache, for other builds to find.
 function(lockstep_source_package project)
-  cmake_parse_arguments(ARG "" "VERSION;SHA256;ARCHIVE_VARIABLE;FOLDER_VARIABLE" KEEP ${ARGN})
+  cmake_parse_arguments(ARG "" "VERSION;SHA256;BACKEND;ARCHIVE_VARIABLE;FOLDER_VARIABLE"
+                        KEEP ${ARGN})
   set(name ${project}-${ARG_VERSION})
   set(cache "$ENV{XDG_CACHE_HOME}")
   if(NOT cache)
@@ -47,7 +54,7 @@ function(lockstep_source_package project)
   if(NOT archive)
     message(STATUS "Downloading ${name}")
     set(archive ${scratch}/${name}.tar.gz)
-    lockstep_pip_download(${project} ${ARG_VERSION} ${ARG_SHA256} ${scratch})
+    lockstep_pip_download(${project} ${ARG_VERSION} ${ARG_SHA256} ${ARG_BACKEND} ${scratch})
   elseif(NOT EXISTS ${archive})
     set(problem "${archive} does not exist")
   endif()

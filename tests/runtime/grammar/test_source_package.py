@@ -12,18 +12,12 @@ import pytest
 
 from tests.support.program import ROOT
 
-# It can describe itself, and leaves a mark when it does. It cannot be built.
+# The index has nothing that could build it, and its own code leaves a mark if it is run.
 PACKAGE = {
     "kept": "hello",
-    "pyproject.toml": '[build-system]\nrequires = []\nbuild-backend = "own"\nbackend-path = ["."]',
-    "own.py": """import os, pathlib
-def prepare_metadata_for_build_wheel(folder, config_settings=None):
-    pathlib.Path(os.environ["XDG_CACHE_HOME"], "ran").touch()
-    info = pathlib.Path(folder, "demo-1.0.dist-info")
-    info.mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\\nName: demo\\nVersion: 1.0\\n")
-    return info.name
-""",
+    "PKG-INFO": "Metadata-Version: 2.1\nName: demo\nVersion: 1.0\n",
+    "pyproject.toml": '[build-system]\nrequires = ["maker"]\nbuild-backend = "maker.build"',
+    "setup.py": 'import os, pathlib; pathlib.Path(os.environ["XDG_CACHE_HOME"], "ran").touch()',
 }
 
 
@@ -50,7 +44,7 @@ def fetch(folder, digest=None, archive="", **env):
     (folder / "fetch.cmake").write_text(
         f'cmake_minimum_required(VERSION 3.24)\ninclude("{ROOT}/cmake/SourcePackage.cmake")\n'
         f'set(COPY "{archive}")\nlockstep_source_package(demo VERSION 1.0 SHA256 {digest}\n'
-        "ARCHIVE_VARIABLE COPY FOLDER_VARIABLE FOLDER KEEP kept)"
+        "BACKEND maker ARCHIVE_VARIABLE COPY FOLDER_VARIABLE FOLDER KEEP kept)"
     )
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PIP_")}
     env = inherited | {"XDG_CACHE_HOME": str(folder), "PIP_DISABLE_PIP_VERSION_CHECK": "1"} | env
@@ -62,7 +56,7 @@ def fetch(folder, digest=None, archive="", **env):
 def test_the_index_in_pips_configuration(tmp_path, index):
     (tmp_path / "pip.conf").write_text(f"[global]\nindex-url = {index}\n")
     assert fetch(tmp_path, PIP_CONFIG_FILE=str(tmp_path / "pip.conf")) == ("", True)
-    assert (tmp_path / "ran").exists()
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_wrong_hash_runs_nothing_and_leaves_nothing(tmp_path, index):
