@@ -55,16 +55,19 @@ void BlockAllocator::retain(BlockId block) {
   if (blocks_[block].references++ == 0) uncache(block);
 }
 
+void BlockAllocator::touch(BlockId block) {
+  if (block == kNoBlock || references(block) > 0) return;
+  uncache(block);
+  cache(block);
+}
+
 void BlockAllocator::release(BlockId block) {
   if (--blocks_[block].references > 0) return;
   if (const BlockId twin = index_.contains(block) ? index_.twin_of(block) : kNoBlock;
       twin != kNoBlock) {
     // One copy is enough, and it counts as used now.
     index_.erase(block);
-    if (references(twin) == 0) {
-      uncache(twin);
-      cache(twin);
-    }
+    touch(twin);
   }
   if (index_.contains(block)) {
     cache(block);
@@ -74,8 +77,7 @@ void BlockAllocator::release(BlockId block) {
 }
 
 void BlockAllocator::remember(BlockId block, const BlockContent& content) {
-  const bool orphan = content.parent != kNoBlock && !index_.contains(content.parent);
-  if (!orphan && !index_.contains(block)) index_.insert(block, content);
+  if (!is_orphan(content) && !index_.contains(block)) index_.insert(block, content);
 }
 
 void BlockAllocator::forget(BlockId block) {

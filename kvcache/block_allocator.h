@@ -24,6 +24,8 @@ class BlockAllocator {
   void allocate(int count, std::vector<BlockId>& blocks);
   void retain(BlockId block);
   void release(BlockId block);
+  /// Makes a cached block the last to be evicted. Any other block, or none, is left alone.
+  void touch(BlockId block);
   int references(BlockId block) const { return blocks_[block].references; }
 
   /// Records what a used, full block holds, so that it stays cached once released. Does nothing if
@@ -39,7 +41,9 @@ class BlockAllocator {
   std::vector<BlockId> longest_match(std::string_view salt, std::span<const TokenId> tokens,
                                      std::span<const EmbeddingDigest> digests = {}) const;
   /// The block that holds this, if any. It is not yet retained.
-  BlockId find(const BlockContent& content) const { return index_.find(content); }
+  BlockId find(const BlockContent& content) const {
+    return is_orphan(content) ? kNoBlock : index_.find(content);
+  }
   void report_to(std::vector<CacheEvent>* events) { index_.report_to(events); }
 
   int used_blocks() const { return num_blocks_ - free_blocks() - cached_blocks(); }
@@ -56,6 +60,9 @@ class BlockAllocator {
     BlockId newer = kNoBlock;
   };
 
+  bool is_orphan(const BlockContent& content) const {
+    return content.parent != kNoBlock && !index_.contains(content.parent);
+  }
   /// An evicted block is still in the index.
   BlockId take();
   void cache(BlockId block);

@@ -212,21 +212,25 @@ void BlockTables::slide_window(Sequence& sequence, int computed) {
   }
 }
 
-// The tail goes first, so that it is evicted first: it is of no use without its head.
+// The tail goes first, so that it is evicted first: it is of no use without its head. What has left
+// a window takes its place in that order too, or a shared prefix would go before any tail.
 void BlockTables::release(Sequence& sequence) {
-  const auto release_from_tail = [&](std::span<const BlockTable> tables) {
-    size_t size = 0;
-    for (const BlockTable& table : tables) size = std::max(size, table.size());
-    while (size-- > 0) {
-      for (const BlockTable& table : tables) {
-        if (size < table.size() && table[size] != kNoBlock) release(table[size]);
+  const std::vector<BlockTable>& tables = sequence.tables;
+  int size = 0;
+  for (const BlockTable& table : tables) size = std::max(size, static_cast<int>(table.size()));
+  for (int index = size - 1; index >= 0; --index) {
+    for (int group = static_cast<int>(tables.size()) - 1; group >= 0; --group) {
+      if (index >= std::ssize(tables[group])) continue;
+      if (tables[group][index] != kNoBlock) {
+        release(tables[group][index]);
+      } else if (tables[0][index] != kNoBlock) {
+        const auto tokens = std::span(sequence.tokens).subspan(index * block_size_, block_size_);
+        allocator_.touch(
+            allocator_.find({.parent = tables[0][index], .tokens = tokens, .group = group}));
       }
     }
-  };
-  if (std::exchange(sequence.admitted, false)) {
-    release_from_tail(std::span(sequence.tables).first(groups_));
-    release_from_tail(std::span(sequence.tables).subspan(groups_));
   }
+  sequence.admitted = false;
   sequence.tables.clear();
   sequence.long_rope = sequence.task->is_long(sequence.length());
 }

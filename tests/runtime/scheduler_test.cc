@@ -429,6 +429,17 @@ TEST_P(Scheduling, AHitNeedsAllOfAFullGroupButOnlyTheEndOfAWindow) {
   EXPECT_EQ((simulation.answers[{2, 0}]), answer_alone(task, 0, config.cache));
 }
 
+TEST_P(Scheduling, ASharedPrefixOutlastsTheTailThatFollowedItInEveryGroup) {
+  SchedulerConfig config = mixed_windows();
+  config.num_blocks = 25;
+  Simulation simulation(config, GetParam());
+  Task task = task_of(1, 60, 1);
+  steps_for(simulation, task);
+  steps_for(simulation, task_of(2, 60, 1));  // It needs 5 of the first one's 15 blocks.
+  task.prompt.resize(25);
+  EXPECT_EQ(simulation.scheduler.cached_tokens(task), 24);
+}
+
 TEST(Scheduler, PlansTheNextStepBeforeItsTokenExists) {
   Scheduler scheduler(
       {.num_blocks = 4, .cache = layout_of(4), .max_sequences = 1, .max_tokens = 8});
