@@ -31,6 +31,6 @@ target_link_options(lockstep PRIVATE LINKER:--no-undefined LINKER:--version-scri
 set_target_properties(lockstep PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION 1 LINK_DEPENDS ${exports})
 
-lockstep_part(answers SOURCES engine/answers.cc LINK lockstep_runtime)
+lockstep_part(final_outputs SOURCES engine/final_outputs.cc LINK lockstep_runtime)
 add_subdirectory(c)
 add_subdirectory(python)

@@ -22,7 +22,7 @@ class DeviceCommunicator : public Communicator {
 
 /// Connects the ranks, which call this together. If one fails, or they are not connected in time,
 /// all throw the same `AgreedError`.
-void join(DeviceCommunicator& devices, Communicator& host, std::chrono::duration<double> patience);
+void join(DeviceCommunicator& devices, Communicator& host, std::chrono::duration<double> timeout);
 
 /// All that the CUDA module hands over.
 class DeviceModule : public KernelModule {

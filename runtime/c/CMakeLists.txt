@@ -1,7 +1,7 @@
 # <lockstep/lockstep.h>
 lockstep_part(c
   SOURCES boundary.cc engine.cc models.cc requests.cc runner.cc text.cc
-  LINK lockstep_answers lockstep_chat)
+  LINK lockstep_final_outputs lockstep_chat)
 # It only copies fields, and compiles sooner so.
 target_compile_options(lockstep_c PRIVATE -O1)
 target_sources(lockstep PRIVATE $<TARGET_OBJECTS:lockstep_c>)

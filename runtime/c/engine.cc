@@ -6,7 +6,7 @@
 #include "core/fail.h"
 #include "runtime/c/models.h"
 #include "runtime/c/requests.h"
-#include "runtime/engine/answers.h"
+#include "runtime/engine/final_outputs.h"
 #include "runtime/engine/output_queue.h"
 
 using namespace lockstep;
@@ -137,7 +137,7 @@ std::vector<ParsedOutput> generate(lockstep_engine& engine, const lockstep_reque
   std::vector<Request> one;
   const Request& request = one.emplace_back(request_of(engine, given));
   const Receiver receiver = *request.on_output.target<Receiver>();
-  Answers answers(engine.engine, std::move(one));
+  FinalOutputs answers(engine.engine, std::move(one));
   while (answers.wait(std::chrono::seconds(engine.host_steps ? 0 : 60)) > 0) {
     if (engine.host_steps) engine.engine.step();
   }

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "core/fail.h"
-#include "runtime/engine/answers.h"
+#include "runtime/engine/final_outputs.h"
 #include "runtime/python/requests.h"
 
 namespace lockstep::python {
@@ -99,7 +99,7 @@ class PythonEngine {
       prompts.append(to_list(requests.back().prompt));
       log_->pass_on();
     }
-    std::optional<Answers> answers;
+    std::optional<FinalOutputs> answers;
     without_gil([&] { answers.emplace(engine(), std::move(requests)); });
     for (size_t left = parsers.size(); left > 0;) {
       left = without_gil([&] { return answers->wait(kSignalInterval); });

@@ -1,4 +1,4 @@
-#include "runtime/engine/answers.h"
+#include "runtime/engine/final_outputs.h"
 
 #include <condition_variable>
 #include <map>
@@ -8,7 +8,7 @@
 namespace lockstep {
 
 /// The callbacks hold this, since a cancelled request still gets its last output.
-struct Answers::Shared {
+struct FinalOutputs::Shared {
   std::mutex mutex;
   std::condition_variable finished;
   std::vector<std::map<int, Output>> choices;
@@ -23,7 +23,7 @@ struct Answers::Shared {
   }
 };
 
-Answers::Answers(Engine& engine, std::vector<Request> requests)
+FinalOutputs::FinalOutputs(Engine& engine, std::vector<Request> requests)
     : engine_(engine), shared_(std::make_shared<Shared>()) {
   shared_->choices.resize(shared_->unfinished = requests.size());
   for (size_t index = 0; index < requests.size(); ++index) {
@@ -34,18 +34,18 @@ Answers::Answers(Engine& engine, std::vector<Request> requests)
   ids_ = engine.submit(std::move(requests));
 }
 
-Answers::~Answers() {
+FinalOutputs::~FinalOutputs() {
   if (wait({}) == 0) return;
   for (const RequestId id : ids_) engine_.cancel(id);
 }
 
-size_t Answers::wait(std::chrono::milliseconds timeout) const {
+size_t FinalOutputs::wait(std::chrono::milliseconds timeout) const {
   std::unique_lock lock(shared_->mutex);
   shared_->finished.wait_for(lock, timeout, [&] { return shared_->unfinished == 0; });
   return shared_->unfinished;
 }
 
-std::vector<std::vector<Output>> Answers::take() {
+std::vector<std::vector<Output>> FinalOutputs::take() {
   const std::scoped_lock lock(shared_->mutex);
   std::vector<std::vector<Output>> answers;
   for (std::map<int, Output>& choices : shared_->choices) {

@@ -9,14 +9,14 @@
 namespace lockstep {
 
 /// Requests whose caller wants each choice whole, and not as a stream.
-class Answers {
+class FinalOutputs {
  public:
   /// Submits all of them, or throws and submits none. It takes over their `on_output`.
-  Answers(Engine& engine, std::vector<Request> requests);
+  FinalOutputs(Engine& engine, std::vector<Request> requests);
   /// Cancels those that have not finished.
-  ~Answers();
-  Answers(const Answers&) = delete;
-  Answers& operator=(const Answers&) = delete;
+  ~FinalOutputs();
+  FinalOutputs(const FinalOutputs&) = delete;
+  FinalOutputs& operator=(const FinalOutputs&) = delete;
 
   /// Waits until all have finished or the time is up, and says how many have not.
   size_t wait(std::chrono::milliseconds timeout) const;
