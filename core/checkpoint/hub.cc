@@ -10,6 +10,7 @@
 #include "core/checkpoint/hub_client.h"
 #include "core/checkpoint/weight_files.h"
 #include "core/fail.h"
+#include "core/fields.h"
 
 namespace lockstep {
 namespace {
@@ -31,6 +32,14 @@ bool is_hub_name(std::string_view model) {
          (slash == model.npos || is_name(model.substr(slash + 1)));
 }
 
+bool is_multimodal(const fs::path& snapshot) {
+  try {
+    return Config(snapshot / kConfigFile).has("text_config");
+  } catch (const Error&) {
+    return false;  // Loading says why, unless a newer commit has mended it.
+  }
+}
+
 /// Calls `obtain` for each file that a request needs, and returns the first that is required and
 /// that it could not obtain. The optional files of a group come first, so that a snapshot with
 /// the required ones is never half fetched.
@@ -43,7 +52,8 @@ std::optional<std::string> first_missing(const ModelRequest& request, const fs::
                              "chat_template.jinja", "additional_chat_templates/tool_use.jinja"}) {
       obtain(file);
     }
-    if (!obtain(kTokenizerFile)) return kTokenizerFile;
+    if (is_multimodal(snapshot)) obtain("chat_template.json");
+    if (!obtain(kTokenizerFile) && !obtain("tiktoken.model")) return kTokenizerFile;
   }
   if (!request.weights) return std::nullopt;
   if (!fs::exists(snapshot / kWeightsIndexFile) && obtain(kWeightsFile)) return std::nullopt;

@@ -138,7 +138,7 @@ class Bpe final : public Model {
       : vocabulary_(file.vocabulary()), merges_(file.merges().size()) {
     const Config model = file.settings()["model"];
     read_options(model);
-    read_merges(file.merges(), model["merges"]);
+    read_merges(file, model["merges"]);
 
     for (char32_t code = 0; code < common_characters_.size(); ++code) {
       std::string spelling;
@@ -176,12 +176,13 @@ class Bpe final : public Model {
     if (!unknown_name_.empty()) unknown_ = vocabulary_.find(unknown_name_).value_or(none);
   }
 
-  void read_merges(std::span<const TokenizerFile::Merge> merges, const Config& setting) {
+  void read_merges(const TokenizerFile& file, const Config& setting) {
     if (!setting.is_list()) setting.complain("must be a list");
     uint32_t rank = 0;
     std::string joined;
-    for (const TokenizerFile::Merge& merge : merges) {
-      if (merge.left == "#version:") continue;  // The first line of merges.txt.
+    for (const TokenizerFile::Merge& merge : file.merges()) {
+      // The first line of merges.txt.
+      if (merge.left == "#version:" && !file.ranks_are_ids()) continue;
       const auto id_of = [&](std::string_view token) {
         if (const auto id = vocabulary_.find(token); id && !token.empty()) return *id;
         setting.complain(fmt::format(R"(joins "{}" and "{}", but the vocabulary has no "{}")",
@@ -190,7 +191,9 @@ class Bpe final : public Model {
       joined.assign(merge.left).append(merge.right);
       const TokenId left = id_of(merge.left);
       const TokenId right = id_of(merge.right);
-      merges_.add(left, right, {rank++, id_of(joined)});
+      const TokenId result = id_of(joined);
+      merges_.add(left, right,
+                  {file.ranks_are_ids() ? static_cast<uint32_t>(result) : rank++, result});
       seams_.add(merge.left, merge.right);
     }
   }

@@ -63,4 +63,27 @@ std::optional<char> from_fallback_token(std::string_view token) {
   return static_cast<char>(byte);
 }
 
+std::optional<std::string> from_base64(std::string_view text) {
+  constexpr auto values = [] {
+    constexpr std::string_view digits =
+        "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+    std::array<int, 256> table{};
+    table.fill(-1);
+    for (int value = 0; value < 64; ++value) table[digits[value]] = value;
+    return table;
+  }();
+
+  std::string bytes;
+  uint32_t bits = 0;
+  int count = 0;
+  for (const unsigned char digit : text) {
+    if (digit == '=') break;
+    if (values[digit] < 0) return std::nullopt;
+    bits = bits << 6 | values[digit];
+    count += 6;
+    if (count >= 8) bytes += static_cast<char>(bits >> (count -= 8));
+  }
+  return bytes;
+}
+
 }  // namespace lockstep::text

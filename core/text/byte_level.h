@@ -17,4 +17,6 @@ std::string from_byte_level(std::string_view token);
 std::string to_fallback_token(unsigned char byte);
 std::optional<char> from_fallback_token(std::string_view token);
 
+std::optional<std::string> from_base64(std::string_view text);
+
 }  // namespace lockstep::text

@@ -2,37 +2,14 @@
 
 #include <utf8proc.h>
 
-#include <array>
 #include <cstring>
 
+#include "core/text/byte_level.h"
 #include "core/text/growth.h"
 #include "core/text/utf8.h"
 
 namespace lockstep::text {
 namespace {
-
-std::string from_base64(const Config& setting) {
-  constexpr auto values = [] {
-    constexpr std::string_view digits =
-        "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-    std::array<int, 256> table{};
-    table.fill(-1);
-    for (int value = 0; value < 64; ++value) table[digits[value]] = value;
-    return table;
-  }();
-
-  std::string bytes;
-  uint32_t bits = 0;
-  int count = 0;
-  for (const unsigned char digit : setting.as_text()) {
-    if (digit == '=') break;
-    if (values[digit] < 0) setting.complain("is not base64");
-    bits = bits << 6 | values[digit];
-    count += 6;
-    if (count >= 8) bytes += static_cast<char>(bits >> (count -= 8));
-  }
-  return bytes;
-}
 
 uint32_t little_endian_word(std::string_view bytes, size_t at) {
   uint32_t word = 0;
@@ -49,7 +26,9 @@ uint32_t children_of(uint32_t unit) { return (unit >> 10) << (unit & 0x200 ? 8 :
 }  // namespace
 
 CharacterMap::CharacterMap(const Config& setting) {
-  const std::string bytes = from_base64(setting);
+  const std::optional<std::string> decoded = from_base64(setting.as_text());
+  if (!decoded) setting.complain("is not base64");
+  const std::string& bytes = *decoded;
   const size_t trie_bytes = bytes.size() < 4 ? 0 : little_endian_word(bytes, 0);
   if (trie_bytes == 0 || trie_bytes % 4 != 0 || trie_bytes > bytes.size() - 4) {
     setting.complain("is cut short or damaged");

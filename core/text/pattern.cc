@@ -1,6 +1,11 @@
 #include "core/text/pattern.h"
 
+#include <fmt/ranges.h>
 #include <pcre2.h>
+
+#include <algorithm>
+#include <optional>
+#include <vector>
 
 #include "core/fail.h"
 #include "core/text/growth.h"
@@ -27,6 +32,45 @@ std::string translate_escape(char escape, bool in_class) {
   return in_class ? std::string(members) : fmt::format("[{}{}]", negated ? "^" : "", members);
 }
 
+/// The name in the `\p{NAME}` or `\P{NAME}` that a text starts with, or else nothing.
+std::string_view property_at(std::string_view text) {
+  const bool starts = text.starts_with("\\p{") || text.starts_with("\\P{");
+  return starts && text.find('}') != text.npos ? text.substr(3, text.find('}') - 3) : "";
+}
+
+/// To PCRE2 a script's bare name also takes in the punctuation and marks that go with the script.
+std::string translate_property(std::string_view escape) {
+  std::string as_script = std::string(escape).insert(3, "sc=");
+  int error = 0;
+  PCRE2_SIZE offset = 0;
+  pcre2_code* code = pcre2_compile(reinterpret_cast<PCRE2_SPTR>(as_script.data()), as_script.size(),
+                                   PCRE2_UTF, &error, &offset, nullptr);
+  if (!code) return std::string(escape);
+  pcre2_code_free(code);
+  return as_script;
+}
+
+/// PCRE2 has no intersections. But where A lists general categories, `[A&&[^B]]` is all except B
+/// and the other categories. Given a class of that form, this removes `[A&&[^` and returns those
+/// others.
+std::optional<std::string> take_intersection(std::string_view& source) {
+  std::vector<std::string_view> others = {
+      "Cc", "Cf", "Cn", "Co", "Cs", "Ll", "Lm", "Lo", "Lt", "Lu", "Mc", "Me", "Mn", "Nd", "Nl",
+      "No", "Pc", "Pd", "Pe", "Pf", "Pi", "Po", "Ps", "Sc", "Sk", "Sm", "So", "Zl", "Zp", "Zs"};
+  std::string_view rest = source.substr(1);
+  while (rest.starts_with("\\p{")) {
+    const std::string_view name = property_at(rest);
+    const auto is_named = [&](std::string_view category) { return category.starts_with(name); };
+    if (name.empty() || std::erase_if(others, is_named) == 0) return std::nullopt;
+    rest.remove_prefix(name.size() + 4);
+  }
+  if (!rest.starts_with("&&[^") || !rest.substr(0, rest.find(']') + 2).ends_with("]]")) {
+    return std::nullopt;
+  }
+  source = rest.substr(4);
+  return fmt::format(R"(\p{{{}}})", fmt::join(others, R"(}\p{)"));
+}
+
 /// Rewrites what Oniguruma and PCRE2 read differently: some escapes, and classes within classes.
 std::string translate(std::string_view source) {
   std::string result;
@@ -37,7 +81,14 @@ std::string translate(std::string_view source) {
       reject("the regular expression {} uses {} inside a character class, which is not supported",
              source, rest.substr(0, 2));
     }
-    if (rest.starts_with("\\u") && rest.size() >= 6) {
+    if (const auto others = depth == 0 && rest[0] == '[' ? take_intersection(rest) : std::nullopt) {
+      size = 0;
+      depth = 2;
+      result += "[^" + *others;
+    } else if (const std::string_view property = property_at(rest); !property.empty()) {
+      size = property.size() + 4;
+      result += translate_property(rest.substr(0, size));
+    } else if (rest.starts_with("\\u") && rest.size() >= 6) {
       size = 6;
       result += fmt::format("\\x{{{}}}", rest.substr(2, 4));
     } else if (rest[0] == '\\' && rest.size() >= 2) {

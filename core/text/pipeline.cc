@@ -43,7 +43,8 @@ TokenId id_in_pair(const Config& pair) {
 Pipeline::Pipeline(const TokenizerFile& file, const Amendments& amendments)
     : model_(make_model(file)),
       normalizer_(file.settings()["normalizer"]),
-      pre_tokenizer_(file.settings()["pre_tokenizer"]),
+      pre_tokenizer_(amendments.pre_tokenizer ? amendments.pre_tokenizer
+                                              : file.settings()["pre_tokenizer"]),
       decoder_(file.settings()["decoder"]) {
   add_tokens(file.settings()["added_tokens"], amendments);
   add_post_processor(file.settings()["post_processor"]);

@@ -24,6 +24,7 @@ struct Amendments {
   std::vector<AddedToken> replacing;  ///< Their flags win over the file's.
   std::vector<AddedToken> if_absent;
   bool cleans_up_spaces = false;
+  Config pre_tokenizer;  ///< If it is there, it replaces the file's.
 };
 
 /// The stages that tokenizer.json describes, from text to ids and back.

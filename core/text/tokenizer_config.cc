@@ -21,24 +21,29 @@ constexpr std::array<const char*, 7> standard_roles = {
 struct ClassDefaults {
   std::string_view name;
   std::array<std::string_view, standard_roles.size()> tokens;
-  std::string_view model_type;  ///< It implies the class, in a folder too old to name one.
+  std::array<std::string_view, 5> model_types;  ///< They imply the class, if no file names one.
 };
 
 constexpr ClassDefaults class_defaults[] = {
-    {"BartTokenizer", {"<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>"}, "bart"},
-    {"GPT2Tokenizer", {"<|endoftext|>", "<|endoftext|>", "<|endoftext|>"}, "gpt2"},
-    {"GemmaTokenizer", {"<bos>", "<eos>", "<unk>", "", "<pad>", "", "<mask>"}},
+    {"BartTokenizer", {"<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>"}, {"bart"}},
+    {"GPT2Tokenizer", {"<|endoftext|>", "<|endoftext|>", "<|endoftext|>"}, {"gpt2"}},
+    {"GemmaTokenizer", {"<bos>", "<eos>", "<unk>", "", "<pad>", "", "<mask>"}, {"gemma3"}},
     {"LlamaTokenizer", {"<s>", "</s>", "<unk>"}},
-    {"Qwen2Tokenizer", {"", "<|endoftext|>", "<|endoftext|>", "", "<|endoftext|>"}},
+    {"Qwen2Tokenizer",
+     {"", "<|endoftext|>", "<|endoftext|>", "", "<|endoftext|>"},
+     {"qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_vl", "qwen3_vl_moe"}},
+    {"Qwen3_5Tokenizer",
+     {"", "<|endoftext|>", "<|endoftext|>", "", "<|endoftext|>"},
+     {"qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"}},
     {"RobertaTokenizer", {"<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>"}},
-    {"T5Tokenizer", {"", "</s>", "<unk>", "", "<pad>"}, "t5"},
+    {"T5Tokenizer", {"", "</s>", "<unk>", "", "<pad>"}, {"t5"}},
 };
 
 using Roles = std::map<std::string, AddedToken>;
 
 Roles default_roles(const std::string& class_name, const TokenizerFile& file) {
   Roles roles;
-  for (const auto& [name, tokens, model_type] : class_defaults) {
+  for (const auto& [name, tokens, model_types] : class_defaults) {
     if (!class_name.starts_with(name)) continue;
     for (size_t i = 0; i < tokens.size(); ++i) {
       // A guess must not invent a token that the model has never seen.
@@ -118,14 +123,34 @@ std::string describe(const Config& settings, const std::string& class_name,
   return to_text(info);
 }
 
-std::string class_of(const fs::path& folder, const Config& settings) {
+std::string class_of(const Config& model, const Config& settings) {
   if (settings["tokenizer_class"].is_text()) return settings["tokenizer_class"].as_text();
-  const std::string type = Config::read_if_present(folder / "config.json").text("model_type");
+  const std::string type = model.text("model_type");
   for (const ClassDefaults& known : class_defaults) {
-    const bool is_implied = !known.model_type.empty() && type == known.model_type;
-    if (is_implied) return std::string(known.name);
+    if (!type.empty() && std::ranges::count(known.model_types, type) > 0) {
+      return std::string(known.name);
+    }
   }
   return "PreTrainedTokenizerFast";
+}
+
+/// Qwen 3.5 keeps marks inside words. But its folders name Qwen 2's class, so saving one may have
+/// written Qwen 2's pattern. As in `transformers`, the model's type decides.
+Config mended_pre_tokenizer(const Config& model, const TokenizerFile& file) {
+  constexpr std::string_view qwen2 = R"(?\\p{L}+|\\p{N}| ?[^\\s\\p{L}\\p{N}]+)";
+  constexpr std::string_view qwen3_5 = R"(?[\\p{L}\\p{M}]+|\\p{N}| ?[^\\s\\p{L}\\p{M}\\p{N}]+)";
+  if (!model.text("model_type").starts_with("qwen3_5")) return {};
+  std::string json = to_text(file.settings()["pre_tokenizer"].json());
+  const size_t at = json.find(qwen2);
+  if (at == std::string::npos) return {};
+  return Config::parse(json.replace(at, qwen2.size(), qwen3_5), "the pre_tokenizer");
+}
+
+/// A multimodal model's template may be only in its processor's file.
+Config listed_templates(const fs::path& folder, const Config& model, const Config& settings) {
+  const bool is_tokenizers = settings.has("chat_template") || !model.has("text_config");
+  return (is_tokenizers ? settings
+                        : Config::read_if_present(folder / "chat_template.json"))["chat_template"];
 }
 
 }  // namespace
@@ -137,7 +162,8 @@ TokenizerConfig TokenizerConfig::read(const fs::path& folder, const TokenizerFil
   // A folder that lists its added tokens is new enough not to need the old map.
   const Config old_map =
       added ? Config() : Config::read_if_present(folder / "special_tokens_map.json");
-  const std::string class_name = class_of(folder, settings);
+  const Config model = Config::read_if_present(folder / "config.json");
+  const std::string class_name = class_of(model, settings);
 
   Roles roles = default_roles(class_name, file);
   read_roles(settings, roles);
@@ -145,6 +171,7 @@ TokenizerConfig TokenizerConfig::read(const fs::path& folder, const TokenizerFil
 
   TokenizerConfig config;
   config.amendments.cleans_up_spaces = settings.flag("clean_up_tokenization_spaces", false);
+  config.amendments.pre_tokenizer = mended_pre_tokenizer(model, file);
   config.amendments.replacing = read_added(added);
   std::vector<AddedToken>& special = config.amendments.if_absent;
   for (const char* role : standard_roles) {
@@ -159,7 +186,7 @@ TokenizerConfig TokenizerConfig::read(const fs::path& folder, const TokenizerFil
 
   config.chat_templates =
       chat_template.empty()
-          ? read_templates(folder, settings["chat_template"])
+          ? read_templates(folder, listed_templates(folder, model, settings))
           : TextByName{{"default", checked(read_text_file(chat_template), chat_template)}};
   config.info_json = describe(settings, class_name, config);
   return config;

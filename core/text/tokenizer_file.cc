@@ -224,9 +224,13 @@ class TokenizerFile::Reader {
   size_t copied_ = 0;
 };
 
-TokenizerFile::TokenizerFile(const std::filesystem::path& path)
-    : json_(read_model_text(path.parent_path(), path.filename(), /*max_mebibytes=*/256)) {
-  settings_ = Reader(*this, path.string()).read();
+TokenizerFile::TokenizerFile(const std::filesystem::path& path) {
+  if (path.filename() == tiktoken_name) {
+    read_tiktoken(path);
+  } else {
+    json_ = read_model_text(path.parent_path(), path.filename(), /*max_mebibytes=*/256);
+    settings_ = Reader(*this, path.string()).read();
+  }
 }
 
 bool TokenizerFile::has_token(std::string_view spelling) const {

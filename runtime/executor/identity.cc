@@ -79,8 +79,7 @@ uint64_t hash_language(const std::filesystem::path& folder, const LoadedTokenize
   uint64_t hash = hash_file(folder / "generation_config.json", 0);
   if (loaded.tokenizer) {
     const std::string info = loaded.tokenizer->info_json();
-    hash =
-        XXH3_64bits_withSeed(info.data(), info.size(), hash_file(folder / "tokenizer.json", hash));
+    hash = XXH3_64bits_withSeed(info.data(), info.size(), hash_file(find_vocabulary(folder), hash));
   }
   std::vector<int> end_tokens = listed_end_tokens(folder);
   if (loaded.end_token) end_tokens.push_back(*loaded.end_token);

@@ -34,6 +34,21 @@ def words(digits):
     )
 
 
+def cased_words(ending, digits):
+    """Words that also end where lower case does, as gpt-oss, MiniMax and Mistral have them."""
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    lead = r"[^\r\n\p{L}\p{N}]?"
+    return (
+        rf"{lead}{upper}*{lower}+{ending}|{lead}{upper}+{lower}*{ending}|{digits}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+ENDING = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+KIMI_WORDS = r"[\p{Han}]+|" + cased_words(ENDING, r"\p{N}{1,3}")
+KIMI_WORDS = KIMI_WORDS.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]").replace("/]", "]")
+
+
 def byte_level(*splits, prefix=False, regex=False, **parts):
     last = pre.ByteLevel(add_prefix_space=prefix, use_regex=regex)
     return {"pre_tokenizer": pre.Sequence([*splits, last]), "decoder": decoders.ByteLevel()} | parts

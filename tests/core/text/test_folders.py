@@ -84,6 +84,24 @@ def test_the_old_map_of_special_tokens(driver, tmp_path):
     assert_same(driver, tmp_path, random_texts(100, seed=13, specials=[*SPECIALS, "<new>"]))
 
 
+@pytest.mark.parametrize(
+    ("model_type", "named"),
+    [("qwen3_5", "Qwen2Tokenizer"), ("qwen3_5_moe", None), ("qwen3_vl", None)],
+)
+def test_the_models_type_implies_a_class(driver, tmp_path, model_type, named):
+    """The file has Qwen 2's pattern, and merges that only Qwen 3.5's can reach."""
+    file = json.loads(trained("qwen"))
+    vocabulary = file["model"]["vocab"]
+    file["model"]["merges"].insert(0, ["x", "Ì"])
+    vocabulary["xÌ"] = len(vocabulary)
+    vocabulary["<|endoftext|>"] = vocabulary.pop("<unk>")
+    file["added_tokens"] = [file["added_tokens"][0] | {"content": "<|endoftext|>"}]
+    write_folder(tmp_path, file, tokenizer_class=named)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    assert_same(driver, tmp_path, ["x\u0301", *random_texts(100, seed=20)])
+    assert (vocabulary["xÌ"] in driver("encode", text="x\u0301")) == (model_type != "qwen3_vl")
+
+
 def regex_split(source):
     return {"type": "Split", "pattern": {"Regex": source}, "behavior": "Isolated"}
 

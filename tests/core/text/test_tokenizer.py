@@ -9,8 +9,8 @@ from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
 
 from tests.core.text.driver import Refused
-from tests.core.text.styles import MARKERS, STYLES, load, trained
-from tests.core.text.texts import random_texts
+from tests.core.text.styles import ENDING, KIMI_WORDS, MARKERS, STYLES, cased_words, load, trained
+from tests.core.text.texts import HAN_AND_NEIGHBOURS, random_texts
 
 
 def assert_same(driver, oracle, texts):
@@ -97,6 +97,29 @@ PARTS = [
 def test_each_component(driver, tmp_path, part):
     oracle = load(driver, tmp_path, with_part("gemma", **{"pre_tokenizer": None} | part))
     assert_same(driver, oracle, random_texts(200, seed=2, specials=MARKERS))
+
+
+PATTERNS = {
+    "gpt-oss": [cased_words(ENDING, r"\p{N}{1,3}")],
+    "tekken": [cased_words("", r"\p{N}")],
+    "kimi": [KIMI_WORDS],
+    "deepseek": [
+        r"\p{N}{1,3}",
+        "[一-龥\u3040-ゟ゠-ヿ]+",
+        r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+        r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ],
+    "scripts": [r"\p{Hiragana}+|[\p{Katakana}\p{Arabic}]+|\P{Han}{3}|[\p{L}\p{Nd}&&[^\da-e]]+"],
+}
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_each_pattern(driver, tmp_path, name):
+    """Each word gets a mark in front, so that every cut shows in the ids."""
+    splits = [pre.Split(Regex(pattern), "isolated") for pattern in PATTERNS[name]]
+    marked = pre.Sequence([*splits, pre.Metaspace(split=False)])
+    oracle = load(driver, tmp_path, with_part("gemma", normalizer=None, pre_tokenizer=marked))
+    assert_same(driver, oracle, [HAN_AND_NEIGHBOURS, *random_texts(400, seed=name)])
 
 
 @pytest.mark.parametrize("options", [{"fuse_unk": True}, {"unk_token": None}])

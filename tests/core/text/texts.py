@@ -28,6 +28,8 @@ SCRIPTS = [
     (0x1D400, 0x1D454),  # mathematical letters
     (0x1F600, 0x1F64F),  # emoji
 ]
+# Han has letters, numbers and symbols. The punctuation that goes with it is not part of it.
+HAN_AND_NEIGHBOURS = "你好。世界、「々〇〆」a你B好cー・⺀〜한글漢字かなカナ㈠𠀀x"
 
 
 def fragment(rng, specials):
