@@ -58,7 +58,8 @@ std::optional<std::string> first_missing(const ModelRequest& request, const fs::
   if (!request.weights) return std::nullopt;
   if (!fs::exists(snapshot / kWeightsIndexFile) && obtain(kWeightsFile)) return std::nullopt;
   if (!obtain(kWeightsIndexFile)) return kWeightsFile;
-  for (const auto& [shard, tensors] : read_weights_index(snapshot / kWeightsIndexFile)) {
+  const TensorFilter unread = request.unread ? request.unread(snapshot) : nullptr;
+  for (const auto& [shard, tensors] : read_weights_index(snapshot / kWeightsIndexFile, unread)) {
     if (!obtain(shard)) return shard;
   }
   return std::nullopt;

@@ -6,6 +6,7 @@
 #include <functional>
 #include <string>
 
+#include "core/checkpoint/tensor_filter.h"
 #include "core/logger.h"
 
 namespace lockstep {
@@ -19,6 +20,8 @@ struct ModelRequest {
   ProgressSink progress;
   /// Sees a hub model's folder once it has its configs, and throws to fetch no more of it.
   std::function<void(const std::filesystem::path&)> vet;
+  /// Given such a folder, the tensors that need not be fetched.
+  std::function<TensorFilter(const std::filesystem::path&)> unread;
 };
 
 /// The folder that holds the model, after fetching what a hub name still lacks into the cache.

@@ -41,19 +41,23 @@ std::optional<DType> dtype_named(std::string_view name) {
 
 class Mapping {
  public:
-  explicit Mapping(const Descriptor& file) : size_(file.size()) {
-    const fs::path& path = file.path();
-    if (size_ == 0) reject("{} is cut short: it is empty; download it again", path.string());
+  explicit Mapping(const Descriptor& file) : path_(file.path()), size_(file.size()) {
+    if (size_ == 0) reject("{} is cut short: it is empty; download it again", path_);
     data_ = ::mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.get(), 0);
-    if (data_ == MAP_FAILED) fail("cannot map {}: {}", path.string(), errno_text());
+    if (data_ == MAP_FAILED) fail("cannot map {}: {}", path_, errno_text());
   }
   ~Mapping() { ::munmap(data_, size_); }
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;
 
+  std::string_view path() const { return path_; }
   std::string_view contents() const { return {static_cast<const char*>(data_), size_}; }
+  std::span<const std::byte> bytes() const {
+    return std::as_bytes(std::span(contents().data(), size_));
+  }
 
  private:
+  std::string path_;
   void* data_ = nullptr;
   size_t size_ = 0;
 };
@@ -61,13 +65,12 @@ class Mapping {
 /// Reads one file: the header's length, the header as JSON, and then every tensor back to back.
 class FileParser {
  public:
-  FileParser(fs::path path, std::string_view contents)
-      : path_(std::move(path)), contents_(contents) {}
+  explicit FileParser(const Mapping& file) : path_(file.path()), contents_(file.contents()) {}
 
   Tensors parse() const {
     const std::string_view text = header_text();
     const uint64_t data_start = kLengthBytes + text.size();
-    const Json header = parse_json(text, fmt::format("{} is damaged: its header", path_.string()));
+    const Json header = parse_json(text, fmt::format("{} is damaged: its header", path_));
 
     std::vector<Entry> entries;
     for (const auto& [name, fields] : header.items()) {
@@ -93,13 +96,13 @@ class FileParser {
   };
 
   [[noreturn]] void damaged(const std::string& cause) const {
-    reject("{} is damaged: {}; download it again", path_.string(), cause);
+    reject("{} is damaged: {}; download it again", path_, cause);
   }
 
   void require_size(uint64_t size) const {
     if (contents_.size() >= size) return;
-    reject("{} is cut short: it has {} bytes and needs at least {}; download it again",
-           path_.string(), contents_.size(), size);
+    reject("{} is cut short: it has {} bytes and needs at least {}; download it again", path_,
+           contents_.size(), size);
   }
 
   std::string_view header_text() const {
@@ -170,7 +173,7 @@ class FileParser {
     }
   }
 
-  fs::path path_;
+  std::string_view path_;
   std::string_view contents_;
 };
 
@@ -182,16 +185,63 @@ class FileParser {
          folder.string(), kWeightsFile, kWeightsIndexFile);
 }
 
-uint64_t hash_sample(std::span<const std::byte> bytes, uint64_t hash) {
+using Bytes = std::span<const std::byte>;
+
+void advise(Bytes bytes, int advice) {
+  if (bytes.empty()) return;
+  const size_t lead = reinterpret_cast<uintptr_t>(bytes.data()) % ::sysconf(_SC_PAGESIZE);
+  ::madvise(const_cast<std::byte*>(bytes.data()) - lead, bytes.size() + lead, advice);
+}
+
+/// Stored batches' stamps depend on these places.
+std::vector<Bytes> samples_of(Bytes tensor) {
   constexpr size_t kWholeBytes = 256 << 10;
   constexpr size_t kSamples = 8;
   constexpr size_t kSampleBytes = 4096;
-  if (bytes.size() <= kWholeBytes) return XXH3_64bits_withSeed(bytes.data(), bytes.size(), hash);
+  if (tensor.size() <= kWholeBytes) return {tensor};
+  std::vector<Bytes> samples;
+  samples.reserve(kSamples);
   for (size_t i = 0; i < kSamples; ++i) {
-    const size_t offset = (bytes.size() - kSampleBytes) * i / (kSamples - 1);
-    hash = XXH3_64bits_withSeed(bytes.data() + offset, kSampleBytes, hash);
+    const size_t offset = (tensor.size() - kSampleBytes) * i / (kSamples - 1);
+    samples.push_back(tensor.subspan(offset, kSampleBytes));
   }
-  return hash;
+  return samples;
+}
+
+/// A name up to the end of its `.experts.N.`, or else nothing.
+std::string_view expert_of(std::string_view name) {
+  constexpr std::string_view kExperts = ".experts.";
+  const size_t start = name.find(kExperts);
+  if (start == name.npos) return {};
+  const size_t end = name.find_first_not_of("0123456789", start + kExperts.size());
+  return end != name.npos && name[end] == '.' ? name.substr(0, end + 1) : std::string_view();
+}
+
+/// The bytes to hash, by tensor. A model may have 30,000 experts, so each gets a part of one page,
+/// from one of its largest tensors. Those take turns, so that a change to one kind shows too.
+std::map<const StoredTensor*, std::vector<Bytes>> choose_samples(const Tensors& tensors) {
+  constexpr size_t kExpertBytes = 256;
+  std::map<const StoredTensor*, std::vector<Bytes>> samples;
+  std::map<std::string_view, std::vector<const StoredTensor*>> largest_by_expert;
+  for (const auto& [name, tensor] : tensors) {
+    const std::string_view expert = expert_of(name);
+    if (expert.empty()) {
+      samples[&tensor] = samples_of(tensor.bytes);
+      continue;
+    }
+    auto& largest = largest_by_expert[expert];
+    if (!largest.empty() && largest[0]->bytes.size() < tensor.bytes.size()) largest.clear();
+    if (largest.empty() || largest[0]->bytes.size() == tensor.bytes.size()) {
+      largest.push_back(&tensor);
+    }
+  }
+  size_t turn = 0;
+  for (const auto& [expert, largest] : largest_by_expert) {
+    const StoredTensor* tensor = largest[turn++ % largest.size()];
+    const size_t size = std::min(tensor->bytes.size(), kExpertBytes);
+    samples[tensor] = {tensor->bytes.subspan((tensor->bytes.size() - size) / 2, size)};
+  }
+  return samples;
 }
 
 }  // namespace
@@ -202,11 +252,13 @@ struct Checkpoint::Files {
 
   Tensors map(const fs::path& folder, const fs::path& name) {
     const Mapping& mapping = mappings.emplace_back(open_model_file(folder, name));
-    return FileParser(folder / name, mapping.contents()).parse();
+    Tensors found = FileParser(mapping).parse();
+    release(mapping.bytes());
+    return found;
   }
 
-  void map_shards(const fs::path& folder) {
-    for (const auto& [name, promised] : read_weights_index(folder / kWeightsIndexFile)) {
+  void map_shards(const fs::path& folder, const TensorFilter& unread) {
+    for (const auto& [name, promised] : read_weights_index(folder / kWeightsIndexFile, unread)) {
       const fs::path shard = folder / name;
       if (!is_listed(shard)) {
         reject("{} is missing, though {} lists it; download it", shard.string(), kWeightsIndexFile);
@@ -224,14 +276,16 @@ struct Checkpoint::Files {
   }
 };
 
-Checkpoint::Checkpoint(const fs::path& folder) : files_(std::make_unique<Files>()) {
+Checkpoint::Checkpoint(const fs::path& folder, const TensorFilter& unread)
+    : files_(std::make_unique<Files>()) {
   if (is_listed(folder / kWeightsFile)) {
     files_->tensors = files_->map(folder, kWeightsFile);
   } else if (is_listed(folder / kWeightsIndexFile)) {
-    files_->map_shards(folder);
+    files_->map_shards(folder, unread);
   } else {
     reject_without_weights(folder);
   }
+  if (unread) std::erase_if(files_->tensors, [&](const auto& each) { return unread(each.first); });
 }
 
 Checkpoint::~Checkpoint() = default;
@@ -242,25 +296,30 @@ const StoredTensor* Checkpoint::find(const std::string& name) const {
 }
 
 void Checkpoint::release(std::span<const std::byte> bytes) {
-  if (bytes.empty()) return;
   // Whole pages go. A neighbour that shares one just faults it in again.
-  const size_t lead = reinterpret_cast<uintptr_t>(bytes.data()) % ::sysconf(_SC_PAGESIZE);
-  ::madvise(const_cast<std::byte*>(bytes.data()) - lead, bytes.size() + lead, MADV_DONTNEED);
+  advise(bytes, MADV_DONTNEED);
 }
 
 uint64_t Checkpoint::fingerprint() const {
+  const auto samples = choose_samples(files_->tensors);
+  // All at once, and only these pages: a fault would wait for each, and read far around it.
+  for (const auto& [tensor, parts] : samples) {
+    for (const Bytes part : parts) advise(part, MADV_WILLNEED);
+  }
   uint64_t hash = 0;
   for (const auto& [name, tensor] : files_->tensors) {
     const std::string header =
         fmt::format("{} {} {}", name, tensor.dtype_name, fmt::join(tensor.shape, ","));
-    hash = hash_sample(tensor.bytes, XXH3_64bits_withSeed(header.data(), header.size(), hash));
+    hash = XXH3_64bits_withSeed(header.data(), header.size(), hash);
+    const auto parts = samples.find(&tensor);
+    if (parts == samples.end()) continue;
+    for (const Bytes part : parts->second) {
+      hash = XXH3_64bits_withSeed(part.data(), part.size(), hash);
+    }
     release(tensor.bytes);
   }
   // The kernel also maps pages around each one that is touched.
-  for (const Mapping& mapping : files_->mappings) {
-    const std::string_view contents = mapping.contents();
-    release(std::as_bytes(std::span(contents)));
-  }
+  for (const Mapping& mapping : files_->mappings) release(mapping.bytes());
   return hash;
 }
 

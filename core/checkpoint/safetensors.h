@@ -7,8 +7,10 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
+#include "core/checkpoint/tensor_filter.h"
 #include "core/dtype.h"
 
 namespace lockstep {
@@ -19,14 +21,15 @@ struct StoredTensor {
   std::string dtype_name;      ///< As the file spells it.
   std::vector<int64_t> shape;
   std::span<const std::byte> bytes;
-  std::filesystem::path file;
+  std::string_view file;  ///< Its path.
 };
 
 /// The tensors of a model folder: one safetensors file, or shards with an index.
 class Checkpoint {
  public:
-  /// Maps the files and checks their headers. No tensor data is read.
-  explicit Checkpoint(const std::filesystem::path& folder);
+  /// Maps the files and checks their headers. No tensor data is read. The `unread` tensors count
+  /// as absent, and a shard that has no others need not be there.
+  explicit Checkpoint(const std::filesystem::path& folder, const TensorFilter& unread = {});
   ~Checkpoint();
 
   /// Null if there is no such tensor.
@@ -36,7 +39,7 @@ class Checkpoint {
   static void release(std::span<const std::byte> bytes);
 
   /// Changes when the weights do, and not when the folder is moved or copied. Hashes the headers
-  /// and a sample of every tensor.
+  /// and a sample of every tensor, or for an expert with tensors of its own, of one of those.
   uint64_t fingerprint() const;
 
  private:

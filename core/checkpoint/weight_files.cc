@@ -5,9 +5,13 @@
 
 #include "core/fail.h"
 #include "core/json.h"
+#include "core/model_file.h"
 
 namespace lockstep {
 namespace {
+
+/// Room for over two million tensors.
+constexpr size_t kMaxIndexMebibytes = 256;
 
 std::string shell_quoted(std::string_view text) {
   std::string quoted = "'";
@@ -23,20 +27,22 @@ bool stays_inside(std::string_view name) {
          std::find(path.begin(), path.end(), "..") == path.end();
 }
 
-std::map<std::string, std::set<std::string>> read_weights_index(
-    const std::filesystem::path& index) {
-  const Json json = read_json_file(index);
+std::map<std::string, std::vector<std::string>> read_weights_index(
+    const std::filesystem::path& index, const TensorFilter& unread) {
+  const Json json = parse_json(
+      read_model_text(index.parent_path(), index.filename(), kMaxIndexMebibytes), index.string());
   const auto map = json.find("weight_map");
   if (map == json.end() || !map->is_object() || map->empty()) {
     reject("{} is damaged: it has no weight_map; download it again", index.string());
   }
-  std::map<std::string, std::set<std::string>> shards;
-  for (const auto& [tensor, shard] : map->items()) {
-    if (!shard.is_string() || !stays_inside(shard.get<std::string>())) {
+  std::map<std::string, std::vector<std::string>> shards;
+  for (const auto& [tensor, shard] : map->get_ref<const Json::object_t&>()) {
+    const auto* name = shard.get_ptr<const std::string*>();
+    if (!name || (!shards.contains(*name) && !stays_inside(*name))) {
       reject("{} puts the tensor {} in {}, which is not a file inside the model's folder",
              index.string(), tensor, to_text(shard));
     }
-    shards[shard.get<std::string>()].insert(tensor);
+    if (!unread || !unread(tensor)) shards[*name].push_back(tensor);
   }
   return shards;
 }

@@ -29,8 +29,8 @@ bool has_infinity(std::span<const uint16_t> halves) {
 
 class StoredWeights final : public WeightSource {
  public:
-  explicit StoredWeights(const std::filesystem::path& folder)
-      : folder_(folder), checkpoint_(folder) {}
+  StoredWeights(const std::filesystem::path& folder, const TensorFilter& unread)
+      : folder_(folder), checkpoint_(folder, unread) {}
 
   std::optional<DType> stored_type(const std::string& name) const override {
     const StoredTensor* tensor = find(name);
@@ -38,7 +38,7 @@ class StoredWeights final : public WeightSource {
     const DType type = tensor->dtype.value_or(DType::uint8);
     if (type != DType::float32 && type != DType::float16 && type != DType::bfloat16) {
       reject("{}: the tensor {} is stored as {}; use a float32, float16 or bfloat16 checkpoint",
-             tensor->file.string(), name, tensor->dtype_name);
+             tensor->file, name, tensor->dtype_name);
     }
     return type;
   }
@@ -53,7 +53,7 @@ class StoredWeights final : public WeightSource {
     const StoredTensor& tensor = *find(name);
     if (squeezed(tensor.shape) != squeezed(shape)) {
       reject("{}: the tensor {} has the shape [{}], but config.json implies [{}]; correct one",
-             tensor.file.string(), name, fmt::join(tensor.shape, ", "), fmt::join(shape, ", "));
+             tensor.file, name, fmt::join(tensor.shape, ", "), fmt::join(shape, ", "));
     }
     const size_t pitch = shape.back() * size_of(*stored);
     return [&tensor, name, pitch, type, from = *stored](Range rows, Range columns, void* to) {
@@ -67,7 +67,7 @@ class StoredWeights final : public WeightSource {
           has_infinity(
               {static_cast<const uint16_t*>(to), size_t{1} * rows.count * columns.count})) {
         reject("{}: the tensor {} has values too large for float16; use --dtype bfloat16",
-               tensor.file.string(), name);
+               tensor.file, name);
       }
       const size_t behind = std::min(rows.first * pitch, kMappedAround);
       Checkpoint::release({bytes.data() - behind, behind + bytes.size()});
@@ -80,13 +80,21 @@ class StoredWeights final : public WeightSource {
   /// A model that was saved without its head lacks the first part of each name, and one inside a
   /// multimodal model has more.
   const StoredTensor* find(const std::string& name) const {
-    for (const std::string& whole : {name, "language_model." + name}) {
-      if (const StoredTensor* tensor = checkpoint_.find(whole)) return tensor;
+    std::vector<std::string> names = {name, "language_model." + name};
+    if (name.starts_with("model.") || name.starts_with("transformer.")) {
+      const std::string rest = name.substr(name.find('.') + 1);
+      for (const char* start : {"model.language_model.", "language_model.", ""}) {
+        names.push_back(start + rest);
+      }
     }
-    if (!name.starts_with("model.") && !name.starts_with("transformer.")) return nullptr;
-    const std::string rest = name.substr(name.find('.') + 1);
-    const StoredTensor* inner = checkpoint_.find("model.language_model." + rest);
-    return inner ? inner : checkpoint_.find(rest);
+    // `save_pretrained` gives Kimi K2.5's text layers the name of its vision layers.
+    if (constexpr std::string_view kLayers = "model.layers."; name.starts_with(kLayers)) {
+      names.push_back("language_model.model.blocks." + name.substr(kLayers.size()));
+    }
+    for (const std::string& stored : names) {
+      if (const StoredTensor* tensor = checkpoint_.find(stored)) return tensor;
+    }
+    return nullptr;
   }
 
   std::filesystem::path folder_;
@@ -138,8 +146,9 @@ class DummyWeights final : public WeightSource {
 
 }  // namespace
 
-std::unique_ptr<WeightSource> open_stored_weights(const std::filesystem::path& folder) {
-  return std::make_unique<StoredWeights>(folder);
+std::unique_ptr<WeightSource> open_stored_weights(const std::filesystem::path& folder,
+                                                  const TensorFilter& unread) {
+  return std::make_unique<StoredWeights>(folder, unread);
 }
 
 std::unique_ptr<WeightSource> make_dummy_weights() { return std::make_unique<DummyWeights>(); }

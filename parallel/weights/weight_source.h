@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "core/checkpoint/tensor_filter.h"
 #include "core/dtype.h"
 #include "parallel/weights/shard_plan.h"
 
@@ -29,7 +30,9 @@ class WeightSource {
   virtual uint64_t fingerprint() const = 0;
 };
 
-std::unique_ptr<WeightSource> open_stored_weights(const std::filesystem::path& folder);
+/// The `unread` tensors count as absent.
+std::unique_ptr<WeightSource> open_stored_weights(const std::filesystem::path& folder,
+                                                  const TensorFilter& unread = {});
 
 /// Seeded random weights of any name and shape, the same however they are sharded.
 std::unique_ptr<WeightSource> make_dummy_weights();

@@ -108,9 +108,10 @@ GenerationConfig read_generation_config(const std::filesystem::path& folder, con
   // Older folders keep these settings in the model's own config.
   const Config model(folder / "config.json");
   const std::filesystem::path file = folder / "generation_config.json";
-  const Config config = is_listed(file) ? Config(file) : model;
+  const Config text_model = model["text_config"].is_object() ? model["text_config"] : Config();
+  const Config config = is_listed(file) ? Config(file) : model.over(text_model);
   const auto tokens = [&](const char* key) {
-    return (config.has(key) ? config : model).integers(key);
+    return (config.has(key) ? config : model.has(key) ? model : text_model).integers(key);
   };
   const auto token = [&](const char* key) {
     return tokens(key).empty() ? std::nullopt : std::optional(tokens(key).front());

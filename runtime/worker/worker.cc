@@ -23,9 +23,11 @@ std::filesystem::path locate_model(const EngineOptions& options, Communicator& h
                              .tokenizer = first && !options.skip_tokenizer_init,
                              .log = Logger(first ? options.log : nullptr),
                              .progress = first ? options.progress : nullptr,
-                             .vet = [&](const std::filesystem::path& folder) {
-                               read_model_spec(folder, options.max_model_len);
-                             }};
+                             .vet =
+                                 [&](const std::filesystem::path& folder) {
+                                   read_model_spec(folder, options.max_model_len);
+                                 },
+                             .unread = unread_tensors_in};
   std::string folder;
   together(host, [&] { folder = first ? find_model(request).string() : ""; });
   const std::string own_name = options.model + "\n" + options.revision;
@@ -85,7 +87,8 @@ void Worker::load(const EngineOptions& options, CacheGroups groups, const Folder
     spec_ = read_model_spec(folder, options.max_model_len);
     // Before any device is opened: this refuses too many ranks.
     std::ignore = ModelShard(spec_, {.ranks = host.size()});
-    weights = options.load_format == "dummy" ? make_dummy_weights() : open_stored_weights(folder);
+    weights = options.load_format == "dummy" ? make_dummy_weights()
+                                             : open_stored_weights(folder, unread_tensors(spec_));
     spec_.reconcile(*weights);
     weight_type = choose_weight_type(options, spec_, module != nullptr, log);
     weights_hash_ = weights->fingerprint();

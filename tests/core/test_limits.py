@@ -3,13 +3,14 @@ comes within a cap on memory and on CPU time. A process that reaches a cap dies 
 
 import json
 import os
+import shutil
 import subprocess
 
 import pytest
 
 from tests.core.text.driver import Driver, Refused
 from tests.core.text.styles import write_folder
-from tests.support.program import batch_line, command
+from tests.support.program import batch_line, command, lockstep
 
 SMALLEST = {"model": {"vocab": {"a": 0}, "merges": []}}
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -123,6 +124,15 @@ def test_the_size_of_a_file(tmp_path, name, limit):
 def test_a_file_that_never_ends(tmp_path):
     with Driver(capped()) as driver, pytest.raises(Refused, match="larger than the limit of 256"):
         driver("load", folder=write_folder(tmp_path, SMALLEST), template="/dev/zero")
+
+
+def test_the_size_of_an_index(tiny_model, tmp_path):
+    shutil.copy(tiny_model / "config.json", tmp_path)
+    index = tmp_path / "model.safetensors.index.json"
+    index.touch()
+    os.truncate(index, (256 << 20) + 1)
+    stderr = lockstep("generate", tmp_path, "-p", "a", status=2).stderr
+    assert "index.json is larger than the limit of 256 MiB" in stderr
 
 
 @pytest.mark.parametrize("opener", ["[", '{"a":'])

@@ -65,6 +65,15 @@ def save_safetensors(path, tensors, dtype="float32"):
     path.write_bytes(b"".join([struct.pack("<Q", len(text)), text, *blobs]))
 
 
+def save_shards(folder, shards):
+    """Replaces a folder's one file of weights with shards, given as tensors by file name."""
+    (folder / "model.safetensors").unlink()
+    for file, tensors in shards.items():
+        save_safetensors(folder / file, tensors, "bfloat16")
+    places = {name: file for file, tensors in shards.items() for name in tensors}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+
+
 def llama_tensors(config, seed=0):
     """Random weights, with norms and biases far enough from 1 and 0 to matter."""
     rng = np.random.default_rng(seed)

@@ -6,7 +6,8 @@
 
 #include <algorithm>
 #include <array>
-#include <map>
+#include <charconv>
+#include <set>
 #include <string_view>
 
 #include "runtime/models/families/families.h"
@@ -42,28 +43,69 @@ constexpr std::array kFamilies = {
     Family{"gemma4_text", "Gemma4ForCausalLM", families::gemma4},
 };
 
-/// Multimodal models, each with the usual `model_type` of its `text_config`.
-const std::map<std::string, std::string> kWrappers = {
-    {"gemma3", "gemma3_text"},     {"gemma4", "gemma4_text"},
-    {"kimi_k25", "kimi_k2"},       {"mistral3", "mistral"},
-    {"qwen3_5", "qwen3_5_text"},   {"qwen3_5_moe", "qwen3_5_moe_text"},
-    {"qwen3_vl", "qwen3_vl_text"}, {"qwen3_vl_moe", "qwen3_vl_moe_text"}};
+/// A multimodal model, whose `text_config` we run.
+struct Wrapper {
+  std::string_view model_type;
+  std::string_view architecture;
+  std::string_view text_type;  ///< Unless the `text_config` names another.
+};
 
-Family find_family(const Config& config, const std::string& type) {
+constexpr std::array kWrappers = {
+    Wrapper{"gemma3", "Gemma3ForConditionalGeneration", "gemma3_text"},
+    Wrapper{"gemma4", "Gemma4ForConditionalGeneration", "gemma4_text"},
+    Wrapper{"kimi_k25", "KimiK25ForConditionalGeneration", "kimi_k2"},
+    Wrapper{"mistral3", "Mistral3ForConditionalGeneration", "mistral"},
+    Wrapper{"qwen3_5", "Qwen3_5ForConditionalGeneration", "qwen3_5_text"},
+    Wrapper{"qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"},
+    Wrapper{"qwen3_vl", "Qwen3VLForConditionalGeneration", "qwen3_vl_text"},
+    Wrapper{"qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe_text"},
+};
+
+/// The parts of a checkpoint beside its text model. They may follow `model.` or `language_model.`.
+constexpr auto kOtherParts =
+    std::to_array<std::string_view>({"audio_tower", "embed_audio", "embed_vision", "mm_projector",
+                                     "mtp", "multi_modal_projector", "vision_tower", "visual"});
+
+std::vector<Family> all_families() {
   std::vector<Family> all(kFirstFamilies.begin(), kFirstFamilies.end());
   all.insert(all.end(), kFamilies.begin(), kFamilies.end());
   for (const auto& more :
        {families::with_experts(), families::with_state(), families::with_latents()}) {
     all.insert(all.end(), more.begin(), more.end());
   }
-  for (const Family& family : all) {
-    if (family.model_type == type) return family;
+  return all;
+}
+
+/// The row for a `model_type`, or else for one of the config's `architectures`.
+template <typename Rows>
+std::optional<typename Rows::value_type> find_row(const Rows& rows, const Config& config,
+                                                  std::string_view type) {
+  for (const auto& row : rows) {
+    if (row.model_type == type) return row;
   }
   const std::vector<std::string> architectures = config.texts("architectures");
-  std::vector<std::string_view> known;
-  for (const Family& family : all) {
-    if (std::ranges::count(architectures, family.architecture) > 0) return family;
-    known.push_back(family.model_type);
+  for (const auto& row : rows) {
+    if (std::ranges::count(architectures, row.architecture) > 0) return row;
+  }
+  return std::nullopt;
+}
+
+/// A text model that was taken out of a wrapper may have kept one of the wrapper's two names.
+std::optional<Wrapper> find_wrapper(const Config& config) {
+  const std::string type = config.text("model_type");
+  if (!config.has("text_config") && find_row(all_families(), config, type)) return std::nullopt;
+  return find_row(kWrappers, config, type);
+}
+
+Family find_family(const Config& config, const std::optional<Wrapper>& wrapper) {
+  std::string type = config.text("model_type");
+  if (wrapper && (type.empty() || type == wrapper->model_type)) type = wrapper->text_type;
+  const std::vector<Family> all = all_families();
+  if (const auto family = find_row(all, config, type)) return *family;
+  std::set<std::string_view> known;
+  for (const Family& family : all) known.insert(family.model_type);
+  for (const Wrapper& each : kWrappers) {
+    if (known.contains(each.text_type)) known.insert(each.model_type);
   }
   config.refuse("model_type",
                 fmt::format("Lockstep does not know this architecture ({}), and runs only: {}",
@@ -82,21 +124,27 @@ void refuse_quantised_weights(const Config& config) {
   config.refuse("quantization_config", advice);
 }
 
-DType read_stored_type(const Config& config) {
-  const std::string name = config.text("dtype", config.text("torch_dtype"));
+DType read_stored_type(const Config& whole, const Config& text) {
+  std::string name = whole.text("dtype", whole.text("torch_dtype"));
+  if (name.empty()) name = text.text("dtype", text.text("torch_dtype"));
   if (name == "bfloat16") return DType::bfloat16;
   return name == "float16" ? DType::float16 : DType::float32;
+}
+
+/// Removes a name's first part, and returns it.
+std::string_view take_part(std::string_view& name) {
+  const std::string_view part = name.substr(0, name.find('.'));
+  name.remove_prefix(std::min(part.size() + 1, name.size()));
+  return part;
 }
 
 }  // namespace
 
 ModelSpec read_model_spec(const std::filesystem::path& folder, int max_model_len) {
   const Config whole(folder / "config.json");
-  const auto wrapper = kWrappers.find(whole.text("model_type"));
-  const bool wrapped = wrapper != kWrappers.end();
-  const Config config = wrapped ? whole.required("text_config").as_object() : whole;
-  const Family family =
-      find_family(config, config.text("model_type", wrapped ? wrapper->second : ""));
+  const std::optional<Wrapper> wrapper = find_wrapper(whole);
+  const Config config = wrapper ? whole.required("text_config").as_object() : whole;
+  const Family family = find_family(config, wrapper);
   refuse_quantised_weights(whole);
   refuse_quantised_weights(config);
   ModelSpec spec = family.read({.config = config, .max_model_len = max_model_len});
@@ -105,13 +153,46 @@ ModelSpec read_model_spec(const std::filesystem::path& folder, int max_model_len
                   "in this family, Lockstep implements only layers that are alike");
   }
   spec.family = family.model_type;
-  spec.stored_type = read_stored_type(config.over(whole));
+  spec.stored_type = read_stored_type(whole, config);
   spec.tied_embeddings = whole.flag("tie_word_embeddings", spec.tied_embeddings);
-  if (wrapped || std::ranges::count(kFirstFamilies, family.read, &Family::read) == 0) {
+  if (wrapper || std::ranges::count(kFirstFamilies, family.read, &Family::read) == 0) {
     const std::string text = to_text(whole.json());
     spec.config_hash = XXH3_64bits(text.data(), text.size());
   }
   return spec;
+}
+
+TensorFilter unread_tensors(const ModelSpec& spec) {
+  if (spec.config_hash == 0) return nullptr;  // Stored batches know these by all their tensors.
+  std::vector<std::vector<std::string>> unread_by_layer;
+  for (const LayerSpec& layer : spec.decoder.layers) {
+    std::vector<std::string>& unread = unread_by_layer.emplace_back();
+    for (const BlockSpec& block : layer.blocks) {
+      const auto* attention = std::get_if<AttentionSpec>(&block);
+      if (!attention || !attention->reads_layer) continue;
+      unread = {attention->key + ".", attention->value + ".", attention->key_norm + "."};
+    }
+  }
+  return [unread_by_layer = std::move(unread_by_layer)](std::string_view name) {
+    std::string_view part = take_part(name);
+    while (part == "model" || part == "language_model" || part == "backbone")
+      part = take_part(name);
+    if (part != "layers") return std::ranges::count(kOtherParts, part) > 0;
+    const std::string_view number = take_part(name);
+    size_t layer = 0;
+    std::from_chars(number.data(), number.data() + number.size(), layer);
+    return layer >= unread_by_layer.size() ||
+           std::ranges::any_of(unread_by_layer[layer],
+                               [&](const std::string& start) { return name.starts_with(start); });
+  };
+}
+
+TensorFilter unread_tensors_in(const std::filesystem::path& folder) {
+  try {
+    return unread_tensors(read_model_spec(folder, 0));
+  } catch (const Error&) {
+    return nullptr;  // Loading says why, unless a newer commit has mended it.
+  }
 }
 
 }  // namespace lockstep

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 
+#include "core/checkpoint/tensor_filter.h"
 #include "runtime/models/model_spec.h"
 
 namespace lockstep {
@@ -9,5 +10,11 @@ namespace lockstep {
 /// Reads `config.json`. A setting that changes the arithmetic and that we lack is refused by name.
 /// `max_model_len` is the user's, or 0.
 ModelSpec read_model_spec(const std::filesystem::path& folder, int max_model_len);
+
+/// What a checkpoint may hold that the text model does not use: vision and audio towers, draft
+/// heads, and keys and values of layers that read another's.
+TensorFilter unread_tensors(const ModelSpec& spec);
+/// The same from a folder's `config.json`. If that cannot be run, nothing is picked.
+TensorFilter unread_tensors_in(const std::filesystem::path& folder);
 
 }  // namespace lockstep

@@ -1,11 +1,13 @@
 #include "core/checkpoint/safetensors.h"
 
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 #include <lockstep/error.h>
 
 #include <cstdlib>
 #include <fstream>
 #include <random>
+#include <set>
 
 namespace lockstep {
 namespace {
@@ -84,7 +86,7 @@ TEST_F(Safetensors, ReadsTensorsAndReadsThemAgainAfterRelease) {
   const StoredTensor& a = *checkpoint.find("a");
   EXPECT_EQ(a.dtype, DType::bfloat16);
   EXPECT_THAT(a.shape, ElementsAre(2, 2));
-  EXPECT_EQ(a.file, folder / "model.safetensors");
+  EXPECT_EQ(a.file, (folder / "model.safetensors").string());
   EXPECT_EQ(text_of(a), "01234567");
   Checkpoint::release(a.bytes);
   EXPECT_EQ(text_of(a), "01234567");
@@ -200,6 +202,42 @@ TEST_F(Safetensors, TheFingerprintFollowsTheWeightsAndNotTheFiles) {
   write("shard.safetensors", bytes_file("a", large));
   write_index(R"({"a":"shard.safetensors"})");
   EXPECT_EQ(Checkpoint(folder).fingerprint(), original);
+}
+
+TEST_F(Safetensors, UnreadTensorsCountAsAbsent) {
+  const uint64_t alone = fingerprint_of(bytes_file("b", "xyz"));
+  const TensorFilter unread = [](std::string_view name) { return name != "b"; };
+  write("model.safetensors", two_tensors());
+  EXPECT_EQ(Checkpoint(folder, unread).find("a"), nullptr);
+  EXPECT_EQ(Checkpoint(folder, unread).fingerprint(), alone);
+
+  fs::rename(folder / "model.safetensors", folder / "1.safetensors");
+  write_index(R"({"a":"1.safetensors","b":"1.safetensors","c":"absent.safetensors"})");
+  EXPECT_EQ(Checkpoint(folder, unread).fingerprint(), alone);
+  EXPECT_THAT(refusal(), HasSubstr("absent.safetensors is missing"));
+}
+
+TEST_F(Safetensors, TheFingerprintFollowsEachExpertAndEachKindOfItsMatrices) {
+  const auto with_changed = [&](const std::string& part) {
+    std::string header;
+    std::string data;
+    for (int expert = 0; expert < 12; ++expert) {
+      for (const std::string kind : {"down", "gate", "scale", "up"}) {
+        const std::string name = fmt::format("mlp.experts.{}.{}", expert, kind);
+        const size_t size = kind == "scale" ? 4 : 5000;
+        header +=
+            fmt::format(R"({}"{}":{{"dtype":"U8","shape":[{}],"data_offsets":[{},{}]}})",
+                        header.empty() ? "{" : ",", name, size, data.size(), data.size() + size);
+        data.append(size, name.find(part) != name.npos && kind != "scale" ? 'y' : 'x');
+      }
+    }
+    return fingerprint_of(file_of(header + "}", data));
+  };
+  std::set<uint64_t> seen;
+  for (const char* part : {"none", "down", "gate", "up"}) seen.insert(with_changed(part));
+  for (int expert = 0; expert < 12; ++expert)
+    seen.insert(with_changed(fmt::format(".{}.", expert)));
+  EXPECT_EQ(seen.size(), 16U);
 }
 
 }  // namespace
