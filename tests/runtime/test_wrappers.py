@@ -69,6 +69,19 @@ def test_a_config_with_only_architectures(published, tmp_path, family):
     assert answer(model) == answer(published(family)[0])
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [(".layers.", ".blocks."), ("language_model.model.", "language_model.")],
+    ids=["as Kimi K2.5 is saved", "without the head's prefix"],
+)
+def test_other_spellings(published, tmp_path, old, new):
+    def respell(tensors):
+        for name in list(tensors):
+            tensors[name.replace(old, new)] = tensors.pop(name)
+
+    assert answer(write_family(tmp_path, "mistral3", respell)) == answer(published("mistral3")[0])
+
+
 def test_a_text_model_that_kept_its_wrappers_name(tmp_path):
     plain = write_family(tmp_path / "plain", "gemma3")
     config = json.loads((plain / "config.json").read_text())
