@@ -84,16 +84,18 @@ void BlockAllocator::forget(BlockId block) {
   if (index_.contains(block)) index_.erase(block);
 }
 
+void BlockAllocator::discard(BlockId block) {
+  index_.erase(block);
+  if (references(block) > 0) return;
+  uncache(block);
+  free_.push_back(block);
+}
+
 void BlockAllocator::forget_matches(std::string_view salt, std::span<const TokenId> tokens,
                                     std::span<const EmbeddingDigest> digests) {
   // Each further round finds twins.
   for (std::vector<BlockId> match; !(match = longest_match(salt, tokens, digests)).empty();) {
-    for (const BlockId block : match) {
-      index_.erase(block);
-      if (references(block) > 0) continue;
-      uncache(block);
-      free_.push_back(block);
-    }
+    for (const BlockId block : match) discard(block);
   }
 }
 

@@ -33,6 +33,8 @@ class BlockAllocator {
   void remember(BlockId block, const BlockContent& content);
   /// For a used block that is about to change.
   void forget(BlockId block);
+  /// Forgets a block that is remembered, used or cached.
+  void discard(BlockId block);
   /// Forgets every block, used or cached, that `longest_match` could give for these tokens.
   void forget_matches(std::string_view salt, std::span<const TokenId> tokens,
                       std::span<const EmbeddingDigest> digests = {});
@@ -46,6 +48,7 @@ class BlockAllocator {
   }
   void report_to(std::vector<CacheEvent>* events) { index_.report_to(events); }
 
+  int num_blocks() const { return num_blocks_; }
   int used_blocks() const { return num_blocks_ - free_blocks() - cached_blocks(); }
   int cached_blocks() const { return cached_count_; }
   int free_blocks() const { return num_blocks_ - static_cast<int>(blocks_.size() - free_.size()); }

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "core/arithmetic.h"
 #include "core/dtype.h"
+#include "core/fail.h"
 
 namespace lockstep {
 
@@ -17,9 +19,25 @@ BlockPool::BlockPool(Backend& backend, const CacheLayout& layout, std::span<cons
   }
   std::vector packers(layout.groups.size(), SlabPacker(slab_bytes_));
   for (Cache& cache : caches_) {
+    if (const int64_t floats = needs[&cache - caches_.data()].state_size) {
+      cache.place.offset = state_bytes_;
+      state_bytes_ += floats * sizeof(float);
+      continue;
+    }
     cache.place = packers[cache.group].add(cache.bytes());
     slabs_ = std::max(slabs_, cache.place.slab + 1);
   }
+  constexpr size_t kLargestState = size_t{4} << 30;
+  if (state_bytes_ > kLargestState) {
+    reject(
+        "a sequence's recurrent state has {} bytes on one rank, and the limit is 4 GiB; use more "
+        "ranks",
+        state_bytes_);
+  }
+}
+
+int BlockPool::state_blocks() const {
+  return static_cast<int>(ceil_div(state_bytes_, block_bytes()));
 }
 
 void BlockPool::resize(int num_blocks) {
@@ -40,6 +58,14 @@ CacheView BlockPool::view(int cache) const {
     view.packed = false;
   }
   return view;
+}
+
+StateView BlockPool::state(int cache) const {
+  return {.pool = reinterpret_cast<float*>(memory_.get()),
+          .slabs = slabs_,
+          .num_blocks = num_blocks_,
+          .piece = static_cast<int>(slab_bytes_ / sizeof(float)),
+          .first = static_cast<int>(caches_[cache].place.offset / sizeof(float))};
 }
 
 void BlockPool::copy(const BlockCopy* copies, int count) const {

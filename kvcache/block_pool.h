@@ -5,12 +5,14 @@
 #include <vector>
 
 #include "kernels/backend.h"
+#include "kernels/state_kernels.h"
 #include "kvcache/cache_groups.h"
 
 namespace lockstep {
 
 /// One rank's keys and values, as [slabs, blocks]. Each group lays its caches over the same slabs,
-/// so what a block holds depends on the group that has it.
+/// so what a block holds depends on the group that has it. The recurrent layers' states run
+/// end to end through the blocks of their table.
 class BlockPool {
  public:
   /// It starts with no blocks, and no memory.
@@ -20,11 +22,14 @@ class BlockPool {
   /// What one block of one group takes.
   size_t block_bytes() const { return slab_bytes_ * slabs_; }
   size_t bytes() const { return block_bytes() * num_blocks_; }
+  /// How many blocks a sequence's recurrent state fills on this rank.
+  int state_blocks() const;
   /// Drops what it holds.
   void resize(int num_blocks);
 
   /// With `keys_only`, a block is plain [heads, slots, head_dim], and the values are the keys.
   CacheView view(int cache) const;
+  StateView state(int cache) const;
   int group_of(int cache) const { return caches_[cache].group; }
   /// Queues copies of whole blocks. `copies` is in device memory.
   void copy(const BlockCopy* copies, int count) const;
@@ -34,7 +39,7 @@ class BlockPool {
     CacheShape shape;
     bool keys_only = false;
     int group = 0;
-    SlabPacker::Place place;
+    SlabPacker::Place place;  ///< Of a state: its offset in a sequence's.
 
     size_t bytes() const { return Backend::block_bytes(shape) / (keys_only ? 2 : 1); }
   };
@@ -42,6 +47,7 @@ class BlockPool {
   Backend& backend_;
   std::vector<Cache> caches_;
   size_t slab_bytes_ = 0;
+  size_t state_bytes_ = 0;
   int slabs_ = 0;
   int num_blocks_ = 0;
   Buffer memory_;

@@ -85,7 +85,7 @@ CacheLayout group_caches(std::span<const CacheNeed> needs, int block_size, int h
   };
   std::vector<int> slab_of(needs.size());
   for (size_t index = 0; index < needs.size(); ++index) {
-    if (needs[index].positions.cross) continue;
+    if (needs[index].positions.cross || needs[index].state_size > 0) continue;
     Alike& alike = alike_of(needs[index]);
     alike.reach = std::max(alike.reach, reach_of(needs[index]));
     slab_of[index] = alike.packer.add(width_of(needs[index])).slab;
@@ -102,6 +102,10 @@ CacheLayout group_caches(std::span<const CacheNeed> needs, int block_size, int h
                          {.window = alike.reach == kEndless ? 0 : alike.reach});
   }
   for (size_t index = 0; index < needs.size(); ++index) {
+    if (needs[index].state_size > 0) {
+      layout.group_of.push_back(0);
+      continue;
+    }
     const bool cross = needs[index].positions.cross;
     if (cross && !layout.groups.back().cross) layout.groups.push_back({.cross = true});
     layout.group_of.push_back(cross ? layout.decoder_groups()

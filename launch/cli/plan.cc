@@ -25,6 +25,7 @@ std::string as_json(const Capacity& capacity) {
                      {"weight_bytes", rank.weight_bytes},
                      {"cache_bytes_per_token", rank.cache_bytes_per_token},
                      {"cache_bytes_per_context", rank.cache_bytes_per_context},
+                     {"state_bytes", rank.state_bytes},
                      {"cache_bytes", rank.cache_bytes}});
   }
   return to_text({{"architecture", capacity.architecture},
@@ -58,6 +59,12 @@ std::string as_table(const Capacity& capacity) {
                          in_bytes(rank.cache_bytes_per_context), in_bytes(rank.cache_bytes));
   }
   const RankCapacity& first = capacity.ranks.front();
+  if (first.state_bytes > 0) {
+    table += fmt::format(
+        "\nEach sequence has a recurrent state of {} on rank 0. All but the first take the room of "
+        "{} tokens.",
+        in_bytes(first.state_bytes), first.state_bytes / first.cache_bytes_per_token);
+  }
   return table +
          fmt::format(
              "\nThe cache holds {} tokens, in {} blocks of {}: {:.1f} full contexts of {}.\n",

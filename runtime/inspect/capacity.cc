@@ -38,8 +38,7 @@ Capacity plan_capacity(const EngineOptions& options) {
   const std::unique_ptr<Backend> backend = gpu ? gpu->make_backend({.weight_type = weight_type})
                                                : make_cpu_backend({.weight_type = weight_type});
   const int ranks = rank_count(options);
-  const Settings settings =
-      choose_settings(options, spec, backend->traits(), ranks, CacheGroups::by_window);
+  const Settings settings = choose_settings(options, spec, *backend, ranks, CacheGroups::by_window);
   const CacheLayout& cache = settings.cache;
   const int length = settings.max_model_len;
   const uint64_t spare = backend->spare_bytes(options.gpu_memory_utilization / (gpu ? 1 : ranks));
@@ -69,10 +68,13 @@ Capacity plan_capacity(const EngineOptions& options) {
          .weight_bytes = needs.weight_bytes,
          .cache_bytes_per_token = block_bytes * cache.decoder_groups() / cache.block_size,
          .cache_bytes_per_context =
-             block_bytes * cache.blocks_for(length, spec.encoder ? length : 0)});
+             block_bytes *
+             (cache.blocks_for(length, spec.encoder ? length : 0) + cache.state_blocks),
+         .state_bytes = block_bytes * cache.state_blocks});
   }
   for (RankCapacity& rank : capacity.ranks) {
-    rank.cache_bytes = rank.cache_bytes_per_token * capacity.block_size * capacity.num_blocks;
+    rank.cache_bytes =
+        rank.cache_bytes_per_token * capacity.block_size * capacity.num_blocks + rank.state_bytes;
   }
   return capacity;
 }

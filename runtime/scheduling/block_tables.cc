@@ -40,38 +40,43 @@ BlockTable BlockTables::cached_encoding(const Task& task) const {
 }
 
 // From the end, since a block that is missing shortens the hit, and so moves the windows back.
-std::vector<BlockTable> BlockTables::longest_hit(std::string_view salt,
-                                                 std::span<const TokenId> tokens,
-                                                 std::span<const EmbeddingDigest> digests) const {
+BlockTables::Hit BlockTables::longest_hit(std::string_view salt, std::span<const TokenId> tokens,
+                                          std::span<const EmbeddingDigest> digests) const {
   std::vector tables(groups_, allocator_.longest_match(salt, tokens, digests));
-  auto hits = static_cast<int>(tables[0].size());
+  const auto known = static_cast<int>(tables[0].size());
+  int hits = known;
+  BlockTable state;
   for (int index = hits - 1; index >= 0; --index) {
+    const auto own = tokens.subspan(index * block_size_, block_size_);
+    if (layout_.state_blocks > 0 && index == hits - 1) {
+      state = states_.find(tables[0][index], own);
+      if (state.empty()) hits = index;
+    }
     for (int group = 1; group < groups_ && index < hits; ++group) {
       if (index < layout_.blocks_behind(group, hits * block_size_)) continue;
       tables[group][index] =
-          allocator_.find({.parent = tables[0][index],
-                           .tokens = tokens.subspan(index * block_size_, block_size_),
-                           .group = group});
+          allocator_.find({.parent = tables[0][index], .tokens = own, .group = group});
       if (tables[group][index] == kNoBlock) hits = index;
     }
   }
   for (int group = 0; group < groups_; ++group)
     trim(tables[group], group, hits, hits * block_size_);
-  return tables;
+  if (hits == 0) state.clear();
+  return {std::move(tables), std::move(state), known};
 }
 
 int BlockTables::cached_tokens(const Task& task) const {
   if (!task.encoder_input.empty()) return cached_encoding(task).empty() ? 0 : task.input_length();
   const auto reusable = std::span(task.prompt).first(task.prompt.size() - 1);
   const std::string& salt = task.salt(task.is_long(task.prompt_length()));
-  return static_cast<int>(longest_hit(salt, reusable, {})[0].size()) * block_size_;
+  return static_cast<int>(longest_hit(salt, reusable, {}).tables[0].size()) * block_size_;
 }
 
 int BlockTables::own_blocks(const Sequence& sequence) const {
   const Task& task = *sequence.task;
   if (sequence.choice > 0 && sequence.generated() == 0 && task.resume.empty()) return 0;
   const int shared = task.sampling.n > 1 ? task.prompt_length() / block_size_ : 0;
-  int own = 0;
+  int own = sequence.state.shared ? 0 : static_cast<int>(sequence.state.table.size());
   for (int group = 0; sequence.admitted && group < groups_; ++group) {
     const int first = std::max(shared, layout_.blocks_behind(group, sequence.window_position));
     own += std::max(0, static_cast<int>(sequence.tables[group].size()) - first);
@@ -84,9 +89,10 @@ int BlockTables::admit(Sequence& sequence) {
   // The last token is always computed, even on a full hit: sampling needs its logits. So is every
   // position that has yet to be scored.
   const size_t reusable = sequence.scoring() ? sequence.scored : sequence.length() - 1;
-  std::vector<BlockTable> tables =
+  Hit hit =
       longest_hit(sequence.salt(),
                   std::span(sequence.tokens).first(sequence.borrows ? reusable : 0), task.digests);
+  std::vector<BlockTable>& tables = hit.tables;
   const auto hits = static_cast<int>(tables[0].size());
   if (layout_.groups.back().cross) tables.push_back(cached_encoding(task));
   const bool encoded = layout_.groups.back().cross && !tables.back().empty();
@@ -96,20 +102,33 @@ int BlockTables::admit(Sequence& sequence) {
     return behind + layout_.blocks_in(group, sequence.length() - behind * block_size_) - hits;
   };
 
-  int missing = -allocator_.available_blocks();
-  for (int group = 0; group < std::ssize(tables); ++group) missing += lacking(group);
-  for_each_block(tables, [&](BlockId block) { missing += allocator_.references(block) == 0; });
+  int fresh = 0;
+  for (int group = 0; group < std::ssize(tables); ++group) fresh += lacking(group);
+  int found = 0;
+  int missing = fresh - allocator_.available_blocks();
+  const auto count = [&](BlockId block) {
+    ++found;
+    missing += allocator_.references(block) == 0;
+  };
+  for_each_block(tables, count);
+  std::ranges::for_each(hit.state, count);
+  // It uses up the snapshot only if the whole pool has no room for a second state.
+  const bool own_state =
+      hit.state.empty() || fresh + found + layout_.state_blocks <= allocator_.num_blocks();
+  if (own_state) missing += layout_.state_blocks;
   if (missing > 0) return missing;
 
+  sequence.planned = sequence.window_position = hits * block_size_;
+  states_.start(sequence, hit.state, hit.known_blocks * block_size_);
   for_each_block(tables, [&](BlockId block) { allocator_.retain(block); });
   for (int group = 0; group < std::ssize(tables); ++group) {
     allocator_.allocate(lacking(group), tables[group]);
   }
+  if (own_state) states_.make_writable(sequence, /*spares=*/true);
   sequence.tables = std::move(tables);
   sequence.encoded = encoded;
   sequence.remembered_blocks = hits;
   sequence.trust = hits > 0 ? Sequence::Trust::borrowed : Sequence::Trust::computed;
-  sequence.planned = sequence.window_position = hits * block_size_;
   sequence.admitted = true;
   return 0;
 }
@@ -120,7 +139,9 @@ bool BlockTables::make_writable(Sequence& sequence, std::vector<BlockCopy>& copi
   const auto lacks_own = [&](const BlockTable& table) {
     return index == table.size() || allocator_.references(table[index]) > 1;
   };
-  if (std::ranges::count_if(tables, lacks_own) > allocator_.available_blocks()) return false;
+  const auto lacking = std::ranges::count_if(tables, lacks_own) + states_.lacking(sequence);
+  if (lacking > allocator_.available_blocks()) return false;
+  states_.make_writable(sequence);
   for (BlockTable& table : tables) {
     if (index == table.size()) {
       table.push_back(*allocator_.allocate());
@@ -144,6 +165,7 @@ bool BlockTables::is_copied(const Sequence& sequence, std::span<const BlockCopy>
 }
 
 int BlockTables::extend(Sequence& sequence, int wanted) {
+  wanted = states_.until_stop(sequence, wanted);
   const auto tables = std::span(sequence.tables).first(groups_);
   size_t size = std::ranges::min_element(tables, {}, std::ranges::size)->size();
   const auto room = [&] { return static_cast<int>(size) * block_size_ - sequence.planned; };
@@ -157,7 +179,8 @@ int BlockTables::extend(Sequence& sequence, int wanted) {
   return std::min(wanted, room());
 }
 
-void BlockTables::share_prompt(const Sequence& parent, Sequence& child) {
+void BlockTables::share_prompt(const Sequence& parent, const BlockTable& state, Sequence& child) {
+  if (std::ssize(state) < layout_.state_blocks) return;
   const int length = parent.task->prompt_length();
   child.planned = child.window_position = length - 1;
   child.tables = parent.tables;
@@ -165,6 +188,7 @@ void BlockTables::share_prompt(const Sequence& parent, Sequence& child) {
     trim(child.tables[group], group, ceil_div(length, block_size_), child.planned);
   }
   for_each_block(child.tables, [&](BlockId block) { allocator_.retain(block); });
+  states_.start(child, state, 0);
   child.encoded = parent.encoded;
   child.trust = parent.trust;
   child.admitted = true;
@@ -219,6 +243,7 @@ void BlockTables::release(Sequence& sequence) {
   int size = 0;
   for (const BlockTable& table : tables) size = std::max(size, static_cast<int>(table.size()));
   for (int index = size - 1; index >= 0; --index) {
+    states_.touch(sequence, (index + 1) * block_size_);
     for (int group = static_cast<int>(tables.size()) - 1; group >= 0; --group) {
       if (index >= std::ssize(tables[group])) continue;
       if (tables[group][index] != kNoBlock) {
@@ -230,6 +255,7 @@ void BlockTables::release(Sequence& sequence) {
       }
     }
   }
+  states_.release(sequence);
   sequence.admitted = false;
   sequence.tables.clear();
   sequence.long_rope = sequence.task->is_long(sequence.length());

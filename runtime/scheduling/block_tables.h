@@ -6,6 +6,7 @@
 #include "kvcache/block_allocator.h"
 #include "kvcache/cache_groups.h"
 #include "runtime/scheduling/sequence.h"
+#include "runtime/scheduling/state_tables.h"
 
 namespace lockstep {
 
@@ -13,14 +14,17 @@ namespace lockstep {
 /// write, and windows. A call changes the tables of all decoder groups, or of none.
 class BlockTables {
  public:
-  /// The pool has `num_blocks` for each decoder group.
+  /// The pool has `num_blocks` for each decoder group, and one recurrent state.
   BlockTables(const CacheLayout& layout, int num_blocks, bool prefix_caching,
               PrefixIndex::Hash hash)
       : layout_(layout),
         groups_(layout.decoder_groups()),
         block_size_(layout.block_size),
-        allocator_(num_blocks * groups_, block_size_, hash),
+        allocator_(layout.pool_blocks(num_blocks), block_size_, hash),
+        states_(layout, allocator_, prefix_caching),
         prefix_caching_(prefix_caching) {}
+  BlockTables(const BlockTables&) = delete;
+  BlockTables& operator=(const BlockTables&) = delete;
 
   /// Gives empty tables blocks for all the sequence's tokens, or a window's worth, and skips those
   /// that are cached. With less we would start prompts that cannot finish. If too few are left,
@@ -31,10 +35,11 @@ class BlockTables {
   bool make_writable(Sequence& sequence, std::vector<BlockCopy>& copies);
   /// Whether one of these fills a block that holds the sequence's next position.
   bool is_copied(const Sequence& sequence, std::span<const BlockCopy> copies) const;
-  /// How many of the next `wanted` positions the sequence can get blocks for.
+  /// How many of the next `wanted` positions the sequence can get blocks for, in one chunk.
   int extend(Sequence& sequence, int wanted);
-  /// Starts `child` one token short of the end of the parent's prompt, in the same blocks.
-  void share_prompt(const Sequence& parent, Sequence& child);
+  /// Starts `child` one token short of the end of the parent's prompt, in the same blocks. A
+  /// recurrent model needs the `state` there, and without it the child is not admitted.
+  void share_prompt(const Sequence& parent, const BlockTable& state, Sequence& child);
 
   /// Offers the full blocks among the first `computed` tokens to later requests.
   void remember(Sequence& sequence, int computed);
@@ -51,13 +56,20 @@ class BlockTables {
   int cached_tokens(const Task& task) const;
   /// About how many blocks it would free to release the sequence.
   int own_blocks(const Sequence& sequence) const;
+  StateTables& states() { return states_; }
   const BlockAllocator& allocator() const { return allocator_; }
   void report_to(std::vector<CacheEvent>* events) { allocator_.report_to(events); }
 
  private:
-  /// The decoder groups' tables for the longest prefix of `tokens` that every one can serve.
-  std::vector<BlockTable> longest_hit(std::string_view salt, std::span<const TokenId> tokens,
-                                      std::span<const EmbeddingDigest> digests) const;
+  struct Hit {
+    std::vector<BlockTable> tables;  ///< The decoder groups'.
+    BlockTable state;
+    int known_blocks = 0;  ///< How far the first group alone would have gone.
+  };
+
+  /// The longest prefix of `tokens` that every group can serve.
+  Hit longest_hit(std::string_view salt, std::span<const TokenId> tokens,
+                  std::span<const EmbeddingDigest> digests) const;
   BlockTable cached_encoding(const Task& task) const;
   int cross_count(const Task& task) const;
   /// Cuts a table to `size`, without the blocks that a sequence at `position` is done with.
@@ -67,6 +79,7 @@ class BlockTables {
   int groups_;  ///< The decoder's.
   int block_size_;
   BlockAllocator allocator_;
+  StateTables states_;
   bool prefix_caching_;
 };
 

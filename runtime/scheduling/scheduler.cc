@@ -113,6 +113,7 @@ void Scheduler::note_admission(Sequence& sequence) {
 void Scheduler::write_tokens(Chunk& chunk) {
   Sequence& sequence = *chunk.sequence;
   const int first = sequence.planned;
+  chunk.source = tables_.states().take_source(sequence);
   chunk.end = sequence.planned += chunk.count;
   const Task& task = *sequence.task;
   // A token that is still being sampled comes alone.
@@ -125,6 +126,8 @@ void Scheduler::write_tokens(Chunk& chunk) {
                                                 : std::span<const float>(),
        .position = first,
        .tables = sequence.tables,
+       .state = sequence.state.table,
+       .state_source = chunk.source,
        .encoder_length = static_cast<int>(task.encoder_input.size()),
        .short_rope = task.short_context > 0 && !sequence.long_rope});
   ++sequence.steps_in_flight;
@@ -167,6 +170,7 @@ std::span<Progress> Scheduler::commit(const StepResult& result) {
   for (const BlockCopy& copy : step.copies) tables_.release(copy.from);
   for (const Chunk& chunk : step.chunks) {
     --chunk.sequence->steps_in_flight;
+    tables_.states().remember(*chunk.sequence, chunk.source, chunk.end - chunk.count);
     // A step that was planned before a stop was known overshoots it.
     if (chunk.sequence->finished) {
       retire_if_idle(*chunk.sequence);
@@ -175,6 +179,7 @@ std::span<Progress> Scheduler::commit(const StepResult& result) {
     } else {
       commit(chunk, result);
     }
+    tables_.states().release(chunk.source);
   }
   return progress_;
 }
@@ -225,7 +230,7 @@ void Scheduler::commit(const Chunk& chunk, const StepResult& result) {
   const bool finished = progress.finish_reason != FinishReason::none;
   if (finished || !chosen.empty()) progress_.push_back(std::move(progress));
   try {
-    if (prompt_done && sequence.choice == 0 && task.resume.empty()) fork(sequence);
+    if (prompt_done && sequence.choice == 0 && task.resume.empty()) fork(sequence, chunk.source);
   } catch (const std::bad_alloc&) {
     progress_.push_back(
         {.request = task.id, .finish_reason = FinishReason::error, .out_of_memory = true});
@@ -255,7 +260,7 @@ void Scheduler::start_over(const Chunk& chunk) {
 }
 
 /// The other choices begin once the first has computed the prompt.
-void Scheduler::fork(const Sequence& parent) {
+void Scheduler::fork(const Sequence& parent, const BlockTable& state) {
   const Task& task = *parent.task;
   for (int choice = 1; choice < task.sampling.n; ++choice) {
     if (task.max_tokens == 0) {
@@ -267,10 +272,10 @@ void Scheduler::fork(const Sequence& parent) {
     }
     Sequence& child = sequences_.try_emplace({task.id, choice}, parent.task, choice).first->second;
     child.cached_tokens = parent.cached_tokens;
-    tables_.share_prompt(parent, child);
+    tables_.share_prompt(parent, state, child);
     child.paused = parent.paused;
     // Those that wait with a stronger claim will take the seat back.
-    if (!child.paused && std::ssize(queue_.seated()) < config_.max_sequences) {
+    if (child.admitted && !child.paused && std::ssize(queue_.seated()) < config_.max_sequences) {
       queue_.seat(child);
     } else {
       enqueue(child, queue_, tables_);
@@ -286,8 +291,10 @@ SchedulerFigures Scheduler::figures() const {
   figures.waiting = queue_.waiting();
   figures.waiting_tokens = queue_.waiting_tokens();
   const int groups = config_.cache.decoder_groups();
-  figures.used_blocks = ceil_div(allocator.used_blocks(), groups);
-  figures.free_blocks = allocator.free_blocks() / groups;
+  figures.used_blocks =
+      ceil_div(std::max(0, allocator.used_blocks() - config_.cache.state_blocks), groups);
+  figures.free_blocks =
+      std::min(allocator.free_blocks() / groups, config_.num_blocks - figures.used_blocks);
   figures.cached_blocks = config_.num_blocks - figures.used_blocks - figures.free_blocks;
   figures.evictions = ceil_div(allocator.evictions(), groups);
   return figures;

@@ -67,6 +67,7 @@ class Scheduler {
     int scored = 0;  ///< How many samples score the prompt. One more may choose a token.
     bool samples = false;
     bool encodes = false;
+    BlockTable source;  ///< The recurrent state that it starts from, if it leaves that as it is.
   };
   struct Step {
     std::vector<Chunk> chunks;
@@ -81,7 +82,7 @@ class Scheduler {
 
   void commit(const Chunk& chunk, const StepResult& result);
   void start_over(const Chunk& chunk);
-  void fork(const Sequence& parent);
+  void fork(const Sequence& parent, const BlockTable& state);
   void compute_again(Sequence& sequence);
   void finish(Sequence& sequence);
   void retire_if_idle(Sequence& sequence);

@@ -21,6 +21,16 @@ struct Sequence {
     proven,    ///< A token has been chosen from them.
   };
 
+  /// The blocks of its recurrent state, as of position `planned`.
+  struct State {
+    BlockTable table;
+    BlockTable source;        ///< If it has any, the state is still here, and goes to `table` next.
+    bool shared = false;      ///< Others, or the prefix cache, may hold `table` too.
+    int start = 0;            ///< Where it was admitted.
+    int branch = 0;           ///< Where its prompt parts from one that was computed before.
+    int answer_snapshot = 0;  ///< The position of its latest.
+  };
+
   Sequence(std::shared_ptr<const Task> request, int index, std::span<const TokenId> generated = {})
       : task(std::move(request)),
         choice(index),
@@ -59,6 +69,7 @@ struct Sequence {
   bool admitted = false;  ///< Whether it has its block tables.
   bool long_rope = false;
   std::vector<BlockTable> tables;  ///< One for each cache group.
+  State state;
   int window_position = 0;  ///< Blocks that no query from here on sees are `kNoBlock` in them.
   bool encoded = false;  ///< Whether the encoder's are filled, once the steps in flight are done.
   int remembered_blocks = 0;  ///< How many of a table's blocks are in the prefix index.

@@ -12,6 +12,7 @@ template <typename Plan, typename Visitor>
 void for_each_sent(Plan& plan, Visitor visit) {
   visit(plan.tokens);
   for (auto& spans : plan.sequences) visit(spans);
+  visit(plan.states);
   visit(plan.short_rope);
   visit(plan.block_tables);
   visit(plan.copies);
@@ -35,6 +36,12 @@ int32_t add_table(StepPlan& plan, std::span<const BlockId> table, int first, int
   return offset;
 }
 
+int32_t add_state(StepPlan& plan, std::span<const BlockId> table) {
+  const auto offset = static_cast<int32_t>(plan.block_tables.size());
+  append(plan.block_tables, table);
+  return table.empty() ? -1 : offset;
+}
+
 }  // namespace
 
 int StepPlan::add_chunk(const ChunkInput& chunk) {
@@ -49,6 +56,11 @@ int StepPlan::add_chunk(const ChunkInput& chunk) {
                                 .key_len = keys,
                                 .table_offset = add_table(*this, chunk.tables[index],
                                                           group.first_seen(chunk.position), keys)});
+  }
+  if (cache.state_blocks > 0) {
+    const int32_t to = add_state(*this, chunk.state);
+    const int32_t from = chunk.state_source.empty() ? to : add_state(*this, chunk.state_source);
+    states.push_back({row, count, chunk.position > 0 ? from : -1, to});
   }
   append(tokens, chunk.tokens);
   append(embeddings, chunk.embeddings);

@@ -9,6 +9,7 @@
 
 #include "kernels/layer_args.h"
 #include "kernels/sample_args.h"
+#include "kernels/state_kernels.h"
 #include "kvcache/cache_groups.h"
 #include "kvcache/prefix_index.h"
 
@@ -21,6 +22,8 @@ struct ChunkInput {
   int position = 0;                   ///< Of the first.
   /// By cache group. They may be longer than needed, and have `kNoBlock` behind a window.
   std::span<const BlockTable> tables;
+  std::span<const BlockId> state;  ///< Takes the recurrent state after it. If empty, nothing does.
+  std::span<const BlockId> state_source;  ///< Has the state before it. If empty, `state` does.
   int encoder_length = 0;
   bool short_rope = false;  ///< Whether `longrope`'s short factors turn it.
 };
@@ -36,6 +39,7 @@ struct StepPlan {
   std::vector<int32_t> tokens;
   /// The same sequences for each cache group, over its tables. Those with one token come first.
   std::vector<std::vector<SequenceSpan>> sequences;
+  std::vector<StateSpan> states;    ///< The same again, if the model has a recurrent state.
   std::vector<int32_t> short_rope;  ///< Indices of sequences, as in `ChunkInput`.
   std::vector<int32_t> block_tables;
   std::vector<BlockCopy> copies;    ///< Made before anything else.

@@ -66,6 +66,20 @@ DType choose_cache_type(const EngineOptions& options, const ModelSpec& spec,
 
 int or_default(int value, int fallback) { return value > 0 ? value : fallback; }
 
+CacheLayout lay_out_cache(const ModelSpec& spec, Backend& backend, int ranks, int block_size,
+                          int horizon, DType type) {
+  const auto needs_of = [&](int rank) { return ModelShard(spec, {rank, ranks}).needs.caches; };
+  const std::vector<CacheNeed> needs = needs_of(0);
+  CacheLayout layout = group_caches(needs, block_size, horizon);
+  if (std::ranges::max(needs, {}, &CacheNeed::state_size).state_size == 0) return layout;
+  // One table serves all ranks, though their states and their blocks differ in size.
+  for (int rank = 0; rank < ranks; ++rank) {
+    const BlockPool pool(backend, layout, needs_of(rank), type);
+    layout.state_blocks = std::max(layout.state_blocks, pool.state_blocks());
+  }
+  return layout;
+}
+
 }  // namespace
 
 size_t Settings::max_table_entries() const {
@@ -75,7 +89,7 @@ size_t Settings::max_table_entries() const {
     const size_t in_window = (group.window + max_batched_tokens) / cache.block_size + 2;
     each += group.window > 0 ? std::min(whole, in_window) : whole;
   }
-  return max_sequences * each + whole;
+  return max_sequences * (each + 2 * cache.state_blocks) + whole;
 }
 
 void check_options(const EngineOptions& options) {
@@ -131,8 +145,9 @@ DType choose_weight_type(const EngineOptions& options, const ModelSpec& spec, bo
   return DType::bfloat16;
 }
 
-Settings choose_settings(const EngineOptions& options, const ModelSpec& spec,
-                         const BackendTraits& traits, int ranks, CacheGroups groups) {
+Settings choose_settings(const EngineOptions& options, const ModelSpec& spec, Backend& backend,
+                         int ranks, CacheGroups groups) {
+  const BackendTraits& traits = backend.traits();
   if (options.max_model_len > spec.context && spec.context_is_a_limit) {
     reject("--max-model-len is {}, but the model's context is {} tokens; use at most that",
            options.max_model_len, spec.context);
@@ -140,11 +155,17 @@ Settings choose_settings(const EngineOptions& options, const ModelSpec& spec,
   const int length = or_default(options.max_model_len, spec.context);
   const int tokens = or_default(options.max_num_batched_tokens,
                                 std::max(traits.default_batched_tokens, options.max_num_seqs));
+  const DType cache_type = choose_cache_type(options, spec, traits);
+  CacheLayout cache =
+      lay_out_cache(spec, backend, ranks, or_default(options.block_size, kDefaultBlockSize),
+                    groups == CacheGroups::by_window ? length : 0, cache_type);
+  if (groups == CacheGroups::one && cache.state_blocks > 0) {
+    reject("{} keeps a recurrent state, which a Runner's block tables cannot hold; use an Engine",
+           spec.family);
+  }
   return {.weights = {traits.weight_type, quantization_named(options.quantization)},
-          .cache_type = choose_cache_type(options, spec, traits),
-          .cache = group_caches(ModelShard(spec, {.ranks = ranks}).needs.caches,
-                                or_default(options.block_size, kDefaultBlockSize),
-                                groups == CacheGroups::by_window ? length : 0),
+          .cache_type = cache_type,
+          .cache = std::move(cache),
           .max_model_len = length,
           .max_sequences = std::min(or_default(options.max_num_seqs, kDefaultSequences), tokens),
           .max_batched_tokens = tokens,
@@ -159,16 +180,19 @@ int choose_num_blocks(const EngineOptions& options, const CacheLayout& cache, si
   if (options.num_blocks > 0) return options.num_blocks;
   const size_t bytes_per_block = block_bytes * cache.decoder_groups();
   const uint64_t given = options.kv_cache_memory_bytes;
-  const uint64_t blocks = (given > 0 ? given : spare_bytes) / bytes_per_block;
+  const uint64_t bytes = given > 0 ? given : spare_bytes;
+  const uint64_t state_bytes = block_bytes * cache.state_blocks;
+  const uint64_t blocks = (bytes - std::min(bytes, state_bytes)) / bytes_per_block;
   if (blocks > 0) return static_cast<int>(std::min<uint64_t>(blocks, most));
+  const std::string_view least = state_bytes > 0 ? "a recurrent state with one block" : "one block";
   if (given > 0) {
-    reject("--kv-cache-memory-bytes is {}, but one block takes {} bytes; raise it", given,
-           bytes_per_block);
+    reject("--kv-cache-memory-bytes is {}, but {} takes {} bytes; raise it", given, least,
+           state_bytes + bytes_per_block);
   }
   reject(
       "the model does not fit: under --gpu-memory-utilization {}, {} bytes are left for the cache, "
-      "and one block takes {}; raise it, use more ranks, or lower --max-num-batched-tokens",
-      options.gpu_memory_utilization, spare_bytes, bytes_per_block);
+      "and {} takes {}; raise it, use more ranks, or lower --max-num-batched-tokens",
+      options.gpu_memory_utilization, spare_bytes, least, state_bytes + bytes_per_block);
 }
 
 }  // namespace lockstep

@@ -42,11 +42,11 @@ std::string describe_formats(const Settings& settings);
 
 DType choose_weight_type(const EngineOptions& options, const ModelSpec& spec, bool gpu,
                          const Logger& log);
-Settings choose_settings(const EngineOptions& options, const ModelSpec& spec,
-                         const BackendTraits& traits, int ranks, CacheGroups groups);
+Settings choose_settings(const EngineOptions& options, const ModelSpec& spec, Backend& backend,
+                         int ranks, CacheGroups groups);
 
-/// How many blocks of `block_bytes` one rank's pool gets for each decoder group, where
-/// `spare_bytes` is what its device has room for.
+/// How many blocks of `block_bytes` one rank's pool gets for each decoder group, beside one
+/// recurrent state, where `spare_bytes` is what its device has room for.
 int choose_num_blocks(const EngineOptions& options, const CacheLayout& cache, size_t block_bytes,
                       size_t spare_bytes);
 

@@ -18,7 +18,7 @@ StepInputs::StepInputs(Backend& backend, const Settings& settings)
   buffer_.reserve(stack_bytes(settings.max_batched_tokens, groups_.size()) +
                   stack_bytes(settings.max_encoder_tokens, 1) +
                   StepBuffer::bytes_for<int32_t>(settings.max_table_entries()) +
-                  StepBuffer::bytes_for<int32_t>(1) +
+                  StepBuffer::bytes_for<int32_t>(1) + StepBuffer::bytes_for<StateSpan>(sequences) +
                   StepBuffer::bytes_for<BlockCopy>(sequences * groups_.size()) +
                   StepBuffer::bytes_for<int32_t>(settings.max_logit_rows()));
 }
@@ -36,8 +36,10 @@ StagedPlan StepInputs::stage(const StepPlan& plan, uint64_t step, int padded_siz
     if (plan.cache.groups[group].cross) continue;
     groups_[group].slots = add_slots(plan, plan.sequences[group], decoder.count);
   }
+  if (plan.cache.state_blocks > 0) decoder.states = add_states(plan.states, padded_size);
   const int32_t* tables = buffer_.add_copy(plan.block_tables);
   for (GroupInput& group : groups_) group.batch.block_tables = tables;
+  decoder.states.block_tables = tables;
 
   if (!plan.encoder_tokens.empty()) staged.encoder = add_encoder(plan);
   staged.copies = buffer_.add_copy(plan.copies);
@@ -101,6 +103,14 @@ SequenceBatch StepInputs::add_batch(std::span<const SequenceSpan> sequences, int
     batch.max_key_len = std::max(batch.max_key_len, span.key_len);
     batch.decode_count += batch.max_query_len <= 1;
   }
+  return batch;
+}
+
+StateBatch StepInputs::add_states(std::span<const StateSpan> states, int padded_size) {
+  const auto spans = buffer_.add<StateSpan>(std::max<size_t>(padded_size, states.size()));
+  std::fill(std::ranges::copy(states, spans.host.begin()).out, spans.host.end(), StateSpan());
+  StateBatch batch{.spans = spans.device, .count = static_cast<int>(spans.host.size())};
+  for (const StateSpan& span : states) batch.longest = std::max(batch.longest, span.count);
   return batch;
 }
 

@@ -31,6 +31,7 @@ class StepInputs {
                            int count);
   const int32_t* add_angle_rows(const StepPlan& plan, int count);
   SequenceBatch add_batch(std::span<const SequenceSpan> sequences, int padded_size);
+  StateBatch add_states(std::span<const StateSpan> states, int padded_size);
   StackInput add_encoder(const StepPlan& plan);
 
   int max_model_len_;

@@ -1,6 +1,6 @@
 #pragma once
 
-// Plans that run at start-up, while the pool holds nothing.
+// Plans that run at start-up, while the pool holds nothing. They keep no recurrent state.
 
 #include "runtime/scheduling/step_plan.h"
 #include "runtime/worker/settings.h"

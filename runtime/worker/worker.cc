@@ -97,9 +97,8 @@ void Worker::load(const EngineOptions& options, CacheGroups groups, const Folder
   require_same(host, "model", fmt::format("{:016x}", spec_.fingerprint() ^ weights_hash_));
 
   device_.emplace(options, links_, module, weight_type, log);
-  together(host, [&] {
-    settings_ = choose_settings(options, spec_, backend().traits(), host.size(), groups);
-  });
+  together(host,
+           [&] { settings_ = choose_settings(options, spec_, backend(), host.size(), groups); });
   require_same(host, "set of options", describe(settings_));
 
   together(host, [&] {
@@ -122,7 +121,7 @@ void Worker::make_pool(const EngineOptions& options) {
         choose_num_blocks(options, settings_.cache, pool.block_bytes(), device_->spare_bytes());
   });
   num_blocks_ = static_cast<int>(std::ranges::min(all_gather(host, num_blocks_)));
-  together(host, [&] { pool.resize(num_blocks_ * settings_.cache.decoder_groups()); });
+  together(host, [&] { pool.resize(settings_.cache.pool_blocks(num_blocks_)); });
   cache_bytes_ = all_gather(host, pool.bytes());
 }
 

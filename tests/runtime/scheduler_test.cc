@@ -76,8 +76,9 @@ TEST_P(Scheduling, EveryRequestGetsItsOwnAnswerAndEveryBlockComesBack) {
   uint64_t preemptions = 0;
   uint64_t hits = 0;
   uint64_t mixed_hits = 0;
+  uint64_t state_hits = 0;
   size_t failures = 0;
-  expect_property([&] {
+  const auto property = [&](bool recurs) {
     SchedulerConfig config{.num_blocks = pick(1, 14),
                            .cache = layout_of(pick(1, 4), random_windows()),
                            .max_sequences = pick(0, 5) > 0 ? pick(1, 6) : pick(16, 24),
@@ -86,7 +87,9 @@ TEST_P(Scheduling, EveryRequestGetsItsOwnAnswerAndEveryBlockComesBack) {
                            .by_priority = pick(0, 1) > 0};
     config.max_tokens = config.max_sequences + pick(0, 12);
     config.keys_per_token = pick(0, 2);
-    const bool encoder = config.num_blocks > 1 && pick(0, 4) == 0;
+    const bool encoder = !recurs && config.num_blocks > 1 && pick(0, 4) == 0;
+    if (recurs) config.cache.state_blocks = pick(1, 5);
+    if (recurs && pick(0, 1) == 0) config.num_blocks *= 4;
     if (encoder) config.cache.groups = {{}, {.cross = true}};
     const bool with_poison = !encoder && pick(0, 2) == 0;
     const int short_context = !encoder && pick(0, 2) == 0 ? pick(1, 15) : 0;
@@ -147,8 +150,18 @@ TEST_P(Scheduling, EveryRequestGetsItsOwnAnswerAndEveryBlockComesBack) {
     preemptions += figures.preemptions;
     hits += figures.prefix_hits;
     if (config.cache.decoder_groups() > 1) mixed_hits += figures.prefix_hits;
+    if (recurs) state_hits += figures.prefix_hits;
     failures += simulation.failed.size();
-  });
+    if (!recurs) return;
+
+    // The figures leave out one state, so only a request that fills the pool shows such a leak.
+    const int slots =
+        config.cache.longest(int64_t{config.num_blocks} * config.cache.decoder_groups());
+    add(simulation, task_of(tasks.size() + 1, std::min(slots, 300), 1));
+    simulation.finish_all();
+  };
+  for (const bool recurs : {false, true}) expect_property([&] { property(recurs); });
+  EXPECT_GT(state_hits, 0);
   EXPECT_GT(preemptions, 0);
   EXPECT_GT(hits, 0);
   EXPECT_GT(mixed_hits, 0);
@@ -438,6 +451,83 @@ TEST_P(Scheduling, ASharedPrefixOutlastsTheTailThatFollowedItInEveryGroup) {
   steps_for(simulation, task_of(2, 60, 1));  // It needs 5 of the first one's 15 blocks.
   task.prompt.resize(25);
   EXPECT_EQ(simulation.scheduler.cached_tokens(task), 24);
+}
+
+/// Blocks of 4 tokens, and a state of 5 blocks.
+SchedulerConfig with_state(int num_blocks) {
+  SchedulerConfig config{
+      .num_blocks = num_blocks, .cache = layout_of(4), .max_sequences = 8, .max_tokens = 16};
+  config.cache.state_blocks = 5;
+  return config;
+}
+
+/// Runs a request alone, and returns its prefix hit.
+int hit_of(Simulation& simulation, const Task& task, const SchedulerConfig& config) {
+  add(simulation, task);
+  simulation.finish_all();
+  EXPECT_EQ((simulation.answers[{task.id, 0}]), answer_alone(task, 0, config.cache));
+  return simulation.cached_tokens[task.id];
+}
+
+TEST_P(Scheduling, AStateIsKeptAtAPromptsEndWherePromptsPartAndLateInAnAnswer) {
+  const SchedulerConfig config = with_state(200);
+  Simulation simulation(config, GetParam());
+  const Task first = task_of(1, 50, 70);
+  EXPECT_EQ(hit_of(simulation, first, config), 0);
+  // The tokens' blocks and two snapshots, of which the figures leave out one.
+  EXPECT_EQ(simulation.scheduler.figures().cached_blocks, 119 / 4 + 5);
+
+  Task task = first;
+  task.max_tokens = 2;
+  task.id = 2;
+  EXPECT_EQ(hit_of(simulation, task, config), 48);
+
+  task.id = 3;
+  std::ranges::copy(simulation.answers[{1, 0}], std::back_inserter(task.prompt));
+  task.prompt.resize(130, 7);
+  EXPECT_EQ(hit_of(simulation, task, config), 112);
+
+  for (const int expected : {0, 28, 28}) {
+    ++task.id;
+    task.prompt.resize(30);
+    task.prompt.resize(45, static_cast<TokenId>(task.id));
+    EXPECT_EQ(hit_of(simulation, task, config), expected);
+  }
+}
+
+TEST_P(Scheduling, APromptsSnapshotOutlastsTheAnswerThatFollowedIt) {
+  const SchedulerConfig config = with_state(40);
+  Simulation simulation(config, GetParam());
+  const Task task = task_of(1, 22, 60);
+  hit_of(simulation, task, config);
+  hit_of(simulation, task_of(2, 80, 1), config);  // It evicts 15 of the first one's 30 blocks.
+  EXPECT_EQ(simulation.scheduler.cached_tokens(task), 20);
+}
+
+TEST_P(Scheduling, ARequestThatFillsThePoolUsesUpItsSnapshot) {
+  const SchedulerConfig config = with_state(16);
+  Simulation simulation(config, GetParam());
+  Task task = task_of(1, 22, 1);
+  hit_of(simulation, task, config);
+  task.id = 2;
+  task.prompt.resize(62, 7);
+  task.max_tokens = 3;
+  EXPECT_EQ(hit_of(simulation, task, config), 20);
+}
+
+TEST_P(Scheduling, ChoicesStartFromOneStateWithoutThePrefixCache) {
+  SchedulerConfig config = with_state(64);
+  config.prefix_caching = false;
+  Simulation simulation(config, GetParam());
+  Task task = task_of(1, 42, 3);
+  task.sampling.n = 4;
+  add(simulation, task);
+  size_t computed = 0;
+  while (simulation.scheduler.has_work()) computed += simulation.step().tokens.size();
+  EXPECT_EQ(computed, 41 + 4 * 3);
+  for (int choice = 0; choice < 4; ++choice) {
+    EXPECT_EQ((simulation.answers[{1, choice}]), answer_alone(task, choice, config.cache));
+  }
 }
 
 TEST(Scheduler, PlansTheNextStepBeforeItsTokenExists) {

@@ -38,6 +38,12 @@ inline uint64_t extend_digest(uint64_t digest, TokenId token) {
   return (digest ^ (digest >> 29)) * 0x9e3779b97f4a7c15U + token + 1;
 }
 
+/// A recurrent state depends on every token so far. It is never a token, unless it is spoilt.
+inline TokenId next_state(TokenId state, TokenId key) {
+  if (state == kPoison || key == kPoison) return kPoison;
+  return 100'000'000 + static_cast<TokenId>(extend_digest(extend_digest(1, state), key) >> 35);
+}
+
 /// A stand-in for a model: the next token depends on all that it can see, and on the random draw.
 inline TokenId next_token(uint64_t digest, double uniform) {
   return static_cast<TokenId>(((digest >> 33) + static_cast<uint64_t>(uniform * 3)) % 5);
@@ -85,6 +91,12 @@ inline std::vector<TokenId> answer_alone(const Task& task, int choice,
         digest = extend_digest(digest, key_of(tokens[key], group, length <= task.short_context));
       }
     }
+    if (cache.state_blocks > 0) {
+      TokenId state = 0;
+      for (const TokenId token : tokens)
+        state = next_state(state, key_of(token, 0, length <= task.short_context));
+      digest = extend_digest(digest, state);
+    }
     const uint32_t mask = task.grammar ? NoRepeats::mask_after(std::span(tokens).last(count)) : 31;
     if (mask == 0) break;
     tokens.push_back(
@@ -103,7 +115,8 @@ class Simulation {
         config_(config),
         depth_(depth),
         groups_(config.cache.decoder_groups()),
-        pool_(config.num_blocks * groups_, std::vector<TokenId>(config.cache.block_size, -7)) {}
+        pool_(config.cache.pool_blocks(config.num_blocks),
+              std::vector<TokenId>(config.cache.block_size, -7)) {}
 
   /// Plans ahead as far as it may, and commits one step. Returns that step's plan, which is empty
   /// if all wait for masks.
@@ -203,11 +216,40 @@ class Simulation {
     }
   }
 
+  /// A state fills its blocks, with its value plus each block's place in the table.
+  TokenId read_state(const StepPlan& plan, int table) {
+    if (table < 0) return 0;
+    std::set<TokenId> values;
+    for (int index = 0; index < config_.cache.state_blocks; ++index) {
+      for (const TokenId value : pool_.at(plan.block_tables.at(table + index)))
+        values.insert(value - index);
+    }
+    if (values.contains(kPoison)) return kPoison;
+    require(values.size() == 1, "a state is made of the blocks of several");
+    return *values.begin();
+  }
+
+  void write_state(const StepPlan& plan, int table, TokenId state) {
+    for (int index = 0; index < config_.cache.state_blocks; ++index)
+      std::ranges::fill(pool_.at(plan.block_tables.at(table + index)), state + index);
+  }
+
+  void check_state_tables(const StepPlan& plan) const {
+    if (plan.states.empty()) return;
+    const std::multiset<BlockId> named(plan.block_tables.begin(), plan.block_tables.end());
+    for (const StateSpan& span : plan.states) {
+      for (int index = 0; index < config_.cache.state_blocks; ++index) {
+        // Zeros also pad the tables of windows.
+        const BlockId block = plan.block_tables.at(span.to + index);
+        require(block == 0 || named.count(block) == 1, "a state is written while another uses it");
+      }
+    }
+  }
+
   /// Returns whether the chunk is spoilt.
-  bool spread_poison(const StepPlan& plan, size_t index) {
+  bool spread_poison(const StepPlan& plan, size_t index, bool spoilt) {
     const int end = plan.sequences[0][index].key_len;
     const int first = end - plan.sequences[0][index].query_len;
-    bool spoilt = false;
     for (int group = 0; group < groups_; ++group) {
       for (int key = window_start(first, window_of(group)); key < end; ++key) {
         spoilt |= slot(plan, plan.sequences[group][index], key) == kPoison;
@@ -248,15 +290,21 @@ class Simulation {
             "a step copies more blocks than it writes");
     for (const BlockId block : plan.block_tables)
       require(block >= 0 && block < std::ssize(pool_), "a table names no block");
+    check_state_tables(plan);
     write(plan);
     std::vector<std::optional<uint64_t>> digests(plan.tokens.size());
     for (size_t index = 0; index < plan.sequences[0].size(); ++index) {
       const SequenceSpan& sequence = plan.sequences[0][index];
-      if (spread_poison(plan, index)) continue;
-      for (int i = 0; i < sequence.query_len; ++i) {
-        digests[sequence.first_row + i] =
-            digest_at(plan, index, sequence.key_len - sequence.query_len + i);
+      const bool recurs = config_.cache.state_blocks > 0;
+      TokenId state = recurs ? read_state(plan, plan.states.at(index).from) : 0;
+      const bool spoilt = spread_poison(plan, index, state == kPoison);
+      for (int i = 0; !spoilt && i < sequence.query_len; ++i) {
+        const int position = sequence.key_len - sequence.query_len + i;
+        const uint64_t digest = digest_at(plan, index, position);
+        state = next_state(state, slot(plan, sequence, position));
+        digests[sequence.first_row + i] = recurs ? extend_digest(digest, state) : digest;
       }
+      if (recurs) write_state(plan, plan.states[index].to, spoilt ? kPoison : state);
     }
     previous_.clear();
     for (size_t i = 0; i < plan.samples.size(); ++i) {

@@ -20,6 +20,8 @@ struct RankCapacity {
   uint64_t cache_bytes_per_token = 0;    ///< While it is inside every layer's window.
   uint64_t cache_bytes = 0;              ///< Of its pool.
   uint64_t cache_bytes_per_context = 0;  ///< For one sequence of `max_model_len` tokens.
+  /// Of each sequence's recurrent state. The last two include one.
+  uint64_t state_bytes = 0;
 };
 
 struct Capacity {

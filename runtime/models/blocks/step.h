@@ -27,6 +27,7 @@ struct StackInput {
   const int32_t* angle_rows = nullptr;
   /// An encoder has one: its own rows to attend to, and the slots where the decoder will look.
   std::span<const GroupInput> groups;
+  StateBatch states;
   /// If set, only these tokens get final hidden states, side by side. See `Stack::can_keep`.
   std::optional<std::span<const int32_t>> kept;
 };
