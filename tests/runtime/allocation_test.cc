@@ -68,7 +68,7 @@ constexpr int kFirstSteps = 2;
 int64_t allocations_while_decoding(EngineOptions options, int sequences) {
   options.threads = 2;
   options.block_size = kBlockSize;
-  options.num_blocks = sequences * kBlocksEach;
+  options.num_blocks = 2 * sequences * kBlocksEach;  // With room for recurrent states.
   std::vector<TokenId> tokens(sequences, 1);
 
   const int64_t at_start = allocations;
@@ -80,14 +80,18 @@ int64_t allocations_while_decoding(EngineOptions options, int sequences) {
   std::vector tables(sequences, std::vector(plan.cache.groups.size(), BlockTable(kBlocksEach)));
   BlockId next = 0;
   for (BlockId& block : tables | std::views::join | std::views::join) block = next++;
+  std::vector states(sequences, BlockTable(plan.cache.state_blocks));
+  for (BlockId& block : states | std::views::join) block = next++;
 
   int64_t before = 0;
   for (int position = 0; position < kBlocksEach * kBlockSize; ++position) {
     if (position == kFirstSteps) before = allocations;
     plan.clear();
     for (int i = 0; i < sequences; ++i) {
-      const int row = plan.add_chunk(
-          {.tokens = std::span(tokens).subspan(i, 1), .position = position, .tables = tables[i]});
+      const int row = plan.add_chunk({.tokens = std::span(tokens).subspan(i, 1),
+                                      .position = position,
+                                      .tables = tables[i],
+                                      .state = states[i]});
       const SampleRow drawn{.uniform = 0.4, .temperature = 1, .top_p = 0.9F, .top_count = 5};
       plan.add_sample(row, i % 2 == 0 ? drawn : SampleRow());
     }
@@ -108,6 +112,13 @@ TEST(SteadyDecode, AllocatesNothingWithQuantizedWeightsAndWindows) {
   const TinyModel model(TinyModel::Kind::mixed_windows);
   EngineOptions options = model.options(2);
   options.quantization = "int8";
+  EXPECT_EQ(allocations_while_decoding(options, 3), 0);
+}
+
+TEST(SteadyDecode, AllocatesNothingWithARecurrentState) {
+  const TinyModel model(TinyModel::Kind::recurrent);
+  EngineOptions options = model.options(2);
+  options.load_format = "dummy";
   EXPECT_EQ(allocations_while_decoding(options, 3), 0);
 }
 

@@ -371,5 +371,13 @@ TEST_F(EmulatedGpus, DrawNothingOnlyForTheChunkWhoseLogitsAreBroken) {
   EXPECT_EQ(results[1].token, std::ranges::max_element(logits) - logits.begin());
 }
 
+TEST(RecurrentState, IsRefusedByName) {
+  const TinyModel model(Kind::recurrent);
+  EngineOptions options = model.options(2);
+  options.load_format = "dummy";
+  EXPECT_THAT([&] { const Runner runner(options); },
+              ThrowsMessage<Error>(HasSubstr("qwen3_5_text keeps a recurrent state")));
+}
+
 }  // namespace
 }  // namespace lockstep

@@ -61,6 +61,11 @@ std::string add_llama(Tensors& tensors, TinyModel::Kind kind) {
     start = R"({"model_type": "mistral", "sliding_window": 20,
                 "layer_types": ["sliding_attention", "full_attention"],)";
   }
+  if (kind == TinyModel::Kind::recurrent) {  // It runs only with dummy weights.
+    start = R"({"model_type": "qwen3_5_text", "full_attention_interval": 2, "head_dim": 16,
+                "linear_num_key_heads": 1, "linear_num_value_heads": 3,
+                "linear_key_head_dim": 8, "linear_value_head_dim": 8,)";
+  }
   if (kind == TinyModel::Kind::longrope) {
     start += R"("original_max_position_embeddings": 40, "rope_scaling": {"type": "longrope",
                 "short_factor": [1, 1, 1, 1, 1, 1, 1, 1], "long_factor": [2, 3, 4, 5, 6, 7, 8, 9]},)";
