@@ -21,6 +21,12 @@ struct Shard {
   DType partial_type = DType::float64;
 };
 
+/// A layer's routed experts, each of which has a counter of its tokens.
+struct CountedExperts {
+  Range counters;
+  int width = 0;
+};
+
 /// What a block asks of one rank, or a whole model does. It follows from the specs alone.
 struct Needs {
   uint64_t weight_bytes = 0;
@@ -30,6 +36,7 @@ struct Needs {
   size_t scratch_bytes = 0;
   size_t carried_bytes = 0;
   int counters = 0;
+  std::vector<CountedExperts> experts;
   /// Its `mix` takes all of a step's tokens, also where only some of them need logits.
   bool all_tokens = false;
   /// It reads the tokens, and the embeddings that the stack leaves in `carried`.
