@@ -42,7 +42,7 @@ Catalog::Catalog(const MetricsConfig& config)
                  prefix_);
   }
   for (const auto& [name, value] : config.labels) {
-    if (std::ranges::count(kOwnLabels, name) > 0) {
+    if (std::ranges::count(kOwnLabels, name) > 0 || (name == "expert" && config.experts > 0)) {
       reject_field("metrics_labels", "the metrics have a label '{}' already; choose another name",
                    name);
     }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <numeric>
 #include <vector>
 
 #include "monitoring/catalog.h"
@@ -133,6 +134,31 @@ std::vector<RankMetrics> declare_ranks(Catalog& catalog, std::span<const uint64_
   return ranks;
 }
 
+struct ExpertMetrics {
+  ExpertMetrics(Catalog& catalog, const MetricsConfig& config) {
+    if (config.experts == 0) return;
+    // With a label for the layer too, the largest models would have over 20,000 series.
+    for (int expert = 0; expert < config.experts; ++expert) {
+      tokens.push_back(&catalog.counter("expert_tokens_total",
+                                        "Tokens routed to the experts of a number, in all layers.",
+                                        {{"expert", std::to_string(expert)}}));
+    }
+    for (size_t rank = 0; rank < config.rank_cache_bytes.size(); ++rank) {
+      rank_tokens.push_back(&catalog.counter(
+          "rank_expert_tokens_total", "Tokens routed to a rank's experts, times its share of each.",
+          {{"rank", std::to_string(rank)}}));
+    }
+    imbalance = &catalog.histogram(
+        "expert_rank_imbalance",
+        "In one step, the work in experts of each layer's busiest rank over that of the mean rank.",
+        {1, 1.05, 1.1, 1.25, 1.5, 2, 3, 4, 8});
+  }
+
+  std::vector<Counter*> tokens;
+  std::vector<Counter*> rank_tokens;
+  Histogram* imbalance = nullptr;
+};
+
 void declare_cache_config(Catalog& catalog, const MetricsConfig& config) {
   catalog
       .gauge("cache_config_info", "The cache's shape, as labels.",
@@ -157,7 +183,8 @@ struct Metrics::Families {
         requests{catalog, length_buckets(config.max_model_len)},
 
         step_tokens(declare_step_tokens(catalog, config.prefix)),
-        ranks(declare_ranks(catalog, config.rank_cache_bytes)) {
+        ranks(declare_ranks(catalog, config.rank_cache_bytes)),
+        experts(catalog, config) {
     declare_cache_config(catalog, config);
     // A series that first appears at 1 hides that event from rate().
     for (const char* reason : {"stop", "length", "abort", "error"}) {
@@ -173,6 +200,7 @@ struct Metrics::Families {
   std::map<std::string_view, Counter*> finished;
   Histogram& step_tokens;
   std::vector<RankMetrics> ranks;
+  ExpertMetrics experts;
   /// Each metric is safe alone. This keeps those that are compared with each other in step.
   std::mutex snapshot;
 };
@@ -207,6 +235,19 @@ void Metrics::record_step(int tokens, std::span<const RankFigures> ranks) {
     raise_to(metrics.compute, ranks[rank].compute_seconds);
     raise_to(metrics.collective, ranks[rank].collective_seconds);
   }
+}
+
+void Metrics::record_experts(const ExpertFigures& figures) {
+  if (figures.busiest_tokens == 0) return;
+  const ExpertMetrics& metrics = families_->experts;
+  const std::scoped_lock lock(families_->snapshot);
+  for (size_t expert = 0; expert < figures.tokens.size(); ++expert)
+    metrics.tokens.at(expert)->Increment(figures.tokens[expert]);
+  for (size_t rank = 0; rank < figures.rank_tokens.size(); ++rank)
+    metrics.rank_tokens.at(rank)->Increment(figures.rank_tokens[rank]);
+  const double all = std::accumulate(figures.tokens.begin(), figures.tokens.end(), 0.0);
+  const auto ranks = static_cast<double>(figures.rank_tokens.size());
+  metrics.imbalance->Observe(figures.busiest_tokens * ranks / all);
 }
 
 void Metrics::record_prompt(int tokens) { families_->tokens.prompt.Increment(tokens); }

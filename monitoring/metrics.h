@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace prometheus {
 class Registry;
@@ -22,6 +23,7 @@ struct MetricsConfig {
   std::span<const uint64_t> rank_cache_bytes;      ///< One for each rank.
   std::shared_ptr<prometheus::Registry> registry;  ///< A host's, or null.
   std::map<std::string, std::string> labels;
+  int experts = 0;  ///< Routed ones, in a layer.
 };
 
 /// The scheduler at one moment. The counters are totals since the start.
@@ -44,6 +46,14 @@ struct RankFigures {
   double collective_seconds = 0;
 };
 
+/// What the routed experts of all layers did in one step. It is empty for a model with none.
+struct ExpertFigures {
+  std::vector<double> tokens;  ///< By the expert's number.
+  /// By rank. A token in a part of an expert counts as that part of one.
+  std::vector<double> rank_tokens;
+  double busiest_tokens = 0;  ///< Those of each layer's busiest rank, added up.
+};
+
 /// A choice that has finished. As in vLLM, each counts as a request of its own.
 struct ChoiceFigures {
   int prompt_tokens = 0;
@@ -62,6 +72,7 @@ class Metrics {
 
   void record_scheduler(const SchedulerFigures& figures);
   void record_step(int tokens, std::span<const RankFigures> ranks);
+  void record_experts(const ExpertFigures& figures);
   /// Once for a request, at its first output.
   void record_prompt(int tokens);
   /// Once for each choice.

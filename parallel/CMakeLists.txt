@@ -19,7 +19,8 @@ else()
 endif()
 
 lockstep_part(parallel
-  SOURCES weights/layers.cc weights/shard_plan.cc weights/weight_source.cc weights/weights.cc
+  SOURCES weights/expert_weights.cc weights/layers.cc weights/shard_plan.cc
+          weights/weight_source.cc weights/weights.cc
   LINK lockstep_host_ranks lockstep_checkpoint PkgConfig::xxhash)
 
 add_subdirectory(transport/cuda)

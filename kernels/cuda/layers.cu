@@ -1,5 +1,6 @@
 // The small kernels between a layer's matrix products.
 
+#include "kernels/cuda/activation.cuh"
 #include "kernels/cuda/matrix.h"
 #include "kernels/cuda/operations.h"
 #include "kernels/cuda/rows.cuh"
@@ -30,29 +31,6 @@ __global__ void __launch_bounds__(kRowThreads)
     if (args.accumulate) add_to(values, out);
     store_floats(out, values);
   });
-}
-
-__device__ __forceinline__ float times_sigmoid(float x, float argument) {
-  return __fdividef(x, 1 + __expf(-argument));
-}
-
-__device__ __forceinline__ float apply(Activation activation, float x) {
-  constexpr float kHalfRoot2 = 0.7071067811865476F;
-  constexpr float kRoot8OverPi = 1.5957691216057308F;
-  switch (activation) {
-    case Activation::silu:
-      return times_sigmoid(x, x);
-    case Activation::gelu:
-      return 0.5F * x * (1 + erff(x * kHalfRoot2));
-    case Activation::gelu_tanh:
-      return times_sigmoid(x, kRoot8OverPi * (x + 0.044715F * x * x * x));
-    case Activation::sigmoid:
-      return times_sigmoid(1, x);
-    case Activation::relu_squared:
-      return x < 0 ? 0 : x * x;
-    default:
-      return x < 0 ? 0 : x;
-  }
 }
 
 template <typename T, int kWidth>

@@ -39,41 +39,49 @@ MatrixLoader::MatrixLoader(const Queue& queue, DType type)
     : queue_(queue), type_(type), stages_{Stage(queue), Stage(queue)} {}
 
 std::unique_ptr<Matrix> MatrixLoader::load(const MatrixSource& source) {
-  if (source.quantization != Quantization::none) return load_quantized(source);
+  Buffer data = allocate_device(queue_.device(), bytes_of(source));
+  load_into(source, data.get());
+  if (source.quantization != Quantization::none) {
+    auto weights = std::make_unique<quantized::Weights>(source);
+    const std::shared_ptr<std::byte[]> shared = std::move(data);
+    weights->data = {shared, shared.get()};
+    return weights;
+  }
   auto matrix = std::make_unique<DeviceMatrix>();
-  matrix->data =
-      send({source.outputs, source.inputs * size_of(type_), kBytesPerThread, source.read});
+  matrix->data = std::move(data);
   matrix->outputs = source.outputs;
   matrix->inputs = source.inputs;
   return matrix;
 }
 
-std::unique_ptr<Matrix> MatrixLoader::load_quantized(const MatrixSource& source) {
-  auto weights = std::make_unique<quantized::Weights>(source);
-  const auto write = [&](int first, int count, std::byte* to) {
+MatrixLoader::Items MatrixLoader::items_of(const MatrixSource& source) const {
+  if (source.quantization == Quantization::none)
+    return {source.outputs, source.inputs * size_of(type_), kBytesPerThread, source.read};
+  const auto write = [this, &source](int first, int count, std::byte* to) {
     quantized::quantize(source, type_, first, count, to);
   };
-  const quantized::Layout& layout = weights->layout;
-  const std::shared_ptr<std::byte[]> data =
-      send({layout.panels, layout.panel_bytes(), kQuantizedBytesPerThread, write});
-  weights->data = {data, data.get()};
-  return weights;
+  const quantized::Layout layout(source);
+  return {layout.panels, layout.panel_bytes(), kQuantizedBytesPerThread, write};
 }
 
-Buffer MatrixLoader::send(const Items& items) {
-  Buffer data = allocate_device(queue_.device(), items.count * items.bytes);
-  if (!data) return data;
+size_t MatrixLoader::bytes_of(const MatrixSource& source) const {
+  const Items items = items_of(source);
+  return items.count * items.bytes;
+}
+
+void MatrixLoader::load_into(const MatrixSource& source, std::byte* to) {
+  const Items items = items_of(source);
+  if (items.bytes == 0) return;
   const int stage_items = items_in(kStageBytes, items.bytes);
   for (int first = 0; first < items.count; first += stage_items) {
     const int count = std::min(stage_items, items.count - first);
     Stage& stage = next_stage(count * items.bytes);
     items.write_in_threads(first, count, stage.memory.get());
-    check(cudaMemcpyAsync(&data[first * items.bytes], stage.memory.get(), count * items.bytes,
+    check(cudaMemcpyAsync(to + first * items.bytes, stage.memory.get(), count * items.bytes,
                           cudaMemcpyHostToDevice, queue_.stream()),
           "cudaMemcpyAsync");
     stage.sent.record();
   }
-  return data;
 }
 
 MatrixLoader::Stage& MatrixLoader::next_stage(size_t bytes) {

@@ -20,6 +20,9 @@ class MatrixLoader {
   MatrixLoader(const Queue& queue, DType type);
 
   std::unique_ptr<Matrix> load(const MatrixSource& source);
+  /// The same into device memory that has room for `bytes_of` the source.
+  void load_into(const MatrixSource& source, std::byte* to);
+  size_t bytes_of(const MatrixSource& source) const;
 
  private:
   struct Stage {
@@ -40,8 +43,7 @@ class MatrixLoader {
     void write_in_threads(int first, int run, std::byte* to) const;
   };
 
-  std::unique_ptr<Matrix> load_quantized(const MatrixSource& source);
-  Buffer send(const Items& items);
+  Items items_of(const MatrixSource& source) const;
   /// The older stage, once it is free and large enough.
   Stage& next_stage(size_t bytes);
 

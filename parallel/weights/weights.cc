@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/fail.h"
 #include "kernels/quantized/format.h"
 
 namespace lockstep {
@@ -39,6 +40,14 @@ uint64_t WeightSpec::kept_bytes(WeightFormat format) const {
   return bytes + (bias ? kept_outputs() * sizeof(float) : 0);
 }
 
+TensorReader transposed(TensorReader read, size_t size) {
+  return [read = std::move(read), size](Range rows, Range columns, void* to) {
+    std::vector<std::byte> stored(size * rows.count * columns.count);
+    read(columns, rows, stored.data());
+    (size == 2 ? transpose<2> : transpose<4>)(stored.data(), columns.count, rows.count, to);
+  };
+}
+
 Buffer upload(Backend& backend, std::span<const std::byte> bytes) {
   Buffer memory = backend.allocate(bytes.size(), Memory::device);
   if (bytes.empty()) return memory;
@@ -56,12 +65,23 @@ TensorReader WeightLoader::open(const WeightSpec& spec, const Segment& segment) 
   const DType type = backend_.traits().weight_type;
   const std::string name = segment.name + ".weight";
   if (!spec.transposed) return source_.open(name, {segment.outputs, spec.inputs}, type);
-  return [read = source_.open(name, {spec.inputs, segment.outputs}, type), size = size_of(type)](
-             Range outputs, Range inputs, void* to) {
-    std::vector<std::byte> stored(size * outputs.count * inputs.count);
-    read(inputs, outputs, stored.data());
-    (size == 2 ? transpose<2> : transpose<4>)(stored.data(), inputs.count, outputs.count, to);
-  };
+  return transposed(source_.open(name, {spec.inputs, segment.outputs}, type), size_of(type));
+}
+
+bool WeightLoader::has(const std::string& name, const std::vector<int64_t>& shape) const {
+  try {
+    return has(name) && tensor(name, shape);
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+std::vector<float> WeightLoader::row(const std::string& name, const std::vector<int64_t>& shape,
+                                     int index) const {
+  std::vector<float> values(shape.back());
+  source_.open(name, shape, DType::float32)({index, 1}, {0, static_cast<int>(shape.back())},
+                                            values.data());
+  return values;
 }
 
 std::unique_ptr<Matrix> WeightLoader::matrix(const WeightSpec& spec) const {

@@ -39,6 +39,9 @@ struct WeightSpec {
   uint64_t kept_bytes(WeightFormat format) const;
 };
 
+/// A reader of the transpose of what `read` gives, whose elements have `size` bytes.
+TensorReader transposed(TensorReader read, size_t size);
+
 /// A copy in device memory, which is there on return.
 Buffer upload(Backend& backend, std::span<const std::byte> bytes);
 
@@ -67,9 +70,19 @@ class WeightLoader {
   DeviceVector upload(std::span<const float> values) const { return {backend_, values}; }
 
   bool has(const std::string& name) const { return source_.stored_type(name).has_value(); }
+  bool has(const std::string& name, const std::vector<int64_t>& shape) const;
+  /// A reader in the weight type. All dimensions but the last count as rows.
+  TensorReader tensor(const std::string& name, const std::vector<int64_t>& shape) const {
+    return source_.open(name, shape, backend_.traits().weight_type);
+  }
+  /// One row of a matrix.
+  std::vector<float> row(const std::string& name, const std::vector<int64_t>& shape,
+                         int index) const;
   /// Some columns of a small tensor of one or two dimensions.
   std::vector<float> floats(const std::string& name, const std::vector<int64_t>& shape,
                             Range columns) const;
+
+  Backend& backend() const { return backend_; }
 
  private:
   TensorReader open(const WeightSpec& spec, const Segment& segment) const;

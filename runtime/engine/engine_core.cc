@@ -99,6 +99,8 @@ void EngineCore::note_start(const StepPlan& plan) {
 
 void EngineCore::commit(const StepResult& result) {
   parts_.metrics.record_step(tokens_in_flight_.front(), parts_.executor.figures());
+  if (const ExpertFigures* experts = parts_.executor.expert_figures())
+    parts_.metrics.record_experts(*experts);
   tokens_in_flight_.pop_front();
   const Clock::time_point now = Clock::now();
   std::vector<std::pair<RequestId, const char*>> failed;

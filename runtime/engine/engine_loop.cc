@@ -28,6 +28,7 @@ Engine::Impl::Impl(const EngineOptions& options)
 void Engine::Impl::start(const EngineOptions& options) {
   const ModelInfo& info = executor.info();
   const Worker& worker = executor.worker();
+  const ExpertFigures* experts = executor.expert_figures();
   metrics.emplace(MetricsConfig{.prefix = options.metrics_prefix,
                                 .model_name = name_in_metrics(options, info),
                                 .block_size = info.block_size,
@@ -35,7 +36,8 @@ void Engine::Impl::start(const EngineOptions& options) {
                                 .max_model_len = info.max_model_len,
                                 .rank_cache_bytes = worker.cache_bytes(),
                                 .registry = options.registry,
-                                .labels = options.metrics_labels});
+                                .labels = options.metrics_labels,
+                                .experts = experts ? static_cast<int>(experts->tokens.size()) : 0});
   // An encoder's input takes blocks, and none of the answer's context.
   const size_t prompt = info.encoder_decoder ? info.max_model_len : 1;
   const CacheLayout& cache = worker.settings().cache;

@@ -27,6 +27,8 @@ class Executor {
   virtual void check() const = 0;
   /// Each rank's totals. Those of the others may be a step behind.
   virtual std::span<const RankFigures> figures() const = 0;
+  /// Of the step that was last waited for. Null if the model has no experts.
+  virtual const ExpertFigures* expert_figures() const { return nullptr; }
 };
 
 }  // namespace lockstep

@@ -33,6 +33,9 @@ class TensorParallelExecutor final : public Executor {
   StepResult wait() override;
   void check() const override { ranks_.own().vitals->alarm().check(); }
   std::span<const RankFigures> figures() const override { return orders_->figures; }
+  const ExpertFigures* expert_figures() const override {
+    return worker_->runner().expert_figures();
+  }
   /// Summed over the ranks.
   DeviceLimits measure_limits();
 

@@ -45,6 +45,7 @@ ModelRunner::ModelRunner(RankContext rank, Communicator& host, const ModelSpec& 
     flight.end = rank.backend.make_event();
   }
   if (host.rank() != 0) return;
+  if (!model_.needs().experts.empty()) experts_.emplace(rank.backend, model_, host.size());
   sampling_.reserve(sampling_bytes(rows, size_t{1} << 16, 0));
   results_.reserve(StepBuffer::bytes_for<ScoredToken>(rows) *
                    (1 + SamplingParams::kMostTopLogprobs));
@@ -66,7 +67,7 @@ int ModelRunner::warm_up_blocks() const {
 void ModelRunner::warm_up() {
   const StepPlan plan = largest_plan(settings_, rank_.backend.traits().max_logit_rows);
   const bool replay = std::exchange(settings_.replay, false);
-  submit(plan);
+  submit(plan, false);
   wait();
   settings_.replay = replay;
   pool_.resize(0);
@@ -101,9 +102,11 @@ int ModelRunner::replay_size(const StepPlan& plan) const {
   return rank_.backend.replay_size(static_cast<int>(plan.tokens.size()), settings_.max_sequences);
 }
 
-void ModelRunner::submit(const StepPlan& plan) {
+void ModelRunner::submit(const StepPlan& plan, bool counted) {
   Flight& flight = flights_[submitted_ % 2];
   flight.start->record();
+  flight.counted = counted;
+  if (counted) experts_->begin_step();
   const int padded_size = replay_size(plan);
   StagedPlan staged = inputs_.stage(plan, submitted_, padded_size);
   staged.decoder.previous_tokens = staged.encoder.previous_tokens = as_tokens(previous_tokens_);
@@ -120,6 +123,7 @@ void ModelRunner::submit(const StepPlan& plan) {
     forward();
   }
   flight.result = sample(plan, staged.logit_rows);
+  if (counted) experts_->end_step();
   flight.end->record();
   ++submitted_;
 }
@@ -251,6 +255,7 @@ StepResult ModelRunner::wait() {
   const Flight& flight = flights_[finished_ % 2];
   await(*flight.end);
   ++finished_;
+  if (flight.counted) experts_->read_step();
   step_seconds_ += flight.end->seconds_since(*flight.start);
   collective_seconds_ = rank_.ranks.seconds();
   return flight.result;

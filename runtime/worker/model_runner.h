@@ -3,11 +3,13 @@
 #include <array>
 #include <functional>
 #include <memory>
+#include <optional>
 
 #include "kvcache/block_pool.h"
 #include "monitoring/metrics.h"
 #include "runtime/models/model.h"
 #include "runtime/scheduling/step_plan.h"
+#include "runtime/worker/expert_load.h"
 #include "runtime/worker/settings.h"
 #include "runtime/worker/step_inputs.h"
 
@@ -36,20 +38,25 @@ class ModelRunner {
   bool has_room() const { return in_flight() < rank_.backend.traits().steps_in_flight; }
   int in_flight() const { return static_cast<int>(submitted_ - finished_); }
   /// Queues a step. The plan may be changed once this returns.
-  void submit(const StepPlan& plan);
+  void submit(const StepPlan& plan) { submit(plan, experts_.has_value()); }
   /// Waits for the oldest step. The result is empty on ranks other than 0.
   StepResult wait();
 
   RankFigures figures() const;
+  /// Of the step that was last waited for. Only rank 0 of a model with experts has them.
+  const ExpertFigures* expert_figures() const { return experts_ ? &experts_->figures() : nullptr; }
 
  private:
   struct Flight {
     std::unique_ptr<Event> start;
     std::unique_ptr<Event> end;
     StepResult result;
+    bool counted = false;
   };
 
   int replay_size(const StepPlan& plan) const;
+  /// A trial at start-up is not `counted` in the experts' figures.
+  void submit(const StepPlan& plan, bool counted);
 
   void grow(StepBuffer& buffer, size_t bytes);
   void stage_embeddings(const StepPlan& plan);
@@ -82,6 +89,7 @@ class ModelRunner {
   Buffer returned_logits_;
   std::unique_ptr<Event> logits_returned_;
 
+  std::optional<ExpertLoad> experts_;
   std::array<Flight, 2> flights_;
   uint64_t submitted_ = 0;
   uint64_t finished_ = 0;

@@ -28,6 +28,22 @@ struct PackedMatrix final : Matrix {
   std::vector<Escape> escapes;
   std::vector<size_t> first_escapes;  ///< For each panel, and for the end.
 
+  // A view of some panels finds its escapes here.
+  const PackedMatrix* whole = this;
+  int first_panel = 0;
+
+  /// Becomes a view of some outputs, which start a panel, of a matrix that outlives this.
+  void view(const PackedMatrix& other, Range kept) {
+    whole = &other;
+    first_panel = kept.first / kPanelWidth;
+    data = {std::shared_ptr<void>(), other.panel(first_panel)};
+    dtype = other.dtype;
+    outputs = kept.count;
+    inputs = other.inputs;
+    coded = other.coded;
+    exponent_offset = other.exponent_offset;
+  }
+
   int panels() const { return ceil_div(outputs, kPanelWidth); }
   int blocks() const { return ceil_div(inputs, kBlockSteps); }
   size_t block_bytes() const {
@@ -38,7 +54,7 @@ struct PackedMatrix final : Matrix {
   size_t panel_bytes() const { return blocks() * block_bytes(); }
   std::byte* panel(int index) const { return data.get() + index * panel_bytes(); }
   const Escape* escapes_of(int panel) const {
-    return coded ? escapes.data() + first_escapes[panel] : nullptr;
+    return coded ? whole->escapes.data() + whole->first_escapes[first_panel + panel] : nullptr;
   }
 
   void prefetch_escapes(int panel) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "parallel/weights/expert_weights.h"
 #include "runtime/models/blocks/specs.h"
 
 namespace lockstep {
@@ -20,20 +21,6 @@ struct RouterSpec {
   /// A tensor with no `.weight`. With it the router reads `rms_norm(residual) * it * input_gain`.
   std::string input_scale;
   float input_gain = 1;
-};
-
-/// A checkpoint has a tensor for each expert, or one for all. If both are named, either is read.
-struct ExpertNames {
-  /// `PREFIX.N.GATE.weight`, and so on. With no prefix, they are never apart.
-  std::string prefix = "mlp.experts";
-  std::string gate = "gate_proj";  ///< Goes through the activation.
-  std::string up = "up_proj";      ///< Multiplies the result. Ungated experts have none.
-  std::string down = "down_proj";
-  /// Tensors with no `.weight`: [experts, 2 * width, hidden] with the gate first (or just the gate)
-  /// and [experts, hidden, width], or both transposed. Their biases have `_bias` after the name.
-  std::string fused_in = "mlp.experts.gate_up_proj";
-  std::string fused_down = "mlp.experts.down_proj";
-  bool interleaved = false;  ///< In `fused_in`, the gate and the up projection take turns.
 };
 
 /// A mixture of experts: each token passes through `active` of `count` MLPs.

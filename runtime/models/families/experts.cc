@@ -2,12 +2,11 @@
 
 #include <algorithm>
 
+#include "kernels/expert_kernels.h"
+
 namespace lockstep::families {
 namespace {
 
-// The routing kernels hold a token's scores, and its choices, in a block's own memory.
-constexpr int kMostExperts = 1024;
-constexpr int kMostActive = 32;
 constexpr int kMostWidth = 1 << 19;
 
 const char* count_key(const Config& config) {
@@ -52,13 +51,17 @@ ExpertsSpec read_experts(const Config& config, const ExpertDefaults& defaults) {
   experts.count = config.size(count_key(config), defaults.count);
   experts.active = config.size(defaults.active_key, defaults.active);
   experts.width = config.size(defaults.width_key, defaults.width);
+  for (const auto& [layer, own] : config.section("per_layer_config").members()) {
+    if (own.has(defaults.width_key))
+      own.refuse(defaults.width_key, "Lockstep implements only experts that are alike");
+  }
   if (experts.count > kMostExperts) {
     config.refuse(count_key(config), fmt::format("Lockstep takes up to {} experts", kMostExperts));
   }
-  if (experts.active > std::min(experts.count, kMostActive)) {
+  if (experts.active > std::min(experts.count, kMostActiveExperts)) {
     config.refuse(defaults.active_key,
-                  fmt::format("Lockstep chooses up to {} experts, and there are {}", kMostActive,
-                              experts.count));
+                  fmt::format("Lockstep chooses up to {} experts, and there are {}",
+                              kMostActiveExperts, experts.count));
   }
   if (experts.width > kMostWidth) {
     config.refuse(defaults.width_key, fmt::format("Lockstep takes up to {}", kMostWidth));
@@ -76,6 +79,15 @@ void replace_mlp(LayerSpec& layer, ExpertsSpec experts) {
   block = std::move(experts);
 }
 
+void replace_mlps(ModelSpec& spec, const ExpertsSpec& experts) {
+  for (LayerSpec& layer : spec.decoder.layers) replace_mlp(layer, experts);
+}
+
+void require_text(const Config& config, const std::string& key, const std::string& only) {
+  if (config.text(key, only) != only)
+    config.refuse(key, "in this family, Lockstep implements only " + only);
+}
+
 ExpertsSpec read_deepseek_experts(const Config& config, const DeepSeekDefaults& defaults,
                                   const std::string& module) {
   ExpertsSpec experts = read_experts(config, defaults.experts);
@@ -89,10 +101,7 @@ ExpertsSpec read_deepseek_experts(const Config& config, const DeepSeekDefaults& 
   router.renormalise = config.flag("norm_topk_prob", defaults.renormalise);
   router.scale = static_cast<float>(config.positive("routed_scaling_factor", defaults.scale));
 
-  const std::string score = router.sigmoid ? "sigmoid" : "softmax";
-  if (config.text("scoring_func", score) != score) {
-    config.refuse("scoring_func", "in this family, Lockstep implements " + score);
-  }
+  require_text(config, "scoring_func", router.sigmoid ? "sigmoid" : "softmax");
   const std::string method = config.text("topk_method", router.sigmoid ? "noaux_tc" : "greedy");
   if (method == (router.sigmoid ? "noaux_tc" : "group_limited_greedy")) {
     read_groups(config, defaults, experts);

@@ -6,6 +6,15 @@
 
 namespace lockstep::families {
 
+ModelSpec mixtral(const FamilyInput& input);
+ModelSpec minimax_m2(const FamilyInput& input);
+ModelSpec qwen2_moe(const FamilyInput& input);
+ModelSpec qwen3_moe(const FamilyInput& input);
+ModelSpec qwen3_vl_moe(const FamilyInput& input);
+ModelSpec granite_moe(const FamilyInput& input);
+ModelSpec glm4_moe(const FamilyInput& input);
+ModelSpec gpt_oss(const FamilyInput& input);
+
 struct ExpertDefaults {
   int count = 0;
   int active = 0;
@@ -19,6 +28,9 @@ struct ExpertDefaults {
 ExpertsSpec read_experts(const Config& config, const ExpertDefaults& defaults);
 /// Puts experts in the place of a layer's MLP, with its norms and its activation.
 void replace_mlp(LayerSpec& layer, ExpertsSpec experts);
+void replace_mlps(ModelSpec& spec, const ExpertsSpec& experts);
+/// Refuses a key that has another value than the only one that the family implements.
+void require_text(const Config& config, const std::string& key, const std::string& only);
 
 struct DeepSeekDefaults {
   ExpertDefaults experts;
