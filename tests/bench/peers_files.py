@@ -25,10 +25,13 @@ def read_config(folder: Path) -> Config:
 
 
 def tensors_of(config: Config) -> Iterator[tuple[str, str, tuple[int, ...]]]:
-    """Each tensor of a Llama with tied embeddings: its GGUF name, its own name, and its shape."""
+    """Each tensor's GGUF name, own name and shape, in a tied Llama or a Granite with experts."""
     hidden, inner = config["hidden_size"], config["intermediate_size"]
     queries = config["num_attention_heads"] * config["head_dim"]
     keys = config["num_key_value_heads"] * config["head_dim"]
+    experts = [config["num_local_experts"]] if "num_local_experts" in config else []
+    suffix = "_exps" if experts else ""
+    router = [("ffn_gate_inp", "mlp.gate", (*experts, hidden))] if experts else []
     yield "token_embd", "embed_tokens", (config["vocab_size"], hidden)
     yield "output_norm", "norm", (hidden,)
     for layer in range(config["num_hidden_layers"]):
@@ -39,9 +42,10 @@ def tensors_of(config: Config) -> Iterator[tuple[str, str, tuple[int, ...]]]:
             ("attn_v", "self_attn.v_proj", (keys, hidden)),
             ("attn_output", "self_attn.o_proj", (hidden, queries)),
             ("ffn_norm", "post_attention_layernorm", (hidden,)),
-            ("ffn_gate", "mlp.gate_proj", (inner, hidden)),
-            ("ffn_up", "mlp.up_proj", (inner, hidden)),
-            ("ffn_down", "mlp.down_proj", (hidden, inner)),
+            *router,
+            (f"ffn_gate{suffix}", "mlp.gate_proj", (*experts, inner, hidden)),
+            (f"ffn_up{suffix}", "mlp.up_proj", (*experts, inner, hidden)),
+            (f"ffn_down{suffix}", "mlp.down_proj", (*experts, hidden, inner)),
         ):
             yield f"blk.{layer}.{theirs}", f"layers.{layer}.{ours}", shape
 
@@ -51,7 +55,7 @@ def write_gguf(path: Path, config: Config, fill: Callable[[Any], None]) -> Path:
     if path.exists():
         return path
     partial = path.with_suffix(".partial")
-    writer = gguf.GGUFWriter(partial, "llama")
+    writer = gguf.GGUFWriter(partial, config["model_type"])
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -64,6 +68,13 @@ def write_gguf(path: Path, config: Config, fill: Callable[[Any], None]) -> Path:
     writer.add_rope_dimension_count(config["head_dim"])
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    if config["model_type"] == "granitemoe":
+        writer.add_expert_count(config["num_local_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_attention_scale(config["attention_multiplier"])
+        writer.add_embedding_scale(config["embedding_multiplier"])
+        writer.add_residual_scale(config["residual_multiplier"])
+        writer.add_logit_scale(config["logits_scaling"])
     fill(writer)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -84,6 +95,10 @@ def random_gguf(path: Path, config: Config, type_name: str) -> Path:
         for name, _, shape in tensors_of(config):
             if len(shape) == 1:
                 writer.add_tensor(f"{name}.weight", np.ones(shape, np.float32))
+                continue
+            if name.endswith("ffn_gate_inp"):  # Their converters keep routers in float32.
+                writer.add_tensor(f"{name}.weight", np.resize(values, shape))
+                values = np.roll(values, -np.prod(shape))
                 continue
             if shape not in matrices:
                 matrices[shape] = np.resize(period, gguf.quant_shape_to_byte_shape(shape, kind))

@@ -17,6 +17,7 @@ PHASES = ("prefill", "decode")
 SHAPES = {
     "135M": Path(__file__).parent / "smollm2-135m",
     "1B": Path(__file__).parent / "llama-1b",
+    "1B-A400M": Path(__file__).parent / "granite-1b-a400m",
 }
 BITS = {"F16": 16, "BF16": 16, "Q8_0": 8.5, "Q4_0": 4.5}
 
@@ -44,6 +45,7 @@ ROWS = {
     "long": Row("135M", "16-bit", 4096, 1, 32, (1.3, 1.5)),
     "int8": Row("1B", "int8", 512, 1, 16, (1.05, 1.05)),
     "int4": Row("1B", "int4", 512, 1, 24, (1.05, 1.15)),
+    "experts": Row("1B-A400M", "16-bit", 512, 1, 32, (1.2, 1.2)),
 }
 
 
@@ -130,7 +132,10 @@ def parse_batched_bench(output: str, row: Row) -> list[float]:
 
 def peer_speeds(rates: list[float], row: Row, config: Config, setup: Setup) -> list[Speed]:
     """Counts a peer's work as `lockstep bench` counts ours."""
-    weights = sum(math.prod(shape) for _, _, shape in tensors_of(config) if len(shape) == 2)
+    shapes = [shape for _, _, shape in tensors_of(config)]
+    weights = sum(math.prod(shape) for shape in shapes if len(shape) == 2)
+    expert = sum(math.prod(shape[1:]) for shape in shapes if len(shape) == 3)
+    weights += expert * config.get("num_experts_per_tok", 0)
     head = config["vocab_size"] * config["hidden_size"]
     per_head = config["num_hidden_layers"] * config["head_dim"]
     key_flops = 4 * per_head * config["num_attention_heads"]

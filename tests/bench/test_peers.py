@@ -45,6 +45,19 @@ def results(**runs):
     return Results(named, limits=Limits(200e9, 20e9))
 
 
+def test_a_file_of_experts_has_what_llama_cpp_names_for_granite(tmp_path):
+    config = read_config(SHAPES["1B-A400M"]) | {"num_hidden_layers": 1, "vocab_size": 64}
+    config |= {"num_local_experts": 3}
+    reader = gguf.GGUFReader(random_gguf(tmp_path / "model.gguf", config, "BF16"))
+    kinds = gguf.MODEL_TENSORS[gguf.MODEL_ARCH.GRANITE_MOE]
+    known = {gguf.TENSOR_NAMES[kind].format(bid=0) + ".weight" for kind in kinds}
+    shapes = {tensor.name: tensor.shape.tolist() for tensor in reader.tensors}
+    assert set(shapes) <= known
+    assert shapes["blk.0.ffn_gate_inp.weight"] == [1024, 3]
+    assert shapes["blk.0.ffn_down_exps.weight"] == [512, 1024, 3]
+    assert reader.fields["granitemoe.expert_used_count"].contents() == 8
+
+
 def test_a_peers_table_is_read_only_if_it_did_the_rows_work():
     assert parse_batched_bench(TABLE, ROWS["135m"]) == [481.2, 77.95]
     for output, row in ((TABLE, "long"), ("error: unable to load model", "135m")):
@@ -55,12 +68,18 @@ def test_a_peers_table_is_read_only_if_it_did_the_rows_work():
 # The published counts of parameters, less the norms.
 @pytest.mark.parametrize(
     ("row", "file_type", "size"),
-    [("135m", "F16", (134_515_008 - 61 * 576) * 2), ("int4", "Q4_0", 1_235_746_816 * 4.5 / 8)],
+    [
+        ("135m", "F16", (134_515_008 - 61 * 576) * 2),
+        ("int4", "Q4_0", 1_235_746_816 * 4.5 / 8),
+        # Less, in each of 24 layers, the 24 experts that are not chosen.
+        ("experts", "BF16", (1_334_628_352 - 49 * 1024 - 24 * 24 * 3 * 512 * 1024) * 2),
+    ],
 )
 def test_a_decode_step_reads_every_weight_and_the_cache(row, file_type, size):
     row = ROWS[row]
     config = read_config(SHAPES[row.shape])
-    cache = {"135M": 23_040, "1B": 32_768}[row.shape] * (512 + (row.steps + 1) / 2)
+    per_token = {"135M": 23_040, "1B": 32_768, "1B-A400M": 49_152}[row.shape]
+    cache = per_token * (512 + (row.steps + 1) / 2)
     _, decode = peer_speeds([1, 10], row, config, Setup("peer", file_type, ""))
     assert decode.bytes_per_s == pytest.approx(10 * (size + cache))
 
