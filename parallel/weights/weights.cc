@@ -12,10 +12,14 @@ namespace {
 
 template <size_t kSize>
 void transpose(const std::byte* from, size_t rows, size_t columns, void* to) {
-  auto* next = static_cast<std::byte*>(to);
-  for (size_t column = 0; column < columns; ++column) {
-    for (size_t row = 0; row < rows; ++row, next += kSize) {
-      std::memcpy(next, from + (row * columns + column) * kSize, kSize);
+  // A band of rows at a time, whose lines stay in the cache from one column to the next.
+  constexpr size_t kBand = 32;
+  for (size_t first = 0; first < rows; first += kBand) {
+    for (size_t column = 0; column < columns; ++column) {
+      for (size_t row = first; row < std::min(first + kBand, rows); ++row) {
+        std::memcpy(static_cast<std::byte*>(to) + (column * rows + row) * kSize,
+                    from + (row * columns + column) * kSize, kSize);
+      }
     }
   }
 }

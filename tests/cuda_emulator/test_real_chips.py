@@ -9,6 +9,7 @@ from tests.support.cuda import emulated, needs_emulator
 from tests.support.program import BUILD
 
 TESTS = ["Attention.Decode", "Attention.HeadSizes", "Attention.LooseBounds", "Quantized.Matmul"]
+TESTS += ["Experts.Run"]
 
 
 @needs_emulator

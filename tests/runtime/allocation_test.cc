@@ -122,5 +122,12 @@ TEST(SteadyDecode, AllocatesNothingWithARecurrentState) {
   EXPECT_EQ(allocations_while_decoding(options, 3), 0);
 }
 
+TEST(SteadyDecode, AllocatesNothingWithExperts) {
+  const TinyModel model(TinyModel::Kind::experts);
+  EngineOptions options = model.options(2);
+  options.load_format = "dummy";
+  EXPECT_EQ(allocations_while_decoding(options, 3), 0);
+}
+
 }  // namespace
 }  // namespace lockstep

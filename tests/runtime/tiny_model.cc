@@ -66,6 +66,9 @@ std::string add_llama(Tensors& tensors, TinyModel::Kind kind) {
                 "linear_num_key_heads": 1, "linear_num_value_heads": 3,
                 "linear_key_head_dim": 8, "linear_value_head_dim": 8,)";
   }
+  if (kind == TinyModel::Kind::experts)  // So does this.
+    start = R"({"model_type": "qwen2_moe", "moe_intermediate_size": 136, "num_experts": 6,
+                "shared_expert_intermediate_size": 40,)";
   if (kind == TinyModel::Kind::longrope) {
     start += R"("original_max_position_embeddings": 40, "rope_scaling": {"type": "longrope",
                 "short_factor": [1, 1, 1, 1, 1, 1, 1, 1], "long_factor": [2, 3, 4, 5, 6, 7, 8, 9]},)";
