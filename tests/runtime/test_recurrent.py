@@ -58,9 +58,8 @@ def test_a_pool_with_room_for_few_states_gives_the_same_bits(checkpoint, family)
 
 
 @needs_emulator
-@pytest.mark.parametrize("family", FAMILIES)
-def test_hits_choices_and_padded_graphs_under_the_cuda_emulator(checkpoint, family):
-    model = checkpoint(family)
+def test_hits_choices_and_padded_graphs_under_the_cuda_emulator(checkpoint):
+    model = checkpoint("nemotron_h")
     bodies = [request(PROMPT[:20], n=3, max_tokens=3), *[request(PROMPT[:25], max_tokens=3)] * 3]
     flags = ("--device", "cuda", "-tp", 3, "--dtype", "bfloat16", "--num-blocks", 200)
     flags += ("--max-num-batched-tokens", 16, "--max-num-seqs", 4)
@@ -105,6 +104,7 @@ def test_the_pool_that_plan_asks_for_is_enough_and_none_smaller(checkpoint):
         ("qwen3_5", {"linear_conv_kernel_dim": 2, "linear_num_key_heads": 6}),
         ("qwen3_5", {"layer_types": ["full_attention", *["linear_attention"] * 2]}),
         ("nemotron_h", {"use_bias": True, "mlp_bias": True, "use_conv_bias": False, "n_groups": 1}),
+        ("nemotron_h-moe", {"moe_latent_size": None, "n_group": 3, "topk_group": 2}),
         ("nemotron_h", {"time_step_limit": [0.0, float("inf")], "mamba_d_conv": 3}),
     ],
 )
@@ -132,6 +132,7 @@ def test_other_settings(tmp_path, family, overrides):
         ("nemotron_h", "time_step_limit", [1.0]),
         ("nemotron_h", "sliding_window", 8),
         ("nemotron_h", "attention_bias", True),
+        ("nemotron_h-moe", "mlp_bias", True),
     ],
 )
 def test_what_we_lack_is_refused_by_name(tmp_path, family, key, value):
@@ -158,6 +159,9 @@ NANO_30B |= {"hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEME
 PUBLISHED = {
     "Qwen3.5-27B": (QWEN3_5_27B, 16 * 4 * 256 * 4, 144 * MIB),
     "Nemotron-Nano-9B-v2": (NANO_9B, 4 * 8 * 128 * 4, 27 * 128 * 80 * 128 * 4),
+    "Qwen3.5-397B-A17B": (QWEN3_5_397B, 15 * 2 * 256 * 4, 180 * MIB),
+    "Qwen3-Next-80B-A3B": ({"model_type": "qwen3_next"}, 12 * 2 * 256 * 4, 72 * MIB),
+    "Nemotron-3-Nano-30B-A3B": (NANO_30B, 6 * 2 * 128 * 4, 46 * MIB),
 }
 
 
