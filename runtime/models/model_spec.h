@@ -11,6 +11,7 @@
 #include "runtime/models/blocks/experts_spec.h"
 #include "runtime/models/blocks/latent_attention_spec.h"
 #include "runtime/models/blocks/mamba_spec.h"
+#include "runtime/models/blocks/mlp_and_experts_spec.h"
 #include "runtime/models/blocks/specs.h"
 #include "runtime/models/rotary.h"
 
@@ -28,8 +29,9 @@ enum class Residual {
 
 /// Each names the `norm` and `post_norm` around it, spells out the `numbers` that its arithmetic
 /// depends on, and has a `make_block`.
-using BlockSpec = std::variant<AttentionSpec, CrossAttentionSpec, MlpSpec, LayerInputSpec,
-                               ExpertsSpec, DeltaNetSpec, MambaSpec, LatentAttentionSpec>;
+using BlockSpec =
+    std::variant<AttentionSpec, CrossAttentionSpec, MlpSpec, LayerInputSpec, ExpertsSpec,
+                 MlpAndExpertsSpec, DeltaNetSpec, MambaSpec, LatentAttentionSpec>;
 
 struct LayerSpec {
   std::vector<BlockSpec> blocks;

@@ -99,17 +99,19 @@ void Stack::forward(const BlockStep& step) const {
   const Workspace& space = step.space;
   int count = step.input.count;
   size_t joined = 0;
+  std::optional<Rows> total;
   const auto join_up_to = [&](size_t end) {
-    all_reduce({step.backend, step.ranks}, space.sum.first(count));
+    const Rows update = total.value_or(space.sum.first(count));
+    if (!total) all_reduce({step.backend, step.ranks}, update);
     if (joined == 0 && needs_.token_ids) {
       const int width = model_.hidden_size;
       step.backend.add_norm(
-          {.update = space.sum.first(count),
+          {.update = update,
            .residual = space.residual.first(count),
            .first = true,
            .out = {space.carried.get(), space.normed.first(0).dtype, count, width, width}});
     }
-    for (; joined < end; ++joined) apply(step, joined, count);
+    for (; joined < end; ++joined) apply(step, joined, update);
   };
   for (const Stage& stage : stages_) {
     const bool beside = stage.joins_before == joined;
@@ -125,13 +127,14 @@ void Stack::forward(const BlockStep& step) const {
       count = mixed.count;
     }
     stage.block->project(step, mixed, space.sum.first(count), beside);
+    total = stage.block->total(step, count);
   }
   join_up_to(joins_.size());
 }
 
-void Stack::apply(const BlockStep& step, size_t index, int count) const {
+void Stack::apply(const BlockStep& step, size_t index, Rows update) const {
   const Join& join = joins_[index];
-  Rows update = step.space.sum.first(count);
+  const int count = update.count;
   if (!join.adds) update.data = nullptr;
   step.backend.add_norm({.update = update,
                          .bias = join.bias.get(),

@@ -51,7 +51,7 @@ class Stack {
 
   void add_join(Join& next, const std::string& norm, bool replaces);
   void load(const WeightLoader& loader, Join& join, float gain) const;
-  void apply(const BlockStep& step, size_t index, int count) const;
+  void apply(const BlockStep& step, size_t index, Rows update) const;
 
   const ModelSpec& model_;
   bool decodes_;

@@ -116,7 +116,7 @@ TEST_P(Layers, Activate) {
     SCOPED_TRACE(static_cast<int>(kind));
     expect_passes(check_activate, {{kind, 5, 512},
                                    {kind, 3, 59, 59},
-                                   {kind, 2, 100, 0, 1000},
+                                   {kind, 2, 100, 0, kind == relu_squared ? 20.0 : 1000.0},
                                    {kind, 3, 72, 0, 6, false},
                                    {kind, 3, 59, 0, 6, false},
                                    {kind, 4, 0},

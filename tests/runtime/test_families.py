@@ -76,6 +76,11 @@ def test_the_same_bits(checkpoint, family, formats):
         ("phi3", {"original_max_position_embeddings": 200}, ("--max-model-len", 200)),
         ("bloom", {"apply_residual_connection_post_layernorm": True, "n_head": 4}, ()),
         ("t5", {"relative_attention_max_distance": 128}, ()),
+        ("granite", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}, ()),
+        ("smollm3", {"no_rope_layers": None, "no_rope_layer_interval": 2}, ()),
+        ("olmo3", {"num_key_value_heads": 1, "layer_types": None, "num_hidden_layers": 4}, ()),
+        ("gemma4", {"head_dim": 256, "global_head_dim": 512, "num_attention_heads": 2}, ()),
+        ("gemma4", {"attention_k_eq_v": False, "layer_types": None, "num_hidden_layers": 7}, ()),
     ],
 )
 def test_other_settings(tmp_path, family, overrides, flags):

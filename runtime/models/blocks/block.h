@@ -113,6 +113,8 @@ class Block {
   /// Turns any of those rows into this rank's part of `sum`.
   virtual void project(const BlockStep& step, const Rows& mixed, const Rows& sum,
                        bool accumulates) const = 0;
+  /// Of a block whose `project` leaves `sum` alone, and adds up the ranks' parts itself.
+  virtual std::optional<Rows> total(const BlockStep& /*step*/, int /*count*/) const { return {}; }
   /// Caches what it will need of the encoder's final hidden states.
   virtual void remember_encoder(const BlockStep& /*step*/, const Rows& /*encoded*/) const {}
 

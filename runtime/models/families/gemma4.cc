@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "runtime/models/families/families.h"
+#include "runtime/models/families/experts.h"
 
 namespace lockstep::families {
 namespace {
@@ -35,6 +35,24 @@ void shape_full_layer(const Config& config, AttentionSpec& attention) {
                   fmt::format("it must divide the {} query heads", shape.query_heads));
   }
   usual_scale(shape);  // For its checks.
+}
+
+void add_experts(const Config& config, int hidden_size, LayerSpec& layer) {
+  const auto& mlp = layer.get<MlpSpec>();
+  MlpAndExpertsSpec both{mlp.norm, mlp.post_norm, mlp,
+                         read_experts(config, {.active_key = "top_k_experts"})};
+  both.mlp.post_norm = "post_feedforward_layernorm_1";
+  ExpertsSpec& experts = both.experts;
+  experts.input_norm = "pre_feedforward_layernorm_2";
+  experts.post_norm = "post_feedforward_layernorm_2";
+  experts.activation = mlp.activation;
+  experts.router = {.name = "router.proj",
+                    .expert_scales = "router.per_expert_scale",
+                    .input_scale = "router.scale",
+                    .input_gain = static_cast<float>(1 / std::sqrt(hidden_size))};
+  experts.names = {
+      .prefix = "experts", .fused_in = "experts.gate_up_proj", .fused_down = "experts.down_proj"};
+  layer.blocks.back() = std::move(both);
 }
 
 /// The last layers read the cache of the last earlier one of their kind.
@@ -113,7 +131,8 @@ ModelSpec gemma4(const FamilyInput& input) {
     config.refuse("hidden_size_per_layer_input", "it is too large");
   for (int index = 0; index < count; ++index) {
     const Activation activation = layers[index].get<MlpSpec>().activation;
-    require_off(config, "enable_moe_block");
+    if (config.flag("enable_moe_block", false))
+      add_experts(config, spec.hidden_size, layers[index]);
     if (input_width == 0) continue;
     layers[index].blocks.emplace_back(LayerInputSpec{.width = input_width,
                                                      .layer = index,

@@ -60,7 +60,13 @@ def test_each_form_of_prompt(lockstep, llm, params, model, torch):
     assert [each.num_cached_tokens for each in again] == [32, 0]
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma", "gpt2", "bloom", "t5", "bart"])
+def test_a_model_that_reads_token_ids_refuses_embeddings(lockstep, torch, tmp_path):
+    llm = lockstep.LLM(write_family(tmp_path, "gemma4-edge"))
+    with pytest.raises(ValueError, match="give tokens in place of prompt_embeds"):
+        llm.generate([{"prompt_embeds": torch.zeros(3, 96)}])
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma", "granite", "gpt2", "bloom", "t5", "bart"])
 def test_embeddings_mean_what_inputs_embeds_does(lockstep, params, torch, tmp_path, family):
     """Plain, scaled, before learned positions, before a norm, and as an encoder's input."""
     model, tokens = write_family(tmp_path, family), list(range(10, 50))

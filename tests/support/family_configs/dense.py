@@ -21,6 +21,8 @@ CONFIGS = {
     "olmo3": {"model_type": "olmo3", **LLAMA_KEYS, "sliding_window": 20, "rope_scaling": YARN}
     | {"layer_types": ["sliding_attention", "full_attention"]},
     "gemma4": GEMMA4_DENSE,
+    "gemma4-moe": GEMMA4_DENSE
+    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 40},
     "gemma4-edge": GEMMA4
     | {"num_hidden_layers": 4, "layer_types": 2 * GEMMA4["layer_types"], "num_kv_shared_layers": 2}
     | {"hidden_size_per_layer_input": 136, "vocab_size_per_layer_input": 419}
@@ -33,12 +35,14 @@ def as_gemma4(tensors, rng):
     for name in list(tensors):
         if tensors[name].ndim == 1 and not name.endswith("bias"):
             tensors[name] = rng.uniform(0.5, 1.5, tensors[name].shape)
+        if name.endswith("router.scale"):
+            tensors[name] *= 20  # So that the experts' weights differ.
         if name.endswith("q_norm.weight"):
             tensors[name] *= 0.25
             scalar = name.replace("self_attn.q_norm.weight", "layer_scalar")
             tensors[scalar] = rng.uniform(0.6, 1.2, 1)
 
 
-EDITS = {"gemma4": as_gemma4, "gemma4-edge": as_gemma4}
+EDITS = dict.fromkeys(("gemma4", "gemma4-moe", "gemma4-edge"), as_gemma4)
 SHAPES = {}
 LOGITS = {}
