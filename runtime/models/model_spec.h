@@ -37,11 +37,13 @@ struct LayerSpec {
   std::vector<BlockSpec> blocks;
   std::string scalar;  ///< A tensor of one number, which multiplies the layer's whole output.
 
-  /// Its first block of a kind that it has.
+  /// Its first block of this kind.
   template <typename Spec>
   Spec& get() {
-    return std::get<Spec>(*std::ranges::find_if(
-        blocks, [](const BlockSpec& block) { return std::holds_alternative<Spec>(block); }));
+    for (BlockSpec& block : blocks) {
+      if (auto* spec = std::get_if<Spec>(&block)) return *spec;
+    }
+    fail("a layer lacks a block that its family asks for");
   }
 };
 

@@ -22,6 +22,8 @@ class Attention final : public AttentionBase {
  public:
   Attention(const AttentionSpec& spec, const BlockSite& site) : AttentionBase(spec, site) {
     in_ = declare(input_weight());
+    if (spec.values_are_keys && !spec.reads_layer) copied_ = of_keys(spec.key).kept.count;
+    needs_.expanded_width += copied_;
     if (spec.norms_span_heads)
       squares_ = reserve(mean_square_type(site.shard.partial_type), site.shard.max_tokens, 2, 1);
     if (site.in_encoder) return;
@@ -47,7 +49,17 @@ class Attention final : public AttentionBase {
   }
 
   Rows mix(const BlockStep& step, const Rows& normed) const override {
-    const Rows qkv = in_.apply(step.backend, normed, step.space.expanded);
+    const Rows qkv = step.space.expanded.first(normed.count, needs_.expanded_width);
+    const int projected = qkv.width - copied_;
+    in_.apply(step.backend, normed, columns(qkv, 0, projected));
+    if (copied_ > 0) {
+      step.backend.copy_rows({.from = columns(qkv, projected - copied_, copied_).data,
+                              .from_pitch = pitch_of(qkv),
+                              .to = columns(qkv, projected, copied_).data,
+                              .to_pitch = pitch_of(qkv),
+                              .count = qkv.count,
+                              .bytes = copied_ * size_of(qkv.dtype)});
+    }
     const CacheView keys = site_.in_encoder ? view_in_place(qkv, heads_.layout) : cache(step);
     if (!site_.in_encoder) rotate_and_cache(step, qkv, keys);
     const Rows attended = attend(step, qkv, keys,
@@ -77,7 +89,6 @@ class Attention final : public AttentionBase {
     WeightSpec in =
         site_.columns({of_queries(spec_.query), of_keys(key), of_keys(value)}, spec_.in_bias);
     std::vector<Segment>& segments = in.segments;
-    if (spec_.values_are_keys && !key.empty()) segments.push_back(segments.back());
     if (spec_.fused_by_head) {
       segments.clear();
       for (int part = 0; part < 3; ++part) add_by_head(part, 3, segments);
@@ -132,6 +143,7 @@ class Attention final : public AttentionBase {
   }
 
   Linear in_;
+  int copied_ = 0;  ///< The columns of keys that serve as values too.
   DeviceVector query_norm_;
   DeviceVector key_norm_;
   ScratchRows squares_;
