@@ -65,10 +65,11 @@ int CacheLayout::longest(int64_t blocks, int encoded) const {
 }
 
 SlabPacker::Place SlabPacker::add(size_t size) {
-  if (next_.offset + size > slab_size_) next_ = {.slab = next_.slab + 1};
-  const Place place = next_;
-  next_.offset += size;
-  return place;
+  int slab = 0;
+  while (slab < slabs() && filled_[slab] + size > slab_size_) ++slab;
+  if (slab == slabs()) filled_.push_back(0);
+  filled_[slab] += size;
+  return {slab, filled_[slab] - size};
 }
 
 CacheLayout group_caches(std::span<const CacheNeed> needs, int block_size, int horizon) {

@@ -48,7 +48,7 @@ struct CacheLayout {
   int longest(int64_t blocks, int encoded = 0) const;
 };
 
-/// Fills slabs of one size, in order. The pool is an array of blocks for each slab.
+/// Puts each cache in the first slab that has room. The pool is an array of blocks for each slab.
 class SlabPacker {
  public:
   struct Place {
@@ -58,11 +58,11 @@ class SlabPacker {
 
   explicit SlabPacker(size_t slab_size) : slab_size_(slab_size) {}
   Place add(size_t size);
-  int slabs() const { return next_.slab + 1; }
+  int slabs() const { return static_cast<int>(filled_.size()); }
 
  private:
   size_t slab_size_;
-  Place next_;
+  std::vector<size_t> filled_{0};
 };
 
 /// Caches whose windows are at least `horizon` count as alike, so 0 gives one decoder group.
