@@ -76,11 +76,18 @@ def test_attention_uses_tensor_cores_and_asynchronous_copies(chip):
 
 
 @pytest.mark.parametrize("chip", CHIPS)
-def test_quantised_matmul_uses_tensor_cores_and_asynchronous_copies(chip):
-    kernels = machine_code(chip)
-    products = {name: code for name, code in kernels.items() if "quantized_matmul_kernel" in name}
+@pytest.mark.parametrize(
+    ("kernel", "load"),
+    [
+        ("quantized_matmul_kernel", "LDS.128"),
+        ("multiply_heads_kernel", "LDSM.16.MT88.4"),
+        ("score_keys_kernel", "LDSM.16.M88.4"),
+    ],
+)
+def test_products_use_tensor_cores_and_asynchronous_copies(chip, kernel, load):
+    products = {name: code for name, code in machine_code(chip).items() if kernel in name}
     assert products
     for name, code in products.items():
         mma = "HMMA.16816.F32.BF16 " if "bfloat16" in name else "HMMA.16816.F32 "
-        wanted = [mma, "LDS.128", "LDGSTS.E.BYPASS"]
+        wanted = [mma, load, "LDGSTS.E.BYPASS"]
         assert [instruction for instruction in wanted if instruction not in code] == [], name

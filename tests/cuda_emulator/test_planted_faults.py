@@ -26,6 +26,8 @@ def suite_tests_for(path):
         return ["Attention.MixedBatch"]
     if "handover" in path:
         return ["Attention.MixedBatch", "Quantized.Matmul"]
+    if "latents/" in path:
+        return ["Latents.Multiplies*", "Latents.ChoosesThe*"]
     if "quantized/" in path:
         return ["Quantized.Matmul"]
     if "operator_kernels" in path:

@@ -9,7 +9,8 @@ from tests.support.cuda import emulated, needs_emulator
 from tests.support.program import BUILD
 
 TESTS = ["Attention.Decode", "Attention.HeadSizes", "Attention.LooseBounds", "Quantized.Matmul"]
-TESTS += ["Experts.Run"]
+TESTS += ["Experts.Run", "Attention.MixedBatch"]
+TESTS += ["Latents.MultipliesEachHead", "Latents.ChoosesInTurns"]
 
 
 @needs_emulator

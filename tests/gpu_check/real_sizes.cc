@@ -1,5 +1,5 @@
-// Checks the kernels on GPU 0 at the sizes of Llama 3's 8B and 70B models, against float64. Work is
-// split in other ways there than at the sizes of the operator suite.
+// Checks the kernels on GPU 0 at the sizes of Llama 3's 8B and 70B models and of DeepSeek V3.2,
+// against float64. Work is split in other ways there than at the sizes of the operator suite.
 //
 //     real_sizes [WORD]    runs the cases whose names hold the word
 
@@ -9,6 +9,7 @@
 #include <type_traits>
 
 #include "kernels/check/attention_check.h"
+#include "kernels/check/latent_checks.h"
 #include "kernels/check/layer_checks.h"
 #include "kernels/check/sample_check.h"
 #include "kernels/cuda/module.h"
@@ -59,6 +60,13 @@ bool all_pass(Backend& backend, std::string_view word) {
       attention(std::vector<SequenceShape>(128, {1, 600})));
   run("prefill attention, 1,024 tokens", check_attention, attention({{1024, 1024}}));
   run("prefill attention, 8,192 keys", check_attention, attention({{1, 3000}, {96, 8192}}));
+  // And such heads of DeepSeek V3.2.
+  run("latent attention", check_attention,
+      {.sequences = {{1, 8192}, {24, 600}}, .query_heads = 16, .group = 128, .head_dim = 576});
+  run("product for each head", check_multiply_heads,
+      {.tokens = 130, .heads = 16, .inputs = 512, .outputs = 128});
+  run("sparse indexer", check_choose_keys,
+      {.sequences = {{1, 32768}, {8, 2052}}, .heads = 64, .head_dim = 128, .limit = 2048});
   run("sampling", check_sample, random_sample_case(12, kVocabulary, 1));
   return passed;
 }

@@ -81,6 +81,14 @@ TEST_P(Attention, WideHeads) {
                        .log_sum_exp = true});
 }
 
+TEST_P(Attention, MoreWideSequencesThanOneLaunchTakes) {
+  std::vector<SequenceShape> sequences(1027);
+  sequences[0] = sequences[1023] = sequences[1024] = {1, 9};
+  sequences[1026] = {2, 5};
+  backends.resize(1);
+  expect_passes(check_attention, {{.sequences = sequences, .query_heads = 1, .head_dim = 264}});
+}
+
 TEST_P(Attention, GroupSizes) {
   for (const int group : {1, 3, 5, 8, 16, 35}) {
     SCOPED_TRACE(group);

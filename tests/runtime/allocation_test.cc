@@ -129,5 +129,12 @@ TEST(SteadyDecode, AllocatesNothingWithExperts) {
   EXPECT_EQ(allocations_while_decoding(options, 3), 0);
 }
 
+TEST(SteadyDecode, AllocatesNothingWithASparseIndexer) {
+  const TinyModel model(TinyModel::Kind::sparse);
+  EngineOptions options = model.options(2);
+  options.load_format = "dummy";
+  EXPECT_EQ(allocations_while_decoding(options, 3), 0);
+}
+
 }  // namespace
 }  // namespace lockstep

@@ -69,6 +69,10 @@ std::string add_llama(Tensors& tensors, TinyModel::Kind kind) {
   if (kind == TinyModel::Kind::experts)  // So does this.
     start = R"({"model_type": "qwen2_moe", "moe_intermediate_size": 136, "num_experts": 6,
                 "shared_expert_intermediate_size": 40,)";
+  if (kind == TinyModel::Kind::sparse) {  // And this.
+    start = R"({"model_type": "deepseek_v32", "q_lora_rank": 32, "kv_lora_rank": 64,
+                "index_n_heads": 2, "index_topk": 20,)";
+  }
   if (kind == TinyModel::Kind::longrope) {
     start += R"("original_max_position_embeddings": 40, "rope_scaling": {"type": "longrope",
                 "short_factor": [1, 1, 1, 1, 1, 1, 1, 1], "long_factor": [2, 3, 4, 5, 6, 7, 8, 9]},)";

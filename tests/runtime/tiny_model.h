@@ -13,7 +13,7 @@ namespace lockstep {
 /// A model folder with seeded weights and no tokenizer, which lasts as long as this does.
 class TinyModel {
  public:
-  enum class Kind { llama, windowed, mixed_windows, longrope, t5, recurrent, experts };
+  enum class Kind { llama, windowed, mixed_windows, longrope, t5, recurrent, experts, sparse };
   static constexpr int kHidden = 48;
   static constexpr int kVocabulary = 199;
   static constexpr int kWindow = 20;

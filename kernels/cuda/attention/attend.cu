@@ -63,8 +63,12 @@ void attend(const AttendArgs& args, const Queue& queue) {
 
   AttentionParams params = make_params(args);
   const int decodes = batch.max_query_len == 1 ? batch.count : batch.decode_count;
-  if (decodes > 0) {
-    params.sequences = decodes;
+  // A block goes through its launch's sequences to find its own, and a sparse indexer makes one
+  // of every token.
+  constexpr int kMostWideSequences = 1024;
+  const int most = args.heads.head_dim > kWidestForOneWarp ? kMostWideSequences : decodes;
+  for (; params.first_sequence < decodes; params.first_sequence += most) {
+    params.sequences = std::min(most, decodes - params.first_sequence);
     params.max_query_len = 1;
     attend_decode(params, queue);
   }

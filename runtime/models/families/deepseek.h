@@ -1,0 +1,28 @@
+#pragma once
+
+// The families with DeepSeek's latent attention, and what they share.
+
+#include "runtime/models/families/experts.h"
+
+namespace lockstep::families {
+
+ModelSpec deepseek_v2(const FamilyInput& input);
+ModelSpec deepseek_v3(const FamilyInput& input);
+ModelSpec deepseek_v32(const FamilyInput& input);
+ModelSpec glm4_moe_lite(const FamilyInput& input);
+ModelSpec glm_moe_dsa(const FamilyInput& input);
+
+struct LatentDefaults {
+  LlamaDefaults sizes;
+  DeepSeekDefaults experts;
+  int query_rank = 1536;
+  int plain_dim = 128;
+  int value_dim = 128;
+};
+
+/// Llama's stack, with latent attention and DeepSeek's experts.
+ModelSpec like_deepseek(const FamilyInput& input, const LatentDefaults& defaults);
+/// Gives every layer an indexer. The two arguments are the family's defaults.
+void add_indexers(const Config& config, int heads, bool adjacent_pairs, ModelSpec& spec);
+
+}  // namespace lockstep::families
