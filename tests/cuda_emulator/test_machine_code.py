@@ -80,6 +80,7 @@ def test_attention_uses_tensor_cores_and_asynchronous_copies(chip):
     ("kernel", "load"),
     [
         ("quantized_matmul_kernel", "LDS.128"),
+        ("expert_product_kernel", "LDS.128"),
         ("multiply_heads_kernel", "LDSM.16.MT88.4"),
         ("score_keys_kernel", "LDSM.16.M88.4"),
     ],
