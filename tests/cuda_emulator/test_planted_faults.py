@@ -32,6 +32,8 @@ def suite_tests_for(path):
         return ["Quantized.Matmul"]
     if "operator_kernels" in path:
         return ["Operators.MergeInPlace", "Operators.ABadIndex*"]
+    if "states/" in path:
+        return ["Layers.SelfChecksPass"]
     if "experts/" in path:
         return ["Experts.Route", "Experts.Run"]
     return ["Layers.AddNorm*", "Sampling.*"]
