@@ -52,9 +52,7 @@ class Mapping {
 
   std::string_view path() const { return path_; }
   std::string_view contents() const { return {static_cast<const char*>(data_), size_}; }
-  std::span<const std::byte> bytes() const {
-    return std::as_bytes(std::span(contents().data(), size_));
-  }
+  std::span<const std::byte> bytes() const { return {static_cast<const std::byte*>(data_), size_}; }
 
  private:
   std::string path_;

@@ -35,8 +35,8 @@ std::string kimi_words() {
 
 std::optional<TokenId> read_id(std::string_view text) {
   TokenId id = 0;
-  const char* end = text.data() + text.size();
-  const bool whole = std::from_chars(text.data(), end, id) == std::from_chars_result{end, {}};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), id);
+  const bool whole = error == std::errc() && end == text.data() + text.size();
   return whole && id >= 0 && id <= Vocabulary::max_id ? std::optional(id) : std::nullopt;
 }
 

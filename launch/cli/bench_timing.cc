@@ -96,9 +96,15 @@ int64_t prompt_slots(const ModelInfo& model, int64_t input_len) {
   return model.encoder_decoder ? round_up(input_len, model.block_size) + 1 : input_len;
 }
 
+/// The pool has room apart for one sequence's recurrent state.
+int64_t state_blocks(const ModelInfo& model, const Workload& workload) {
+  return int64_t{model.state_blocks} * (workload.batch_size - 1);
+}
+
 /// The longest that each answer can grow without pushing another out of the cache.
 int64_t fair_room(const ModelInfo& model, const Workload& workload) {
-  return int64_t{model.num_blocks / workload.batch_size} * model.block_size -
+  return (model.num_blocks - state_blocks(model, workload)) / workload.batch_size *
+             model.block_size -
          prompt_slots(model, workload.input_len);
 }
 
@@ -140,7 +146,8 @@ void check_fits(const ModelInfo& model, const Workload& workload) {
     reject(
         "the batch needs {} blocks at once, but the cache has {}; lower --batch-size, or raise "
         "--kv-cache-memory-bytes or --num-blocks",
-        ceil_div(prompt_slots(model, input) + output, model.block_size) * workload.batch_size,
+        ceil_div(prompt_slots(model, input) + output, model.block_size) * workload.batch_size +
+            state_blocks(model, workload),
         model.num_blocks);
   }
 }

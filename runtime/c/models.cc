@@ -72,7 +72,8 @@ lockstep_capacity describe(const Capacity& capacity, Store& store) {
                      .weight_bytes = rank.weight_bytes,
                      .cache_bytes_per_token = rank.cache_bytes_per_token,
                      .cache_bytes = rank.cache_bytes,
-                     .cache_bytes_per_context = rank.cache_bytes_per_context});
+                     .cache_bytes_per_context = rank.cache_bytes_per_context,
+                     .state_bytes = rank.state_bytes});
   }
   return {.size = sizeof(lockstep_capacity),
           .architecture = store.text(capacity.architecture),

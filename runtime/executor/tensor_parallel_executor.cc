@@ -107,7 +107,8 @@ ModelInfo TensorParallelExecutor::describe(const EngineOptions& options) const {
           .sliding_window = settings.cache.groups.front().window,
           .short_context = spec.short_context(),
           .stamps = stamps_of(options, *worker_, language_.hash),
-          .takes_embeddings = !ModelShard(spec, {}).needs.token_ids};
+          .takes_embeddings = !ModelShard(spec, {}).needs.token_ids,
+          .state_blocks = ceil_div(settings.cache.state_blocks, settings.cache.decoder_groups())};
 }
 
 void TensorParallelExecutor::require_leader() const {

@@ -190,3 +190,9 @@ def test_the_plan_of_a_published_model(tmp_path, name):
     for rank in plan(8):
         assert rank["weight_bytes"] < 1.1 * weights / 8
         assert rank["state_bytes"] < 1.1 * matrices / 8
+
+
+def test_bench_counts_the_states_of_its_batch(checkpoint):
+    model = checkpoint("qwen3_5")
+    words = ("bench", model, "--batch-size", 4, "--input-len", 8, "--output-len", 4)
+    assert "the batch needs" in lockstep(*words, "--num-blocks", 4, status=2).stderr

@@ -325,6 +325,7 @@ typedef struct lockstep_rank_capacity {
   uint64_t cache_bytes_per_token;
   uint64_t cache_bytes;
   uint64_t cache_bytes_per_context; /* For one sequence of max_model_len tokens. */
+  uint64_t state_bytes;             /* Of a sequence's recurrent state. The last two include one. */
 } lockstep_rank_capacity;
 
 typedef struct lockstep_capacity {

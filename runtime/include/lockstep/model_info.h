@@ -34,6 +34,8 @@ struct ModelInfo {
   /// the same on any machine, and in a later release with other defaults.
   std::vector<std::string> stamps;
   bool takes_embeddings = true;  ///< In place of tokens.
+  /// What each running sequence takes for a recurrent state. The pool has one beyond `num_blocks`.
+  int state_blocks = 0;
 };
 
 }  // namespace lockstep
