@@ -31,7 +31,7 @@ int size_up_to(const Config& config, const char* key, int fallback, int largest)
 /// With scaled RoPE, `mscale_all_dim` sharpens the whole score, and not only the part that turns.
 double score_gain(const Config& config) {
   const Config scaling = scaling_section(config);
-  const double slope = scaling.number("mscale_all_dim", 0);
+  const double slope = scaling.get<double>("mscale_all_dim").value_or(0);
   if (slope == 0 || scaling.text("rope_type", scaling.text("type", "default")) == "default")
     return 1;
   return std::pow(0.1 * slope * std::log(std::max(scaling.positive("factor"), 1.0)) + 1, 2);

@@ -6,12 +6,6 @@
 
 namespace lockstep::families {
 
-ModelSpec deepseek_v2(const FamilyInput& input);
-ModelSpec deepseek_v3(const FamilyInput& input);
-ModelSpec deepseek_v32(const FamilyInput& input);
-ModelSpec glm4_moe_lite(const FamilyInput& input);
-ModelSpec glm_moe_dsa(const FamilyInput& input);
-
 struct LatentDefaults {
   LlamaDefaults sizes;
   DeepSeekDefaults experts;

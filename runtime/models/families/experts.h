@@ -6,15 +6,6 @@
 
 namespace lockstep::families {
 
-ModelSpec mixtral(const FamilyInput& input);
-ModelSpec minimax_m2(const FamilyInput& input);
-ModelSpec qwen2_moe(const FamilyInput& input);
-ModelSpec qwen3_moe(const FamilyInput& input);
-ModelSpec qwen3_vl_moe(const FamilyInput& input);
-ModelSpec granite_moe(const FamilyInput& input);
-ModelSpec glm4_moe(const FamilyInput& input);
-ModelSpec gpt_oss(const FamilyInput& input);
-
 struct ExpertDefaults {
   int count = 0;
   int active = 0;

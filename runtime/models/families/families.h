@@ -8,7 +8,6 @@
 
 #include <functional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "runtime/models/model_spec.h"
@@ -20,17 +19,7 @@ struct FamilyInput {
   int max_model_len = 0;
 };
 
-struct Family {
-  std::string_view model_type;
-  std::string_view architecture;
-  ModelSpec (*read)(const FamilyInput&);
-};
-
 namespace families {
-
-std::vector<Family> with_experts();
-std::vector<Family> with_state();
-std::vector<Family> with_latents();
 
 ModelSpec llama(const FamilyInput& input);
 ModelSpec mistral(const FamilyInput& input);
@@ -53,6 +42,26 @@ ModelSpec midm(const FamilyInput& input);
 ModelSpec bloom(const FamilyInput& input);
 ModelSpec t5(const FamilyInput& input);
 ModelSpec bart(const FamilyInput& input);
+
+ModelSpec mixtral(const FamilyInput& input);
+ModelSpec minimax_m2(const FamilyInput& input);
+ModelSpec qwen2_moe(const FamilyInput& input);
+ModelSpec qwen3_moe(const FamilyInput& input);
+ModelSpec qwen3_vl_moe(const FamilyInput& input);
+ModelSpec granite_moe(const FamilyInput& input);
+ModelSpec glm4_moe(const FamilyInput& input);
+ModelSpec gpt_oss(const FamilyInput& input);
+
+ModelSpec qwen3_next(const FamilyInput& input);
+ModelSpec qwen3_5(const FamilyInput& input);
+ModelSpec qwen3_5_moe(const FamilyInput& input);
+ModelSpec nemotron_h(const FamilyInput& input);
+
+ModelSpec deepseek_v2(const FamilyInput& input);
+ModelSpec deepseek_v3(const FamilyInput& input);
+ModelSpec deepseek_v32(const FamilyInput& input);
+ModelSpec glm4_moe_lite(const FamilyInput& input);
+ModelSpec glm_moe_dsa(const FamilyInput& input);
 
 /// The defaults of a family that uses Llama's keys. A size of 0 follows from the others.
 struct LlamaDefaults {

@@ -6,11 +6,6 @@
 
 namespace lockstep::families {
 
-ModelSpec qwen3_next(const FamilyInput& input);
-ModelSpec qwen3_5(const FamilyInput& input);
-ModelSpec qwen3_5_moe(const FamilyInput& input);
-ModelSpec nemotron_h(const FamilyInput& input);
-
 /// A key of the config, and its default.
 struct SizeKey {
   const char* key;

@@ -8,6 +8,7 @@
 #include <array>
 #include <charconv>
 #include <set>
+#include <span>
 #include <string_view>
 
 #include "runtime/models/families/families.h"
@@ -15,8 +16,15 @@
 namespace lockstep {
 namespace {
 
-/// Stored batches know these by their numbers, and all others by their configs. See `stamps_of`.
-constexpr std::array kFirstFamilies = {
+struct Family {
+  std::string_view model_type;
+  std::string_view architecture;
+  ModelSpec (*read)(const FamilyInput&);
+};
+
+/// Stored batches know the first so many by their numbers, and the others by their configs.
+constexpr size_t kKnownByNumbers = 15;
+constexpr std::array kFamilies = {
     Family{"llama", "LlamaForCausalLM", families::llama},
     Family{"mistral", "MistralForCausalLM", families::mistral},
     Family{"qwen2", "Qwen2ForCausalLM", families::qwen2},
@@ -32,15 +40,31 @@ constexpr std::array kFirstFamilies = {
     Family{"bloom", "BloomForCausalLM", families::bloom},
     Family{"t5", "T5ForConditionalGeneration", families::t5},
     Family{"bart", "BartForConditionalGeneration", families::bart},
-};
 
-constexpr std::array kFamilies = {
     Family{"ministral3", "Ministral3ForCausalLM", families::ministral3},
     Family{"granite", "GraniteForCausalLM", families::granite},
     Family{"smollm3", "SmolLM3ForCausalLM", families::smollm3},
     Family{"olmo3", "Olmo3ForCausalLM", families::olmo3},
     Family{"qwen3_vl_text", "Qwen3VLTextModel", families::qwen3_vl},
     Family{"gemma4_text", "Gemma4ForCausalLM", families::gemma4},
+    Family{"mixtral", "MixtralForCausalLM", families::mixtral},
+    Family{"qwen2_moe", "Qwen2MoeForCausalLM", families::qwen2_moe},
+    Family{"qwen3_moe", "Qwen3MoeForCausalLM", families::qwen3_moe},
+    Family{"qwen3_vl_moe_text", "Qwen3VLMoeTextModel", families::qwen3_vl_moe},
+    Family{"granitemoe", "GraniteMoeForCausalLM", families::granite_moe},
+    Family{"glm4_moe", "Glm4MoeForCausalLM", families::glm4_moe},
+    Family{"minimax_m2", "MiniMaxM2ForCausalLM", families::minimax_m2},
+    Family{"gpt_oss", "GptOssForCausalLM", families::gpt_oss},
+    Family{"qwen3_next", "Qwen3NextForCausalLM", families::qwen3_next},
+    Family{"qwen3_5_text", "Qwen3_5ForCausalLM", families::qwen3_5},
+    Family{"qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", families::qwen3_5_moe},
+    Family{"nemotron_h", "NemotronHForCausalLM", families::nemotron_h},
+    Family{"deepseek_v2", "DeepseekV2ForCausalLM", families::deepseek_v2},
+    Family{"deepseek_v3", "DeepseekV3ForCausalLM", families::deepseek_v3},
+    Family{"kimi_k2", "DeepseekV3ForCausalLM", families::deepseek_v3},
+    Family{"deepseek_v32", "DeepseekV32ForCausalLM", families::deepseek_v32},
+    Family{"glm4_moe_lite", "Glm4MoeLiteForCausalLM", families::glm4_moe_lite},
+    Family{"glm_moe_dsa", "GlmMoeDsaForCausalLM", families::glm_moe_dsa},
 };
 
 /// A multimodal model, whose `text_config` we run.
@@ -66,16 +90,6 @@ constexpr auto kOtherParts =
     std::to_array<std::string_view>({"audio_tower", "embed_audio", "embed_vision", "mm_projector",
                                      "mtp", "multi_modal_projector", "vision_tower", "visual"});
 
-std::vector<Family> all_families() {
-  std::vector<Family> all(kFirstFamilies.begin(), kFirstFamilies.end());
-  all.insert(all.end(), kFamilies.begin(), kFamilies.end());
-  for (const auto& more :
-       {families::with_experts(), families::with_state(), families::with_latents()}) {
-    all.insert(all.end(), more.begin(), more.end());
-  }
-  return all;
-}
-
 /// The row for a `model_type`, or else for one of the config's `architectures`.
 template <typename Rows>
 std::optional<typename Rows::value_type> find_row(const Rows& rows, const Config& config,
@@ -93,20 +107,17 @@ std::optional<typename Rows::value_type> find_row(const Rows& rows, const Config
 /// A text model that was taken out of a wrapper may have kept one of the wrapper's two names.
 std::optional<Wrapper> find_wrapper(const Config& config) {
   const std::string type = config.text("model_type");
-  if (!config.has("text_config") && find_row(all_families(), config, type)) return std::nullopt;
+  if (!config.has("text_config") && find_row(kFamilies, config, type)) return std::nullopt;
   return find_row(kWrappers, config, type);
 }
 
 Family find_family(const Config& config, const std::optional<Wrapper>& wrapper) {
   std::string type = config.text("model_type");
   if (wrapper && (type.empty() || type == wrapper->model_type)) type = wrapper->text_type;
-  const std::vector<Family> all = all_families();
-  if (const auto family = find_row(all, config, type)) return *family;
+  if (const auto family = find_row(kFamilies, config, type)) return *family;
   std::set<std::string_view> known;
-  for (const Family& family : all) known.insert(family.model_type);
-  for (const Wrapper& each : kWrappers) {
-    if (known.contains(each.text_type)) known.insert(each.model_type);
-  }
+  for (const Family& family : kFamilies) known.insert(family.model_type);
+  for (const Wrapper& each : kWrappers) known.insert(each.model_type);
   config.refuse("model_type",
                 fmt::format("Lockstep does not know this architecture ({}), and runs only: {}",
                             config.show("architectures"), fmt::join(known, ", ")));
@@ -155,7 +166,8 @@ ModelSpec read_model_spec(const std::filesystem::path& folder, int max_model_len
   spec.family = family.model_type;
   spec.stored_type = read_stored_type(whole, config);
   spec.tied_embeddings = whole.flag("tie_word_embeddings", spec.tied_embeddings);
-  if (wrapper || std::ranges::count(kFirstFamilies, family.read, &Family::read) == 0) {
+  const auto by_numbers = std::span(kFamilies).first(kKnownByNumbers);
+  if (wrapper || std::ranges::count(by_numbers, family.read, &Family::read) == 0) {
     const std::string text = to_text(whole.json());
     spec.config_hash = XXH3_64bits(text.data(), text.size());
   }
