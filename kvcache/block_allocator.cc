@@ -61,6 +61,15 @@ void BlockAllocator::touch(BlockId block) {
   cache(block);
 }
 
+void BlockAllocator::demote(BlockId block) {
+  if (references(block) > 0 || !index_.contains(block)) return;
+  uncache(block);
+  blocks_[block] = {.newer = oldest_};
+  (oldest_ == kNoBlock ? newest_ : blocks_[oldest_].older) = block;
+  oldest_ = block;
+  ++cached_count_;
+}
+
 void BlockAllocator::release(BlockId block) {
   if (--blocks_[block].references > 0) return;
   if (const BlockId twin = index_.contains(block) ? index_.twin_of(block) : kNoBlock;

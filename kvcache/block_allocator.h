@@ -26,6 +26,8 @@ class BlockAllocator {
   void release(BlockId block);
   /// Makes a cached block the last to be evicted. Any other block, or none, is left alone.
   void touch(BlockId block);
+  /// The same, but the first.
+  void demote(BlockId block);
   int references(BlockId block) const { return blocks_[block].references; }
 
   /// Records what a used, full block holds, so that it stays cached once released. Does nothing if

@@ -44,6 +44,7 @@ BlockTables::Hit BlockTables::longest_hit(std::string_view salt, std::span<const
                                           std::span<const EmbeddingDigest> digests) const {
   std::vector tables(groups_, allocator_.longest_match(salt, tokens, digests));
   const auto known = static_cast<int>(tables[0].size());
+  const bool shared = known > 0 && allocator_.references(tables[0].back()) > 0;
   int hits = known;
   BlockTable state;
   for (int index = hits - 1; index >= 0; --index) {
@@ -62,7 +63,7 @@ BlockTables::Hit BlockTables::longest_hit(std::string_view salt, std::span<const
   for (int group = 0; group < groups_; ++group)
     trim(tables[group], group, hits, hits * block_size_);
   if (hits == 0) state.clear();
-  return {std::move(tables), std::move(state), known};
+  return {std::move(tables), std::move(state), known, shared};
 }
 
 int BlockTables::cached_tokens(const Task& task) const {
@@ -116,6 +117,11 @@ int BlockTables::admit(Sequence& sequence) {
   const bool own_state =
       hit.state.empty() || fresh + found + layout_.state_blocks <= allocator_.num_blocks();
   if (own_state) missing += layout_.state_blocks;
+  const bool branches = states_.branches(hits * block_size_, hit.known_blocks * block_size_);
+  const bool pins =
+      hit.shared && (branches ? fresh + found + 2 * layout_.state_blocks <= allocator_.num_blocks()
+                              : own_state && !hit.state.empty());
+  if (pins && branches) missing += layout_.state_blocks;
   if (missing > 0) return missing;
 
   sequence.planned = sequence.window_position = hits * block_size_;
@@ -125,6 +131,7 @@ int BlockTables::admit(Sequence& sequence) {
     allocator_.allocate(lacking(group), tables[group]);
   }
   if (own_state) states_.make_writable(sequence, /*spares=*/true);
+  if (pins) states_.pin(sequence, branches ? BlockTable() : hit.state);
   sequence.tables = std::move(tables);
   sequence.encoded = encoded;
   sequence.remembered_blocks = hits;
@@ -140,6 +147,7 @@ bool BlockTables::make_writable(Sequence& sequence, std::vector<BlockCopy>& copi
     return index == table.size() || allocator_.references(table[index]) > 1;
   };
   const auto lacking = std::ranges::count_if(tables, lacks_own) + states_.lacking(sequence);
+  if (lacking > allocator_.available_blocks()) states_.unpin(sequence);
   if (lacking > allocator_.available_blocks()) return false;
   states_.make_writable(sequence);
   for (BlockTable& table : tables) {

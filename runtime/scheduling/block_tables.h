@@ -65,6 +65,7 @@ class BlockTables {
     std::vector<BlockTable> tables;  ///< The decoder groups'.
     BlockTable state;
     int known_blocks = 0;  ///< How far the first group alone would have gone.
+    bool shared = false;   ///< Whether another sequence holds all of those.
   };
 
   /// The longest prefix of `tokens` that every group can serve.

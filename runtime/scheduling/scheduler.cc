@@ -179,7 +179,7 @@ std::span<Progress> Scheduler::commit(const StepResult& result) {
     } else {
       commit(chunk, result);
     }
-    tables_.states().release(chunk.source);
+    tables_.states().release_source(chunk.source, chunk.end - chunk.count);
   }
   return progress_;
 }

@@ -24,7 +24,10 @@ struct Sequence {
   /// The blocks of its recurrent state, as of position `planned`.
   struct State {
     BlockTable table;
-    BlockTable source;        ///< If it has any, the state is still here, and goes to `table` next.
+    BlockTable source;  ///< If it has any, the state is still here, and goes to `table` next.
+    /// The snapshot of a prefix that running sequences share, or until `branch` the room for one.
+    /// They would otherwise crowd it out.
+    BlockTable pinned;
     bool shared = false;      ///< Others, or the prefix cache, may hold `table` too.
     int start = 0;            ///< Where it was admitted.
     int branch = 0;           ///< Where its prompt parts from one that was computed before.

@@ -9,6 +9,8 @@ namespace {
 
 /// An answer's one snapshot moves on by so many blocks, and a branch must save as many to get one.
 constexpr int kSnapshotSpacing = 4;
+/// A snapshot that takes so many times the room of the keys that it saves is evicted first.
+constexpr int kWasteful = 8;
 
 }  // namespace
 
@@ -23,12 +25,21 @@ BlockTable StateTables::find(BlockId block, std::span<const TokenId> tokens) con
   return table;
 }
 
+bool StateTables::branches(int hit, int known) const {
+  return size_ > 0 && known - hit >= kSnapshotSpacing * block_size_;
+}
+
+void StateTables::pin(Sequence& sequence, const BlockTable& snapshot) {
+  for (const BlockId block : snapshot) allocator_.retain(block);
+  sequence.state.pinned = snapshot;
+  if (snapshot.empty()) allocator_.allocate(size_, sequence.state.pinned);
+}
+
 void StateTables::start(Sequence& sequence, const BlockTable& shared, int known) {
-  const bool branches = known - sequence.planned >= kSnapshotSpacing * block_size_;
   sequence.state = {.table = shared,
                     .shared = !shared.empty(),
                     .start = sequence.planned,
-                    .branch = branches ? known : 0};
+                    .branch = branches(sequence.planned, known) ? known : 0};
   for (const BlockId block : shared) allocator_.retain(block);
 }
 
@@ -85,6 +96,7 @@ int StateTables::until_stop(const Sequence& sequence, int wanted) const {
 // This comes after the step has been shared out, so a snapshot takes only blocks that are left.
 BlockTable StateTables::take_source(Sequence& sequence) {
   const int position = sequence.planned;
+  if (position > 0 && position == sequence.state.branch) unpin(sequence);
   if (size_ > 0 && position > 0 && sequence.state.source.empty() &&
       (keeps_snapshot(sequence, position) || position == fork_stop(sequence)) &&
       allocator_.available_blocks() >= size_) {
@@ -117,9 +129,17 @@ void StateTables::remember(Sequence& sequence, const BlockTable& source, int pos
                                         .tokens = tokens_before(sequence, position),
                                         .group = first_group_ + index});
   }
+  if (position == sequence.state.branch && allocator_.references(parent) > 1) {
+    // Of two that computed it side by side, both keep the same.
+    if (const BlockTable kept = snapshot_at(sequence, position); !kept.empty()) pin(sequence, kept);
+  }
   if (!is_answer_stop(sequence, position)) return;
   const int before = std::exchange(sequence.state.answer_snapshot, position);
   for (const BlockId block : snapshot_at(sequence, before)) allocator_.discard(block);
+}
+
+bool StateTables::is_wasteful(int position) const {
+  return position / block_size_ * kWasteful < size_;
 }
 
 void StateTables::touch(const Sequence& sequence, int position) {
@@ -127,7 +147,9 @@ void StateTables::touch(const Sequence& sequence, int position) {
   const Sequence::State& state = sequence.state;
   const std::array own = {state.start, state.branch, prompt_stop(sequence), state.answer_snapshot};
   if (std::ranges::count(own, position) == 0) return;
-  for (const BlockId block : snapshot_at(sequence, position)) allocator_.touch(block);
+  for (const BlockId block : snapshot_at(sequence, position)) {
+    is_wasteful(position) ? allocator_.demote(block) : allocator_.touch(block);
+  }
 }
 
 // The first block is evicted first, and is the first that `find` looks for.
@@ -135,7 +157,14 @@ void StateTables::release(const BlockTable& table) {
   for (const BlockId block : table) allocator_.release(block);
 }
 
+void StateTables::release_source(const BlockTable& source, int position) {
+  release(source);
+  if (!is_wasteful(position)) return;
+  for (const BlockId block : source) allocator_.demote(block);
+}
+
 void StateTables::release(Sequence& sequence) {
+  release(sequence.state.pinned);
   release(sequence.state.source);
   release(sequence.state.table);
   sequence.state = {};

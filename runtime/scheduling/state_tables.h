@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <utility>
 
 #include "kvcache/block_allocator.h"
 #include "kvcache/cache_groups.h"
@@ -27,6 +28,11 @@ class StateTables {
   /// Starts a sequence from a state that others may hold, or else from a fresh one. `known` of its
   /// positions have been computed before, whether or not a snapshot is left of them.
   void start(Sequence& sequence, const BlockTable& shared, int known);
+  /// Whether a prompt that is `known` so far beyond its hit is worth a snapshot where it parts.
+  bool branches(int hit, int known) const;
+  /// Keeps `snapshot` while the sequence runs, or with none takes the room for one at its branch.
+  void pin(Sequence& sequence, const BlockTable& snapshot);
+  void unpin(Sequence& sequence) { release(std::exchange(sequence.state.pinned, {})); }
   /// How many blocks `make_writable` takes.
   int lacking(const Sequence& sequence) const;
   /// Gives it a state of its own. Unless it `spares` the shared one, it takes that if nobody else
@@ -40,12 +46,16 @@ class StateTables {
   void remember(Sequence& sequence, const BlockTable& source, int position);
 
   /// If the sequence used or left a snapshot at `position`, that is now the last to be evicted.
+  /// One that saves only a few tokens is the first.
   void touch(const Sequence& sequence, int position);
 
   void release(const BlockTable& table);
+  /// Releases what `take_source` gave at `position`.
+  void release_source(const BlockTable& source, int position);
   void release(Sequence& sequence);
 
  private:
+  bool is_wasteful(int position) const;
   /// The last block boundary that a prompt like this one can hit.
   int prompt_stop(const Sequence& sequence) const;
   /// Where other choices will start, or 0.

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <numeric>
+#include <ranges>
 
 #include "tests/runtime/simulation.h"
 #include "tests/support/property.h"
@@ -502,6 +503,31 @@ TEST_P(Scheduling, APromptsSnapshotOutlastsTheAnswerThatFollowedIt) {
   hit_of(simulation, task, config);
   hit_of(simulation, task_of(2, 80, 1), config);  // It evicts 15 of the first one's 30 blocks.
   EXPECT_EQ(simulation.scheduler.cached_tokens(task), 20);
+}
+
+TEST_P(Scheduling, ASharedPrefixKeepsItsSnapshotInAPoolFullOfStates) {
+  SchedulerConfig config = with_state(300);
+  config.cache.state_blocks = 30;
+  config.max_sequences = config.max_tokens = 64;
+  Simulation simulation(config, GetParam());
+  for (RequestId id = 1; id <= 60; ++id) {
+    Task task = task_of(1, 64, 15 + static_cast<int>(id * 7 % 35));
+    task.id = id;
+    task.prompt.resize(74, static_cast<TokenId>(id));
+    add(simulation, task);
+  }
+  simulation.finish_all();
+  EXPECT_GE(std::ranges::count(simulation.cached_tokens | std::views::values, 64), 50);
+}
+
+TEST_P(Scheduling, ShortPromptsDoNotFlushALongOnesSnapshot) {
+  SchedulerConfig config = with_state(300);
+  config.cache.state_blocks = 30;
+  Simulation simulation(config, GetParam());
+  const Task task = task_of(1, 101, 1);
+  hit_of(simulation, task, config);
+  for (RequestId id = 2; id < 40; ++id) hit_of(simulation, task_of(id, 5, 1), config);
+  EXPECT_EQ(simulation.scheduler.cached_tokens(task), 100);
 }
 
 TEST_P(Scheduling, ARequestThatFillsThePoolUsesUpItsSnapshot) {

@@ -90,6 +90,8 @@ def test_plan_has_the_size_of_a_published_model(tmp_path, name):
         ("minimax_m2", "use_routing_bias", False),
         ("minimax_m2", "shared_intermediate_size", 64),
         ("minimax_m2", "rotary_dim", 26),
+        ("minimax_m2", "sliding_window", 64),
+        ("minimax_m2", "attn_type_list", [0, 1]),
         ("gpt_oss", "swiglu_limit", -1),
     ],
 )

@@ -151,3 +151,8 @@ def test_a_rank_reads_only_its_own_heads(tmp_path):
 def test_a_setting_that_we_lack_is_refused_by_name(tmp_path, key, value):
     model = write_config(tmp_path, CONFIGS["glm_moe_dsa"] | {key: value})
     assert f"{key} is " in lockstep("plan", model, status=2).stderr
+
+
+def test_an_indexer_in_a_family_without_one_is_refused(tmp_path):
+    model = write_config(tmp_path, CONFIGS["deepseek_v3"] | {"index_topk": 8})
+    assert "index_topk" in lockstep("plan", model, status=2).stderr

@@ -127,7 +127,7 @@ void scan_strip(const ScanArgs& args, const StateSpan& span, int head, Range col
   };
   // What the state holds for a token's key is summed while the token before writes it.
   Floats held[kStripVectors];
-  for (int v = 0; v < kStripVectors; ++v) held[v] = splat(0);
+  for (Floats& sum : held) sum = splat(0);
   for (int k = 0; kDelta && k < size; ++k) {
     for (int v = 0; v < kStripVectors; ++v) {
       held[v] = hn::MulAdd(load(strip + k * kStrip + v * kLanes), splat(key_of(span.first_row)[k]),

@@ -24,6 +24,10 @@ class Attention final : public AttentionBase {
     in_ = declare(input_weight());
     if (spec.values_are_keys && !spec.reads_layer) copied_ = of_keys(spec.key).kept.count;
     needs_.expanded_width += copied_;
+    for (const Projection& normed : {of_queries(spec.query_norm), of_keys(spec.key_norm)}) {
+      const int size = spec.norms_span_heads ? normed.kept.count : spec.shape.head_dim;
+      if (!normed.name.empty()) needs_.weight_bytes += size * sizeof(float);
+    }
     if (spec.norms_span_heads)
       squares_ = reserve(mean_square_type(site.shard.partial_type), site.shard.max_tokens, 2, 1);
     if (site.in_encoder) return;

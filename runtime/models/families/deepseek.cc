@@ -88,6 +88,9 @@ std::string read_sharing(const Config& config, int layers) {
 ModelSpec like_deepseek(const FamilyInput& input, const LatentDefaults& defaults) {
   const LatentAttentionSpec attention = read_attention(input.config, defaults);
   require_off(input.config, "mlp_bias");
+  if (input.config.has("index_topk") && !defaults.indexed) {
+    input.config.refuse("index_topk", "this family has no indexer; set model_type to deepseek_v32");
+  }
   // As far as RoPE can tell, there is one key, and all of it turns.
   const std::string turning =
       fmt::format(R"({{"head_dim": {}, "num_key_value_heads": 1}})", attention.rotary_dim);
@@ -138,6 +141,7 @@ ModelSpec deepseek_v3(const FamilyInput& input) { return like_deepseek(input, kV
 ModelSpec deepseek_v32(const FamilyInput& input) {
   LatentDefaults defaults = kV3;
   defaults.sizes.positions = 163840;
+  defaults.indexed = true;
   ModelSpec spec = like_deepseek(input, defaults);
   add_indexers(input.config, 64, false, spec);
   return spec;

@@ -12,6 +12,7 @@ struct LatentDefaults {
   int query_rank = 1536;
   int plain_dim = 128;
   int value_dim = 128;
+  bool indexed = false;  ///< The family goes on to `add_indexers`.
 };
 
 /// Llama's stack, with latent attention and DeepSeek's experts.

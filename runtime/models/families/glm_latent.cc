@@ -34,7 +34,8 @@ ModelSpec glm_moe_dsa(const FamilyInput& input) {
                   .dense_layers = 3},
       .query_rank = 2048,
       .plain_dim = 192,
-      .value_dim = 256};
+      .value_dim = 256,
+      .indexed = true};
   ModelSpec spec = like_deepseek(input, kDefaults);
   add_indexers(input.config, 32, true, spec);
   return spec;

@@ -57,6 +57,10 @@ ModelSpec minimax_m2(const FamilyInput& input) {
   if (config.number("shared_intermediate_size", 0) != 0) {
     config.refuse("shared_intermediate_size", "in this family, Lockstep implements only 0");
   }
+  if (config.has("sliding_window")) config.refuse("sliding_window", "this family has no window");
+  for (const int type : config.integers("attn_type_list")) {
+    if (type != 1) config.refuse("attn_type_list", "Lockstep implements only full attention, 1");
+  }
   add_head_norms(spec, true);
   ExpertsSpec experts = like_mixtral(config, 256, 8, 1536);
   experts.router.sigmoid = true;
