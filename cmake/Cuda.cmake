@@ -44,7 +44,7 @@ message(STATUS "Building CUDA machine code for: ${LOCKSTEP_CHOSEN_CHIPS}")
 # lockstep_cuda_settings(TARGET): how nvcc builds a target's .cu files. The kernels use nothing
 # newer than sm_80, so one PTX serves every chip, which halves the time to build them.
 function(lockstep_cuda_settings target)
-  set(options -Xcompiler=-Wall -gencode=arch=compute_80,code=compute_80)
+  set(options -Xcompiler=-Wall -Xfatbin=-compress-all -gencode=arch=compute_80,code=compute_80)
   foreach(chip IN LISTS LOCKSTEP_CHOSEN_CHIPS)
     list(APPEND options -gencode=arch=compute_80,code=sm_${chip})
   endforeach()
