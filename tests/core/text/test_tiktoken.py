@@ -1,63 +1,18 @@
 """Kimi's `tiktoken.model`, against the `tiktoken` package."""
 
-import base64
-import functools
-import json
 import random
 import re
 
 import pytest
-import tiktoken
 
 from tests.core.text.driver import Refused
-from tests.core.text.styles import KIMI_WORDS
+from tests.core.text.kimi import COUNT, MARKERS, NAMED, encoding, lines, write_kimi
 from tests.core.text.texts import HAN_AND_NEIGHBOURS, random_texts
-from tests.support.checkpoints import write_llama
-from tests.support.mock_hub import MODEL, MockHub
-from tests.support.program import batch, batch_line, lockstep
-
-COUNT = 3000
-# Between the ids that have names lie reserved ones.
-NAMED = {COUNT: "[BOS]", COUNT + 1: "[EOS]", COUNT + 2: "<|im_end|>", COUNT + 4: "<|im_user|>"}
-NAMED |= {COUNT + 11: "<think>", COUNT + 255: "[PAD]"}
-SPECIALS = {NAMED.get(id, f"<|reserved_token_{id}|>"): id for id in range(COUNT, COUNT + 256)}
-MARKERS = [*NAMED.values(), f"<|reserved_token_{COUNT + 3}|>"]
-TEMPLATE = "{% for m in messages %}<|im_user|>{{ m.content }}<|im_end|>{% endfor %}"
-
-
-@functools.cache
-def tokens():
-    """Stretches of text in no order. So a token has many ways to merge or none, and ranks tie."""
-    rng = random.Random(0)
-    text = "".join([HAN_AND_NEIGHBOURS * 30, *random_texts(100, seed=0)]).encode()
-    found = dict.fromkeys(bytes([byte]) for byte in range(256))
-    while len(found) < COUNT:
-        at = rng.randrange(len(text))
-        found[text[at : at + rng.choice([2, 2, 2, 3, 3, 4, 5, 6, 9])]] = None
-    return rng.sample(list(found), COUNT)
 
 
 @pytest.fixture(scope="module")
 def oracle():
-    ranks = {token: rank for rank, token in enumerate(tokens())}
-    return tiktoken.Encoding(
-        "kimi", pat_str=KIMI_WORDS, mergeable_ranks=ranks, special_tokens=SPECIALS
-    )
-
-
-def lines():
-    return [f"{base64.b64encode(token).decode()} {rank}" for rank, token in enumerate(tokens())]
-
-
-def write_kimi(folder, text=None, names=NAMED, **settings):
-    (folder / "tokenizer.json").unlink(missing_ok=True)
-    (folder / "tiktoken.model").write_text("\n".join(lines()) + "\n" if text is None else text)
-    added = {id: {"content": name, "special": name != "<think>"} for id, name in names.items()}
-    usual = {"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": added}
-    usual |= {"bos_token": "[BOS]", "eos_token": "[EOS]", "pad_token": "[PAD]"}
-    (folder / "tokenizer_config.json").write_text(json.dumps(usual | settings))
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
-    return folder
+    return encoding()
 
 
 @pytest.fixture
@@ -139,42 +94,3 @@ def with_line(line):
 def test_a_bad_file_is_named(driver, tmp_path, changes, message):
     with pytest.raises(Refused, match=re.escape(message)):
         driver("load", folder=write_kimi(tmp_path, **changes))
-
-
-@pytest.fixture
-def model(tmp_path):
-    return write_kimi(write_llama(tmp_path / "model", vocab_size=COUNT + 256, eos_token_id=...))
-
-
-def test_structured_output(model, oracle):
-    pattern = "[你好世界]{4}。[a-z ]{9}"
-    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 60, "n": 4, "seed": 1}
-    body |= {"structured_outputs": {"regex": pattern}, "return_token_ids": True}
-    for choice in batch(model, [body])[0]["choices"]:
-        assert re.fullmatch(pattern, choice["message"]["content"])
-        assert oracle.decode(choice["token_ids"]) == choice["message"]["content"] + "[EOS]"
-
-
-def test_from_the_hub(model, tmp_path):
-    flags = ("--chat", "-p", "你好", "--max-tokens", 4, "--temperature", 0)
-    expected = lockstep("generate", model, *flags).stdout
-    hub = MockHub(tmp_path / "hub")
-    try:
-        hub.publish({path.name: path.read_bytes() for path in model.iterdir()})
-        for offline in (0, 1):
-            env = hub.env(HF_HUB_OFFLINE=offline)
-            assert lockstep("generate", MODEL, *flags, env=env).stdout == expected
-    finally:
-        hub.close()
-
-
-def test_a_batch_knows_its_vocabulary(model, tmp_path):
-    (tmp_path / "in").write_text(batch_line(0, {"prompt": "a", "max_tokens": 1}))
-
-    def resumes():
-        stderr = lockstep("batch", model, "-i", tmp_path / "in", "-o", tmp_path / "out").stderr
-        return "1 of 1 lines are already finished" in stderr
-
-    assert (resumes(), resumes()) == (False, True)
-    write_kimi(model, "\n".join([*lines()[:-1], f"AAECAwQF {COUNT - 1}"]))
-    assert not resumes()
