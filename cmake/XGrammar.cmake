@@ -39,8 +39,9 @@ foreach(target lockstep_xgrammar lockstep_xgrammar_rest)
   target_compile_definitions(${target} PUBLIC
     XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_ENABLE_INTERNAL_CHECK=0 XGRAMMAR_LOG_CUSTOMIZE=1)
   target_compile_options(${target} PRIVATE -w -ffunction-sections -fdata-sections)
+  # As C++20, Clang refuses its vectors of incomplete types.
   set_target_properties(${target} PROPERTIES
-    UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 EXPORT_COMPILE_COMMANDS OFF)
+    CXX_STANDARD 17 UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 EXPORT_COMPILE_COMMANDS OFF)
 endforeach()
 
 # Gives one source file XGrammar's private headers.
