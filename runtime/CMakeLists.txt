@@ -9,7 +9,7 @@ lockstep_part(models FOLDERS models LINK lockstep_kvcache lockstep_parallel PkgC
 lockstep_part(runtime
   FOLDERS executor inspect runner worker
   SOURCES engine/admission.cc engine/engine.cc engine/engine_core.cc engine/engine_loop.cc
-          engine/request_checks.cc engine/request_state.cc
+          engine/request_checks.cc engine/request_state.cc engine/text_rules.cc
   LINK lockstep_chat lockstep_check lockstep_cpu lockstep_cuda_loader lockstep_grammar
        lockstep_models lockstep_monitoring lockstep_scheduling lockstep_text)
 

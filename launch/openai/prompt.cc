@@ -18,7 +18,7 @@ Prompt read_prompt(const Model& model, const Json& value, bool add_special_token
   if (!value.is_string()) reject_type("prompt", value, kPromptForms);
   const auto& text = value.get_ref<const std::string&>();
   return {.tokens = model.tokenizer_for("prompt").encode(text, add_special_tokens),
-          .echo_text = text};
+          .echo_text = text, .has_special_tokens = add_special_tokens};
 }
 
 Chat read_chat(const Fields& body) {
@@ -42,6 +42,20 @@ std::string read_tool_choice(const Fields& body) {
   if (given.is_text()) return given.as_text();
   if (!given.is_object()) given.must_be("a string or an object");
   return to_text(given.json());
+}
+
+/// The most tokens that a prompt may keep.
+std::optional<size_t> read_truncation(const Model& model, const Fields& body, int max_tokens) {
+  const Fields given = body["truncate_prompt_tokens"];
+  if (!given) return std::nullopt;
+  const int context = model.info.max_model_len;
+  const int limit = given.as<int>();
+  if (limit != -1 && (limit < 1 || limit > context)) {
+    given.must_be(fmt::format("from 1 to {}, or -1 for all that leave room to answer", context));
+  }
+  if (limit != -1) return limit;
+  if (model.info.encoder_decoder) return context;
+  return context - (max_tokens >= 0 && max_tokens < context ? max_tokens : 1);
 }
 
 }  // namespace
@@ -81,6 +95,27 @@ std::string read_chat_echo(const Fields& body) {
     texts.push_back(part.is_text() ? part.as_text() : part.text(part.text("type")));
   }
   return fmt::format("{}", fmt::join(texts, "\n"));
+}
+
+void truncate_prompts(const Model& model, const Fields& body, int max_tokens,
+                      std::vector<Prompt>& prompts) {
+  const std::string side = body.text("truncation_side", "left");
+  if (side != "left" && side != "right") body["truncation_side"].must_be(R"("left" or "right")");
+  const std::optional<size_t> limit = read_truncation(model, body, max_tokens);
+  for (Prompt& prompt : prompts) {
+    std::vector<TokenId>& tokens = prompt.tokens;
+    if (!limit || tokens.size() <= *limit) continue;
+    // As in `transformers`, the tokens around a text stay.
+    std::vector<TokenId> around;
+    if (prompt.has_special_tokens) around = model.tokenizer->encode("", true);
+    if (around.size() >= *limit) around.clear();
+    const ptrdiff_t before = std::ranges::mismatch(around, tokens).in1 - around.begin();
+    const auto excess = static_cast<ptrdiff_t>(tokens.size() - *limit);
+    const auto first = side == "left" ? tokens.begin() + before
+                                      : tokens.end() - (std::ssize(around) - before) - excess;
+    tokens.erase(first, first + excess);
+    prompt.echo_text.reset();
+  }
 }
 
 void read_resume(const Fields& body, int n, std::vector<Prompt>& prompts) {

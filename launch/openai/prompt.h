@@ -14,6 +14,7 @@ struct Prompt {
   std::optional<std::string> echo_text;  ///< What `echo` repeats, unless it is the tokens' text.
   std::vector<ResumedChoice> resume;     ///< If not empty, only these choices run.
   bool finished = false;                 ///< The client has all of its choices already.
+  bool has_special_tokens = false;       ///< The tokenizer has put its own around the text.
 };
 
 /// Reads and tokenizes `prompt`: a string, token ids, or a list of either.
@@ -24,6 +25,10 @@ PreparedChat read_conversation(const Model& model, const Fields& body, SamplingP
 
 /// As in vLLM, a chat echoes only the message that the answer continues.
 std::string read_chat_echo(const Fields& body);
+
+/// Cuts the prompts as `truncate_prompt_tokens` and `truncation_side` say.
+void truncate_prompts(const Model& model, const Fields& body, int max_tokens,
+                      std::vector<Prompt>& prompts);
 
 /// Shares out `resume_token_ids` among the prompts, which have `n` choices each.
 void read_resume(const Fields& body, int n, std::vector<Prompt>& prompts);

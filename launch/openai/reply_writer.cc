@@ -33,9 +33,14 @@ struct Spelling {
   std::string text;  ///< Part of a character is spelled as at OpenAI: "bytes:\xe2\x80".
 };
 
-Spelling spell(const Tokenizer* tokenizer, TokenId token) {
-  std::string bytes = tokenizer ? tokenizer->token_bytes(token) : "";
-  if (bytes.empty()) return {.text = fmt::format("token_id:{}", token)};
+struct Speller {
+  const Tokenizer* tokenizer;
+  bool as_ids = false;
+};
+
+Spelling spell(Speller speller, TokenId token) {
+  std::string bytes = speller.tokenizer ? speller.tokenizer->token_bytes(token) : "";
+  if (bytes.empty() || speller.as_ids) return {std::move(bytes), fmt::format("token_id:{}", token)};
   if (holds_whole_characters(bytes)) return {bytes, bytes};
   std::string text = "bytes:";
   for (const char byte : bytes) text += fmt::format("\\x{:02x}", static_cast<unsigned char>(byte));
@@ -50,8 +55,8 @@ std::vector<TokenLogprob> candidates(const PositionLogprobs& position, int count
   return result;
 }
 
-Json chat_token(const Tokenizer* tokenizer, const TokenLogprob& entry) {
-  const Spelling spelling = spell(tokenizer, entry.token);
+Json chat_token(Speller speller, const TokenLogprob& entry) {
+  const Spelling spelling = spell(speller, entry.token);
   Json result;
   result["token"] = spelling.text;
   result["logprob"] = finite(entry.logprob);
@@ -60,11 +65,11 @@ Json chat_token(const Tokenizer* tokenizer, const TokenLogprob& entry) {
   return result;
 }
 
-void write_chat_logprobs(JsonWriter& out, const Tokenizer* tokenizer, const Output& output) {
+void write_chat_logprobs(JsonWriter& out, Speller speller, const Output& output) {
   for (const PositionLogprobs& position : output.logprobs) {
-    Json entry = chat_token(tokenizer, position.chosen);
+    Json entry = chat_token(speller, position.chosen);
     Json& top = entry["top_logprobs"] = Json::array();
-    for (const TokenLogprob& other : position.top) top.push_back(chat_token(tokenizer, other));
+    for (const TokenLogprob& other : position.top) top.push_back(chat_token(speller, other));
     out.value(entry);
   }
 }
@@ -79,17 +84,17 @@ void write_prompt_logprobs(JsonWriter& out, const Tokenizer* tokenizer, const Ou
       Json& entry = entries[std::to_string(candidate.token)];
       entry["logprob"] = finite(candidate.logprob);
       entry["rank"] = candidate.rank;
-      entry["decoded_token"] = spell(tokenizer, candidate.token).text;
+      entry["decoded_token"] = spell({tokenizer}, candidate.token).text;
     }
     out.value(entries);
   }
 }
 
 /// Where two tokens are spelled alike, the likelier one keeps the key.
-Json top_logprobs(const Tokenizer* tokenizer, const PositionLogprobs& position, int count) {
+Json top_logprobs(Speller speller, const PositionLogprobs& position, int count) {
   Json top;
   for (const TokenLogprob& candidate : candidates(position, count)) {
-    top.emplace(spell(tokenizer, candidate.token).text, finite(candidate.logprob));
+    top.emplace(spell(speller, candidate.token).text, finite(candidate.logprob));
   }
   return top;
 }
@@ -223,7 +228,7 @@ void ReplyWriter::write_choice(JsonWriter& out, const Piece& piece) const {
     out.value(nullptr);
   } else if (chat) {
     out.object([&] {
-      out.key("content").array([&] { write_chat_logprobs(out, tokenizer_.get(), piece.output); });
+      out.key("content").array([&] { write_chat_logprobs(out, {tokenizer_.get(), request_.tokens_as_ids}, piece.output); });
     });
   } else {
     out.object([&] { write_completion_logprobs(out, piece, echo); });
@@ -280,13 +285,14 @@ void ReplyWriter::write_completion_logprobs(JsonWriter& out, const Piece& piece,
       for (const PositionLogprobs& each : output.logprobs) out.value(of_position(each));
     });
   };
-  const auto text_of = [&](TokenId token) { return spell(tokenizer_.get(), token).text; };
+  const Speller speller{tokenizer_.get(), request_.tokens_as_ids};
+  const auto text_of = [&](TokenId token) { return spell(speller, token).text; };
   write_list("tokens", text_of(piece.prompt.tokens.front()),
              [&](const PositionLogprobs& each) { return text_of(each.chosen.token); });
   write_list("token_logprobs", nullptr,
              [](const PositionLogprobs& each) { return finite(each.chosen.logprob); });
   write_list("top_logprobs", nullptr, [&](const PositionLogprobs& each) {
-    return top_logprobs(tokenizer_.get(), each, *request_.sampling.logprobs);
+    return top_logprobs(speller, each, *request_.sampling.logprobs);
   });
 
   std::vector<size_t> offsets;

@@ -21,12 +21,10 @@ constexpr std::string_view kUnsupportedFields = R"({
   "grammar": [""], "json_schema": [], "regex": [""], "ebnf": [""],
   "use_beam_search": [false], "num_beams": [1], "length_penalty": [1], "early_stopping": [false],
   "typical_p": [1], "logits_processors": [[]], "repetition_detection": [], "vllm_xargs": [{}],
-  "allowed_token_ids": [], "bad_words": [[]], "include_stop_str_in_output": [false],
-  "bad_words_ids": [[]], "suppress_tokens": [[]], "thinking_token_budget": [-1],
-  "suffix": [""], "truncate_prompt_tokens": [], "prompt_embeds": [],
-  "return_tokens_as_token_ids": [false], "logprob_token_ids": [[]], "return_prompt_text": [false],
+  "bad_words_ids": [[]], "suppress_tokens": [[]], "suffix": [""], "prompt_embeds": [],
+  "logprob_token_ids": [[]], "return_prompt_text": [false],
   "chat_template": [], "documents": [[]], "kv_transfer_params": [{}], "ec_transfer_params": [{}],
-  "continuous_usage_stats": [false], "modalities": [["text"]], "audio": [], "web_search_options": []
+  "modalities": [["text"]], "audio": [], "web_search_options": []
 })";
 
 /// What `transformers` and other servers call fields that we have.
@@ -105,6 +103,13 @@ SamplingParams read_sampling(const Fields& body, SamplingParams sampling) {
 
   if (body.find("stop")) sampling.stop = body.texts("stop");
   if (const Fields ids = body["stop_token_ids"]) sampling.stop_token_ids = ids.as_token_ids();
+  overlay(sampling.include_stop_str_in_output, body.get<bool>("include_stop_str_in_output"));
+  if (const Fields ids = body["allowed_token_ids"]) {
+    sampling.allowed_token_ids = ids.as_token_ids();
+    if (sampling.allowed_token_ids.empty()) ids.must_be("a list of at least one token id");
+  }
+  sampling.bad_words = body.texts("bad_words");
+  sampling.thinking_token_budget = body.get<int>("thinking_token_budget");
   overlay(sampling.ignore_eos, body.get<bool>("ignore_eos"));
   overlay(sampling.skip_special_tokens, body.get<bool>("skip_special_tokens"));
   sampling.structured_outputs = read_answer_form(body);
@@ -128,10 +133,12 @@ void read_reply_shape(const Fields& body, ParsedRequest& request) {
   overlay(request.stream, body.get<bool>("stream"));
   const Fields options = body["stream_options"];
   overlay(request.include_usage, options.get<bool>("include_usage"));
+  overlay(request.continuous_usage, body.get<bool>("continuous_usage_stats"));
   overlay(request.continuous_usage, options.get<bool>("continuous_usage_stats"));
   overlay(request.echo, body.get<bool>("echo"));
   overlay(request.include_reasoning, body.get<bool>("include_reasoning"));
   overlay(request.return_token_ids, body.get<bool>("return_token_ids"));
+  overlay(request.tokens_as_ids, body.get<bool>("return_tokens_as_token_ids"));
 
   SamplingParams& sampling = request.sampling;
   sampling.logprobs = read_logprobs(body, request.route);
@@ -182,12 +189,15 @@ void check_copies(const ParsedRequest& request, size_t choices) {
   size_t bytes = request.cache_salt.size() + form.json.size() + form.regex.size();
   for (const std::string& text : sampling.stop) bytes += kEntryBytes + text.size();
   for (const std::string& text : form.choice) bytes += kEntryBytes + text.size();
+  // Words are also tokenized for each prompt, twice.
+  for (const std::string& text : sampling.bad_words) bytes += 16 * (kEntryBytes + text.size());
+  bytes += sizeof(TokenId) * sampling.allowed_token_ids.size();
   const size_t entries = sampling.logit_bias.size() + sampling.stop_token_ids.size();
   if (bytes * (request.prompts.size() - 1) + entries * kEntryBytes * (choices - 1) > kMaxBytes) {
     const std::string field = request.prompts.size() > 1 ? "prompt" : "n";
     reject_field(field,
                  "{} asks for {} choices, too many for so large a logit_bias, stop, "
-                 "stop_token_ids, schema or cache_salt; split the request",
+                 "stop_token_ids, allowed_token_ids, bad_words, schema or cache_salt; split the request",
                  field, choices);
   }
 }
@@ -289,13 +299,14 @@ ParsedRequest parse_request(const Model& model, Route route, const Fields& body)
   if (route == Route::chat) {
     PreparedChat chat = prepare_chat(model, body, std::move(request.sampling));
     request.prompts.push_back({.tokens = std::move(chat.request.prompt)});
-    if (request.echo) request.prompts.back().echo_text = read_chat_echo(body);
     request.sampling = std::move(chat.request.sampling);
     request.parser = chat.parser;
   } else {
     request.prompts = read_prompts(model, body);
   }
   check_size(request);
+  truncate_prompts(model, body, request.sampling.max_tokens.value_or(route == Route::chat ? 1 : kDefaultCompletionTokens), request.prompts);
+  if (route == Route::chat && request.echo) request.prompts.back().echo_text = read_chat_echo(body);
   read_resume(body, request.sampling.n, request.prompts);
   if (route == Route::completions && !request.sampling.max_tokens) {
     request.sampling.max_tokens = default_max_tokens(model, request);

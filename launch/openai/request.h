@@ -26,6 +26,7 @@ struct ParsedRequest {
   bool include_reasoning = true;
   bool echo = false;
   bool return_token_ids = false;
+  bool tokens_as_ids = false;  ///< Log-probabilities spell each token as "token_id:42".
   /// The field of this name. `sampling` may ask for more, on behalf of `echo`.
   std::optional<int> prompt_logprobs;
 

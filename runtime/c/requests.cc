@@ -95,6 +95,13 @@ SamplingParams sampling_params(const lockstep_sampling* sampling) {
   if (given.prompt_logprobs || given.top_prompt_logprobs != 0) {
     params.prompt_logprobs = given.top_prompt_logprobs;
   }
+  params.allowed_token_ids =
+      copy(given.allowed_token_ids, given.allowed_token_count, "allowed_token_ids");
+  params.bad_words = texts(given.bad_words, given.bad_word_count, "bad_words");
+  params.include_stop_str_in_output = given.include_stop_str_in_output;
+  if (given.thinking_token_budget != 0 || given.has_thinking_token_budget) {
+    params.thinking_token_budget = given.thinking_token_budget;
+  }
   params.ignore_eos = given.ignore_eos;
   params.skip_special_tokens = !given.keep_special_tokens;
   StructuredOutputs& form = params.structured_outputs;
@@ -144,7 +151,14 @@ const lockstep_sampling* describe(const SamplingParams& sampling, Store& store) 
                                       .regex = store.text_or_null(form.regex),
                                       .choices = describe(form.choice, store),
                                       .choice_count = form.choice.size(),
-                                      .constrain_after = store.text_or_null(form.after)});
+                                      .constrain_after = store.text_or_null(form.after),
+.allowed_token_ids = store.array(sampling.allowed_token_ids),
+.allowed_token_count = sampling.allowed_token_ids.size(),
+.bad_words = describe(sampling.bad_words, store),
+.bad_word_count = sampling.bad_words.size(),
+.include_stop_str_in_output = sampling.include_stop_str_in_output,
+.has_thinking_token_budget = sampling.thinking_token_budget.has_value(),
+.thinking_token_budget = sampling.thinking_token_budget.value_or(0)});
 }
 
 ChatRequest chat_request(const lockstep_chat* chat) {

@@ -12,6 +12,7 @@
 #include "core/fail.h"
 #include "runtime/engine/request_checks.h"
 #include "runtime/engine/request_limits.h"
+#include "runtime/engine/text_rules.h"
 
 namespace lockstep {
 namespace {
@@ -170,6 +171,22 @@ void check_prompt(const Request& request, const ModelInfo& model) {
   }
 }
 
+/// Some token must be left to choose at every step.
+void check_allowed_tokens(const Task& task) {
+  const std::vector<TokenId>& allowed = task.sampling.allowed_token_ids;
+  if (allowed.empty()) return;
+  if (constrains(task.sampling.structured_outputs)) {
+    reject_field("allowed_token_ids",
+                 "allowed_token_ids cannot go with a schema, a pattern or a call that must fit "
+                 "one; keep one of them");
+  }
+  if (task.sampling.min_tokens > 0 &&
+      std::ranges::all_of(allowed, [&](TokenId token) { return task.ends_with(token); })) {
+    reject_field("allowed_token_ids",
+                 "allowed_token_ids has only end tokens, which min_tokens forbids; allow another");
+  }
+}
+
 void check_follows_grammar(const Task& task, const ResumedChoice& resumed) {
   const std::unique_ptr<Matcher> matcher = task.start_matcher();
   for (size_t index = task.forced_first ? 1 : 0; index < resumed.tokens.size(); ++index) {
@@ -216,10 +233,10 @@ Task make_task(Request& request, const Admission& admission) {
   const GenerationConfig& generation = admission.generation;
   check_prompt(request, model);
   settle_sampling(request.sampling, model);
-  if (!admission.has_tokenizer && request.sampling.stop == generation.sampling.stop) {
+  if (!admission.tokenizer && request.sampling.stop == generation.sampling.stop) {
     request.sampling.stop.clear();
   }
-  check_stops(request.sampling.stop, admission.has_tokenizer);
+  check_stops(request.sampling.stop, admission.tokenizer != nullptr);
   check_salt(request.cache_salt);
 
   Task task{.prompt = std::move(request.prompt),
@@ -249,6 +266,9 @@ Task make_task(Request& request, const Admission& admission) {
   if (!sampling.ignore_eos) task.end_tokens = generation.end_tokens;
   std::ranges::copy(sampling.stop_token_ids, std::back_inserter(task.end_tokens));
   std::ranges::sort(task.end_tokens);
+  check_allowed_tokens(task);
+  task.bad_words = encode_bad_words(task, admission.tokenizer);
+  task.thinking_budget = make_thinking_budget(task, admission.tokenizer);
   if (constrains(sampling.structured_outputs)) {
     task.grammar = admission.grammars.compile(sampling.structured_outputs, request.abandoned);
   }

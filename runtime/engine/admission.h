@@ -17,7 +17,7 @@ struct Admission {
   const CacheLayout& cache;
   const GenerationConfig& generation;
   GrammarCompiler& grammars;
-  bool has_tokenizer = false;
+  const Tokenizer* tokenizer = nullptr;
 };
 
 /// The largest `max_tokens` that `make_task` accepts after such a prompt, or 0.

@@ -12,7 +12,7 @@ Admission Engine::Impl::admission() {
           .cache = executor.worker().settings().cache,
           .generation = executor.language().generation,
           .grammars = grammars,
-          .has_tokenizer = executor.language().tokenizer != nullptr};
+          .tokenizer = executor.language().tokenizer.get()};
 }
 
 std::unique_lock<std::mutex> Engine::Impl::lock_as_leader() {

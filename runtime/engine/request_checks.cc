@@ -80,6 +80,7 @@ void settle_sampling(SamplingParams& s, const ModelInfo& model) {
     require_between("logit_bias", bias, -100.0F, 100.0F);
   }
   check_tokens("stop_token_ids", s.stop_token_ids, model);
+  check_tokens("allowed_token_ids", s.allowed_token_ids, model);
   check_tokens("shown_tokens", s.shown_tokens, model);
 
   // Dividing by less than this overflows float32, and the choice is the likeliest token anyway.

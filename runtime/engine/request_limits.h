@@ -7,5 +7,7 @@ namespace lockstep {
 inline constexpr int kMostStopStrings = 256;
 inline constexpr int kLongestNgram = 64;
 inline constexpr int kLongestStopString = 1024;
+inline constexpr int kMostBadWords = 1024;
+inline constexpr int kLongestBadWord = 256;
 
 }  // namespace lockstep

@@ -54,6 +54,7 @@ void RequestState::resume(const ResumedChoice& resumed, std::vector<Output>& out
   choice.resumed_text = std::exchange(sent.text, {});
   if (sent.finish_reason == FinishReason::none) return;
   sent.tokens.clear();
+  sent.reasoning_tokens = 0;
   sent.resumed_text = std::move(choice.resumed_text);
   finish(choice, sent, Clock::now());
   outputs.push_back(std::move(sent));
@@ -118,8 +119,10 @@ void RequestState::write_text(Choice& choice, Output& output) const {
     choice.detokenizer.emplace(*tokenizer_, before, task_.sampling.skip_special_tokens,
                                /*verbatim=*/task_.grammar != nullptr);
   }
-  // An end token has no text, and a grammar may end with no token at all.
-  const bool end_token = output.finish_reason == FinishReason::stop;
+  // An end token has no text unless that is asked for, and a grammar may end with no token at all.
+  const bool keeps_stop = task_.sampling.include_stop_str_in_output;
+  const bool end_token =
+      output.finish_reason == FinishReason::stop && (!keeps_stop || output.tokens.empty());
   const bool ends = output.finish_reason != FinishReason::none;
   const TokenId token = choice.tokens.back();
   const bool shown = std::ranges::count(task_.sampling.shown_tokens, token) > 0;
@@ -134,10 +137,15 @@ void RequestState::write_text(Choice& choice, Output& output) const {
         chat::ReasoningSkipper(choice.reasoning).push(piece + std::string(held), false, ignored));
   };
   if (ends || (may_stop && !held.empty() && would_stop())) piece += choice.detokenizer->finish();
+  const bool was_reasoning = choice.reasoning.is_reasoning();
   const std::string answer = choice.reasoning.push(piece, ends, output.text);
+  if (was_reasoning || choice.reasoning.is_reasoning()) {
+    output.reasoning_tokens = static_cast<int>(output.tokens.size());
+  }
   output.stop_string = choice.stops.push(answer, may_stop, output.text,
                                          answer.ends_with(hidden) ? hidden.size() : 0);
   if (output.stop_string) {
+    if (keeps_stop) output.text += *output.stop_string;
     // `stop` promises that the answer fits its constraint, and one that is cut may not.
     const bool must_fit = task_.grammar && task_.sampling.structured_outputs.calls.empty();
     output.finish_reason = must_fit ? FinishReason::length : FinishReason::stop;

@@ -94,6 +94,13 @@ SamplingParams read_sampling(const Arguments& given) {
   sampling.logit_bias = given.reals_by_integer("logit_bias");
   sampling.stop = given.texts("stop");
   sampling.stop_token_ids = given.integers("stop_token_ids");
+  sampling.include_stop_str_in_output = given.flag("include_stop_str_in_output");
+  sampling.allowed_token_ids = given.integers("allowed_token_ids");
+  if (given.has("allowed_token_ids") && sampling.allowed_token_ids.empty()) {
+    reject("allowed_token_ids is empty; give at least one token id, or None");
+  }
+  sampling.bad_words = given.texts("bad_words");
+  sampling.thinking_token_budget = optional_integer(given, "thinking_token_budget");
   sampling.ignore_eos = given.flag("ignore_eos");
   sampling.skip_special_tokens = given.flag("skip_special_tokens");
   sampling.logprobs = optional_integer(given, "logprobs");

@@ -6,6 +6,7 @@
 
 #include "core/fail.h"
 #include "runtime/engine/request_checks.h"
+#include "runtime/engine/text_rules.h"
 #include "runtime/executor/tensor_parallel_executor.h"
 #include "runtime/runner/host_input.h"
 #include "runtime/scheduling/sampler_state.h"
@@ -137,6 +138,7 @@ class Runner::Impl {
               .sampling = draw.sampling,
               .rules = &executor.language().generation.rules};
     settle_sampling(task.sampling, model);
+    task.bad_words = encode_bad_words(task, executor.language().tokenizer.get());
     task.seed = *task.sampling.seed;
     SamplerState sampler(task, draw.choice);
     std::vector<TokenId> tokens = draw.prompt;

@@ -23,12 +23,16 @@ auto place_of(TokenId token, auto& adjustments) {
   return std::ranges::lower_bound(adjustments, token, {}, &TokenAdjustment::token);
 }
 
+bool allows(std::span<const uint32_t> mask, TokenId token) {
+  return (mask[token / 32] >> token % 32 & 1) != 0;
+}
+
 /// Whether the biases forbid every token that the mask allows.
 bool forbid_all(const std::map<TokenId, float>& biases, std::span<const uint32_t> mask) {
   int allowed = 0;
   for (const uint32_t word : mask) allowed += std::popcount(word);
   for (const auto& [token, bias] : biases) {
-    allowed -= std::isinf(bias) && (mask[token / 32] >> token % 32 & 1);
+    allowed -= std::isinf(bias) && allows(mask, token);
   }
   return allowed == 0;
 }
@@ -59,6 +63,7 @@ SamplerState::SamplerState(const Task& task, int choice)
     : task_(task),
       choice_(choice),
       mask_(task.grammar ? std::make_shared<TokenMask>(task) : nullptr),
+      thinking_budget_(task.thinking_budget),
       next_is_forced_(task.forced_first) {}
 
 bool SamplerState::penalised() const {
@@ -87,12 +92,17 @@ void SamplerState::note_request() {
   if (task_.sampling.min_tokens > 0) {
     for (const TokenId token : task_.end_tokens) adjustment(token);
   }
+  if (!task_.sampling.allowed_token_ids.empty()) allowed_.resize(ceil_div(task_.vocab_size, 32));
+  for (const TokenId token : task_.sampling.allowed_token_ids) {
+    allowed_[token / 32] |= 1U << token % 32;
+  }
 }
 
 void SamplerState::add_generated(TokenId token) {
   if (penalised()) ++adjustment(token).generated;
   const bool forced = std::exchange(next_is_forced_, false);
   if (mask_ && !forced) mask_->accept(token);
+  if (thinking_budget_) thinking_budget_->add(token);
 }
 
 bool SamplerState::prepare_mask(const MaskRunner& runner) {
@@ -105,12 +115,19 @@ std::span<const uint32_t> SamplerState::add_mask(bool may_end, StepPlan& plan) {
   const size_t first = plan.masks.size();
   plan.masks.resize(first + ceil_div(task_.vocab_size, 32));
   const std::span<uint32_t> words = std::span(plan.masks).subspan(first);
-  std::ranges::copy(mask_->words(), words.begin());
+  std::ranges::copy(mask_ ? mask_->words() : std::span<const uint32_t>(allowed_), words.begin());
   if (!may_end) {
     for (const TokenId token : task_.end_tokens) words[token / 32] &= ~(1U << token % 32);
   }
-  exhausted_ = std::ranges::all_of(words, std::logical_not()) && mask_->complete();
+  exhausted_ = mask_ && std::ranges::all_of(words, std::logical_not()) && mask_->complete();
   return words;
+}
+
+TokenId SamplerState::forced_token(int position, std::span<const uint32_t> mask) const {
+  if (position == 1 && task_.forced_first) return *task_.forced_first;
+  const std::optional<TokenId> closing = thinking_budget_ ? thinking_budget_->forced() : std::nullopt;
+  // A call that was opened within the reasoning must be finished first.
+  return closing && (!mask_ || allows(mask, *closing)) ? *closing : -1;
 }
 
 SampleRow SamplerState::row(std::span<const TokenId> tokens, int position, int pending,
@@ -128,10 +145,11 @@ SampleRow SamplerState::row(std::span<const TokenId> tokens, int position, int p
     }
   }
   const auto first_mask = static_cast<int32_t>(plan.masks.size());
-  const std::span<const uint32_t> mask = mask_ ? add_mask(may_end, plan) : std::span<uint32_t>();
+  const bool masked = mask_ || !allowed_.empty();
+  const std::span<const uint32_t> mask = masked ? add_mask(may_end, plan) : std::span<uint32_t>();
   // An answer is sure to fit its constraint, so the rules give way where they would end it.
   const std::map<TokenId, float> biases = rule_biases(task_, tokens, position);
-  if (!biases.empty() && !(mask_ && forbid_all(biases, mask)))
+  if (!biases.empty() && !(masked && forbid_all(biases, mask)))
     add_biases(biases, adjustments, first);
   return {.uniform = draw_uniform(task_.seed, choice_, position),
           .temperature = sampling.temperature,
@@ -144,9 +162,9 @@ SampleRow SamplerState::row(std::span<const TokenId> tokens, int position, int p
           .first_adjustment = static_cast<int32_t>(first),
           .adjustment_count = static_cast<int32_t>(adjustments.size() - first),
           .pending = penalised() ? pending : -1,
-          .forced_token = position == 1 ? task_.forced_first.value_or(-1) : -1,
+          .forced_token = forced_token(position, mask),
           .top_count = sampling.logprobs.value_or(-1),
-          .first_mask = mask_ ? first_mask : -1};
+          .first_mask = masked ? first_mask : -1};
 }
 
 }  // namespace lockstep

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "runtime/scheduling/step_plan.h"
@@ -32,12 +33,16 @@ class SamplerState {
   TokenAdjustment& adjustment(TokenId token);
   void note_request();
   std::span<const uint32_t> add_mask(bool may_end, StepPlan& plan);
+  /// The token that leaves no choice at `position`, or -1.
+  TokenId forced_token(int position, std::span<const uint32_t> mask) const;
 
   const Task& task_;
   int choice_;
   bool noted_request_ = false;
   std::vector<TokenAdjustment> adjustments_;  ///< Sorted by token.
   std::shared_ptr<TokenMask> mask_;           ///< With a grammar.
+  std::vector<uint32_t> allowed_;  ///< The mask of `allowed_token_ids`.
+  std::optional<ThinkingBudget> thinking_budget_;
   bool next_is_forced_;
   bool exhausted_ = false;
 };

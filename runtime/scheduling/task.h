@@ -12,6 +12,7 @@
 
 #include "kvcache/prefix_index.h"
 #include "runtime/grammar/grammar.h"
+#include "runtime/scheduling/thinking_budget.h"
 #include "runtime/scheduling/token_rules.h"
 
 namespace lockstep {
@@ -42,6 +43,8 @@ struct Task {
   std::optional<RequestId> group;
   int short_context = 0;  ///< As in `ModelInfo`.
   std::string long_salt;  ///< Stands for `cache_salt` once a sequence has outgrown that.
+  std::vector<std::vector<TokenId>> bad_words;    ///< No answer has one of these runs.
+  std::optional<ThinkingBudget> thinking_budget;  ///< As it stands before the first token.
 
   RequestId group_id() const { return group.value_or(id); }
   bool is_long(int length) const { return short_context > 0 && length > short_context; }
@@ -51,7 +54,9 @@ struct Task {
   }
   /// Whether the host must know each token before it can say how to choose the next.
   bool reads_history() const {
-    return grammar || no_repeat_ngram_size() > 0 || (rules && rules->reads_history);
+    return grammar || no_repeat_ngram_size() > 0 || (rules && rules->reads_history) ||
+           thinking_budget ||
+           std::ranges::any_of(bad_words, [](const auto& run) { return run.size() > 1; });
   }
   int prompt_length() const { return static_cast<int>(prompt.size()); }
   /// How many tokens the client sent.

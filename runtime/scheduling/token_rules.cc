@@ -26,6 +26,13 @@ std::map<TokenId, float> rule_biases(const Task& task, std::span<const TokenId> 
                                      int position) {
   std::map<TokenId, float> biases;
   forbid_repeats(tokens, tokens, task.no_repeat_ngram_size(), biases);
+  const auto answer = tokens.subspan(std::min(task.prompt.size(), tokens.size()));
+  for (const std::vector<TokenId>& run : task.bad_words) {
+    const auto before = std::span(run).first(run.size() - 1);
+    if (answer.size() >= before.size() && std::ranges::equal(answer.last(before.size()), before)) {
+      biases[run.back()] = kForbidden;
+    }
+  }
   if (!task.rules) return biases;
   forbid_repeats(task.encoder_input, tokens, task.rules->encoder_no_repeat_ngram_size, biases);
   for (const auto& [run, bias] : task.rules->biases) {

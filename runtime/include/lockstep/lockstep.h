@@ -184,6 +184,14 @@ typedef struct lockstep_sampling {
   const char* const* choices;
   size_t choice_count;
   const char* constrain_after; /* The answer is free up to and including this text. */
+
+  const lockstep_token* allowed_token_ids; /* If there are any, only these are generated. */
+  size_t allowed_token_count;
+  const char* const* bad_words;
+  size_t bad_word_count;
+  bool include_stop_str_in_output;
+  bool has_thinking_token_budget;
+  int32_t thinking_token_budget; /* 0 is no limit, unless `has_thinking_token_budget`. */
 } lockstep_sampling;
 
 /* A conversation. The JSON is that of an OpenAI chat request's fields. */

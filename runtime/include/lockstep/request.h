@@ -73,6 +73,14 @@ struct SamplingParams {
   std::optional<int> no_repeat_ngram_size;
   /// `stop` applies only to what follows the reasoning.
   ReasoningStart reasoning_start = ReasoningStart::answering;
+
+  /// Keeps the stop string, or the token that ends the choice, in the text.
+  bool include_stop_str_in_output = false;
+  std::vector<TokenId> allowed_token_ids;  ///< If there are any, only these are generated.
+  /// The token that would complete one of these, with a space before it or not, is forbidden.
+  std::vector<std::string> bad_words;
+  /// After so many tokens of reasoning, the tag that ends it is written. -1 is no limit.
+  std::optional<int> thinking_token_budget;
 };
 
 struct TokenLogprob {
@@ -95,7 +103,7 @@ struct Output {
   RequestId request = 0;
   int choice = 0;
   std::vector<TokenId> tokens;  ///< A token that ends the choice is here, though not in `text`.
-  std::string text;             ///< Valid UTF-8, and never part of a stop string.
+  std::string text;             ///< Valid UTF-8. It has a stop string only if that was asked.
   std::vector<PositionLogprobs> logprobs;  ///< One for each of `tokens`, if asked for.
   /// In each choice's first output, if asked for: one for each prompt token after the first.
   std::vector<PositionLogprobs> prompt_logprobs;
@@ -108,6 +116,7 @@ struct Output {
   bool last = false;                                ///< Every choice has now finished.
   /// In a resumed choice's first output: the text that its earlier tokens had given.
   std::string resumed_text;
+  int reasoning_tokens = 0;  ///< How many of `tokens` are reasoning or its tags.
 
   /// Adds the same choice's next output. The text and the lists grow, and `later` has the last
   /// word on all else.
@@ -122,6 +131,7 @@ struct Output {
     prepend(prompt_logprobs, later.prompt_logprobs);
     later.text = std::move(text += later.text);
     later.resumed_text = std::move(resumed_text += later.resumed_text);
+    later.reasoning_tokens += reasoning_tokens;
     later.cached_tokens = std::max(cached_tokens, later.cached_tokens);
     *this = std::move(later);
   }

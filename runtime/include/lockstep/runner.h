@@ -27,10 +27,11 @@ struct Input {
 /// How to choose the token that follows a chunk.
 struct Draw {
   /// Of these, the ones that shape a single choice count: temperature, `top_k`, `top_p`, `min_p`,
-  /// `seed`, `logit_bias`, `logprobs` and the penalties. When to stop is up to the host.
+  /// `seed`, `logit_bias`, `allowed_token_ids`, `bad_words`, `logprobs` and the penalties. When to
+  /// stop, or to stop reasoning, is up to the host.
   SamplingParams sampling;
   int choice = 0;  ///< Draws depend on the seed, this, and the position.
-  /// The sequence so far. Only the penalties and the model's rules on tokens read these two.
+  /// The sequence so far. Only the penalties and the rules on tokens read these two.
   std::vector<TokenId> prompt;
   std::vector<TokenId> generated;
 };

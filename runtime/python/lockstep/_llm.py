@@ -199,8 +199,6 @@ class LLM:
 
     def _completion(self, choice: dict[str, Any], params: SamplingParams) -> CompletionOutput:
         text, stop = choice["text"], choice.get("stop_reason")
-        if params.include_stop_str_in_output and isinstance(stop, str):
-            text += stop
         scored = params.logprobs is not None
         return CompletionOutput(
             index=choice["choice"],
