@@ -18,7 +18,8 @@ Prompt read_prompt(const Model& model, const Json& value, bool add_special_token
   if (!value.is_string()) reject_type("prompt", value, kPromptForms);
   const auto& text = value.get_ref<const std::string&>();
   return {.tokens = model.tokenizer_for("prompt").encode(text, add_special_tokens),
-          .echo_text = text, .has_special_tokens = add_special_tokens};
+          .echo_text = text,
+          .has_special_tokens = add_special_tokens};
 }
 
 Chat read_chat(const Fields& body) {

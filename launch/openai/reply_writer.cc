@@ -228,7 +228,9 @@ void ReplyWriter::write_choice(JsonWriter& out, const Piece& piece) const {
     out.value(nullptr);
   } else if (chat) {
     out.object([&] {
-      out.key("content").array([&] { write_chat_logprobs(out, {tokenizer_.get(), request_.tokens_as_ids}, piece.output); });
+      out.key("content").array([&] {
+        write_chat_logprobs(out, {tokenizer_.get(), request_.tokens_as_ids}, piece.output);
+      });
     });
   } else {
     out.object([&] { write_completion_logprobs(out, piece, echo); });

@@ -195,10 +195,11 @@ void check_copies(const ParsedRequest& request, size_t choices) {
   const size_t entries = sampling.logit_bias.size() + sampling.stop_token_ids.size();
   if (bytes * (request.prompts.size() - 1) + entries * kEntryBytes * (choices - 1) > kMaxBytes) {
     const std::string field = request.prompts.size() > 1 ? "prompt" : "n";
-    reject_field(field,
-                 "{} asks for {} choices, too many for so large a logit_bias, stop, "
-                 "stop_token_ids, allowed_token_ids, bad_words, schema or cache_salt; split the request",
-                 field, choices);
+    reject_field(
+        field,
+        "{} asks for {} choices, too many for so large a logit_bias, stop, "
+        "stop_token_ids, allowed_token_ids, bad_words, schema or cache_salt; split the request",
+        field, choices);
   }
 }
 
@@ -305,7 +306,10 @@ ParsedRequest parse_request(const Model& model, Route route, const Fields& body)
     request.prompts = read_prompts(model, body);
   }
   check_size(request);
-  truncate_prompts(model, body, request.sampling.max_tokens.value_or(route == Route::chat ? 1 : kDefaultCompletionTokens), request.prompts);
+  truncate_prompts(
+      model, body,
+      request.sampling.max_tokens.value_or(route == Route::chat ? 1 : kDefaultCompletionTokens),
+      request.prompts);
   if (route == Route::chat && request.echo) request.prompts.back().echo_text = read_chat_echo(body);
   read_resume(body, request.sampling.n, request.prompts);
   if (route == Route::completions && !request.sampling.max_tokens) {

@@ -136,6 +136,7 @@ class Runner::Impl {
     Task task{.prompt = draw.prompt,
               .forced_first = executor.language().generation.forced_first,
               .sampling = draw.sampling,
+              .vocab_size = model.vocab_size,
               .rules = &executor.language().generation.rules};
     settle_sampling(task.sampling, model);
     task.bad_words = encode_bad_words(task, executor.language().tokenizer.get());

@@ -125,7 +125,8 @@ std::span<const uint32_t> SamplerState::add_mask(bool may_end, StepPlan& plan) {
 
 TokenId SamplerState::forced_token(int position, std::span<const uint32_t> mask) const {
   if (position == 1 && task_.forced_first) return *task_.forced_first;
-  const std::optional<TokenId> closing = thinking_budget_ ? thinking_budget_->forced() : std::nullopt;
+  const std::optional<TokenId> closing =
+      thinking_budget_ ? thinking_budget_->forced() : std::nullopt;
   // A call that was opened within the reasoning must be finished first.
   return closing && (!mask_ || allows(mask, *closing)) ? *closing : -1;
 }

@@ -41,7 +41,7 @@ class SamplerState {
   bool noted_request_ = false;
   std::vector<TokenAdjustment> adjustments_;  ///< Sorted by token.
   std::shared_ptr<TokenMask> mask_;           ///< With a grammar.
-  std::vector<uint32_t> allowed_;  ///< The mask of `allowed_token_ids`.
+  std::vector<uint32_t> allowed_;             ///< The mask of `allowed_token_ids`.
   std::optional<ThinkingBudget> thinking_budget_;
   bool next_is_forced_;
   bool exhausted_ = false;
