@@ -8,6 +8,7 @@
 #include "core/dtype.h"
 #include "kernels/attention_args.h"
 #include "kernels/layer_args.h"
+#include "kernels/matrix_source.h"
 #include "kernels/sample_args.h"
 
 namespace lockstep {
@@ -35,19 +36,6 @@ class Event {
   virtual void wait(const std::function<void()>& poll) = 0;
   /// The device's time between two finished events.
   virtual double seconds_since(const Event& earlier) const = 0;
-};
-
-enum class Quantization { none, int8, int4 };
-
-/// A weight matrix that a back end reads a few rows at a time, so that no whole copy is needed.
-struct MatrixSource {
-  int outputs = 0;
-  int inputs = 0;
-  /// Writes rows to host memory, densely and in the weight type. Safe to call from many threads.
-  std::function<void(int first_row, int count, void* to)> read;
-  Quantization quantization = Quantization::none;
-  /// The `MatmulArgs::unit` that it will be used with. Quantisation groups do not cross units.
-  int unit = 0;
 };
 
 /// One layer's share of the block pool.

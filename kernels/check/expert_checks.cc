@@ -123,8 +123,8 @@ struct ExactExpert {
       };
     };
     ExpertSource source;
-    source.in = {outputs, shape.size, reader(in, shape.size), shape.quantization};
-    source.down = {shape.size, width, reader(down, width), shape.quantization, kUnit};
+    source.in = {outputs, shape.size, reader(in, shape.size), {shape.quantization}};
+    source.down = {shape.size, width, reader(down, width), {shape.quantization}, kUnit};
     if (shape.bias) {
       source.in_bias = {in_bias.begin(), in_bias.end()};
       source.down_bias = {down_bias.begin(), down_bias.end()};

@@ -96,7 +96,7 @@ std::unique_ptr<Matrix> pack(Backend& backend, const Values& weights, int output
   const auto read = [&](int64_t first_row, int64_t count, void* to) {
     convert(weights.data() + first_row * inputs, DType::float64, to, type, count * inputs);
   };
-  return backend.pack({outputs, inputs, read, quantization, unit});
+  return backend.pack({outputs, inputs, read, {quantization}, unit});
 }
 
 double activate(Activation activation, double x) {

@@ -27,6 +27,7 @@ struct SelfCheck {
   std::vector<CheckResult> results;
 };
 
+void check_stored_forms(SelfCheck& run);
 void check_expert_kernels(SelfCheck& run);
 void check_state_kernels(SelfCheck& run);
 void check_latent_kernels(SelfCheck& run);

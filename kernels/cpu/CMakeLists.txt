@@ -6,7 +6,7 @@ lockstep_part(host SOURCES host.cc)
 
 lockstep_part(cpu
   SOURCES attention_plan.cc cpu_backend.cc key_choice.cc memory.cc operator_device.cc
-    thread_pool.cc quantized_weights.cc
+    thread_pool.cc
   LINK lockstep_core lockstep_host lockstep_quantized)
 target_include_directories(lockstep_cpu SYSTEM PRIVATE ${LOCKSTEP_HIGHWAY_INCLUDE})
 # Other builds have its assertions, which call its library.

@@ -9,7 +9,6 @@
 #include "core/fail.h"
 #include "kernels/cpu/host.h"
 #include "kernels/cpu/kernel_table.h"
-#include "kernels/cpu/quantized_weights.h"
 #include "kernels/expert_kernels.h"
 #include "kernels/latent_kernels.h"
 #include "kernels/state_kernels.h"
@@ -70,18 +69,12 @@ class CpuBackend final : public Backend {
   }
 
   std::unique_ptr<Matrix> pack(const MatrixSource& source) override {
-    const auto pack = source.quantization == Quantization::none ? kernels_.pack : pack_quantized;
-    return pack(context_, source, traits_.weight_type);
+    return kernels_.pack(context_, source, traits_.weight_type);
   }
 
-  void embed(const EmbedArgs& args) override {
-    (quantized::weights_of(args.table) ? embed_quantized : kernels_.embed)(context_, args);
-  }
+  void embed(const EmbedArgs& args) override { kernels_.embed(context_, args); }
   void add_norm(const AddNormArgs& args) override { kernels_.add_norm(context_, args); }
-  void matmul(const MatmulArgs& args) override {
-    const bool is_quantized = quantized::weights_of(args.weight) != nullptr;
-    (is_quantized ? kernels_.quantized_matmul : kernels_.matmul)(context_, args);
-  }
+  void matmul(const MatmulArgs& args) override { kernels_.matmul(context_, args); }
   void activate(const ActivateArgs& args) override { kernels_.activate(context_, args); }
   void rotary_angles(const RotaryAnglesArgs& args) override {
     kernels_.rotary_angles(context_, args);

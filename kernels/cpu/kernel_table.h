@@ -53,7 +53,6 @@ struct KernelTable {
   void (*embed)(Context&, const EmbedArgs&);
   void (*add_norm)(Context&, const AddNormArgs&);
   void (*matmul)(Context&, const MatmulArgs&);
-  void (*quantized_matmul)(Context&, const MatmulArgs&);
   void (*activate)(Context&, const ActivateArgs&);
   void (*rotary_angles)(Context&, const RotaryAnglesArgs&);
   void (*mean_squares)(Context&, const MeanSquaresArgs&);

@@ -7,7 +7,7 @@
 
 #include "core/dtype.h"
 #include "kernels/cuda/check.h"
-#include "kernels/quantized/quantizer.h"
+#include "kernels/quantized/packer.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -41,7 +41,7 @@ MatrixLoader::MatrixLoader(const Queue& queue, DType type)
 std::unique_ptr<Matrix> MatrixLoader::load(const MatrixSource& source) {
   Buffer data = allocate_device(queue_.device(), bytes_of(source));
   load_into(source, data.get());
-  if (source.quantization != Quantization::none) {
+  if (source.form.codes != Quantization::none) {
     auto weights = std::make_unique<quantized::Weights>(source);
     const std::shared_ptr<std::byte[]> shared = std::move(data);
     weights->data = {shared, shared.get()};
@@ -55,13 +55,13 @@ std::unique_ptr<Matrix> MatrixLoader::load(const MatrixSource& source) {
 }
 
 MatrixLoader::Items MatrixLoader::items_of(const MatrixSource& source) const {
-  if (source.quantization == Quantization::none)
+  if (source.form.codes == Quantization::none)
     return {source.outputs, source.inputs * size_of(type_), kBytesPerThread, source.read};
   const auto write = [this, &source](int first, int count, std::byte* to) {
-    quantized::quantize(source, type_, first, count, to);
+    quantized::pack_panels(source, type_, first, count, to);
   };
   const quantized::Layout layout(source);
-  return {layout.panels, layout.panel_bytes(), kQuantizedBytesPerThread, write};
+  return {layout.panels, layout.panel_bytes, kQuantizedBytesPerThread, write};
 }
 
 size_t MatrixLoader::bytes_of(const MatrixSource& source) const {

@@ -257,9 +257,9 @@ void encode(const Block& block, std::byte* to) {
 
 [[gnu::flatten]] void encode_panel(const Layout& layout, const Staged& staged, std::byte* to) {
   Block block;
-  for (int group = 0; group < layout.groups; ++group, to += layout.block_bytes) {
-    load(staged, layout.span_of(group), block);
-    with_format(layout.type, [&]<typename Format>(Format) { encode<Format>(block, to); });
+  for (int index = 0; index < layout.blocks; ++index, to += kHeaderBytes + layout.code_bytes) {
+    load(staged, layout.span_of(index), block);
+    with_format(layout.form.codes, [&]<typename Format>(Format) { encode<Format>(block, to); });
   }
 }
 
@@ -297,7 +297,7 @@ void quantize(const MatrixSource& source, DType type, int first_panel, int count
     source.read(panel * kPanel, present, rows.get());
     std::fill(rows.get() + present * pitch, rows.get() + bytes, std::byte{0});
     fastest_encoder()(layout, {rows.get(), type, pitch}, to);
-    to += layout.panel_bytes();
+    to += layout.panel_bytes;
   }
 }
 

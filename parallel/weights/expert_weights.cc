@@ -53,8 +53,8 @@ ExpertSource slice(const StoredExperts& stored, const Projections& parts, Range 
     down({first, count}, kept, to);
   };
   ExpertSource source;
-  source.in = {outputs, size, read_in, stored.quantization};
-  source.down = {size, kept.count, read_down, stored.quantization, kMlpUnit};
+  source.in = {outputs, size, read_in, {stored.quantization}};
+  source.down = {size, kept.count, read_down, {stored.quantization}, kMlpUnit};
   if (!stored.bias) return source;
   source.in_bias.resize(outputs);
   for_each_run({0, outputs}, kept.count, gated, [&](bool is_up, Range run, int row) {

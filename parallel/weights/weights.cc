@@ -37,7 +37,7 @@ uint64_t WeightSpec::kept_bytes(WeightFormat format) const {
   if (quantizable && format.quantization != Quantization::none) {
     bytes = quantized::Layout({.outputs = kept_outputs(),
                                .inputs = kept_inputs.count,
-                               .quantization = format.quantization,
+                               .form = {format.quantization},
                                .unit = unit})
                 .bytes();
   }
@@ -110,7 +110,7 @@ std::unique_ptr<Matrix> WeightLoader::matrix(const WeightSpec& spec) const {
   return backend_.pack({.outputs = spec.kept_outputs(),
                         .inputs = spec.kept_inputs.count,
                         .read = read,
-                        .quantization = spec.quantizable ? quantization_ : Quantization::none,
+                        .form = {spec.quantizable ? quantization_ : Quantization::none},
                         .unit = spec.unit});
 }
 

@@ -66,7 +66,7 @@ class Packed {
       convert(weights.data() + first_row * shape.inputs, DType::float64, to,
               backend.traits().weight_type, count * shape.inputs);
     };
-    matrix_ = backend.pack({shape.outputs, shape.inputs, read, type, shape.unit});
+    matrix_ = backend.pack({shape.outputs, shape.inputs, read, {type}, shape.unit});
   }
 
   Packed(Backend& backend, Quantization type, const Product& shape)

@@ -5,21 +5,17 @@
 
 #include <cstring>
 
-#include "kernels/cpu/simd/vectors.h"
-#include "kernels/quantized/format.h"
+#include "kernels/cpu/simd/dequantize.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::LOCKSTEP_ISA {
-
-using Ints = hn::Vec<hn::ScalableTag<int32_t>>;
-using quantized::kGroup;
 
 /// What turns the products of a group of activations with some weights' codes into a float.
 struct InputTerms {
   float scale;
   // The sum of the group's codes, in the forms that take each format's zero off a dot product.
   int32_t int8_start;
-  float int4_quarter;
+  float quarter_sum;
 };
 
 /// One group of one row of activations, each of which is near `scale * code`.

@@ -8,7 +8,6 @@
 #include <mutex>
 #include <utility>
 
-#include "kernels/cpu/quantized_weights.h"
 #include "kernels/cpu/simd/expert_routing.h"
 #include "kernels/cpu/simd/finish.h"
 #include "kernels/cpu/simd/grid.h"
@@ -44,11 +43,9 @@ struct Projection {
       args.weight = &view;
       return matmul(context, args);
     }
-    const quantized::Layout& layout = quantized->layout;
-    quantized::Weights view({kept.count, layout.inputs, {}, layout.type, args.unit});
-    view.data = {std::shared_ptr<void>(), quantized->panel(kept.first / quantized::kPanel)};
+    const quantized::Weights view(*quantized, kept);
     args.weight = &view;
-    quantized_matmul(context, args);
+    matmul(context, args);
   }
 };
 
@@ -229,9 +226,7 @@ class CpuExperts final : public ExpertKernels {
   std::unique_ptr<ExpertWeights> pack(const ExpertsSource& source) override {
     make_own_contexts();
     const auto pack_one = [&](const MatrixSource& matrix, std::vector<float>& bias) {
-      const auto pack_matrix =
-          matrix.quantization == Quantization::none ? LOCKSTEP_ISA::pack : pack_quantized;
-      Projection packed{.matrix = pack_matrix(context_, matrix, source.type),
+      Projection packed{.matrix = LOCKSTEP_ISA::pack(context_, matrix, source.type),
                         .outputs = matrix.outputs};
       packed.quantized = quantized::weights_of(packed.matrix.get());
       packed.bias = std::move(bias);

@@ -20,5 +20,13 @@ HWY_INLINE void add_on_grid(Floats sums, double* totals) {
   });
 }
 
+/// Ends a unit: its sums join their totals, and start again.
+HWY_INLINE void move_to_grid(float* sums, int count, double* totals) {
+  for (int i = 0; i < count; i += kLanes) {
+    add_on_grid(load(sums + i), totals + i);
+    store(splat(0), sums + i);
+  }
+}
+
 }  // namespace lockstep::cpu::LOCKSTEP_ISA
 HWY_AFTER_NAMESPACE();

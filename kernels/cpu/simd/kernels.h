@@ -9,6 +9,7 @@
 namespace lockstep::cpu::LOCKSTEP_ISA {
 
 std::unique_ptr<Matrix> pack(Context& context, const MatrixSource& source, DType type);
+std::unique_ptr<Matrix> pack_quantized(Context& context, const MatrixSource& source, DType type);
 void embed(Context& context, const EmbedArgs& args);
 void add_norm(Context& context, const AddNormArgs& args);
 void matmul(Context& context, const MatmulArgs& args);
@@ -16,6 +17,9 @@ void matmul(Context& context, const MatmulArgs& args);
 bool try_amx_matmul(Context& context, const MatmulArgs& args);
 /// Does nothing, and says so, unless there are few rows and the shape suits.
 bool try_streamed_matmul(Context& context, const MatmulArgs& args);
+/// The same for quantised weights that take float32 inputs.
+bool try_dequantizing_matmul(Context& context, const MatmulArgs& args);
+/// For weights that take integers, and a product that is not empty.
 void quantized_matmul(Context& context, const MatmulArgs& args);
 void activate(Context& context, const ActivateArgs& args);
 void rotary_angles(Context& context, const RotaryAnglesArgs& args);

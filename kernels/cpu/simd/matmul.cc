@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "kernels/cpu/panel_queue.h"
+#include "kernels/cpu/simd/dequantize.h"
 #include "kernels/cpu/simd/finish.h"
 #include "kernels/cpu/simd/kernels.h"
 #include "kernels/cpu/simd/matmul_tile.h"
@@ -28,17 +29,59 @@ constexpr int kLeastClaimPanels = 2;
 /// With more, staging a piece once is as quick as decoding it in each.
 constexpr int kMostDecodingTiles = 2;
 
+/// Either kind of weights, as the tiles' driver sees them.
+struct TiledWeights {
+  explicit TiledWeights(const Matrix* matrix) : quantized(quantized::weights_of(matrix)) {
+    if (quantized == nullptr) packed = static_cast<const PackedMatrix*>(matrix);
+    outputs = packed != nullptr ? packed->outputs : quantized->layout.outputs;
+    inputs = packed != nullptr ? packed->inputs : quantized->layout.inputs;
+  }
+
+  /// For `kBlockSteps` inputs of a panel.
+  size_t block_bytes() const {
+    if (packed != nullptr) return packed->block_bytes();
+    return ceil_div(quantized->layout.panel_bytes * kBlockSteps, inputs);
+  }
+
+  /// Near where a panel has this input.
+  const std::byte* at(int panel, int input) const {
+    if (packed != nullptr) return packed->panel(panel) + input / kBlockSteps * block_bytes();
+    return quantized->panel(panel * kPanelWidth / kPanel) +
+           quantized->layout.panel_bytes * input / inputs;
+  }
+
+  /// Returns where in `to` the piece starts.
+  template <typename Math>
+  const float* stage(int panel, Range piece, float* to) const {
+    if (packed == nullptr) {
+      stage_quantized(*quantized, panel * kPanelWidth, piece, to);
+      return to;
+    }
+    const auto blocks =
+        Range::between(piece.first / kBlockSteps, ceil_div(piece.end(), kBlockSteps));
+    stage_blocks<Math>(*packed, panel, blocks, to);
+    return to + piece.first % kBlockSteps / Math::kPerWord * kPanelWidth;
+  }
+
+  const quantized::Weights* quantized;
+  const PackedMatrix* packed = nullptr;
+  int outputs;
+  int inputs;
+};
+
 /// How one matmul is cut up: rows into blocks, and inputs into passes of whole pieces. With units,
 /// a piece is a unit.
 struct Blocking {
-  Blocking(const Context& context, const MatmulArgs& args, int inputs, int per_word) {
+  Blocking(const Context& context, const MatmulArgs& args, const TiledWeights& weights,
+           int per_word) {
+    const int inputs = weights.inputs;
+    const int run = weights.packed != nullptr ? kRun * per_word : kGroup;
     const int rows = args.in.count;
     const auto room =
         static_cast<int>(context.core_cache_bytes * kRoomPercent / 100 / sizeof(float)) * per_word;
-    const int most_inputs = kPieceBytes / (kPanelWidth * sizeof(float)) * per_word;
-    piece = args.unit > 0
-                ? std::min(args.unit, inputs)
-                : round_up(ceil_div(inputs, ceil_div(inputs, most_inputs)), kRun * per_word);
+    const int most_inputs = kPieceBytes / (kPanelWidth * sizeof(float)) * per_word / run * run;
+    piece = args.unit > 0 ? std::min(args.unit, inputs)
+                          : round_up(ceil_div(inputs, ceil_div(inputs, most_inputs)), run);
     blocks = ceil_div(rows, kBlockRows);
     const int block_rows = ceil_div(rows, blocks);
     const int pieces = ceil_div(inputs, piece);
@@ -51,7 +94,7 @@ struct Blocking {
 
     constexpr int kLineFloats = kCacheLine / sizeof(float);
     const int words = ceil_div(piece, per_word);
-    sums_at = round_up((words + 2 * kBlockSteps) * kPanelWidth, kLineFloats);
+    sums_at = round_up((words + kGroup) * kPanelWidth, kLineFloats);
     activations_at =
         sums_at + round_up(2 * (sums_pitch * most_panels + block_rows * kPanelWidth), kLineFloats);
     floats = activations_at +
@@ -82,12 +125,13 @@ struct Tiling {
 template <typename Math, typename Sum>
 class MatmulWorker {
  public:
-  MatmulWorker(const MatmulArgs& args, const Blocking& blocking, float* scratch)
+  MatmulWorker(const MatmulArgs& args, const TiledWeights& matrix, const Blocking& blocking,
+               float* scratch)
       : args_(args),
-        matrix_(static_cast<const PackedMatrix&>(*args.weight)),
+        matrix_(matrix),
         blocking_(blocking),
         block_bytes_(matrix_.block_bytes()),
-        tiles_decode_(kCanDecode && args.in.count > kDecodingRows &&
+        tiles_decode_(kCanDecode && matrix.packed != nullptr && args.in.count > kDecodingRows &&
                       args.in.count <= kMostDecodingTiles * kDecodingRows &&
                       matrix_.inputs % kRun == 0 && args.unit % kRun == 0),
         scratch_(scratch) {}
@@ -126,7 +170,7 @@ class MatmulWorker {
   TileKernel kernel_for(int height) const {
     if constexpr (kCanDecode) {
       if (tiles_decode_) {
-        return with_blocks(matrix_, [&]<typename Blocks>(std::type_identity<Blocks>) {
+        return with_blocks(*matrix_.packed, [&]<typename Blocks>(std::type_identity<Blocks>) {
           return tile_kernel<DecodingSteps<Blocks>, Sum, kDecodingRows / 2, kDecodingRows>(height);
         });
       }
@@ -197,7 +241,7 @@ class MatmulWorker {
     } else if (inputs_.first == 0) {
       from = {reinterpret_cast<std::byte*>(zeros), 0};
     }
-    matrix_.prefetch_escapes(panel + 1);
+    if (matrix_.packed != nullptr) matrix_.packed->prefetch_escapes(panel + 1);
     const float* in = scratch_ + blocking_.activations_at;
     for (int first = inputs_.first; first < inputs_.end(); first += blocking_.piece) {
       const Range piece = piece_at(first);
@@ -205,33 +249,26 @@ class MatmulWorker {
       const bool is_cold = first == inputs_.first && blocking_.sums_pitch > 0;
       const SumRows wanted = writes_out ? out : is_cold ? held : SumRows();
       if (wanted.data != nullptr) prefetch_sums<Sum>(wanted, kTileRows);
-      if (!tiles_decode_) {
-        stage_blocks<Math>(matrix_, panel,
-                           Range::between(first / kBlockSteps, ceil_div(piece.end(), kBlockSteps)),
-                           scratch_);
-      }
       TileCursor cursor{.in = in,
-                        .weights = scratch_ + first % kBlockSteps / Math::kPerWord * kPanelWidth,
-                        .blocks = weights_at(panel, first),
-                        .escapes = matrix_.escapes_of(panel),
-                        .shrinkage = matrix_.shrinkage(),
                         .steps = words_in(piece),
                         .from = std::exchange(from, held),
                         .to = writes_out ? out : held,
                         .wanted = wanted,
-                        .ahead = piece.end() == inputs_.end() ? weights_at(panel + 1, inputs_.first)
-                                                              : weights_at(panel, piece.end()),
+                        .ahead = piece.end() == inputs_.end() ? matrix_.at(panel + 1, inputs_.first)
+                                                              : matrix_.at(panel, piece.end()),
                         .ahead_step = ahead_step_};
+      if (tiles_decode_) {
+        cursor.blocks = matrix_.at(panel, first);
+        cursor.escapes = matrix_.packed->escapes_of(panel);
+        cursor.shrinkage = matrix_.packed->shrinkage();
+      } else {
+        cursor.weights = matrix_.stage<Math>(panel, piece, scratch_);
+      }
       if (tall_kernel_ != nullptr) tall_kernel_(cursor, tiling_.tall);
       kernel_(cursor, tiling_.tiles - tiling_.tall);
       in = cursor.in;
     }
     if (inputs_.end() == matrix_.inputs && columns < kPanelWidth) copy_sums(held, columns, out);
-  }
-
-  const std::byte* weights_at(int panel, int input) const {
-    return matrix_.data.get() +
-           (int64_t{panel} * matrix_.blocks() + input / kBlockSteps) * block_bytes_;
   }
 
   void copy_sums(SumRows from, int columns, SumRows to) const {
@@ -241,7 +278,7 @@ class MatmulWorker {
   }
 
   const MatmulArgs& args_;
-  const PackedMatrix& matrix_;
+  const TiledWeights& matrix_;
   const Blocking& blocking_;
   size_t block_bytes_;
   bool tiles_decode_;
@@ -255,16 +292,17 @@ class MatmulWorker {
 };
 
 template <typename Math, typename Sum>
-void multiply_in_tiles(Context& context, const MatmulArgs& args, const PackedMatrix& matrix) {
-  const Blocking blocking(context, args, matrix.inputs, Math::kPerWord);
+void multiply_in_tiles(Context& context, const MatmulArgs& args, const TiledWeights& matrix) {
+  const Blocking blocking(context, args, matrix, Math::kPerWord);
   auto* scratch = context.workspace.reserve<float>(context.pool.size() * blocking.floats);
   const int64_t least = std::max<int64_t>(
       ceil_div(kLeastThreadProducts, int64_t{args.in.count} * matrix.inputs * kPanelWidth),
       blocking.blocks > 1 ? kLeastClaimPanels : 1);
-  PanelQueue queue({blocking.blocks, matrix.panels(), least, blocking.most_panels},
-                   context.pool.size());
+  PanelQueue queue(
+      {blocking.blocks, ceil_div(matrix.outputs, kPanelWidth), least, blocking.most_panels},
+      context.pool.size());
   context.pool.run(queue.threads(), [&](int /*task*/, int thread) {
-    MatmulWorker<Math, Sum> worker(args, blocking, scratch + thread * blocking.floats);
+    MatmulWorker<Math, Sum> worker(args, matrix, blocking, scratch + thread * blocking.floats);
     while (const std::optional<Claim> claim = queue.claim()) {
       worker.run(*claim);
     }
@@ -274,15 +312,21 @@ void multiply_in_tiles(Context& context, const MatmulArgs& args, const PackedMat
 }  // namespace
 
 void matmul(Context& context, const MatmulArgs& args) {
-  const auto& matrix = static_cast<const PackedMatrix&>(*args.weight);
+  const TiledWeights matrix(args.weight);
   if (args.in.count == 0 || matrix.outputs == 0) return;
   if (matrix.inputs == 0) return write_empty_sums(args, matrix.outputs);
-  if (try_amx_matmul(context, args) || try_streamed_matmul(context, args)) return;
+  if (matrix.packed != nullptr) {
+    if (try_amx_matmul(context, args) || try_streamed_matmul(context, args)) return;
+  } else {
+    if (matrix.quantized->takes_integers) return quantized_matmul(context, args);
+    if (try_dequantizing_matmul(context, args)) return;
+  }
   const auto multiply = [&]<typename Math>(Math) {
     if (args.unit > 0) return multiply_in_tiles<Math, double>(context, args, matrix);
     multiply_in_tiles<Math, float>(context, args, matrix);
   };
-  multiplies_pairs(context, args) ? multiply(PairMath()) : multiply(FloatMath());
+  matrix.packed != nullptr&& multiplies_pairs(context, args) ? multiply(PairMath())
+                                                             : multiply(FloatMath());
 }
 
 }  // namespace lockstep::cpu::LOCKSTEP_ISA

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "kernels/cpu/simd/block_coder.h"
+#include "kernels/cpu/simd/dequantize.h"
 #include "kernels/cpu/simd/kernels.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -107,23 +108,35 @@ void choose_code(const PanelReader& reader, std::byte* scratch, PackedMatrix& ma
   matrix.first_escapes.resize(matrix.panels() + 1);
 }
 
+void add_column(const float* staged, int row, Range inputs, float scale, double* out) {
+  for (int i = 0; i < inputs.count; ++i)
+    out[inputs.first + i] += staged[i * kPanelWidth + row % kPanelWidth] * scale;
+}
+
 void add_row(const PackedMatrix& table, int row, float scale, double* out) {
   constexpr int kBlocksAtOnce = 16;
-  for (int block = 0; block < table.blocks(); block += kBlocksAtOnce) {
-    alignas(kCacheLine) float wide[kBlocksAtOnce * kBlockSteps * kPanelWidth];
+  for (int first = 0; first < table.inputs; first += kBlocksAtOnce * kBlockSteps) {
+    alignas(kCacheLine) float staged[kBlocksAtOnce * kBlockSteps * kPanelWidth];
+    const int count = std::min(kBlocksAtOnce * kBlockSteps, table.inputs - first);
     stage_blocks<FloatMath>(table, row / kPanelWidth,
-                            Range::between(block, std::min(block + kBlocksAtOnce, table.blocks())),
-                            wide);
-    const int first = block * kBlockSteps;
-    for (int i = 0; i < std::min(kBlocksAtOnce * kBlockSteps, table.inputs - first); ++i) {
-      out[first + i] += wide[i * kPanelWidth + row % kPanelWidth] * scale;
-    }
+                            {first / kBlockSteps, ceil_div(count, kBlockSteps)}, staged);
+    add_column(staged, row, {first, count}, scale, out);
+  }
+}
+
+void add_row(const quantized::Weights& table, int row, float scale, double* out) {
+  for (int block = 0; block < table.layout.blocks; ++block) {
+    alignas(kCacheLine) float staged[kGroup * kPanelWidth];
+    const Range span = table.layout.span_of(block);
+    if (span.count > 0) stage_quantized(table, row - row % kPanelWidth, span, staged);
+    add_column(staged, row, span, scale, out);
   }
 }
 
 }  // namespace
 
 std::unique_ptr<Matrix> pack(Context& context, const MatrixSource& source, DType type) {
+  if (source.form.codes != Quantization::none) return pack_quantized(context, source, type);
   auto matrix = std::make_unique<PackedMatrix>();
   matrix->dtype = type;
   matrix->outputs = source.outputs;
@@ -167,13 +180,16 @@ std::unique_ptr<Matrix> pack(Context& context, const MatrixSource& source, DType
 }
 
 void embed(Context& context, const EmbedArgs& args) {
-  const auto& table = static_cast<const PackedMatrix&>(*args.table);
+  const quantized::Weights* quantized = quantized::weights_of(args.table);
+  const auto* packed = dynamic_cast<const PackedMatrix*>(args.table);
+  const int rows = packed != nullptr ? packed->outputs : quantized->layout.outputs;
   for_each_row(context.pool, args.out.count, int64_t{args.out.width} * kLanes, [&](int index) {
     const int32_t entry = args.tokens[index];
     const int row = (entry < 0 ? args.previous_tokens[-1 - entry] : entry) - args.first_token;
     auto* out = row_of<double>(args.out, index);
     if (!args.accumulate) std::fill_n(out, args.out.width, 0.0);
-    if (row >= 0 && row < table.outputs) add_row(table, row, args.scale, out);
+    if (row < 0 || row >= rows) return;
+    packed != nullptr ? add_row(*packed, row, args.scale, out) : add_row(*quantized, row, args.scale, out);
   });
 }
 

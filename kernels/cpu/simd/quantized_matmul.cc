@@ -48,7 +48,7 @@ HWY_INLINE void quantize_group(const float* from, int count, InputGroup& to) {
   const int32_t sum = hn::GetLane(hn::SumOfLanes(kInts, sums));
   to.scale = largest * (1.0F / 127) + largest * 0;
   to.int8_start = -quantized::Int8::kZero * sum;
-  to.int4_quarter = static_cast<float>(sum) / 4;
+  to.quarter_sum = static_cast<float>(sum) / 4;
 }
 
 const QuantizedMethod& method_for(Quantization type, bool has_vnni, int rows) {
@@ -66,9 +66,10 @@ class QuantizedProduct {
       : args_(args),
         weights_(static_cast<const quantized::Weights&>(*args.weight)),
         layout_(weights_.layout),
-        method_(method_for(layout_.type, context.has_vnni, args.in.count)),
+        method_(method_for(layout_.form.codes, context.has_vnni, args.in.count)),
         reading_(context.reading),
-        row_bytes_(layout_.groups * method_.input_bytes),
+        block_bytes_(ceil_div(layout_.panel_bytes, layout_.blocks)),
+        row_bytes_(layout_.blocks * method_.input_bytes),
         inputs_(context.workspace.reserve<std::byte>(args.in.count * row_bytes_)),
         tiles_(ceil_div(args.in.count, method_.most_rows)),
         tile_rows_(round_up(ceil_div(args.in.count, tiles_), sweeps() ? 2 : 1)) {
@@ -128,12 +129,12 @@ class QuantizedProduct {
       method_.convert(batch, count, to, pitch);
       to += std::exchange(count, 0) * pitch;
     };
-    for (int first = 0; first < layout_.inputs; first += layout_.unit) {
-      const int end = std::min(first + layout_.unit, layout_.inputs);
-      for (int at = first; at < end; at += kGroup) {
+    for (int block = 0, start = 0; block < layout_.blocks; start += layout_.unit) {
+      for (int index = 0; index < layout_.unit_blocks && block < layout_.blocks; ++index, ++block) {
+        const Range span = layout_.span_in(start, index);
         // A constant count leaves out the masks.
-        end - at >= kGroup ? quantize_group(from + at, kGroup, batch[count])
-                           : quantize_group(from + at, end - at, batch[count]);
+        span.count == kGroup ? quantize_group(from + span.first, kGroup, batch[count])
+                             : quantize_group(from + span.first, span.count, batch[count]);
         if (++count == std::ssize(batch)) convert();
       }
     }
@@ -145,9 +146,9 @@ class QuantizedProduct {
     const int streams = sweeps() ? 1 : quantized_streams(rows.count);
     const int run = streams > 1 ? panels.count / streams : 0;
     const size_t ahead =
-        layout_.type == Quantization::int8 ? reading_.lone_int8_bytes : kPrefetchBytes;
+        layout_.form.codes == Quantization::int8 ? reading_.lone_int8_bytes : kPrefetchBytes;
     const auto stream = [&](const Tile& tile) {
-      multiply(tile, weights_.panel(tile.first_panel) + ahead, layout_.block_bytes);
+      multiply(tile, weights_.panel(tile.first_panel) + ahead, block_bytes_);
     };
     for (int i = 0; i < run; ++i) stream({rows, panels.first + i, streams, run});
     for (int rest = panels.first + run * streams; rest < panels.end(); ++rest) stream({rows, rest});
@@ -155,10 +156,10 @@ class QuantizedProduct {
 
   /// Every tile uses the panel, and prefetches its part of the next one.
   void reuse_panel(Range tiles, int panel) const {
-    const size_t step = ceil_div(layout_.block_bytes, tiles.count);
+    const size_t step = ceil_div(block_bytes_, tiles.count);
     for (int i = 0; i < tiles.count; ++i) {
       multiply({rows_of(tiles.first + i), panel},
-               weights_.panel(panel + 1) + i * step * layout_.groups, step);
+               weights_.panel(panel + 1) + i * step * layout_.blocks, step);
     }
   }
 
@@ -185,13 +186,12 @@ class QuantizedProduct {
     if (in_units) std::fill_n(totals, tile.panels * rows.count * kPanel, 0.0);
     const QuantizedKernel kernel =
         method_.kernels[std::min(rows.count, kQuantizedRows) - 1][tile.panels > 1 ? 1 : 0];
-    kernel({.in = inputs_of(rows),
+    kernel({.layout = layout_,
+            .in = inputs_of(rows),
             .rows = rows.count,
             .panel = weights_.panel(tile.first_panel),
             .panels = tile.panels,
-            .panel_pitch = tile.panel_step * layout_.panel_bytes(),
-            .groups = layout_.groups,
-            .unit_groups = layout_.unit_groups,
+            .panel_pitch = tile.panel_step * layout_.panel_bytes,
             .sums = sums,
             .totals = in_units ? totals : nullptr,
             .ahead = ahead,
@@ -211,6 +211,7 @@ class QuantizedProduct {
   const Layout& layout_;
   const QuantizedMethod& method_;
   ReadTuning reading_;
+  size_t block_bytes_;  ///< With its share of the headers.
   size_t row_bytes_;
   std::byte* inputs_;  ///< For each tile, input groups: [groups, rows].
   int tiles_;
@@ -222,8 +223,6 @@ class QuantizedProduct {
 }  // namespace
 
 void quantized_matmul(Context& context, const MatmulArgs& args) {
-  if (args.in.count == 0 || args.out.width == 0) return;
-  if (args.in.width == 0) return write_empty_sums(args, args.out.width);
   QuantizedProduct(context, args).run(context.pool);
 }
 

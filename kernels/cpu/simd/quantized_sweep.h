@@ -109,13 +109,13 @@ class ReadyBlock {
  public:
   using Codes = ReadyCodes<Format>;
 
-  HWY_INLINE explicit ReadyBlock(const std::byte* block) {
+  HWY_INLINE ReadyBlock(const quantized::Layout& layout, const QuantizedBlock& block) {
     LOCKSTEP_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) {
-      headers_[v] = Headers<Format>(block, v * kLanes);
+      headers_[v] = Headers<Format>(layout, block, v * kLanes);
       LOCKSTEP_UNROLL
       for (int quad = 0; quad < kQuads; ++quad) {
-        codes_.set(quad, v, codes_of<Format>(words_of(block) + v * kLanes, 4 * quad));
+        codes_.set(quad, v, codes_of<Format>(block.words() + v * kLanes, 4 * quad));
       }
     }
   }
@@ -126,12 +126,11 @@ class ReadyBlock {
     LOCKSTEP_UNROLL
     for (int quad = 0; quad < kQuads; ++quad) codes_.add(quad, in, dots);
     LOCKSTEP_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      const InputScale scale = input_scale(in[row]);
+    for (int v = 0; v < kPanelVectors; ++v) {
+      Ints totals[kRows];
       LOCKSTEP_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) {
-        headers_[v].add(Codes::total(dots[row][v]), scale, sums + row * kPanel + v * kLanes);
-      }
+      for (int row = 0; row < kRows; ++row) totals[row] = Codes::total(dots[row][v]);
+      headers_[v].add(totals, in, sums + v * kLanes);
     }
   }
 
@@ -144,9 +143,9 @@ template <typename Format>
 void sweep_quantized_tile(const QuantizedTileArgs& given) {
   const QuantizedTileArgs args = given;
   const auto* in = static_cast<const typename ReadyCodes<Format>::Input*>(args.in);
-  for_each_group(args, args.rows * kPanel, [&](int group) {
+  for_each_group(args, args.rows * kPanel, [&](int group, const quantized::BlockCursor& at) {
     prefetch_share(args, group);
-    const ReadyBlock<Format> ready(args.panel + group * Format::kBlockBytes);
+    const ReadyBlock<Format> ready(args.layout, {args.panel, at});
     const ReadyBlock<Format>* block = &ready;
     float* sums = args.sums;
     for (int pair = 0; pair < args.rows / 2; ++pair, in += 2, sums += 2 * kPanel) {

@@ -12,9 +12,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::LOCKSTEP_ISA {
 
-using quantized::kPanel;
-
-inline constexpr int kPanelVectors = kPanel / kLanes;
 inline constexpr int kQuantizedRows = kLanes == 16 ? 8 : kLanes == 8 ? 4 : 2;
 
 /// A tile of few rows waits on memory, which serves several streams faster than one.
@@ -36,13 +33,12 @@ struct StreamLeads {
 };
 
 struct QuantizedTileArgs {
+  quantized::Layout layout;
   const void* in = nullptr;  ///< Input groups, [groups, rows].
   int rows = 0;
   const std::byte* panel = nullptr;
   int panels = 1;
   size_t panel_pitch = 0;  ///< Between panels that are read side by side.
-  int groups = 0;
-  int unit_groups = 0;
   // Both are [panels, rows, kPanel]. With `totals`, each unit's sums are moved there.
   float* sums = nullptr;
   double* totals = nullptr;
@@ -52,10 +48,6 @@ struct QuantizedTileArgs {
   StreamLeads leads;
 };
 
-HWY_INLINE const int32_t* words_of(const std::byte* block) {
-  return reinterpret_cast<const int32_t*>(block + quantized::kHeaderBytes);
-}
-
 /// The codes of four inputs, from `input` on, for a vector of a block's rows.
 template <typename Format>
 HWY_INLINE Ints codes_of(const int32_t* words, int input) {
@@ -64,50 +56,49 @@ HWY_INLINE Ints codes_of(const int32_t* words, int input) {
   return Format::kBits == 4 ? codes & hn::Set(kInts, 0x0f0f0f0f) : codes;
 }
 
-struct InputScale {
-  Floats scale;
-  Floats quarter;
-};
-
-HWY_INLINE InputScale input_scale(const InputTerms& in) {
-  return {splat(in.scale), splat(in.int4_quarter)};
-}
-
 /// The scales and zeros of a vector of a block's rows.
 template <typename Format>
 class Headers {
  public:
   Headers() = default;
 
-  HWY_INLINE Headers(const std::byte* block, int column) {
-    const Words headers = load_bits(reinterpret_cast<const uint16_t*>(block) + column);
-    if constexpr (Format::kBits == 8) {
-      scales_ = from_bits(hn::ShiftLeft<16>(headers));
-      zeros_ = splat(0);
-    } else {
-      const Words low = hn::ShiftLeft<Format::kScaleShift>(headers & word(Format::kScaleMask));
-      scales_ = from_bits(low | word(Format::kHighExponent)) * splat(Format::kScaleFactor);
-      zeros_ = hn::ConvertTo(kFloats, hn::BitCast(kInts, headers & word(Format::kZeroMask)));
-    }
+  HWY_INLINE Headers(const quantized::Layout& layout, const QuantizedBlock& block, int column)
+      : has_zeros_(layout.form.zeros) {
+    const Scaling scaling(layout, block, column);
+    scales_ = scaling.scales;
+    zeros_ = hn::ConvertTo(kFloats, scaling.quarters);
   }
 
-  /// Scales the dot products with one row's group, and adds them to its sums.
-  HWY_INLINE void add(Ints dots, const InputScale& in, float* sums) const {
-    Floats dot = hn::ConvertTo(kFloats, dots);
-    if (Format::kBits == 4) dot = hn::NegMulAdd(zeros_, in.quarter, dot);
-    store(hn::MulAdd(dot, scales_ * in.scale, load(sums)), sums);
+  /// Scales the dot products with each row's group, and adds them to its sums.
+  template <int kRows, typename Input>
+  HWY_INLINE void add(const Ints (&dots)[kRows], const Input* in, float* sums) const {
+    const auto add_rows = [&](bool takes_off, Floats zeros) LOCKSTEP_INLINE_LAMBDA {
+      LOCKSTEP_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        Floats dot = hn::ConvertTo(kFloats, dots[row]);
+        if (takes_off) dot = hn::NegMulAdd(zeros, splat(in[row].quarter_sum), dot);
+        float* to = sums + row * kPanel;
+        store(hn::MulAdd(dot, scales_ * splat(in[row].scale), load(to)), to);
+      }
+    };
+    if (Format::kBits == 4) return add_rows(true, zeros_);
+    // The usual zero of 8-bit codes is off the dot products already.
+    has_zeros_ ? add_rows(true, zeros_ - splat(4 * quantized::Int8::kZero))
+               : add_rows(false, zeros_);
   }
 
  private:
   Floats scales_;
-  Floats zeros_;  ///< In quarters. Int8's is already off its dot products.
+  Floats zeros_;  ///< In quarters.
+  bool has_zeros_;
 };
 
 /// Adds one group's products to `kVectors` of each row's sums, from `column` on.
 template <typename Format, typename Dot, int kRows, int kVectors, bool kStreams>
-HWY_INLINE void add_block(const std::byte* block, int column, const typename Dot::Input* in,
-                          float* sums, StreamLeads leads) {
-  if (kStreams) leads.prefetch_after(block);
+HWY_INLINE void add_block(const quantized::Layout& layout, const QuantizedBlock& block, int column,
+                          const typename Dot::Input* in, float* sums, StreamLeads leads) {
+  if (kStreams) leads.prefetch_after(block.header);
+  if (kStreams && layout.header_bytes > kCacheLine) leads.prefetch_after(block.header + kCacheLine);
   Ints dots[kRows][kVectors];
   LOCKSTEP_UNROLL
   for (int i = 0; i < kRows * kVectors; ++i) {
@@ -118,7 +109,7 @@ HWY_INLINE void add_block(const std::byte* block, int column, const typename Dot
   for (int input = 0; input < kGroup; input += 4) {
     LOCKSTEP_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const int32_t* words = words_of(block) + column + v * kLanes;
+      const int32_t* words = block.words() + column + v * kLanes;
       // A line at a time, between the products: a burst of prefetches would stall them.
       if (kStreams && Format::shift_of(input) == 0 && v * sizeof(Ints) % kCacheLine == 0) {
         leads.prefetch_after(words + Format::word_of(input) * kPanel);
@@ -132,26 +123,24 @@ HWY_INLINE void add_block(const std::byte* block, int column, const typename Dot
   }
   LOCKSTEP_UNROLL
   for (int v = 0; v < kVectors; ++v) {
-    const Headers<Format> headers(block, column + v * kLanes);
+    Ints totals[kRows];
     LOCKSTEP_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      headers.add(Dot::total(dots[row][v]), input_scale(in[row]),
-                  sums + row * kPanel + column + v * kLanes);
-    }
+    for (int row = 0; row < kRows; ++row) totals[row] = Dot::total(dots[row][v]);
+    Headers<Format>(layout, block, column + v * kLanes).add(totals, in, sums + column + v * kLanes);
   }
 }
 
-/// Calls `add_group(group)` for each, and moves the `count` sums to their totals after each unit.
+/// Calls `add_group(group, cursor)` for each, and moves the `count` sums to their totals after each
+/// unit.
 template <typename Adder>
 HWY_INLINE void for_each_group(const QuantizedTileArgs& args, int count, const Adder& add_group) {
-  for (int group = 0, unit_end = args.unit_groups; group < args.groups;) {
-    add_group(group++);
-    if (args.totals == nullptr || (group < unit_end && group < args.groups)) continue;
-    unit_end += args.unit_groups;
-    for (int i = 0; i < count; i += kLanes) {
-      add_on_grid(load(args.sums + i), args.totals + i);
-      store(splat(0), args.sums + i);
-    }
+  const quantized::Layout& layout = args.layout;
+  quantized::BlockCursor at(layout);
+  for (int group = 0, unit_end = layout.unit_blocks; group < layout.blocks; at.advance(layout)) {
+    add_group(group++, at);
+    if (args.totals == nullptr || (group < unit_end && group < layout.blocks)) continue;
+    unit_end += layout.unit_blocks;
+    move_to_grid(args.sums, count, args.totals);
   }
 }
 
@@ -167,17 +156,17 @@ void multiply_quantized_tile(const QuantizedTileArgs& given) {
   // Streams must be read in address order.
   constexpr int kVectors = kStreams ? kPanelVectors : 2;
   const int panels = kStreams ? args.panels : 1;
-  for_each_group(args, panels * kRows * kPanel, [&](int group) LOCKSTEP_INLINE_LAMBDA {
+  for_each_group(args, panels * kRows * kPanel, [&](int group, auto at) LOCKSTEP_INLINE_LAMBDA {
     if (!kStreams) prefetch_share(args, group);
     const auto* in = static_cast<const typename Dot::Input*>(args.in) + group * kRows;
-    const std::byte* block = args.panel + group * Format::kBlockBytes;
-    for (int panel = 0; panel < panels; ++panel, block += args.panel_pitch) {
+    for (int panel = 0; panel < panels; ++panel) {
+      QuantizedBlock block(args.panel + panel * args.panel_pitch, at);
 #pragma GCC unroll 1
       for (int column = 0; column < kPanel; column += kVectors * kLanes) {
         forget_origin(in);
-        forget_origin(block);
+        forget_origin(block.codes);
         add_block<Format, Dot, kRows, kVectors, kStreams>(
-            block, column, in, args.sums + panel * kRows * kPanel, args.leads);
+            args.layout, block, column, in, args.sums + panel * kRows * kPanel, args.leads);
       }
     }
   });

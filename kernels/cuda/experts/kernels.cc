@@ -35,7 +35,7 @@ class CudaExperts final : public ExpertKernels {
     std::vector<ExpertMatrix> matrices;
     std::vector<size_t> starts = {0};
     const auto plan = [&](int outputs, int inputs, int unit) {
-      const MatrixSource shape{outputs, inputs, {}, source.quantization, unit};
+      const MatrixSource shape{outputs, inputs, {}, {source.quantization}, unit};
       // Only a quantised matrix's groups start afresh in each unit.
       const bool plain = source.quantization == Quantization::none;
       matrices.push_back({quantized::Layout(plain ? MatrixSource{outputs, inputs} : shape)});

@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kProductThreads)
   own.args.in = params.down ? args.activated : args.in;
   own.args.in.count = tile.first + tile.count;
   Product product(own, {tile.first, block, params.down ? nullptr : args.order, args.per_token});
-  product.add_stages(0, ceil_div(matrix.layout.groups, int{kStageGroups}));
+  product.add_stages(0, ceil_div(matrix.layout.blocks, int{kStageGroups}));
   product.share_sums();
   if (params.down) return write_results<T, Product>(args, tile, outputs, matrix.bias);
   write_activated<T, Product>(params, tile, outputs, matrix.bias);

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kRowThreads)
   const int row = token - args.first_token;
   const bool held = row >= 0 && row < layout.outputs;
   if (!held && args.accumulate) return;
-  for_own_items(layout.groups * kGroup, [&](int item) {
+  for_own_items(layout.blocks * kGroup, [&](int item) {
     const int group = item / kGroup;
     const int input = item % kGroup;
     const Range span = layout.span_of(group);
@@ -41,8 +41,8 @@ __global__ void __launch_bounds__(kRowThreads)
     float value = 0;
     if (held) {
       const std::byte* block =
-          params.weights + row / kPanel * layout.panel_bytes() + group * layout.block_bytes;
-      value = layout.type == Quantization::int8
+          params.weights + row / kPanel * layout.panel_bytes + layout.header_at(group);
+      value = layout.form.codes == Quantization::int8
                   ? quantized::weight_of<quantized::Int8>(block, row % kPanel, input)
                   : quantized::weight_of<quantized::Int4>(block, row % kPanel, input);
     }
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kProductThreads)
   const int first = split * params.split_stages;
   BlockProduct<T, Format, kRows> product(params);
   product.add_stages(
-      first, min(first + params.split_stages, ceil_div(params.layout.groups, int{kStageGroups})));
+      first, min(first + params.split_stages, ceil_div(params.layout.blocks, int{kStageGroups})));
   product.for_each_sum([&](int row, int output, float sum) {
     if (params.parts == nullptr) return write_sum<T>(params.args, row, output, sum);
     part_of(params, split, row, output) = sum;
@@ -115,7 +115,7 @@ void multiply(ProductParams params, const Queue& queue) {
   constexpr int kSharedBytes = BlockProduct<T, Format, kRows>::kSharedBytes;
   const Rows& out = params.args.out;
   dim3 grid(ceil_div(out.count, kRows), ceil_div(out.width, kProductOutputs));
-  const int stages = std::max(ceil_div(params.layout.groups, kStageGroups), 1);
+  const int stages = std::max(ceil_div(params.layout.blocks, kStageGroups), 1);
   // All the splits run at once, so their parts fit in the queue's own scratch memory.
   const int room = queue.resident_blocks(kSharedBytes, kMostResidentBlocks) / (grid.x * grid.y);
   params.split_stages = ceil_div(stages, std::max(std::min(room, stages / kLeastSplitStages), 1));
@@ -140,7 +140,7 @@ void embed_quantized(const EmbedArgs& args, const Queue& queue) {
   if (args.out.count == 0 || args.out.width == 0) return;
   const auto& table = static_cast<const quantized::Weights&>(*args.table);
   with_half_type(args.out.dtype, [&]<typename T>(T) {
-    launch(look_up_kernel<T>, row_shape(args.out.count, table.layout.groups * kGroup),
+    launch(look_up_kernel<T>, row_shape(args.out.count, table.layout.blocks * kGroup),
            queue.stream(), LookUpParams{args, table.layout, table.data.get()});
   });
 }
@@ -152,7 +152,7 @@ void matmul_quantized(const MatmulArgs& args, const Queue& queue) {
   const bool wide = are_wide({args.in}) && std::min(layout.unit, layout.inputs) % kWide == 0;
   const ProductParams params{args, layout, weights.data.get(), wide};
   with_half_type(args.in.dtype, [&]<typename T>(T) {
-    quantized::with_format(layout.type, [&]<typename Format>(Format) {
+    quantized::with_format(layout.form.codes, [&]<typename Format>(Format) {
       if (args.out.count <= kFewRows) return multiply<T, Format, kFewRows>(params, queue);
       multiply<T, Format, kManyRows>(params, queue);
     });

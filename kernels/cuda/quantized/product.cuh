@@ -138,8 +138,8 @@ class BlockProduct {
 #pragma unroll
     for (int i = 0; i < kStageGroups; ++i) {
       const int group = stage * kStageGroups + i;
-      const bool exists = panel < layout.panels && group < layout.groups;
-      const int64_t index = exists ? int64_t{panel} * layout.groups + group : 0;
+      const bool exists = panel < layout.panels && group < layout.blocks;
+      const int64_t index = exists ? int64_t{panel} * layout.blocks + group : 0;
       const std::byte* from = params_.weights + index * Format::kBlockBytes;
       std::byte* to = place_of(stage, i) + block_offset();
       if (lane * 16 < quantized::kHeaderBytes) {
