@@ -39,6 +39,7 @@ BackendTraits choose_traits(const GpuOptions& options) {
 CudaBackend::CudaBackend(const GpuOptions& options)
     : traits_(choose_traits(options)),
       use_graphs_(options.graphs),
+      choices_(options.choices),
       queue_(options.device),
       loader_(queue_, options.weight_type),
       matmul_(queue_, options.weight_type, options.log),
@@ -112,7 +113,7 @@ void CudaBackend::rotate_and_cache(const RotateAndCacheArgs& args) {
 void CudaBackend::matmul(const MatmulArgs& args) {
   if (quantized::weights_of(args.weight)) return matmul_quantized(args, queue());
   select_device(queue_.device());
-  matmul_.run(args);
+  matmul_.run(args, choices_);
 }
 
 int CudaBackend::replay_size(int sequences, int limit) const {

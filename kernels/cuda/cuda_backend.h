@@ -43,6 +43,7 @@ class CudaBackend final : public GpuBackend {
   void replay(int size, const std::function<void()>& work) override;
   void record(int size, const std::function<void()>& work) override;
   void stop_replaying() override;
+  Choices& choices() override { return choices_; }
   DeviceLimits measure_limits(const std::function<void()>& together) override;
   void* stream() override { return queue_.stream(); }
 
@@ -54,6 +55,7 @@ class CudaBackend final : public GpuBackend {
 
   BackendTraits traits_;
   bool use_graphs_;
+  Choices choices_;
   Queue queue_;
   MatrixLoader loader_;
   Matmul matmul_;

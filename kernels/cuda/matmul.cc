@@ -73,14 +73,22 @@ Matmul::Matmul(const Queue& queue, DType weight_type, Logger log)
              "cublasLtMatmulDescSetAttribute");
 }
 
-void Matmul::run(const MatmulArgs& args) {
+void Matmul::run(const MatmulArgs& args, const Choices& choices) {
   if (args.out.count == 0 || args.out.width == 0) return;
   // The library's bias epilogue would not take float32 beside a 16-bit result.
   const bool filled = args.bias != nullptr || (args.in.width == 0 && !args.accumulate);
   if (filled) fill_rows(args.out, args.bias, queue_);
   if (args.in.width > 0) {
-    const auto& weights = static_cast<const DeviceMatrix&>(*args.weight);
-    multiply(args.in, weights.data.get(), args.out, filled || args.accumulate);
+    const void* weights = static_cast<const DeviceMatrix&>(*args.weight).data.get();
+    const bool adds = filled || args.accumulate;
+    choices.run(Operation::product, args.out.count, [&](Implementation which) {
+      if (which == Implementation::cublaslt) {
+        multiply(args.in, weights, args.out, adds);
+      } else {
+        plain_product(args.in, weights, args.out, adds, queue_);
+      }
+      return true;
+    });
   }
   if (args.softcap > 0) soft_cap(args.out, args.softcap, queue_);
 }

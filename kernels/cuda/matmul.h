@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "core/logger.h"
+#include "kernels/cuda/choices.h"
 #include "kernels/cuda/queue.h"
 
 namespace lockstep::cuda {
@@ -18,7 +19,7 @@ class Matmul {
  public:
   Matmul(const Queue& queue, DType weight_type, Logger log);
 
-  void run(const MatmulArgs& args);
+  void run(const MatmulArgs& args, const Choices& choices);
   /// The product alone, with dense weights at any address. No dimension is 0.
   void multiply(const Rows& in, const void* weights, const Rows& out, bool accumulate = false);
 

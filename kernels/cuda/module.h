@@ -9,6 +9,7 @@
 
 #include "core/logger.h"
 #include "kernels/backend.h"
+#include "kernels/cuda/choices.h"
 #include "kernels/operator_device.h"
 
 namespace lockstep {
@@ -26,6 +27,7 @@ struct GpuOptions {
   DType weight_type = DType::bfloat16;  ///< float16 or bfloat16.
   bool graphs = true;
   Logger log;
+  Choices choices;
 };
 
 /// A back end whose replays are CUDA graphs.
@@ -37,6 +39,8 @@ class GpuBackend : public Backend {
   virtual void record(int size, const std::function<void()>& work) = 0;
   /// Drops the graphs. From now on `replay_size` is 0.
   virtual void stop_replaying() = 0;
+  /// They start as the options'. A graph keeps those that it was recorded with.
+  virtual Choices& choices() = 0;
 };
 
 /// The module is loaded on demand, so the library runs without CUDA.
@@ -60,7 +64,7 @@ std::vector<int> usable_gpus(const KernelModule& module);
 using CudaEntryPoint = const KernelModule*(const char* version);
 inline constexpr const char* kCudaEntryPoint = "lockstep_cuda_module";
 /// Raise the last number with any change to a type that crosses into the module.
-inline constexpr const char* kCudaInterfaceVersion = LOCKSTEP_VERSION "/2";
+inline constexpr const char* kCudaInterfaceVersion = LOCKSTEP_VERSION "/3";
 
 /// Loads the module that `LOCKSTEP_CUDA_MODULE` names, or else the one installed with this code.
 /// It stays loaded. Throws, saying what is missing.
