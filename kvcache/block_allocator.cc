@@ -19,7 +19,9 @@ BlockId BlockAllocator::take() {
     block = oldest_;
     uncache(block);
     ++evictions_;
+    if (watcher_) watcher_(block, BlockChange::evicted);
   }
+  if (watcher_) watcher_(block, BlockChange::allocated);
   blocks_[block].references = 1;
   return block;
 }
@@ -53,6 +55,7 @@ void BlockAllocator::allocate(int count, std::vector<BlockId>& blocks) {
 
 void BlockAllocator::retain(BlockId block) {
   if (blocks_[block].references++ == 0) uncache(block);
+  if (watcher_) watcher_(block, BlockChange::reused);
 }
 
 void BlockAllocator::touch(BlockId block) {

@@ -1,14 +1,19 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "kvcache/prefix_index.h"
 
 namespace lockstep {
+
+enum class BlockChange { allocated, reused, evicted };
+using BlockWatcher = std::function<void(BlockId, BlockChange)>;
 
 /// Hands out block numbers on rank 0. Number b means slot b of every rank's own pool.
 ///
@@ -49,6 +54,7 @@ class BlockAllocator {
     return is_orphan(content) ? kNoBlock : index_.find(content);
   }
   void report_to(std::vector<CacheEvent>* events) { index_.report_to(events); }
+  void watch(BlockWatcher watcher) { watcher_ = std::move(watcher); }
 
   int num_blocks() const { return num_blocks_; }
   int used_blocks() const { return num_blocks_ - free_blocks() - cached_blocks(); }
@@ -82,6 +88,7 @@ class BlockAllocator {
   int cached_count_ = 0;
   PrefixIndex index_;
   uint64_t evictions_ = 0;
+  BlockWatcher watcher_;
 };
 
 }  // namespace lockstep

@@ -33,7 +33,7 @@ std::string valid_utf8(std::string_view text) {
 
 Catalog::Catalog(const MetricsConfig& config)
     : prefix_(config.prefix),
-      labels_{{"model_name", valid_utf8(config.model_name)}},
+      labels_{{"model_name", valid_utf8(config.model_name)}, {"engine", "0"}},
       registry_(config.registry ? config.registry : std::make_shared<prometheus::Registry>()) {
   if (!prometheus::CheckMetricName(prefix_ + "name")) {
     reject_field("metrics_prefix",

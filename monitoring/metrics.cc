@@ -7,6 +7,7 @@
 #include <numeric>
 #include <vector>
 
+#include "monitoring/buckets.h"
 #include "monitoring/catalog.h"
 
 namespace lockstep {
@@ -15,40 +16,6 @@ namespace {
 using prometheus::Counter;
 using prometheus::Gauge;
 using prometheus::Histogram;
-using Buckets = Histogram::BucketBoundaries;
-
-// Each list of buckets holds all of vLLM's bounds, so that objectives written for it carry over.
-// Those in seconds add finer ones at the low end, where vLLM's first bucket would take everything.
-
-Buckets first_token_buckets() {
-  return {0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.35, 0.5,
-          0.75,  1,      1.5,   2.5,  5,    7.5,  10,   20,   40,  80,   160,  640,  2560};
-}
-
-Buckets token_gap_buckets() {
-  return {0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2,
-          0.3,   0.4,    0.5,   0.75,   1,    2.5,   5,     7.5,   10,   20,    40,  80};
-}
-
-Buckets request_time_buckets() {
-  return {0.001, 0.01, 0.03, 0.1, 0.3, 0.5, 0.8, 1,   1.5, 2,   2.5,  5,   10,
-          15,    20,   30,   40,  50,  60,  120, 240, 480, 960, 1920, 7680};
-}
-
-Buckets step_token_buckets() {
-  return {1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384};
-}
-
-/// 1, 2, 5, 10, 20 and so on, as far as `limit`.
-Buckets length_buckets(int limit) {
-  Buckets buckets;
-  for (int64_t decade = 1; decade <= limit; decade *= 10) {
-    for (const int64_t bound : {decade, 2 * decade, 5 * decade}) {
-      if (bound <= limit) buckets.push_back(static_cast<double>(bound));
-    }
-  }
-  return buckets;
-}
 
 void raise_to(Counter& counter, double total) { counter.Increment(total - counter.Value()); }
 
@@ -56,6 +23,8 @@ struct SchedulerMetrics {
   Catalog& catalog;
   Gauge& running = catalog.gauge("num_requests_running", "Requests in the running batch.");
   Gauge& waiting = catalog.gauge("num_requests_waiting", "Requests waiting to run.");
+  Gauge& waiting_for_room = waiting_for("capacity");
+  Gauge& deferred = waiting_for("deferred");
   Gauge& usage = catalog.gauge("kv_cache_usage_perc",
                                "Share of the cache's blocks that live requests hold, from 0 to 1.");
   Gauge& used = blocks("used");
@@ -68,6 +37,25 @@ struct SchedulerMetrics {
       catalog.counter("num_preemptions_total", "Times that a running request gave up its blocks.");
   Counter& evictions =
       catalog.counter("kv_cache_evictions_total", "Cached blocks dropped to make room.");
+  Counter& hits_on_device = catalog.counter("prompt_tokens_cached_by_source_total",
+                                            "Tokens found in the prefix cache, by where they were.",
+                                            {{"source", "device"}});
+  Counter& rejections =
+      catalog.counter("admission_rejections_total", "Requests refused since the queue was full.",
+                      {{"reason", "max_num_queued_reqs"}});
+  Histogram& block_life =
+      catalog.histogram("kv_block_lifetime_seconds",
+                        "Time from a block's allocation to its eviction.", block_time_buckets());
+  Histogram& block_idle =
+      catalog.histogram("kv_block_idle_before_evict_seconds",
+                        "Time from a block's last use to its eviction.", block_time_buckets());
+  Histogram& block_gap = catalog.histogram(
+      "kv_block_reuse_gap_seconds", "Time between two uses of a block.", block_time_buckets());
+
+  Gauge& waiting_for(const char* reason) const {
+    return catalog.gauge("num_requests_waiting_by_reason", "Requests waiting to run, by reason.",
+                         {{"reason", reason}});
+  }
 
   Gauge& blocks(const char* state) const {
     return catalog.gauge("kv_cache_blocks",
@@ -79,12 +67,31 @@ struct SchedulerMetrics {
 struct TokenMetrics {
   Catalog& catalog;
   Counter& prompt = catalog.counter("prompt_tokens_total", "Prompt tokens read, cached or not.");
+  Counter& cached =
+      catalog.counter("prompt_tokens_cached_total", "Prompt tokens that were cached.");
+  Counter& from_compute = prompt_from("local_compute");
+  Counter& from_cache = prompt_from("local_cache_hit");
   Counter& generated = catalog.counter("generation_tokens_total", "Tokens generated.");
   Histogram& first = catalog.histogram("time_to_first_token_seconds",
                                        "Time from a request's arrival to a choice's first token.",
                                        first_token_buckets());
   Histogram& gap = catalog.histogram("inter_token_latency_seconds",
                                      "Time between two tokens of a choice.", token_gap_buckets());
+
+  Counter& prompt_from(const char* source) const {
+    return catalog.counter("prompt_tokens_by_source_total", "Prompt tokens read, by source.",
+                           {{"source", source}});
+  }
+};
+
+struct WorkMetrics {
+  Catalog& catalog;
+  Counter& flops = catalog.counter("estimated_flops_per_gpu_total",
+                                   "The least arithmetic that the steps needed, for each rank.");
+  Counter& read = catalog.counter("estimated_read_bytes_per_gpu_total",
+                                  "The least weights and cache that they read, for each rank.");
+  Counter& written = catalog.counter("estimated_write_bytes_per_gpu_total",
+                                     "The cache that they wrote, for each rank.");
 };
 
 struct RequestMetrics {
@@ -111,6 +118,21 @@ struct RequestMetrics {
       catalog.histogram("request_generation_tokens", "Tokens generated for a choice.", lengths);
   Histogram& longest = catalog.histogram("request_max_num_generation_tokens",
                                          "Tokens in a request's longest choice.", lengths);
+  Histogram& inference = catalog.histogram(
+      "request_inference_time_seconds",
+      "Time from a request's first step to a choice's last token.", request_time_buckets());
+  Histogram& computed =
+      catalog.histogram("request_prefill_kv_computed_tokens",
+                        "Tokens of a request's prompt that were not cached.", lengths);
+  Histogram& max_tokens = catalog.histogram("request_params_max_tokens",
+                                            "The most tokens that a choice could have.", lengths);
+  Histogram& choices =
+      catalog.histogram("request_params_n", "A request's choices.", {1, 2, 5, 10, 20});
+  Histogram& preemptions =
+      catalog.histogram("request_num_preemptions", "Times that a choice gave up its blocks.",
+                        {1, 2, 3, 4, 5, 10, 20});
+  Counter& corrupted = catalog.counter(
+      "corrupted_requests_total", "Choices whose logits were not finite, or allowed no token.");
 };
 
 struct RankMetrics {
@@ -167,6 +189,13 @@ void declare_cache_config(Catalog& catalog, const MetricsConfig& config) {
       .Set(1);
 }
 
+void declare_awake(Catalog& catalog) {
+  for (const std::string state : {"awake", "weights_offloaded", "discard_all"}) {
+    catalog.gauge("engine_sleep_state", "1 for the engine's state.", {{"sleep_state", state}})
+        .Set(state == "awake" ? 1 : 0);
+  }
+}
+
 Histogram& declare_step_tokens(Catalog& catalog, std::string_view prefix) {
   // vLLM's name breaks the rule that only counters end in _total, so only its prefix gets it.
   return catalog.histogram(prefix == "vllm:" ? "iteration_tokens_total" : "iteration_tokens",
@@ -180,12 +209,13 @@ struct Metrics::Families {
       : catalog(config),
         scheduler{catalog},
         tokens{catalog},
+        work{catalog},
         requests{catalog, length_buckets(config.max_model_len)},
-
         step_tokens(declare_step_tokens(catalog, config.prefix)),
         ranks(declare_ranks(catalog, config.rank_cache_bytes)),
         experts(catalog, config) {
     declare_cache_config(catalog, config);
+    declare_awake(catalog);
     // A series that first appears at 1 hides that event from rate().
     for (const char* reason : {"stop", "length", "abort", "error"}) {
       finished[reason] = &catalog.counter("request_success_total", "Choices finished, by reason.",
@@ -196,6 +226,7 @@ struct Metrics::Families {
   Catalog catalog;
   SchedulerMetrics scheduler;
   TokenMetrics tokens;
+  WorkMetrics work;
   RequestMetrics requests;
   std::map<std::string_view, Counter*> finished;
   Histogram& step_tokens;
@@ -217,12 +248,14 @@ void Metrics::record_scheduler(const SchedulerFigures& figures) {
   const std::scoped_lock lock(families_->snapshot);
   metrics.running.Set(figures.running);
   metrics.waiting.Set(figures.waiting);
+  metrics.waiting_for_room.Set(figures.waiting);
   metrics.usage.Set(static_cast<double>(figures.used_blocks) / std::max(pool, 1));
   metrics.used.Set(figures.used_blocks);
   metrics.cached.Set(figures.cached_blocks);
   metrics.free.Set(figures.free_blocks);
   raise_to(metrics.queries, static_cast<double>(figures.prefix_queries));
   raise_to(metrics.hits, static_cast<double>(figures.prefix_hits));
+  raise_to(metrics.hits_on_device, static_cast<double>(figures.prefix_hits));
   raise_to(metrics.preemptions, static_cast<double>(figures.preemptions));
   raise_to(metrics.evictions, static_cast<double>(figures.evictions));
 }
@@ -235,6 +268,14 @@ void Metrics::record_step(int tokens, std::span<const RankFigures> ranks) {
     raise_to(metrics.compute, ranks[rank].compute_seconds);
     raise_to(metrics.collective, ranks[rank].collective_seconds);
   }
+}
+
+void Metrics::record_work(const WorkFigures& figures) {
+  const WorkMetrics& metrics = families_->work;
+  const auto ranks = static_cast<double>(std::max<size_t>(families_->ranks.size(), 1));
+  metrics.flops.Increment(figures.flops / ranks);
+  metrics.read.Increment(figures.read_bytes / ranks);
+  metrics.written.Increment(figures.written_bytes / ranks);
 }
 
 void Metrics::record_experts(const ExpertFigures& figures) {
@@ -250,7 +291,14 @@ void Metrics::record_experts(const ExpertFigures& figures) {
   metrics.imbalance->Observe(figures.busiest_tokens * ranks / all);
 }
 
-void Metrics::record_prompt(int tokens) { families_->tokens.prompt.Increment(tokens); }
+void Metrics::record_prompt(int tokens, int cached_tokens) {
+  const TokenMetrics& metrics = families_->tokens;
+  const int cached = std::min(cached_tokens, tokens);
+  metrics.prompt.Increment(tokens);
+  metrics.cached.Increment(cached);
+  metrics.from_cache.Increment(cached);
+  metrics.from_compute.Increment(tokens - cached);
+}
 
 void Metrics::record_first_output(double seconds_since_arrival) {
   families_->tokens.first.Observe(seconds_since_arrival);
@@ -275,10 +323,27 @@ void Metrics::record_choice(const ChoiceFigures& figures) {
   metrics.per_token.Observe(gaps > 0 ? figures.decode_seconds / gaps : 0);
   metrics.prompt.Observe(figures.prompt_tokens);
   metrics.generated.Observe(figures.generation_tokens);
+  metrics.inference.Observe(figures.prefill_seconds + figures.decode_seconds);
+  metrics.computed.Observe(std::max(0, figures.prompt_tokens - figures.cached_tokens));
+  metrics.max_tokens.Observe(figures.max_tokens);
+  metrics.preemptions.Observe(figures.preemptions);
 }
 
-void Metrics::record_request(int max_generation_tokens) {
+void Metrics::record_request(int max_generation_tokens, int choices) {
   families_->requests.longest.Observe(max_generation_tokens);
+  families_->requests.choices.Observe(choices);
+}
+
+void Metrics::record_rejection() { families_->scheduler.rejections.Increment(); }
+void Metrics::record_corruption() { families_->requests.corrupted.Increment(); }
+
+void Metrics::record_block_reuse(double seconds_unused) {
+  families_->scheduler.block_gap.Observe(seconds_unused);
+}
+
+void Metrics::record_block_eviction(double seconds_allocated, double seconds_unused) {
+  families_->scheduler.block_life.Observe(seconds_allocated);
+  families_->scheduler.block_idle.Observe(seconds_unused);
 }
 
 std::string Metrics::render() const {

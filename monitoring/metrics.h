@@ -61,6 +61,16 @@ struct ChoiceFigures {
   double queue_seconds = 0;    ///< From arrival to its first step.
   double prefill_seconds = 0;  ///< From there to its first token.
   double decode_seconds = 0;   ///< From there to its last.
+  int cached_tokens = 0;
+  int max_tokens = 0;
+  int preemptions = 0;
+};
+
+/// The least that one step must do, over all ranks.
+struct WorkFigures {
+  double flops = 0;
+  double read_bytes = 0;
+  double written_bytes = 0;
 };
 
 /// One engine's metrics. One thread records, and any may render.
@@ -72,9 +82,10 @@ class Metrics {
 
   void record_scheduler(const SchedulerFigures& figures);
   void record_step(int tokens, std::span<const RankFigures> ranks);
+  void record_work(const WorkFigures& figures);
   void record_experts(const ExpertFigures& figures);
   /// Once for a request, at its first output.
-  void record_prompt(int tokens);
+  void record_prompt(int tokens, int cached_tokens);
   /// Once for each choice.
   void record_first_output(double seconds_since_arrival);
   /// A generated token. The gap is negative for a choice's first.
@@ -83,7 +94,13 @@ class Metrics {
   void record_finish(std::string_view reason);
   void record_choice(const ChoiceFigures& figures);
   /// A request whose choices have all finished.
-  void record_request(int max_generation_tokens);
+  void record_request(int max_generation_tokens, int choices);
+  /// A request that found the queue full. Any thread may call this.
+  void record_rejection();
+  /// A choice whose logits allowed no token.
+  void record_corruption();
+  void record_block_reuse(double seconds_unused);
+  void record_block_eviction(double seconds_allocated, double seconds_unused);
 
   /// Prometheus's text format. A scrape never sees half of one `record_scheduler`.
   std::string render() const;

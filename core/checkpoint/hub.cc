@@ -46,7 +46,7 @@ bool is_multimodal(const fs::path& snapshot) {
 std::optional<std::string> first_missing(const ModelRequest& request, const fs::path& snapshot,
                                          const std::function<bool(const std::string&)>& obtain) {
   obtain("generation_config.json");
-  if (!obtain(kConfigFile)) return kConfigFile;
+  if (!obtain(kConfigFile) && request.config) return kConfigFile;
   if (request.tokenizer) {
     for (const char* file : {"tokenizer_config.json", "special_tokens_map.json",
                              "chat_template.jinja", "additional_chat_templates/tool_use.jinja"}) {
@@ -65,12 +65,18 @@ std::optional<std::string> first_missing(const ModelRequest& request, const fs::
   return std::nullopt;
 }
 
+HubSettings settings_for(const ModelRequest& request) {
+  HubSettings settings = HubSettings::from_environment();
+  if (!request.cache.empty()) settings.cache = request.cache;
+  return settings;
+}
+
 class HubModel {
  public:
   explicit HubModel(const ModelRequest& request)
       : request_(request),
         revision_(request.revision.empty() ? "main" : request.revision),
-        settings_(HubSettings::from_environment()),
+        settings_(settings_for(request)),
         cache_(settings_.cache, request.model) {
     if (!stays_inside(revision_)) reject("--revision {} is not a branch, tag or commit", revision_);
   }
@@ -144,8 +150,9 @@ class HubModel {
 
   fs::path fetch() {
     client_.emplace(settings_);
-    const HubReply config = ask(revision_, kConfigFile);
-    if (!config.ok()) refuse(config, kConfigFile);
+    const char* first = request_.config ? kConfigFile : "tokenizer_config.json";
+    const HubReply config = ask(revision_, first);
+    if (!config.ok()) refuse(config, first);
     const std::string commit = config.header("x-repo-commit");
     if (commit != fallback_) fallback_.reset();
 
@@ -283,8 +290,9 @@ fs::path find_model(const ModelRequest& request) {
   try {
     return HubModel(request).find();
   } catch (const fs::filesystem_error& failure) {
-    fail("cannot use {} in the model cache: {}; set HF_HOME to put the cache elsewhere",
-         failure.path1().string(), failure.code().message());
+    fail("cannot use {} in the model cache: {}; set {} to put the cache elsewhere",
+         failure.path1().string(), failure.code().message(),
+         request.cache.empty() ? "HF_HOME" : "--download-dir");
   }
 }
 

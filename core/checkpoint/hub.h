@@ -22,6 +22,8 @@ struct ModelRequest {
   std::function<void(const std::filesystem::path&)> vet;
   /// Given such a folder, the tensors that need not be fetched.
   std::function<TensorFilter(const std::filesystem::path&)> unread;
+  std::filesystem::path cache;  ///< Empty leaves it to the environment.
+  bool config = true;           ///< False for a tokenizer, which may be published with no model.
 };
 
 /// The folder that holds the model, after fetching what a hub name still lacks into the cache.

@@ -114,6 +114,13 @@ EngineOptions engine_options(const lockstep_options& given) {
   options.max_num_batched_tokens = given.max_num_batched_tokens;
   options.max_queued_requests = given.max_queued_requests;
   options.scheduling_policy = text_or(given.scheduling_policy, options.scheduling_policy);
+  options.tokenizer = text_or(given.tokenizer);
+  options.tokenizer_revision = text_or(given.tokenizer_revision);
+  options.download_dir = text_or(given.download_dir);
+  options.hf_overrides = text_or(given.hf_overrides);
+  options.generation_config = text_or(given.generation_config, options.generation_config);
+  options.override_generation_config = text_or(given.override_generation_config);
+  if (given.seed != nullptr) options.seed = *given.seed;
   options.skip_tokenizer_init = given.skip_tokenizer_init;
   options.enforce_eager = given.enforce_eager;
   options.enable_prefix_caching = !given.no_prefix_caching;

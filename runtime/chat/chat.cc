@@ -59,10 +59,21 @@ bool stops_at_end_of_reasoning(const SamplingParams& sampling) {
   });
 }
 
-Json read_variables(const std::string& json) {
+Json read_variables(const std::string& json, const std::string& field) {
   if (json.empty()) return Json::object();
-  Json variables = parse_json_field(json, "chat_template_kwargs");
-  if (!variables.is_object()) reject_type("chat_template_kwargs", variables, "an object");
+  Json variables = parse_json_field(json, field);
+  if (!variables.is_object()) reject_type(field, variables, "an object");
+  return variables;
+}
+
+Json default_variables(const ChatParsers& parsers) {
+  return read_variables(parsers.default_chat_template_kwargs, "--default-chat-template-kwargs");
+}
+
+Json with_defaults(Json variables, const Json& defaults) {
+  for (const auto& [name, value] : defaults.items()) {
+    if (variables[name].is_null()) variables[name] = value;
+  }
   return variables;
 }
 
@@ -96,6 +107,7 @@ chat::CallParser constrain(const Tools& tools, const CallSyntax& native, Structu
 void ChatParsers::check() const {
   syntax_named(tool_call_parser);
   start_named(reasoning_parser);
+  default_variables(*this);
 }
 
 struct ChatParser::State {
@@ -145,6 +157,7 @@ struct ChatFormat::State {
   chat::TemplateTraits traits;
   Start usual_start;
   const text::ControlTokens* controls;  ///< Null if a chat may spell them.
+  Json default_variables;
 
   /// Keeps a tag in the text, should it be a special token.
   void show(std::string_view tag, SamplingParams& sampling) const {
@@ -164,7 +177,7 @@ ChatFormat::ChatFormat(std::shared_ptr<const Tokenizer> tokenizer, const ChatPar
   const text::ControlTokens* controls =
       parsers.trust_special_tokens ? nullptr : text::control_tokens_of(*tokenizer);
   state_ = std::make_shared<const State>(
-      State{std::move(tokenizer), std::move(traits), start, controls});
+      State{std::move(tokenizer), std::move(traits), start, controls, default_variables(parsers)});
 }
 
 PreparedChat ChatFormat::prepare(const ChatRequest& request, SamplingParams sampling) const {
@@ -177,7 +190,9 @@ PreparedChat ChatFormat::prepare(const ChatRequest& request, SamplingParams samp
   chat::Conversation conversation{
       .messages = chat::read_messages(request.chat.messages_json, model.traits),
       .tools = tools.given(),
-      .variables = read_variables(request.chat.variables_json)};
+      .variables =
+          with_defaults(read_variables(request.chat.variables_json, "chat_template_kwargs"),
+                        model.default_variables)};
   const std::string last_text = chat::text_of(conversation.messages.back());
   chat::Prompt prompt = chat::write_prompt({.tokenizer = *model.tokenizer,
                                             .traits = model.traits,

@@ -138,6 +138,9 @@ void settle_lengths(Task& task, const Admission& admission) {
   const GenerationConfig& generation = admission.generation;
   SamplingParams& sampling = task.sampling;
   const Room room(task.input_length(), admission);
+  if (const int limit = generation.token_limit) {
+    sampling.max_tokens = std::min(sampling.max_tokens.value_or(limit), limit);
+  }
   const bool own_max = sampling.max_tokens != generation.sampling.max_tokens;
   room.require_tokens(own_max ? sampling.max_tokens.value_or(1) : 1);
   task.max_tokens = std::min(sampling.max_tokens.value_or(room.tokens()), room.tokens());

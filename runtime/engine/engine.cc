@@ -1,3 +1,5 @@
+#include <xxhash.h>
+
 #include <future>
 #include <tuple>
 #include <utility>
@@ -13,6 +15,17 @@ Admission Engine::Impl::admission() {
           .generation = executor.language().generation,
           .grammars = grammars,
           .tokenizer = executor.language().tokenizer.get()};
+}
+
+Roofline Engine::Impl::least_work() const {
+  // Of the model on one rank: what ranks compute or read twice over is not useful work.
+  const Settings& settings = executor.worker().settings();
+  const ModelShard whole(executor.worker().spec(), {.format = settings.weights});
+  return {.layer_flops_per_token = whole.needs.flops_per_token,
+          .logit_flops_per_row = whole.flops_per_logit_row,
+          .attention_flops_per_key = whole.needs.flops_per_key,
+          .weight_bytes_per_step = whole.needs.bytes_per_step,
+          .cache_bytes_per_key = whole.needs.cached_per_key * size_of(settings.cache_type)};
 }
 
 std::unique_lock<std::mutex> Engine::Impl::lock_as_leader() {
@@ -112,7 +125,13 @@ std::vector<RequestId> Engine::submit(std::vector<Request> requests) {
   self.executor.require_leader();
   std::vector<Task> tasks;
   tasks.reserve(requests.size());
-  for (Request& request : requests) tasks.push_back(make_task(request, self.admission()));
+  for (Request& request : requests) {
+    if (self.seed && !request.sampling.seed) {
+      const uint64_t number = self.seeds_given++;
+      request.sampling.seed = XXH3_64bits_withSeed(&number, sizeof(number), *self.seed);
+    }
+    tasks.push_back(make_task(request, self.admission()));
+  }
   std::vector<RequestId> ids;
   ids.reserve(tasks.size());
 
@@ -125,6 +144,7 @@ std::vector<RequestId> Engine::submit(std::vector<Request> requests) {
   }
   const size_t queued = self.figures.waiting + self.inputs.submissions.size();
   if (self.max_queued > 0 && queued + tasks.size() > self.max_queued) {
+    self.metrics->record_rejection();
     throw Error(ErrorCode::overloaded,
                 fmt::format("{} requests are waiting, and --max-queued-requests is {}; retry later",
                             queued, self.max_queued));
@@ -226,16 +246,10 @@ Roofline Engine::measure_roofline() {
         executor.check();
         return measured;
       });
-  // Of the model on one rank: what ranks compute or read twice over is not useful work.
-  const Settings& settings = executor.worker().settings();
-  const ModelShard whole(executor.worker().spec(), {.format = settings.weights});
-  return {.layer_flops_per_token = whole.needs.flops_per_token,
-          .logit_flops_per_row = whole.flops_per_logit_row,
-          .attention_flops_per_key = whole.needs.flops_per_key,
-          .weight_bytes_per_step = whole.needs.bytes_per_step,
-          .cache_bytes_per_key = whole.needs.cached_per_key * size_of(settings.cache_type),
-          .peak_flops_per_second = limits.flops_per_second,
-          .peak_bytes_per_second = limits.bytes_per_second};
+  Roofline roofline = impl_->least_work();
+  roofline.peak_flops_per_second = limits.flops_per_second;
+  roofline.peak_bytes_per_second = limits.bytes_per_second;
+  return roofline;
 }
 
 }  // namespace lockstep

@@ -26,10 +26,29 @@ std::optional<std::string> failure_of(const Call& call) {
   }
 }
 
+/// As `bench` counts it, every layer sees every position.
+WorkFigures estimate_work(const StepPlan& plan, const Roofline& work) {
+  double keys = 0;
+  double pairs = 0;  // Of a query and a key.
+  for (const SequenceSpan& sequence : plan.sequences.front()) {
+    keys += sequence.key_len;
+    pairs += sequence.query_len * (sequence.key_len - (sequence.query_len - 1) / 2.0);
+  }
+  const auto tokens = static_cast<double>(plan.tokens.size());
+  const auto rows = static_cast<double>(plan.logit_rows.size());
+  return {.flops = tokens * work.layer_flops_per_token + rows * work.logit_flops_per_row +
+                   pairs * work.attention_flops_per_key,
+          .read_bytes = work.weight_bytes_per_step + keys * work.cache_bytes_per_key,
+          .written_bytes = tokens * work.cache_bytes_per_key};
+}
+
 }  // namespace
 
 EngineCore::EngineCore(const SchedulerConfig& config, Parts parts)
-    : parts_(std::move(parts)), scheduler_(with_masks(config)) {
+    : parts_(std::move(parts)),
+      block_ages_(config.cache.pool_blocks(config.num_blocks), parts_.metrics),
+      scheduler_(with_masks(config)) {
+  scheduler_.watch_blocks(std::bind_front(&BlockAges::note, &block_ages_));
   if (parts_.on_cache_events) scheduler_.report_to(&cache_events_);
 }
 
@@ -94,6 +113,7 @@ int EngineCore::cached_tokens(const Task& lookup) const {
 
 void EngineCore::note_start(const StepPlan& plan) {
   publish_figures();
+  parts_.metrics.record_work(estimate_work(plan, parts_.work));
   tokens_in_flight_.push_back(static_cast<int>(plan.tokens.size() + plan.encoder_tokens.size()));
 }
 
@@ -107,6 +127,7 @@ void EngineCore::commit(const StepResult& result) {
   std::unique_lock lock(cache_mutex_);
   for (Progress& progress : scheduler_.commit(result)) {
     if (progress.finish_reason == FinishReason::error) {
+      if (!progress.out_of_memory) parts_.metrics.record_corruption();
       failed.emplace_back(progress.request, progress.out_of_memory ? kNoMemory : kNoneChosen);
       continue;
     }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <lockstep/engine.h>
+
 #include <deque>
 #include <functional>
 #include <mutex>
@@ -8,6 +10,7 @@
 #include <vector>
 
 #include "core/logger.h"
+#include "runtime/engine/block_ages.h"
 #include "runtime/engine/mask_pool.h"
 #include "runtime/engine/output_queue.h"
 #include "runtime/engine/request_state.h"
@@ -37,6 +40,7 @@ class EngineCore {
     CacheEventSink on_cache_events;
     /// Called whenever the figures may have changed, before any output that could reveal it.
     std::function<void(const SchedulerFigures&)> on_figures;
+    Roofline work;  ///< What a step costs, for the metrics.
   };
 
   EngineCore(const SchedulerConfig& config, Parts parts);
@@ -72,6 +76,7 @@ class EngineCore {
   /// Held wherever the prefix cache may change, and never while the ranks or the host's code run.
   mutable std::mutex cache_mutex_;
   MaskPool masks_;
+  BlockAges block_ages_;
   Scheduler scheduler_;
   std::vector<CacheEvent> cache_events_;
   std::unordered_map<RequestId, RequestState> requests_;

@@ -44,6 +44,8 @@ class [[gnu::visibility("hidden")]] Engine::Impl {
   bool take_turn(bool steps);
 
   Admission admission();
+  /// The model's arithmetic and memory traffic, without the machine's limits.
+  Roofline least_work() const;
   /// For a call that only rank 0 takes.
   std::unique_lock<std::mutex> lock_as_leader();
   bool stopped() const { return stopping || !failure.empty(); }
@@ -59,6 +61,8 @@ class [[gnu::visibility("hidden")]] Engine::Impl {
   const Logger log;
   const size_t max_queued;
   const bool own_thread;
+  const std::optional<uint64_t> seed;
+  std::atomic<uint64_t> seeds_given = 0;
 
   // The two locks are taken in this order.
   std::atomic<std::thread::id> turn_holder;

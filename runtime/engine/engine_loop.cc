@@ -3,7 +3,9 @@
 #include <filesystem>
 #include <utility>
 
+#include "core/fail.h"
 #include "runtime/engine/engine_impl.h"
+#include "runtime/engine/request_checks.h"
 
 namespace lockstep {
 namespace {
@@ -15,6 +17,16 @@ std::string name_in_metrics(const EngineOptions& options, const ModelInfo& info)
   return (path.has_filename() ? path : path.parent_path()).filename();
 }
 
+/// Otherwise every request that leaves the field out would be refused.
+void check_default_sampling(const ModelInfo& info) {
+  try {
+    SamplingParams sampling = info.default_sampling;
+    settle_sampling(sampling, info);
+  } catch (const Error& error) {
+    reject("with --override-generation-config, {}", error.what());
+  }
+}
+
 }  // namespace
 
 Engine::Impl::Impl(const EngineOptions& options)
@@ -23,10 +35,12 @@ Engine::Impl::Impl(const EngineOptions& options)
       log(options.log),
       max_queued(options.max_queued_requests),
       own_thread(options.own_thread),
+      seed(options.seed),
       figures{.free_blocks = executor.info().num_blocks} {}
 
 void Engine::Impl::start(const EngineOptions& options) {
   const ModelInfo& info = executor.info();
+  if (!options.override_generation_config.empty()) check_default_sampling(info);
   const Worker& worker = executor.worker();
   const ExpertFigures* experts = executor.expert_figures();
   metrics.emplace(MetricsConfig{.prefix = options.metrics_prefix,
@@ -47,26 +61,29 @@ void Engine::Impl::start(const EngineOptions& options) {
         "refused",
         cache.longest(int64_t{info.num_blocks} * cache.decoder_groups()), info.max_model_len);
   }
-  const Needs work = ModelShard(worker.spec(), {}).needs;
+  const Roofline work = least_work();
   core.emplace(SchedulerConfig{.num_blocks = info.num_blocks,
                                .cache = cache,
                                .max_sequences = info.max_num_seqs,
                                .max_tokens = info.max_num_batched_tokens,
                                .prefix_caching = options.enable_prefix_caching,
                                .by_priority = options.scheduling_policy == "priority",
-                               .keys_per_token = options.max_num_batched_tokens > 0
-                                                     ? 0
-                                                     : work.flops_per_token / work.flops_per_key},
+                               .keys_per_token =
+                                   options.max_num_batched_tokens > 0
+                                       ? 0
+                                       : work.layer_flops_per_token / work.attention_flops_per_key},
                EngineCore::Parts{.executor = executor,
                                  .metrics = *metrics,
                                  .output_queue = outputs,
                                  .tokenizer = executor.language().tokenizer.get(),
                                  .log = log,
                                  .on_cache_events = options.on_cache_events,
-                                 .on_figures = [this](const SchedulerFigures& latest) {
-                                   const std::scoped_lock lock(mutex);
-                                   figures = latest;
-                                 }});
+                                 .on_figures =
+                                     [this](const SchedulerFigures& latest) {
+                                       const std::scoped_lock lock(mutex);
+                                       figures = latest;
+                                     },
+                                 .work = work});
   if (own_thread) thread_ = std::thread([this] { run(); });
 }
 

@@ -79,6 +79,7 @@ Request RequestState::remainder() const {
 std::optional<Output> RequestState::advance(Progress& progress, Clock::time_point now) {
   Choice& choice = choices_[progress.choice];
   cached_tokens_ = progress.cached_tokens;
+  choice.preemptions = progress.preemptions;
   std::ranges::move(progress.prompt_logprobs, std::back_inserter(choice.prompt_logprobs));
   if (!progress.token && progress.finish_reason == FinishReason::none) return std::nullopt;
 
@@ -86,7 +87,8 @@ std::optional<Output> RequestState::advance(Progress& progress, Clock::time_poin
                 .choice = progress.choice,
                 .cached_tokens = cached_tokens_,
                 .finish_reason = progress.finish_reason};
-  if (!std::exchange(has_output_, true)) metrics_.record_prompt(task_.input_length());
+  if (!std::exchange(has_output_, true))
+    metrics_.record_prompt(task_.input_length(), cached_tokens_);
   if (!choice.first_output) {
     choice.first_output = now;
     metrics_.record_first_output(seconds_between(submission_.arrival, now));
@@ -162,12 +164,15 @@ void RequestState::finish(Choice& choice, Output& output, Clock::time_point now)
                             .generation_tokens = static_cast<int>(choice.tokens.size()),
                             .queue_seconds = seconds_between(submission_.arrival, start_),
                             .prefill_seconds = seconds_between(start_, *choice.first_output),
-                            .decode_seconds = seconds_between(*choice.first_output, now)});
+                            .decode_seconds = seconds_between(*choice.first_output, now),
+                            .cached_tokens = cached_tokens_,
+                            .max_tokens = task_.max_tokens,
+                            .preemptions = choice.preemptions});
   }
   if (!output.last || !has_output_) return;
   size_t longest = 0;
   for (const Choice& each : choices_) longest = std::max(longest, each.tokens.size());
-  metrics_.record_request(static_cast<int>(longest));
+  metrics_.record_request(static_cast<int>(longest), task_.sampling.n);
 }
 
 void RequestState::end(FinishReason reason, const std::string& error,

@@ -57,6 +57,7 @@ class RequestState {
     std::optional<Clock::time_point> first_output;
     std::optional<Clock::time_point> latest_output;
     bool finished = false;
+    int preemptions = 0;
   };
 
   void resume(const ResumedChoice& resumed, std::vector<Output>& outputs);

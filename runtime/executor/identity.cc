@@ -9,6 +9,8 @@
 #include "core/dtype.h"
 #include "core/fields.h"
 #include "core/model_file.h"
+#include "runtime/models/generation_config.h"
+#include "runtime/models/overrides.h"
 #include "runtime/scheduling/sampler_state.h"
 
 namespace lockstep {
@@ -75,11 +77,19 @@ std::string spell_as_loaded(const EngineOptions& options, const Worker& worker, 
 
 }  // namespace
 
-uint64_t hash_language(const std::filesystem::path& folder, const LoadedTokenizer& loaded) {
-  uint64_t hash = hash_file(folder / "generation_config.json", 0);
+uint64_t hash_language(const EngineOptions& options, const std::filesystem::path& folder,
+                       const std::filesystem::path& tokenizer_folder,
+                       const LoadedTokenizer& loaded) {
+  uint64_t hash = hash_file(generation_file(folder, options), 0);
+  if (options.generation_config == "vllm") hash = XXH3_64bits_withSeed("vllm", 4, hash);
+  for (const std::string* given : {&options.hf_overrides, &options.override_generation_config}) {
+    const std::string text = to_text(parse_overrides(*given, "an override").json());
+    if (text != "{}") hash = XXH3_64bits_withSeed(text.data(), text.size(), hash);
+  }
   if (loaded.tokenizer) {
     const std::string info = loaded.tokenizer->info_json();
-    hash = XXH3_64bits_withSeed(info.data(), info.size(), hash_file(find_vocabulary(folder), hash));
+    hash = XXH3_64bits_withSeed(info.data(), info.size(),
+                                hash_file(find_vocabulary(tokenizer_folder), hash));
   }
   std::vector<int> end_tokens = listed_end_tokens(folder);
   if (loaded.end_token) end_tokens.push_back(*loaded.end_token);

@@ -14,8 +14,11 @@
 
 namespace lockstep {
 
-/// Of a folder's generation settings and its tokenizer, which is empty if none was loaded.
-uint64_t hash_language(const std::filesystem::path& folder, const LoadedTokenizer& loaded);
+/// Of a folder's generation settings, of what the options override, and of the tokenizer from
+/// `tokenizer_folder`, which is empty if none was loaded.
+uint64_t hash_language(const EngineOptions& options, const std::filesystem::path& folder,
+                       const std::filesystem::path& tokenizer_folder,
+                       const LoadedTokenizer& loaded);
 
 /// Users' batch files hold hashes of these. So they cover files and flags, never what Lockstep
 /// makes of them, and their spelling cannot change: tests/launch/test_batch_format.py pins it.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/checkpoint/hub.h"
 #include "core/fail.h"
 #include "core/text/load_tokenizer.h"
 #include "parallel/transport/agreement.h"
@@ -10,13 +11,33 @@
 namespace lockstep {
 namespace {
 
+std::filesystem::path find_tokenizer(const EngineOptions& options,
+                                     const std::filesystem::path& model_folder) {
+  if (options.skip_tokenizer_init || !has_own_tokenizer(options)) return model_folder;
+  const std::string& name = options.tokenizer.empty() ? options.model : options.tokenizer;
+  const bool as_model = name == options.model && options.tokenizer_revision.empty();
+  try {
+    return find_model({.model = name,
+                       .revision = as_model ? options.revision : options.tokenizer_revision,
+                       .weights = false,
+                       .log = Logger(options.log),
+                       .progress = options.progress,
+                       .cache = options.download_dir,
+                       .config = false});
+  } catch (const Error& error) {
+    throw Error(error.code(), fmt::format("--tokenizer: {}", error.what()));
+  }
+}
+
 Language read_language(const EngineOptions& options, const std::filesystem::path& folder) {
-  Language language{.generation = read_generation_config(folder, Logger(options.log))};
+  Language language{.generation = read_generation_config(folder, options)};
+  const std::filesystem::path tokenizer_folder = find_tokenizer(options, folder);
   LoadedTokenizer loaded;
-  if (!options.skip_tokenizer_init) loaded = load_tokenizer(folder, options.chat_template);
+  if (!options.skip_tokenizer_init)
+    loaded = load_tokenizer(tokenizer_folder, options.chat_template);
   language.tokenizer = loaded.tokenizer;
   if (loaded.end_token) language.generation.end_tokens.push_back(*loaded.end_token);
-  language.hash = hash_language(folder, loaded);
+  language.hash = hash_language(options, folder, tokenizer_folder, loaded);
   return language;
 }
 
@@ -51,6 +72,9 @@ TensorParallelExecutor::TensorParallelExecutor(const EngineOptions& options, Cac
             info_.ranks, info_.ranks == 1 ? "" : "s", info_.device,
             describe_formats(worker_->settings()), info_.num_blocks,
             int64_t{info_.num_blocks} * info_.block_size);
+  if (options.max_model_len == -1) {
+    Logger(options.log).info("--max-model-len auto is {} tokens", info_.max_model_len);
+  }
 }
 
 TensorParallelExecutor::~TensorParallelExecutor() {
@@ -97,7 +121,7 @@ ModelInfo TensorParallelExecutor::describe(const EngineOptions& options) const {
           .ranks = ranks_.own().control->size(),
           .vocab_size = spec.vocab_size,
           .encoder_decoder = spec.encoder.has_value(),
-          .max_model_len = settings.max_model_len,
+          .max_model_len = fit_model_len(options, settings, worker_->num_blocks()),
           .max_num_seqs = settings.max_sequences,
           .block_size = settings.cache.block_size,
           .num_blocks = worker_->num_blocks(),
@@ -108,7 +132,8 @@ ModelInfo TensorParallelExecutor::describe(const EngineOptions& options) const {
           .short_context = spec.short_context(),
           .stamps = stamps_of(options, *worker_, language_.hash),
           .takes_embeddings = !ModelShard(spec, {}).needs.token_ids,
-          .state_blocks = ceil_div(settings.cache.state_blocks, settings.cache.decoder_groups())};
+          .state_blocks = ceil_div(settings.cache.state_blocks, settings.cache.decoder_groups()),
+          .aliases = options.model_aliases};
 }
 
 void TensorParallelExecutor::require_leader() const {

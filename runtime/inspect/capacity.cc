@@ -31,8 +31,9 @@ Capacity plan_capacity(const EngineOptions& options) {
                                                      .weights = false,
                                                      .tokenizer = false,
                                                      .log = log,
-                                                     .progress = options.progress}),
-                                         options.max_model_len);
+                                                     .progress = options.progress,
+                                                     .cache = options.download_dir}),
+                                         options.max_model_len, options.hf_overrides);
   const DeviceModule* gpu = choose_module(options, log);
   const DType weight_type = choose_weight_type(options, spec, gpu != nullptr, log);
   const std::unique_ptr<Backend> backend = gpu ? gpu->make_backend({.weight_type = weight_type})
@@ -40,14 +41,12 @@ Capacity plan_capacity(const EngineOptions& options) {
   const int ranks = rank_count(options);
   const Settings settings = choose_settings(options, spec, *backend, ranks, CacheGroups::by_window);
   const CacheLayout& cache = settings.cache;
-  const int length = settings.max_model_len;
   const uint64_t spare = backend->spare_bytes(options.gpu_memory_utilization / (gpu ? 1 : ranks));
 
   Capacity capacity{.architecture = spec.family,
                     .dtype = options.quantization.empty() ? std::string(name_of(weight_type))
                                                           : options.quantization,
                     .kv_cache_dtype = std::string(name_of(settings.cache_type)),
-                    .max_model_len = length,
                     .block_size = cache.block_size,
                     .num_blocks = std::numeric_limits<int>::max()};
   for (int rank = 0; rank < ranks; ++rank) {
@@ -67,12 +66,14 @@ Capacity plan_capacity(const EngineOptions& options) {
          .vocab_rows = shard.vocabulary.embedding.kept_outputs(),
          .weight_bytes = needs.weight_bytes,
          .cache_bytes_per_token = block_bytes * cache.decoder_groups() / cache.block_size,
-         .cache_bytes_per_context =
-             block_bytes *
-             (cache.blocks_for(length, spec.encoder ? length : 0) + cache.state_blocks),
          .state_bytes = block_bytes * cache.state_blocks});
   }
+  const int length = capacity.max_model_len = fit_model_len(options, settings, capacity.num_blocks);
   for (RankCapacity& rank : capacity.ranks) {
+    const uint64_t block_bytes =
+        rank.cache_bytes_per_token * cache.block_size / cache.decoder_groups();
+    rank.cache_bytes_per_context =
+        block_bytes * cache.blocks_for(length, spec.encoder ? length : 0) + rank.state_bytes;
     rank.cache_bytes =
         rank.cache_bytes_per_token * capacity.block_size * capacity.num_blocks + rank.state_bytes;
   }

@@ -1,13 +1,19 @@
 #include "runtime/models/generation_config.h"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <limits>
 #include <nlohmann/json.hpp>
+#include <string_view>
 #include <utility>
 
 #include "core/fields.h"
+#include "core/logger.h"
 #include "core/model_file.h"
+#include "runtime/models/overrides.h"
 
 namespace lockstep {
 namespace {
@@ -28,6 +34,37 @@ constexpr auto kUnappliedNumbers = std::to_array<std::pair<const char*, double>>
 constexpr std::array kUnappliedKeys = {"top_h", "force_words_ids",
                                        "exponential_decay_length_penalty", "dola_layers",
                                        "watermarking_config"};
+
+/// The keys that give a request its defaults.
+constexpr auto kDefaultKeys = std::to_array<std::string_view>(
+    {"temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty",
+     "frequency_penalty", "no_repeat_ngram_size", "stop_strings", "do_sample", "max_new_tokens",
+     "min_new_tokens", "max_length", "min_length"});
+
+/// What the flags put over the file. There, a null hides the file's value.
+Config read_overrides(const EngineOptions& options, const Logger& log) {
+  const std::string flag = "--override-generation-config";
+  const Config given = parse_overrides(options.override_generation_config, flag);
+  Json overrides = Json::object();
+  if (options.generation_config == "vllm") {
+    for (const std::string_view key : kDefaultKeys) overrides[std::string(key)] = nullptr;
+  }
+  if (given.has("temperature")) overrides["do_sample"] = true;
+  for (const auto& [key, value] : given.json().items()) {
+    if (std::ranges::count(kDefaultKeys, key) > 0) {
+      overrides[key] = value;
+    } else {
+      log.warn("{} sets {:.80}, which is not applied; it takes {}", flag, key,
+               fmt::join(kDefaultKeys, ", "));
+    }
+  }
+  return Config::parse(to_text(overrides), flag);
+}
+
+bool names_folder(const EngineOptions& options) {
+  const std::string& source = options.generation_config;
+  return !source.empty() && source != "auto" && source != "vllm";
+}
 
 void warn_of_unapplied(const Config& config, const Logger& log) {
   const auto warn = [&](const char* key) {
@@ -104,12 +141,27 @@ void read_lengths(const Config& config, GenerationConfig& result) {
 
 }  // namespace
 
-GenerationConfig read_generation_config(const std::filesystem::path& folder, const Logger& log) {
+std::filesystem::path generation_file(const std::filesystem::path& folder,
+                                      const EngineOptions& options) {
+  constexpr const char* kName = "generation_config.json";
+  if (!names_folder(options)) return folder / kName;
+  std::filesystem::path file = std::filesystem::path(options.generation_config) / kName;
+  if (!is_listed(file)) {
+    reject("--generation-config is '{}'; use auto, vllm, or a folder that has a {}",
+           options.generation_config, kName);
+  }
+  return file;
+}
+
+GenerationConfig read_generation_config(const std::filesystem::path& folder,
+                                        const EngineOptions& options) {
+  const Logger log(options.log);
   // Older folders keep these settings in the model's own config.
-  const Config model(folder / "config.json");
-  const std::filesystem::path file = folder / "generation_config.json";
+  const Config model = read_model_config(folder, options.hf_overrides);
+  const std::filesystem::path file = generation_file(folder, options);
   const Config text_model = model["text_config"].is_object() ? model["text_config"] : Config();
-  const Config config = is_listed(file) ? Config(file) : model.over(text_model);
+  const Config overrides = read_overrides(options, log);
+  const Config config = overrides.over(is_listed(file) ? Config(file) : model.over(text_model));
   const auto tokens = [&](const char* key) {
     return (config.has(key) ? config : model.has(key) ? model : text_model).integers(key);
   };
@@ -127,12 +179,15 @@ GenerationConfig read_generation_config(const std::filesystem::path& folder, con
   read("top_p", sampling.top_p);
   read("min_p", sampling.min_p);
   read("repetition_penalty", sampling.repetition_penalty);
+  read("presence_penalty", sampling.presence_penalty);
+  read("frequency_penalty", sampling.frequency_penalty);
   if (config.number("top_k", 0) > 0) sampling.top_k = config.size("top_k");
   if (!config.flag("do_sample", true)) sampling.temperature = 0;
   result.asks_to_sample = config.flag("do_sample", false);
   sampling.stop = config.texts("stop_strings");
   result.rules = read_rules(config, result.end_tokens);
   read_lengths(config, result);
+  result.token_limit = read_count(names_folder(options) ? config : overrides, "max_new_tokens");
   warn_of_unapplied(config, log);
   return result;
 }

@@ -6,7 +6,6 @@
 #include <optional>
 #include <vector>
 
-#include "core/logger.h"
 #include "runtime/scheduling/token_rules.h"
 
 namespace lockstep {
@@ -21,10 +20,16 @@ struct GenerationConfig {
   /// Of the decoder's prompt and answer together, or 0. An encoder-decoder's go into `sampling`.
   int min_length = 0;
   int max_length = 0;
+  int token_limit = 0;  ///< The user's own `max_new_tokens`, which no request may pass; or 0.
 };
 
-/// Reads `generation_config.json`, and warns of each setting in it that we do not apply.
-GenerationConfig read_generation_config(const std::filesystem::path& folder, const Logger& log);
+/// The `generation_config.json` that the options choose for the model in `folder`.
+std::filesystem::path generation_file(const std::filesystem::path& folder,
+                                      const EngineOptions& options);
+
+/// Reads that file under the options' overrides, and warns of each setting that we do not apply.
+GenerationConfig read_generation_config(const std::filesystem::path& folder,
+                                        const EngineOptions& options);
 
 /// Drops tokens that the model cannot produce, and settles its default sampling. Throws if it
 /// cannot start as these say.

@@ -62,6 +62,12 @@ EngineOptions read_options(const Arguments& given) {
   options.gpu_memory_utilization = given.real64("gpu_memory_utilization");
   options.enable_prefix_caching = given.flag("enable_prefix_caching");
   options.scheduling_policy = given.text("scheduling_policy");
+  options.tokenizer = given.text("tokenizer");
+  options.tokenizer_revision = given.text("tokenizer_revision");
+  options.download_dir = given.text("download_dir");
+  options.hf_overrides = given.text("hf_overrides");
+  options.generation_config = given.text("generation_config");
+  options.override_generation_config = given.text("override_generation_config");
   options.metrics_prefix = given.text("metrics_prefix");
   const auto count = [&](const char* name) { return optional_integer(given, name).value_or(0); };
   options.tensor_parallel_size = count("tensor_parallel_size");
@@ -166,6 +172,8 @@ nb::dict to_dict(const SamplingParams& sampling) {
   fields["min_p"] = sampling.min_p;
   fields["top_k"] = sampling.top_k;
   fields["repetition_penalty"] = sampling.repetition_penalty;
+  fields["presence_penalty"] = sampling.presence_penalty;
+  fields["frequency_penalty"] = sampling.frequency_penalty;
   fields["min_tokens"] = sampling.min_tokens;
   if (sampling.max_tokens) fields["max_tokens"] = *sampling.max_tokens;
   nb::list stops;

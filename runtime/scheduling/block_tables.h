@@ -59,6 +59,7 @@ class BlockTables {
   StateTables& states() { return states_; }
   const BlockAllocator& allocator() const { return allocator_; }
   void report_to(std::vector<CacheEvent>* events) { allocator_.report_to(events); }
+  void watch(const BlockWatcher& watcher) { allocator_.watch(watcher); }
 
  private:
   struct Hit {

@@ -188,8 +188,10 @@ void Scheduler::commit(const Chunk& chunk, const StepResult& result) {
   Sequence& sequence = *chunk.sequence;
   const Task& task = *sequence.task;
   const auto chosen = result.chosen.subspan(chunk.first_sample, chunk.scored + chunk.samples);
-  Progress progress{
-      .request = task.id, .choice = sequence.choice, .cached_tokens = sequence.cached_tokens};
+  Progress progress{.request = task.id,
+                    .choice = sequence.choice,
+                    .cached_tokens = sequence.cached_tokens,
+                    .preemptions = sequence.preemptions};
   const bool exhausted = chunk.samples && sequence.sampler.exhausted();
   if (std::ranges::count(chosen.first(chosen.size() - exhausted), kNoToken, &ScoredToken::token) >
       0) {

@@ -25,6 +25,7 @@ struct Progress {
   /// were not finite, or that no token was allowed, unless memory ran out.
   FinishReason finish_reason = FinishReason::none;
   bool out_of_memory = false;
+  int preemptions = 0;  ///< Of this choice, so far.
 };
 
 /// Decides what each step computes. It is pure: no thread, clock, device or I/O.
@@ -55,6 +56,7 @@ class Scheduler {
   int cached_tokens(const Task& task) const { return tables_.cached_tokens(task); }
   /// From now on, appends what the prefix cache gains and loses.
   void report_to(std::vector<CacheEvent>* events) { tables_.report_to(events); }
+  void watch_blocks(const BlockWatcher& watcher) { tables_.watch(watcher); }
 
  private:
   /// One sequence's part of a step.

@@ -208,6 +208,7 @@ bool StepBudget::preempt(Sequence& sequence) {
   tables_.release(sequence);
   enqueue(sequence, queue_, tables_);
   ++preemptions;
+  ++sequence.preemptions;
   return true;
 }
 

@@ -5,11 +5,13 @@
 
 #include <algorithm>
 #include <initializer_list>
+#include <ranges>
 
 #include "core/arithmetic.h"
 #include "core/dtype.h"
 #include "core/fail.h"
 #include "runtime/models/model.h"
+#include "runtime/models/overrides.h"
 #include "runtime/worker/device_name.h"
 
 namespace lockstep {
@@ -95,6 +97,8 @@ size_t Settings::max_table_entries() const {
 void check_options(const EngineOptions& options) {
   if (options.model.empty()) reject("no model is given; name a folder or a hub model");
   parse_device(options.device);
+  parse_overrides(options.hf_overrides, "--hf-overrides");
+  parse_overrides(options.override_generation_config, "--override-generation-config");
   require_one_of("--load-format", options.load_format, {"auto", "safetensors", "dummy"});
   require_one_of("--dtype", options.dtype,
                  {"auto", "bfloat16", "float16", "float32", "half", "float"});
@@ -107,7 +111,8 @@ void check_options(const EngineOptions& options) {
   require_at_most("--tensor-parallel-size", options.tensor_parallel_size, 1024);
   require_at_most("--threads", options.threads, 1024);
   require_at_most("--num-blocks", options.num_blocks, kMostBlocks);
-  require_at_most("--max-model-len", options.max_model_len, 1 << 24);
+  if (options.max_model_len != -1)
+    require_at_most("--max-model-len", options.max_model_len, 1 << 24);
   require_at_most("--max-num-seqs", options.max_num_seqs, 1 << 16);
   require_at_most("--max-num-batched-tokens", options.max_num_batched_tokens, 1 << 20);
   require_at_most("--max-queued-requests", options.max_queued_requests, 1 << 30);
@@ -193,6 +198,18 @@ int choose_num_blocks(const EngineOptions& options, const CacheLayout& cache, si
       "the model does not fit: under --gpu-memory-utilization {}, {} bytes are left for the cache, "
       "and {} takes {}; raise it, use more ranks, or lower --max-num-batched-tokens",
       options.gpu_memory_utilization, spare_bytes, least, state_bytes + bytes_per_block);
+}
+
+int fit_model_len(const EngineOptions& options, const Settings& settings, int num_blocks) {
+  if (options.max_model_len != -1) return settings.max_model_len;
+  const CacheLayout& cache = settings.cache;
+  const auto fits = [&](int length) {
+    return cache.blocks_for(length, cache.groups.back().cross ? length : 0) <=
+           int64_t{num_blocks} * cache.decoder_groups();
+  };
+  const auto lengths = std::views::iota(1, settings.max_model_len + 1);
+  return std::max(1,
+                  static_cast<int>(std::ranges::partition_point(lengths, fits) - lengths.begin()));
 }
 
 }  // namespace lockstep

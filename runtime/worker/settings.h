@@ -37,6 +37,11 @@ struct Settings {
 /// Throws for an option that is wrong whatever the model, before anything is downloaded.
 void check_options(const EngineOptions& options);
 
+/// Whether the tokenizer comes from elsewhere than the model.
+inline bool has_own_tokenizer(const EngineOptions& options) {
+  return !options.tokenizer.empty() || !options.tokenizer_revision.empty();
+}
+
 /// The number formats, in words.
 std::string describe_formats(const Settings& settings);
 
@@ -49,5 +54,9 @@ Settings choose_settings(const EngineOptions& options, const ModelSpec& spec, Ba
 /// recurrent state, where `spare_bytes` is what its device has room for.
 int choose_num_blocks(const EngineOptions& options, const CacheLayout& cache, size_t block_bytes,
                       size_t spare_bytes);
+
+/// The longest sequence that is served. Under `--max-model-len auto`, a pool of `num_blocks` may
+/// make it shorter than the one that `settings` has room for.
+int fit_model_len(const EngineOptions& options, const Settings& settings, int num_blocks);
 
 }  // namespace lockstep

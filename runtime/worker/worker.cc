@@ -17,17 +17,19 @@ namespace {
 /// downloaded once for each file system.
 std::filesystem::path locate_model(const EngineOptions& options, Communicator& host) {
   const bool first = host.rank() == 0;
-  const ModelRequest request{.model = options.model,
-                             .revision = options.revision,
-                             .weights = options.load_format != "dummy",
-                             .tokenizer = first && !options.skip_tokenizer_init,
-                             .log = Logger(first ? options.log : nullptr),
-                             .progress = first ? options.progress : nullptr,
-                             .vet =
-                                 [&](const std::filesystem::path& folder) {
-                                   read_model_spec(folder, options.max_model_len);
-                                 },
-                             .unread = unread_tensors_in};
+  const ModelRequest request{
+      .model = options.model,
+      .revision = options.revision,
+      .weights = options.load_format != "dummy",
+      .tokenizer = first && !options.skip_tokenizer_init && !has_own_tokenizer(options),
+      .log = Logger(first ? options.log : nullptr),
+      .progress = first ? options.progress : nullptr,
+      .vet =
+          [&](const std::filesystem::path& folder) {
+            read_model_spec(folder, options.max_model_len, options.hf_overrides);
+          },
+      .unread = unread_tensors_in,
+      .cache = options.download_dir};
   std::string folder;
   together(host, [&] { folder = first ? find_model(request).string() : ""; });
   const std::string own_name = options.model + "\n" + options.revision;
@@ -84,7 +86,7 @@ void Worker::load(const EngineOptions& options, CacheGroups groups, const Folder
   std::unique_ptr<WeightSource> weights;
   DType weight_type = DType::float32;
   together(host, [&] {
-    spec_ = read_model_spec(folder, options.max_model_len);
+    spec_ = read_model_spec(folder, options.max_model_len, options.hf_overrides);
     // Before any device is opened: this refuses too many ranks.
     std::ignore = ModelShard(spec_, {.ranks = host.size()});
     weights = options.load_format == "dummy" ? make_dummy_weights()

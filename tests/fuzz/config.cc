@@ -48,7 +48,7 @@ void run(Parts parts) {
     }
     spec.fingerprint();
 
-    GenerationConfig generation = read_generation_config(folder.path(), Logger());
+    GenerationConfig generation = read_generation_config(folder.path(), {});
     ModelInfo model;
     model.vocab_size = spec.vocab_size;
     model.encoder_decoder = spec.encoder.has_value();

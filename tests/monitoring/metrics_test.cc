@@ -79,7 +79,7 @@ TEST(Metrics, EachChoiceHasItsOwnFigures) {
                          .prefill_seconds = 1,
                          .decode_seconds = 4});
   metrics.record_choice({.prompt_tokens = 501, .generation_tokens = 1});
-  metrics.record_request(9);
+  metrics.record_request(9, 2);
 
   const std::string text = metrics.render();
   EXPECT_EQ(value(text, "x_e2e_request_latency_seconds_sum"), 5.25);
@@ -91,7 +91,7 @@ TEST(Metrics, EachChoiceHasItsOwnFigures) {
 
 TEST(Metrics, AnyModelNameStaysOneLabel) {
   const std::string text = Metrics(config("x_", "a\"b\\c\nd\xFF\xC3\xA9\xE2\x82")).render();
-  EXPECT_EQ(value(text, "x_num_requests_running", R"({model_name="a\"b\\c\nd�é��"})"), 0) << text;
+  EXPECT_EQ(value(text, "x_num_requests_running", R"(,model_name="a\"b\\c\nd�é��"})"), 0) << text;
 }
 
 TEST(Metrics, APrefixMustStartAName) {

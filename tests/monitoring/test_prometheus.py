@@ -90,9 +90,10 @@ def test_the_metrics_pass_promtools_lint(run):
     promtool("check", "metrics", stdin=scrape(run.server))
 
 
-def test_every_series_has_the_models_name(run):
+def test_every_series_has_the_models_name_and_an_engine(run):
     series = run.store.api("query", query='{__name__=~"lockstep_.+"}')["result"]
     assert {row["metric"].get("model_name") for row in series} == {NAME}
+    assert {row["metric"].get("engine") for row in series} == {"0"}
 
 
 def test_every_dashboard_query_returns_data(run):
@@ -127,6 +128,12 @@ def test_token_counters_equal_the_usage_that_clients_saw(run):
     cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in run.usages)
     assert 0 < cached == total(run, "prefix_cache_hits_total")
     assert cached < total(run, "prefix_cache_queries_total") <= prompt
+    assert total(run, "prompt_tokens_cached_total") == cached
+    assert total(run, 'prompt_tokens_cached_by_source_total{source="device"}') == cached
+    assert total(run, 'prompt_tokens_by_source_total{source="local_cache_hit"}') == cached
+    assert total(run, 'prompt_tokens_by_source_total{source="local_compute"}') == prompt - cached
+    computed = total(run, "request_prefill_kv_computed_tokens_sum")
+    assert computed == total(run, "request_prompt_tokens_sum") - cached
 
 
 def test_each_request_and_choice_is_counted_once(run):
@@ -136,8 +143,28 @@ def test_each_request_and_choice_is_counted_once(run):
     for name in ("time_to_first_token", "e2e_request_latency", "request_queue_time"):
         assert total(run, f"{name}_seconds_count") == 16 * rounds
     assert total(run, "request_max_num_generation_tokens_count") == 14 * rounds
+    assert total(run, "request_params_n_count") == 14 * rounds
+    assert total(run, "request_params_n_sum") == 16 * rounds
+    assert total(run, "request_params_max_tokens_sum") == (9 * 80 + 3 * 9 + 2 * 4 + 16) * rounds
+    queued, ran = (
+        total(run, f"request_{part}_time_seconds_sum") for part in ("queue", "inference")
+    )
+    assert queued + ran == pytest.approx(total(run, "e2e_request_latency_seconds_sum"))
     assert total(run, "num_requests_running") == total(run, "num_requests_waiting") == 0
     assert total(run, "kv_cache_usage_perc") == 0
+
+
+def test_preemptions_and_evictions_are_each_observed(run):
+    assert total(run, "request_num_preemptions_sum") == total(run, "num_preemptions_total")
+    for name in ("lifetime", "idle_before_evict"):
+        assert total(run, f"kv_block_{name}_seconds_count") == total(
+            run, "kv_cache_evictions_total"
+        )
+    idle = total(run, "kv_block_idle_before_evict_seconds_sum")
+    assert 0 < idle < total(run, "kv_block_lifetime_seconds_sum")
+    assert (
+        total(run, "kv_block_reuse_gap_seconds_count") >= total(run, "prefix_cache_hits_total") / 16
+    )
 
 
 def test_blocks_always_add_up_to_the_pool(run):

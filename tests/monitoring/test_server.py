@@ -1,24 +1,33 @@
 """The metrics, the page and the load generator, with Lockstep's own server and batch runner."""
 
 import json
+import math
 import re
 import subprocess
 
 import pytest
 
 from tests.monitoring.prometheus import get, promtool
+from tests.support.checkpoints import write_llama
 from tests.support.program import batch_line, command, lockstep
 from tests.support.server import Server, wait_for
 
 VLLM_NAMES = {
-    "gauge": "num_requests_running num_requests_waiting kv_cache_usage_perc cache_config_info",
+    "gauge": """num_requests_running num_requests_waiting kv_cache_usage_perc cache_config_info
+        num_requests_waiting_by_reason engine_sleep_state""",
     "counter": """prompt_tokens_total generation_tokens_total prefix_cache_queries_total
-        prefix_cache_hits_total num_preemptions_total request_success_total""",
+        prefix_cache_hits_total num_preemptions_total request_success_total
+        prompt_tokens_by_source_total prompt_tokens_cached_total
+        prompt_tokens_cached_by_source_total admission_rejections_total corrupted_requests_total
+        estimated_flops_per_gpu_total estimated_read_bytes_per_gpu_total
+        estimated_write_bytes_per_gpu_total""",
     "histogram": """time_to_first_token_seconds inter_token_latency_seconds
         e2e_request_latency_seconds request_queue_time_seconds request_prefill_time_seconds
         request_decode_time_seconds request_prompt_tokens request_generation_tokens
         request_time_per_output_token_seconds request_max_num_generation_tokens
-        iteration_tokens_total""",
+        iteration_tokens_total request_params_n request_params_max_tokens
+        request_inference_time_seconds request_num_preemptions request_prefill_kv_computed_tokens
+        kv_block_lifetime_seconds kv_block_idle_before_evict_seconds kv_block_reuse_gap_seconds""",
 }
 OUR_NAMES = {
     "gauge": "kv_cache_blocks rank_kv_cache_bytes",
@@ -46,6 +55,28 @@ def test_vllms_prefix_gives_vllms_names(server):
     declared = dict(re.findall(r"^# TYPE (\S+) (\w+)$", get(f"{server.url}/metrics"), re.M))
     kinds = [*VLLM_NAMES.items(), *OUR_NAMES.items()]
     assert declared == {f"vllm:{name}": kind for kind, names in kinds for name in names.split()}
+
+
+def test_the_estimates_of_work_are_those_of_the_models_shape(server):
+    names = [f"vllm:estimated_{w}_per_gpu_total" for w in ("flops", "read_bytes", "write_bytes")]
+    before = [counter(server.url, name) for name in names]
+    body = {"prompt": list(range(3, 13)), "max_tokens": 2, "ignore_eos": True}
+    server.json("/v1/completions", body, {"Authorization": "Bearer secret"})
+    gained = [2 * (counter(server.url, n) - b) for n, b in zip(names, before, strict=True)]
+
+    # Two ranks ran two steps, of 10 tokens and of 1. Each of the 2 layers has heads of 16.
+    layers, head = 2 * 72 * (96 + 32 + 32 + 96 + 3 * 300), 72 * 419
+    pairs, key_bytes = sum(range(1, 12)), 2 * 2 * 2 * 16 * 2
+    assert gained[0] == 2 * (11 * layers + 2 * head) + pairs * 2 * 4 * 6 * 16
+    assert gained[1] == pytest.approx(2 * 2 * (layers + head) + 21 * key_bytes, rel=0.01)
+    assert gained[2] == 11 * key_bytes
+
+
+def test_logits_that_are_not_finite_are_counted(tmp_path):
+    model = write_llama(tmp_path, edit=lambda tensors: tensors["model.norm.weight"].fill(math.nan))
+    with Server(model, processes=0) as server:
+        server.json("/v1/completions", {"prompt": "Hello"}, status=500)
+        assert server.metric("corrupted_requests_total") == 1
 
 
 def test_a_bad_prefix_is_bad_usage(tiny_model):

@@ -18,6 +18,8 @@ struct LOCKSTEP_API ChatParsers {
   std::string reasoning_parser;  ///< "qwen3" or "deepseek_r1". Empty leaves reasoning in the text.
   /// Lets a chat's text spell special tokens, and so forge turns. Otherwise such text stays text.
   bool trust_special_tokens = false;
+  /// A JSON object of template variables, for the chats that do not set them; or empty.
+  std::string default_chat_template_kwargs;
 
   /// Throws for an unknown name, as `ChatFormat` would once the model had loaded.
   void check() const;

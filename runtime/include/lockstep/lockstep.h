@@ -135,6 +135,14 @@ typedef struct lockstep_options {
   void* user;
 
   const char* scheduling_policy; /* "fcfs", or "priority" to let that displace running work. */
+
+  const char* tokenizer; /* A folder or hub name, in place of the model's. */
+  const char* tokenizer_revision;
+  const char* download_dir;
+  const char* hf_overrides;               /* A JSON object. */
+  const char* generation_config;          /* "auto", "vllm" or a folder. */
+  const char* override_generation_config; /* A JSON object. */
+  const uint64_t* seed;                   /* Seeds the requests that have none. */
 } lockstep_options;
 
 /* ---- Requests ---- */

@@ -36,6 +36,7 @@ struct ModelInfo {
   bool takes_embeddings = true;  ///< In place of tokens.
   /// What each running sequence takes for a recurrent state. The pool has one beyond `num_blocks`.
   int state_blocks = 0;
+  std::vector<std::string> aliases;  ///< Other names that a request may give.
 };
 
 }  // namespace lockstep

@@ -8,8 +8,10 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace prometheus {
 class Registry;
@@ -43,7 +45,7 @@ struct EngineOptions {
   uint64_t kv_cache_memory_bytes = 0;
   bool enable_prefix_caching = true;
 
-  int max_model_len = 0;
+  int max_model_len = 0;  ///< -1 is the longest that the model and the cache allow.
   int max_num_seqs = 0;
   int max_num_batched_tokens = 0;
   int max_queued_requests = 0;  ///< 0 is no limit.
@@ -66,6 +68,17 @@ struct EngineOptions {
   std::function<void(std::string_view reason)> on_failure;
   /// With "priority", a request of a lower `priority` also displaces running ones.
   std::string scheduling_policy = "fcfs";
+
+  std::vector<std::string> model_aliases;  ///< The names after the first of `--served-model-name`.
+  std::string tokenizer;                   ///< A folder or hub name, in place of the model's.
+  std::string tokenizer_revision;
+  std::string download_dir;  ///< In place of the hub's cache.
+  std::string hf_overrides;  ///< A JSON object, which changes `config.json`.
+  /// "vllm" drops the model's sampling defaults, and a folder gives its `generation_config.json`.
+  std::string generation_config = "auto";
+  std::string override_generation_config;  ///< A JSON object.
+  std::optional<uint64_t>
+      seed;  ///< Seeds the requests that have none, in the order that they come.
 };
 
 }  // namespace lockstep

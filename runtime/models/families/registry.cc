@@ -12,6 +12,7 @@
 #include <string_view>
 
 #include "runtime/models/families/families.h"
+#include "runtime/models/overrides.h"
 
 namespace lockstep {
 namespace {
@@ -151,8 +152,9 @@ std::string_view take_part(std::string_view& name) {
 
 }  // namespace
 
-ModelSpec read_model_spec(const std::filesystem::path& folder, int max_model_len) {
-  const Config whole(folder / "config.json");
+ModelSpec read_model_spec(const std::filesystem::path& folder, int max_model_len,
+                          std::string_view hf_overrides) {
+  const Config whole = read_model_config(folder, hf_overrides);
   const std::optional<Wrapper> wrapper = find_wrapper(whole);
   const Config config = wrapper ? whole.required("text_config").as_object() : whole;
   const Family family = find_family(config, wrapper);

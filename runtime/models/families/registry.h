@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <string_view>
 
 #include "core/checkpoint/tensor_filter.h"
 #include "runtime/models/model_spec.h"
@@ -9,7 +10,8 @@ namespace lockstep {
 
 /// Reads `config.json`. A setting that changes the arithmetic and that we lack is refused by name.
 /// `max_model_len` is the user's, or 0.
-ModelSpec read_model_spec(const std::filesystem::path& folder, int max_model_len);
+ModelSpec read_model_spec(const std::filesystem::path& folder, int max_model_len,
+                          std::string_view hf_overrides = {});
 
 /// What a checkpoint may hold that the text model does not use: vision and audio towers, draft
 /// heads, and keys and values of layers that read another's.

@@ -1,5 +1,6 @@
 """Offline generation, shaped like vLLM's."""
 
+import json
 import os
 import random
 import tempfile
@@ -41,12 +42,17 @@ class LLM:
         model: str | os.PathLike[str],
         *,
         revision: str | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
+        tokenizer_revision: str | None = None,
+        download_dir: str | os.PathLike[str] | None = None,
+        hf_overrides: Json | None = None,
         load_format: str = "auto",
         skip_tokenizer_init: bool = False,
         chat_template: str | os.PathLike[str] | None = None,
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
-        generation_config: str = "auto",
+        generation_config: str | os.PathLike[str] = "auto",
+        override_generation_config: Json | None = None,
         seed: int | None = 0,
         tensor_parallel_size: int = 1,
         device: str = "auto",
@@ -74,9 +80,12 @@ class LLM:
         del flags["self"]
         if unknown := sorted(ignored.keys() - _IGNORED):
             raise TypeError(f"LLM does not support {', '.join(unknown)}; leave it out")
-        if generation_config not in ("auto", "vllm"):
-            raise ValueError(f"generation_config is {generation_config!r}; use 'auto' or 'vllm'")
         flags["model"] = os.fspath(model)
+        flags["tokenizer"] = tokenizer and os.fspath(tokenizer)
+        flags["download_dir"] = download_dir and os.fspath(download_dir)
+        flags["generation_config"] = os.fspath(generation_config)
+        for name in ("hf_overrides", "override_generation_config"):
+            flags[name] = json.dumps(flags[name]) if flags[name] else None
         flags["dtype"] = str(dtype).removeprefix("torch.")
         flags["num_gpu_blocks_override"] = num_gpu_blocks_override or num_blocks
         flags["enable_prefix_caching"] = enable_prefix_caching is None or enable_prefix_caching
@@ -88,7 +97,7 @@ class LLM:
             flags["chat_template"] = chat_template and os.fspath(chat_template)
             self._engine = Engine(flags, stack.enter_context(bars(True, unit="B", unit_scale=True)))
         self._has_tokenizer = not skip_tokenizer_init
-        self._defaults = self._engine.default_sampling() if generation_config == "auto" else {}
+        self._defaults = self._engine.default_sampling()
         self._seeds = random.Random(seed)
 
     def generate(

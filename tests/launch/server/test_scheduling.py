@@ -93,6 +93,7 @@ def test_a_waiting_client_that_leaves_never_runs(narrow, stream):
 
 
 def test_lower_priority_runs_first_and_a_full_queue_answers_429(narrow):
+    rejected = narrow.metric("admission_rejections_total")
     with narrow.client() as client, occupy(narrow):
         queued = [
             narrow.request(
@@ -105,6 +106,10 @@ def test_lower_priority_runs_first_and_a_full_queue_answers_429(narrow):
         with pytest.raises(openai.RateLimitError) as caught:
             client.completions.create(model="", prompt="Hello")
         assert caught.value.response.headers["Retry-After"] == "1"
+        assert narrow.metric("admission_rejections_total") == rejected + 1
+        wait_for(
+            lambda: narrow.metric("num_requests_waiting_by_reason", reason="capacity") == QUEUE
+        )
     assert [len(token_ids(response.events())) for response in queued] == [300] * QUEUE
     narrow.wait_for_log("(?s)queued-a.*queued-b.*queued-c.*queued-d")
     assert narrow.complete(**SHORT)["usage"]["completion_tokens"] == 4

@@ -384,3 +384,23 @@ def test_a_c_host_hands_in_its_communicator(tiny_model, tmp_path):
     )
     (token,) = greedy_tokens(tiny_model, [5, 6, 7], 1)
     assert printed == f"engine on 2 ranks: {token}\nrunner on 2 ranks: {token}\n"
+
+
+def test_options_that_override_the_folder(load, tiny_model, tmp_path):
+    bare = shutil.copytree(tiny_model, tmp_path / "bare")
+    (bare / "tokenizer.json").unlink()
+    options = {
+        "model": bare,
+        "tokenizer": tiny_model,
+        "hf_overrides": '{"max_position_embeddings": 99}',
+        "override_generation_config": '{"max_new_tokens": 5}',
+    }
+    seeds = [ffi.new("uint64_t*", seed) for seed in (0, 0, 1)]
+    engines = [load(**options, seed=seed) for seed in seeds]
+    assert call("engine_info", engines[0]).max_model_len == 99
+    sampling = {"max_tokens": 9, "temperature": 1, "ignore_eos": True}
+    first, again, other = (tokens_of(generate(each, sampling, text=PROMPT)[0]) for each in engines)
+    assert first == again != other
+    assert len(first) == 5
+    with pytest.raises(CError, match="--generation-config is 'absent'"):
+        load(generation_config="absent")

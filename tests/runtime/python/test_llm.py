@@ -167,6 +167,20 @@ def test_the_models_settings_the_context_and_the_log(lockstep, tmp_path, torch, 
     assert plain.chat(MESSAGES)[0].prompt == "<Light the hall>"
 
 
+def test_flags_that_override_the_folder(lockstep, tiny_model, tmp_path):
+    (write_llama(tmp_path) / "tokenizer.json").unlink()
+    llm = lockstep.LLM(
+        tmp_path,
+        tokenizer=tiny_model,
+        hf_overrides={"max_position_embeddings": 12},
+        override_generation_config={"presence_penalty": 0.5},
+        max_model_len=-1,
+    )
+    assert llm.get_default_sampling_params() == lockstep.SamplingParams(presence_penalty=0.5)
+    (output,) = llm.generate("Hello", lockstep.SamplingParams(ignore_eos=True))
+    assert len(output.prompt_token_ids) + len(output.outputs[0].token_ids) == 12
+
+
 def test_structured_outputs(lockstep, llm, params):
     forms = [{"json": SCHEMA}, {"json": json.dumps(SCHEMA)}, {"regex": "[0-9]{3}"}]
     forms += [{"choice": ["yes", "no"]}, {"json_object": True}]
