@@ -21,4 +21,5 @@ dependencies:
   - pcre2
   - prometheus-cpp
   - xxhash
+  - yaml-cpp
   - zlib

@@ -42,7 +42,9 @@ std::string limits_of(const ModelInfo& model) {
   const int blocks =
       (model.encoder_decoder ? 2 : 1) * ceil_div(model.max_model_len, model.block_size);
   const int slots = model.num_blocks < blocks ? model.num_blocks * model.block_size : 0;
-  return fmt::format("{}\n{}\n{}", model.name, model.max_model_len, slots);
+  std::string limits = fmt::format("{}\n{}\n{}", model.name, model.max_model_len, slots);
+  for (const std::string& alias : model.aliases) limits += "\n" + alias;
+  return limits;
 }
 
 }  // namespace
@@ -65,6 +67,9 @@ Recorder::Recorder(const ModelInfo& model, const ChatParsers& parsers)
       each += fmt::format("\n{}\n{}", parsers.tool_call_parser, parsers.reasoning_parser);
     }
     if (parsers.trust_special_tokens) each += "\ntrusted";
+    if (const std::string& defaults = parsers.default_chat_template_kwargs; !defaults.empty()) {
+      each += "\n" + to_text(parse_json(defaults, "--default-chat-template-kwargs"));
+    }
   }
 }
 

@@ -1,5 +1,8 @@
 #include "launch/cli/flags.h"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
@@ -8,6 +11,8 @@
 #include <span>
 
 #include "core/fail.h"
+#include "core/utf8_bytes.h"
+#include "launch/cli/arguments.h"
 #include "launch/cli/commands.h"
 #include "launch/cli/shared_flags.h"
 
@@ -38,6 +43,14 @@ class HelpFormatter : public CLI::Formatter {
   }
 };
 
+std::optional<Takes> what_follows(const CLI::App* command, const std::string& flag) {
+  const CLI::Option* option = command->get_option_no_throw(flag);
+  if (!option) return std::nullopt;
+  if (option->get_items_expected_min() == 0) return Takes::nothing;
+  if (option->get_multi_option_policy() != CLI::MultiOptionPolicy::TakeAll) return Takes::one;
+  return option->get_allow_extra_args() ? Takes::several : Takes::one_each_time;
+}
+
 void add_load_flags(CLI::App& command, load::LoadOptions& load) {
   const Flags flags(command, "Load on a server (MODEL is then its name there, and optional)");
   CLI::Option* url = flags.value("--url URL", load.url, "Any OpenAI-compatible server");
@@ -49,6 +62,33 @@ void add_load_flags(CLI::App& command, load::LoadOptions& load) {
         flags.value("--api-key KEY", load.api_key, "The server's key")}) {
     option->needs(url);
   }
+}
+
+void add_server_flags(CLI::App& command, ServeOptions& serve) {
+  const Flags flags(command);
+  flags.value("--host ADDRESS", serve.host, "0.0.0.0 lets other machines in [127.0.0.1]");
+  flags.value("--port N", serve.port, "0 takes a free one [8000]");
+  flags.value("--api-key KEY", serve.api_keys, "One or more; or set LOCKSTEP_API_KEY")->take_all();
+  flags
+      .value("--allowed-origins ORIGIN", serve.allowed_origins, "Web pages that may call it [none]")
+      ->take_all()
+      ->allow_extra_args(false);
+  flags.count("--max-connections N", serve.max_connections, "More are refused [8192]");
+  flags.count("--max-total-body-bytes SIZE", serve.max_total_body_bytes,
+              "Of all open requests; more are refused [1G]");
+  flags.count("--max-total-reply-bytes SIZE", serve.max_total_reply_bytes,
+              "Held for all open requests; more are refused [1G]");
+  flags.value("--idle-timeout SECONDS", serve.idle_seconds, "Ends a silent connection [75]")
+      ->check(CLI::Range(0.001, 1e9).description(""));
+  flags.value("--shutdown-timeout SECONDS", serve.shutdown_seconds, "The longest drain [any]")
+      ->check(CLI::Range(0.0, 1e9).description(""));
+
+  const Flags tls(command, "TLS (the files are PEM)");
+  tls.value("--ssl-certfile FILE", serve.tls.certfile, "The certificate, and then its issuers'");
+  tls.value("--ssl-keyfile FILE", serve.tls.keyfile, "Its key [in the same file]");
+  tls.value("--ssl-ca-certs FILE", serve.tls.ca_certs, "Who may sign a client's certificate");
+  tls.value("--ssl-cert-reqs N", serve.tls.cert_reqs, "A client's is 1 optional, 2 required [0]");
+  tls.value("--ssl-ciphers LIST", serve.tls.ciphers, "For TLS 1.2, in OpenSSL's notation");
 }
 
 class CommandLine {
@@ -74,8 +114,9 @@ class CommandLine {
   void run(std::vector<std::string> arguments) {
     const std::string name = arguments.empty() ? "" : arguments.front();
     const auto command = commands_.find(name);
+    std::vector<std::string> ignored;
     if (command != commands_.end()) {
-      respell(*app_.get_subcommand(name), arguments);
+      ignored = respell(*app_.get_subcommand(name), arguments);
     } else if (!name.starts_with('-')) {
       reject_command(name);
     }
@@ -93,6 +134,9 @@ class CommandLine {
              command == commands_.end() ? "" : name + " ");
     }
     if (command == commands_.end()) reject_command(name);
+    if (!ignored.empty() && session_.leads()) {
+      session_.log().info("ignoring what only tunes vLLM: {}", fmt::join(ignored, ", "));
+    }
     command->second();
   }
 
@@ -104,20 +148,18 @@ class CommandLine {
            name.empty() ? "no command was given" : "there is no command '" + name + "'", names);
   }
 
-  /// Turns vLLM's spellings, `-tp` and `--max_model_len`, into ones that CLI11 can parse.
-  static void respell(const CLI::App& command, std::vector<std::string>& arguments) {
-    for (size_t i = 0; i < arguments.size() && arguments[i] != "--"; ++i) {
-      std::string& word = arguments[i];
-      if (word.starts_with("-tp")) {
-        word.replace(0, 3, "--tensor-parallel-size");
-        const size_t end = std::string_view("--tensor-parallel-size").size();
-        if (word.size() > end && word[end] != '=') word.insert(end, "=");
-      }
-      if (!word.starts_with('-')) continue;
-      std::replace(word.begin(), std::ranges::find(word, '='), '_', '-');
-      const CLI::Option* option = command.get_option_no_throw(word);
-      if (option && option->get_items_expected_min() > 0) ++i;  // Its value stays as typed.
+  /// Puts the words after the command's name as CLI11 can parse them. Returns what it left out.
+  std::vector<std::string> respell(const CLI::App& command, std::vector<std::string>& words) {
+    Arguments arguments({words.begin() + 1, words.end()}, std::bind_front(what_follows, &command));
+    if (const std::optional<std::string> file = arguments.config_file()) {
+      std::vector<ConfigEntry> entries;
+      session_.prepare_on_each_rank([&] { entries = read_config_file(*file); });
+      arguments.add_defaults(entries, *file);
     }
+    std::vector<std::string> ignored = arguments.screen();
+    words = arguments.words();
+    words.insert(words.begin(), command.get_name());
+    return ignored;
   }
 
   CLI::App& add_command(const std::string& name, const std::string& help,
@@ -135,7 +177,7 @@ class CommandLine {
                                                     {"info", LogLevel::info},
                                                     {"warning", LogLevel::warning},
                                                     {"error", LogLevel::error}};
-    const auto level = levels.find(name);
+    const auto level = levels.find(utf8::lower_ascii(name));
     if (level == levels.end()) {
       reject("--log-level is '{}', but must be debug, info, warning or error", name);
     }
@@ -188,6 +230,7 @@ class CommandLine {
     flags.toggle("--enable-metrics", batch_.enable_metrics, "Serve /metrics and /dashboard");
     flags.value("--host ADDRESS", batch_.host, "Where to serve them [127.0.0.1]");
     flags.value("--port N", batch_.port, "0 takes a free one [8000]");
+    add_seed_flag(command, engine_);
     add_parser_flags(command, batch_.parsers);
     add_engine_flags(command, engine_);
     command.footer("Run again with the same output file, it keeps what is finished.");
@@ -196,23 +239,8 @@ class CommandLine {
   void add_serve() {
     CLI::App& command = add_command("serve", "Serve the OpenAI routes and metrics",
                                     [this] { serve(session_, engine(), serve_); });
-    const Flags flags(command);
-    flags.value("--host ADDRESS", serve_.host, "0.0.0.0 lets other machines in [127.0.0.1]");
-    flags.value("--port N", serve_.port, "0 takes a free one [8000]");
-    flags.value("--api-key KEY", serve_.api_keys, "One or more; or set LOCKSTEP_API_KEY")
-        ->take_all();
-    flags
-        .value("--allowed-origins ORIGIN", serve_.allowed_origins,
-               "Web pages that may call it [none]")
-        ->take_all()
-        ->allow_extra_args(false);
-    flags.count("--max-connections N", serve_.max_connections, "More are refused [8192]");
-    flags.count("--max-total-body-bytes SIZE", serve_.max_total_body_bytes,
-                "Of all open requests; more are refused [1G]");
-    flags.count("--max-total-reply-bytes SIZE", serve_.max_total_reply_bytes,
-                "Held for all open requests; more are refused [1G]");
-    flags.value("--idle-timeout SECONDS", serve_.idle_seconds, "Ends a silent connection [75]")
-        ->check(CLI::Range(0.001, 1e9).description(""));
+    add_server_flags(command, serve_);
+    add_seed_flag(command, engine_);
     add_parser_flags(command, serve_.parsers);
     add_engine_flags(command, engine_);
   }
@@ -246,7 +274,7 @@ class CommandLine {
     for (CLI::Option* option : std::span(options).subspan(shared)) {
       const bool harmless = option->check_lname("model") ||
                             option->check_lname("served-model-name") ||
-                            option->check_lname("trust-remote-code");
+                            option->check_lname("config");
       if (!harmless) local_bench_flags_.push_back(option);
     }
   }

@@ -62,6 +62,16 @@ EngineOptions Session::attach(EngineOptions options) {
   return options;
 }
 
+void Session::prepare_on_each_rank(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (...) {
+    logs_errors_ = true;
+    if (job_ && processes() > 1) call_off_loading(attach({}));
+    throw;
+  }
+}
+
 void Session::run(EngineOptions options, const Steps& steps) {
   options = attach(std::move(options));
   if (!steps.bounded_queue) options.max_queued_requests = 0;

@@ -41,6 +41,10 @@ class Session {
   /// if a rank falls silent.
   void watch(EngineOptions options, const std::function<void(const EngineOptions&)>& work);
 
+  /// Runs what may fail on some hosts only, before the model is loaded. Those ranks then say why,
+  /// and the others do not wait for them.
+  void prepare_on_each_rank(const std::function<void()>& work);
+
   /// Loads the model on every rank. Rank 0 then does the work, and the others follow it.
   void run(EngineOptions options, const Steps& steps);
 

@@ -25,13 +25,34 @@ void add_model_flags(CLI::App& command, EngineOptions& engine) {
   flags.value("--load-format FORMAT", engine.load_format, "dummy makes up random weights [auto]");
   flags.toggle("--skip-tokenizer-init", engine.skip_tokenizer_init, "Token ids in and out");
   flags.value("--chat-template FILE", engine.chat_template, "Replaces the model's own template");
-  flags.value("--served-model-name NAME", engine.served_model_name, "Its name in requests [MODEL]");
+  flags.value("--tokenizer NAME", engine.tokenizer, "A folder or hub name [MODEL]");
+  flags.value("--tokenizer-revision NAME", engine.tokenizer_revision, "Its revision on the hub");
+  flags.value("--download-dir FOLDER", engine.download_dir, "In place of the hub's cache");
+  flags.value("--hf-overrides JSON", engine.hf_overrides, "Changes to its config.json");
+  flags.value("--generation-config SOURCE", engine.generation_config,
+              "Sampling defaults: vllm for none, or a folder's [auto]");
+  flags.value("--override-generation-config JSON", engine.override_generation_config,
+              "Changes to those defaults");
+  const auto set_names = [&engine](const std::vector<std::string>& names) {
+    engine.served_model_name = names.at(0);
+    engine.model_aliases.assign(names.begin() + 1, names.end());
+  };
+  flags
+      .call<std::vector<std::string>>("--served-model-name NAME...", set_names,
+                                      "Its names in requests [MODEL]")
+      ->take_all();
   flags.value("--metrics-prefix TEXT", engine.metrics_prefix, "vllm: gives vLLM's [lockstep_]");
 }
 
 void add_cache_flags(CLI::App& command, EngineOptions& engine) {
   const Flags flags(command, "Cache and scheduling");
-  flags.count("--max-model-len N", engine.max_model_len, "Tokens in prompt and answer together");
+  const auto set_length = [&engine](const std::string& given) {
+    const bool fits = given == "auto" || given == "-1";
+    engine.max_model_len =
+        fits ? -1 : static_cast<int>(parse_quantity("--max-model-len", given, INT_MAX));
+  };
+  flags.call<std::string>("--max-model-len N", set_length,
+                          "Tokens in prompt and answer; auto is what the cache holds");
   flags.count("--max-num-seqs N", engine.max_num_seqs, "Sequences that run at once");
   flags.count("--max-num-batched-tokens N", engine.max_num_batched_tokens, "Tokens in one step");
   flags.count("--max-queued-requests N", engine.max_queued_requests,
@@ -45,8 +66,8 @@ void add_cache_flags(CLI::App& command, EngineOptions& engine) {
   flags.count("--num-blocks,--num-gpu-blocks-override N", engine.num_blocks, "Blocks in the pool");
   flags.count("--kv-cache-memory-bytes SIZE", engine.kv_cache_memory_bytes,
               "Each rank's pool, such as 4G");
-  flags.value("--gpu-memory-utilization F", engine.gpu_memory_utilization,
-              "The share of a device's memory to use [0.9]");
+  flags.value("--gpu-memory-utilization,--device-memory-utilization F",
+              engine.gpu_memory_utilization, "The share of a device's memory to use [0.9]");
   flags.toggle("--enable-prefix-caching,!--no-enable-prefix-caching", engine.enable_prefix_caching,
                "Reuse the blocks of prompts that start alike [on]");
 }
@@ -153,10 +174,15 @@ void add_engine_flags(CLI::App& command, EngineOptions& engine) {
   add_model_flags(command, engine);
   add_rank_flags(command, engine);
   add_cache_flags(command, engine);
-  for (const char* name :
-       {"--trust-remote-code", "--enable-chunked-prefill", "--enable-auto-tool-choice"}) {
-    command.add_flag(name)->group("Accepted for vLLM's scripts, and ignored");
-  }
+  // `Arguments` has read the file by the time that this is parsed.
+  command.add_option("--config", "Flags from a YAML file; the command line wins")
+      ->type_name("FILE");
+}
+
+void add_seed_flag(CLI::App& command, EngineOptions& engine) {
+  Flags(command).call<int64_t>(
+      "--seed N", [&engine](const int64_t& seed) { engine.seed = seed; },
+      "Seeds the requests that have none [random]");
 }
 
 void add_parser_flags(CLI::App& command, ChatParsers& parsers) {
@@ -172,6 +198,8 @@ void add_parser_flags(CLI::App& command, ChatParsers& parsers) {
       "hermes or llama3_json [from the chat template]");
   add("--reasoning-parser NAME", parsers.reasoning_parser,
       "qwen3 or deepseek_r1: give reasoning apart");
+  add("--default-chat-template-kwargs JSON", parsers.default_chat_template_kwargs,
+      "Template variables for chats that do not set them");
   flags.toggle("--trust-special-tokens", parsers.trust_special_tokens,
                "Let a chat's text spell special tokens, and so forge turns");
 }

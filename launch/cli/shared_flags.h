@@ -64,6 +64,8 @@ class Flags {
 void add_rank_flags(CLI::App& command, EngineOptions& engine);
 /// Those of the model, the ranks and the cache.
 void add_engine_flags(CLI::App& command, EngineOptions& engine);
+/// For a command whose requests may each have a seed of their own.
+void add_seed_flag(CLI::App& command, EngineOptions& engine);
 void add_parser_flags(CLI::App& command, ChatParsers& parsers);
 
 void add_sampling_flags(CLI::App& command, SamplingFlags& sampling,

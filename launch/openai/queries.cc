@@ -45,9 +45,10 @@ std::string detokenize(const Model& model, std::string_view body) {
 
 std::string tokenizer_info(const Model& model) { return model.tokenizer_for("").info_json(); }
 
-std::string describe_model(const Model& model, const std::string& root, int64_t created) {
+std::string describe_model(const Model& model, const std::string& name, const std::string& root,
+                           int64_t created) {
   Json entry;
-  entry["id"] = model.info.name;
+  entry["id"] = name;
   entry["object"] = "model";
   entry["created"] = created;
   entry["owned_by"] = "lockstep";

@@ -14,6 +14,7 @@ std::string tokenize(const Model& model, std::string_view body);
 std::string detokenize(const Model& model, std::string_view body);
 std::string tokenizer_info(const Model& model);
 /// `root` is the folder or hub name that was loaded, and `created` the Unix time at which it was.
-std::string describe_model(const Model& model, const std::string& root, int64_t created);
+std::string describe_model(const Model& model, const std::string& name, const std::string& root,
+                           int64_t created);
 
 }  // namespace lockstep::openai

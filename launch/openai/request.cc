@@ -250,6 +250,7 @@ PreparedChat prepare_chat(const Model& model, const Fields& body, SamplingParams
 void check_model(const Model& model, const Fields& body) {
   const std::string name = body.text("model");
   if (name.empty() || name == model.info.name) return;
+  if (std::ranges::count(model.info.aliases, name) > 0) return;
   throw Refusal(404, "model_not_found",
                 fmt::format("the model {} is not served here; ask for {}, or leave model out",
                             describe(name), to_text(model.info.name)),

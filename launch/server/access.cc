@@ -47,7 +47,7 @@ std::string checked_origin(std::string origin) {
 
 /// A page under a name is not trusted, since whoever owns the name can point it at this server.
 bool is_own_page(const HttpRequest& request) {
-  if (request.origin != "http://" + request.host) return false;
+  if (request.origin != fmt::format("{}://{}", request.scheme, request.host)) return false;
   const std::string name = request.host.substr(0, request.host.find(':'));
   in_addr address{};
   return name == "localhost" || name.starts_with('[') ||

@@ -37,6 +37,8 @@ constexpr auto kEndpoints = std::to_array<Endpoint>({
     {"GET", "/tokenizer_info"},
     {"GET", "/version"},
     {"GET", "/health", true},
+    {"GET", "/ping", true},
+    {"GET", "/load", true},
     {"GET", "/metrics", true},
     {"GET", "/dashboard", true},
 });
@@ -107,7 +109,8 @@ void Api::log_refusal(const HttpRequest& request, const HttpReply& reply) const 
 
 void Api::admit(const HttpRequest& request) const {
   const Endpoint& endpoint = endpoint_of(request);
-  if (request.method != endpoint.method) {
+  const bool posts_ping = request.method == "POST" && request.path == "/ping";  // As SageMaker may.
+  if (request.method != endpoint.method && !posts_ping) {
     throw Refusal(
         405, "method_not_allowed",
         fmt::format("{} takes {}, not {:.20}", endpoint.path, endpoint.method, request.method));
@@ -147,7 +150,10 @@ std::unique_ptr<Exchange> Api::open(HttpRequest request, std::function<void()> w
                              .key = options_.access.check_key(request),
                              .replies = &replies_,
                              .abandoned = request.client_gone};
-    return call_exchange(engine(), model(), std::move(request), std::move(call), options_.log);
+    auto exchange =
+        call_exchange(engine(), model(), std::move(request), std::move(call), options_.log);
+    exchange->tally.emplace(load_);
+    return exchange;
   }
   // Probes never queue behind the workers.
   const Pace pace = endpoint_of(request).probe ? Pace::quick : pace_for(request.body.size());
@@ -163,19 +169,26 @@ std::unique_ptr<Exchange> Api::open(HttpRequest request, std::function<void()> w
 
 HttpReply Api::answer(const HttpRequest& request) const {
   const std::string& path = request.path;
-  if (path == "/health") return health();
+  if (path == "/health" || path == "/ping") return health();
+  if (path == "/load") return {.body = fmt::format(R"({{"server_load":{}}})", load_.load())};
   if (path == "/metrics") return metrics_reply(engine());
   if (path == "/dashboard") return dashboard_reply();
   if (path == "/tokenize") return {.body = openai::tokenize(model(), request.body)};
   if (path == "/detokenize") return {.body = openai::detokenize(model(), request.body)};
   if (path == "/tokenizer_info") return {.body = openai::tokenizer_info(model())};
   if (path == "/version") return {.body = R"({"version":")" LOCKSTEP_VERSION R"("})"};
-  const std::string entry = openai::describe_model(model(), options_.model, started_);
-  if (path.size() <= kOneModel.size())
-    return {.body = R"({"object":"list","data":[)" + entry + "]}"};
-  const Json wanted = {{"model", unescaped(std::string_view(path).substr(kOneModel.size()))}};
+  const auto entry = [this](const std::string& name) {
+    return openai::describe_model(model(), name, options_.model, started_);
+  };
+  if (path.size() <= kOneModel.size()) {
+    std::string entries = entry(model().info.name);
+    for (const std::string& alias : model().info.aliases) entries += "," + entry(alias);
+    return {.body = R"({"object":"list","data":[)" + entries + "]}"};
+  }
+  const std::string name = unescaped(std::string_view(path).substr(kOneModel.size()));
+  const Json wanted = {{"model", name}};
   openai::check_model(model(), Fields(wanted));
-  return {.body = entry};
+  return {.body = entry(name)};
 }
 
 HttpReply Api::health() const {

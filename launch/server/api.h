@@ -52,6 +52,7 @@ class Api final : public HttpService {
   openai::Model model_;  ///< Set before `engine_` is.
   std::atomic<Engine*> engine_ = nullptr;
   std::atomic<bool> draining_ = false;
+  std::atomic<int> load_ = 0;  ///< The open requests for an answer.
 };
 
 }  // namespace lockstep

@@ -11,6 +11,8 @@
 #include <boost/beast/core/flat_buffer.hpp>
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/string_body.hpp>
+#include <functional>
+#include <vector>
 
 #include "launch/openai/call.h"
 #include "launch/openai/reply.h"
@@ -36,18 +38,6 @@ constexpr auto kNoThrow = asio::as_tuple(asio::use_awaitable);
 
 /// Ends a connection whose client has closed it, or has been silent for too long.
 struct ClientGone : std::exception {};
-
-/// Counts itself while it lives.
-class Tally {
- public:
-  explicit Tally(std::atomic<int>& count) : count_(count) { ++count_; }
-  ~Tally() { --count_; }
-  Tally(const Tally&) = delete;
-  Tally& operator=(const Tally&) = delete;
-
- private:
-  std::atomic<int>& count_;
-};
 
 [[noreturn]] void refuse(const error_code& error) {
   if (error == http::error::header_limit) {
@@ -113,11 +103,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
       : all_(all),
         over_limit_(all.within_limit >= all.limit),
         idle_timeout_(over_limit_ ? std::min(kBriefWait, all.idle_limit) : all.idle_limit),
-        socket_(std::move(socket)),
-        deadline_(socket_.get_executor()),
-        wakeup_(socket_.get_executor(), asio::steady_timer::time_point::max()) {
-    socket_.set_option(tcp::no_delay(true));
-    socket_.non_blocking(true);
+        stream_(std::move(socket), all.tls.get()),
+        deadline_(stream_.executor()),
+        wakeup_(stream_.executor(), asio::steady_timer::time_point::max()) {
     closer_ = all_.closers.insert(all_.closers.end(), [this] { close(); });
     if (!over_limit_) ++all_.within_limit;
   }
@@ -130,6 +118,11 @@ class Connection : public std::enable_shared_from_this<Connection> {
   awaitable<void> run() {
     std::optional<HttpReply> refusal;
     try {
+      set_deadline(idle_timeout_);
+      const bool understood = co_await stream_.handshake();
+      if (!understood) {
+        throw openai::Refusal(400, "tls_required", "this port takes TLS; use https:// in the URL");
+      }
       do {
         co_await serve_request();
       } while (framing_.keep_alive);
@@ -142,6 +135,12 @@ class Connection : public std::enable_shared_from_this<Connection> {
       co_await send(framing_.whole(*refusal));
     }
     co_await linger();
+  }
+
+  void close() {
+    stream_.close();
+    wakeup_.cancel();
+    closed_.request_stop();
   }
 
  private:
@@ -183,6 +182,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     request.method = framing_.head_only ? "GET" : std::string(header.method_string());
     request.path = target.substr(0, target.find('?'));
     request.authorization = std::string(header[http::field::authorization]);
+    if (stream_.is_secure()) request.scheme = "https";
     request.host = std::string(header[http::field::host]);
     request.origin = std::string(header[http::field::origin]);
     request.preflight_headers = std::string(header[http::field::access_control_request_headers]);
@@ -227,7 +227,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   awaitable<void> answer(Exchange& exchange) {
-    watch();
+    // So that it is noticed at once if the client leaves. What it sends is its next request.
+    watching_ = true;
+    if (buffer_.size() < kMaxHeaderBytes) read(kHeaderReadBytes);
     HttpReply reply = co_await next_part(exchange);
     if (!reply.more && !framing_.head_only && reply.body.size() > openai::ByteBudget::kSmallBytes) {
       co_await send(framing_.head(reply));
@@ -242,14 +244,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
       reply = co_await next_part(exchange);
       co_await send(framing_.part(reply));
     }
-    unwatch();
+    watching_ = false;
   }
 
   awaitable<HttpReply> next_part(Exchange& exchange) {
     deadline_.cancel();  // The wait is now the server's doing.
     std::optional<HttpReply> reply;
     while (!reply) {
-      if (!socket_.is_open()) throw ClientGone();
+      if (!stream_.is_open()) throw ClientGone();
       if (!exchange.ready()) {
         co_await wakeup_.async_wait(kNoThrow);
       } else if (const Pace pace = exchange.pace(); pace != Pace::quick) {
@@ -274,54 +276,48 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   std::function<void()> waker() {
-    return [executor = socket_.get_executor(), weak = weak_from_this()] {
+    return [executor = stream_.executor(), weak = weak_from_this()] {
       asio::post(executor, [weak] {
         if (const auto self = weak.lock()) self->wakeup_.cancel();
       });
     };
   }
 
-  /// Notices at once if the client leaves while its reply is being made. What it sends meanwhile
-  /// is its next request, and is kept.
-  void watch() {
-    socket_.async_wait(tcp::socket::wait_read,
-                       [weak = weak_from_this(), watch = watch_](const error_code& error) {
-                         const auto self = weak.lock();
-                         if (self && !error && watch == self->watch_) self->on_readable();
-                       });
+  /// Adds to the buffer when the client sends, or closes when it leaves. Under TLS a read cannot be
+  /// called off, so one that began while a reply was being made serves for the next request.
+  void read(size_t most) {
+    if (std::exchange(reading_, true)) return;
+    incoming_.resize(most);
+    incoming_.shrink_to_fit();
+    stream_.read_some(asio::buffer(incoming_),
+                      std::bind_front(&Connection::on_read, shared_from_this()));
   }
 
-  void on_readable() {
-    error_code error;
-    buffer_.commit(socket_.read_some(buffer_.prepare(kHeaderReadBytes), error));
-    if (error && error != asio::error::would_block) return close();
-    if (buffer_.size() < kMaxHeaderBytes) watch();
-  }
-
-  void unwatch() {
-    ++watch_;
-    socket_.cancel();
+  void on_read(const error_code& error, size_t count) {
+    reading_ = false;
+    if (error) return close();
+    buffer_.commit(asio::buffer_copy(buffer_.prepare(count), asio::buffer(incoming_, count)));
+    wakeup_.cancel();
+    if (watching_ && buffer_.size() < kMaxHeaderBytes) read(kHeaderReadBytes);
   }
 
   awaitable<void> receive(size_t most) {
-    const auto [error, count] = co_await socket_.async_read_some(buffer_.prepare(most), kNoThrow);
-    if (error) throw ClientGone();
-    buffer_.commit(count);
+    read(most);
+    while (reading_ && stream_.is_open()) co_await wakeup_.async_wait(kNoThrow);
+    if (!stream_.is_open()) throw ClientGone();
   }
 
   awaitable<void> send(std::string bytes) {
     for (asio::const_buffer rest = asio::buffer(bytes); rest.size() > 0;) {
       set_deadline(idle_timeout_);
-      const auto [error, count] = co_await socket_.async_write_some(rest, kNoThrow);
-      if (error) throw ClientGone();
-      rest += count;
+      rest += co_await stream_.write_some(rest);
     }
   }
 
   /// Closing with unread input would reset the connection, and the client might lose the reply.
   awaitable<void> linger() {
-    socket_.shutdown(tcp::socket::shutdown_send);
     set_deadline(kBriefWait);
+    co_await stream_.end_writing();
     while (true) {
       buffer_.clear();
       co_await receive(kBodyReadBytes);
@@ -335,24 +331,20 @@ class Connection : public std::enable_shared_from_this<Connection> {
     });
   }
 
-  void close() {
-    error_code ignored;
-    std::ignore = socket_.close(ignored);
-    wakeup_.cancel();
-    closed_.request_stop();
-  }
-
   Connections& all_;
   std::list<std::function<void()>>::iterator closer_;
   const bool over_limit_;
   const std::chrono::milliseconds idle_timeout_;
-  tcp::socket socket_;
+  Stream stream_;
   asio::steady_timer deadline_;
   asio::steady_timer wakeup_;  ///< Never expires; cancelling it wakes the coroutine.
   boost::beast::flat_buffer buffer_;
   Framing framing_;
   std::stop_source closed_;
-  unsigned watch_ = 0;  ///< Tells a wait that ended just before `unwatch` from a current one.
+  std::vector<char>
+      incoming_;  ///< Where a read puts its bytes, since `buffer_` may move meanwhile.
+  bool reading_ = false;
+  bool watching_ = false;  ///< Each read is followed by another.
 };
 
 }  // namespace
@@ -361,6 +353,9 @@ awaitable<void> serve_connection(tcp::socket socket, Connections& connections) {
   if (connections.closed) co_return;
   try {
     const auto connection = std::make_shared<Connection>(std::move(socket), connections);
+    // However this ends. A read that is under way would keep the connection alive.
+    const auto close = [](Connection* ended) { ended->close(); };
+    const std::unique_ptr<Connection, decltype(close)> closer(connection.get(), close);
     co_await connection->run();
   } catch (const ClientGone&) {
     co_return;

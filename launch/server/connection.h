@@ -4,6 +4,7 @@
 #include <chrono>
 #include <functional>
 #include <list>
+#include <memory>
 #include <utility>
 
 // After <utility>, which Boost 1.81's coroutine headers need and do not include.
@@ -13,6 +14,7 @@
 
 #include "launch/openai/byte_budget.h"
 #include "launch/server/http.h"
+#include "launch/server/stream.h"
 
 namespace lockstep {
 
@@ -25,6 +27,7 @@ struct Connections {
   std::chrono::milliseconds idle_limit;
   int limit;
   openai::ByteBudget bodies;
+  std::shared_ptr<TlsContext> tls;  ///< Null for plain HTTP.
 
   int within_limit = 0;
   std::atomic<int> open_requests = 0;

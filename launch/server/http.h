@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <exception>
 #include <functional>
@@ -18,6 +19,7 @@ struct HttpRequest {
   std::string method;  ///< A HEAD request comes as GET, and the server drops the reply's body.
   std::string path;    ///< Without the query.
   std::string authorization;
+  std::string_view scheme = "http";
   std::string host;
   std::string origin;
   std::string preflight_headers;  ///< `Access-Control-Request-Headers`.
@@ -53,6 +55,18 @@ enum class Pace {
 /// For reading or writing so many bytes.
 inline Pace pace_for(uint64_t bytes) { return bytes > uint64_t{1} << 20 ? Pace::bulk : Pace::slow; }
 
+/// Counts itself while it lives.
+class Tally {
+ public:
+  explicit Tally(std::atomic<int>& count) : count_(count) { ++count_; }
+  ~Tally() { --count_; }
+  Tally(const Tally&) = delete;
+  Tally& operator=(const Tally&) = delete;
+
+ private:
+  std::atomic<int>& count_;
+};
+
 /// The making of one reply. The server destroys it once the reply is sent or the client has gone,
 /// and never uses it from two threads at once.
 class Exchange {
@@ -65,6 +79,8 @@ class Exchange {
   virtual Pace pace() const = 0;
   /// Gives the next part of the reply, if there is one yet.
   virtual std::optional<HttpReply> advance() = 0;
+
+  std::optional<Tally> tally;  ///< For a service that counts its exchanges.
 };
 
 /// Runs on the thread of the sockets, so it must not block.

@@ -51,10 +51,10 @@ tcp::acceptor listen_on(asio::io_context& io, const std::string& host, uint16_t 
   }
 }
 
-std::string url_of(const tcp::endpoint& endpoint) {
+std::string url_of(const tcp::endpoint& endpoint, bool tls) {
   const std::string host = endpoint.address().to_string();
-  return fmt::format("http://{}:{}", endpoint.address().is_v6() ? "[" + host + "]" : host,
-                     endpoint.port());
+  return fmt::format("http{}://{}:{}", tls ? "s" : "",
+                     endpoint.address().is_v6() ? "[" + host + "]" : host, endpoint.port());
 }
 
 }  // namespace
@@ -64,7 +64,7 @@ class HttpServer::Impl {
   Impl(HttpService& service, const HttpOptions& options)
       : log_(options.log),
         acceptor_(listen_on(io_, options.host, options.port)),
-        url_(url_of(acceptor_.local_endpoint())),
+        url_(url_of(acceptor_.local_endpoint(), options.tls.certfile.has_value())),
         workers_(options.workers),
         bulk_workers_(options.bulk_workers),
         connections_{.service = service,
@@ -73,7 +73,8 @@ class HttpServer::Impl {
                      .idle_limit = std::chrono::duration_cast<std::chrono::milliseconds>(
                          std::chrono::duration<double>(options.idle_seconds)),
                      .limit = make_room_for(options.max_connections, log_),
-                     .bodies = {"bodies", "--max-total-body-bytes", options.max_total_body_bytes}} {
+                     .bodies = {"bodies", "--max-total-body-bytes", options.max_total_body_bytes},
+                     .tls = load_tls(options.tls)} {
     spawn(accept());
     thread_ = std::thread([this] { io_.run(); });
   }

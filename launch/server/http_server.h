@@ -6,6 +6,7 @@
 
 #include "core/logger.h"
 #include "launch/server/http.h"
+#include "launch/server/tls_options.h"
 
 namespace lockstep {
 
@@ -18,6 +19,7 @@ struct HttpOptions {
   int workers = 1;       ///< Threads for `Pace::slow`,
   int bulk_workers = 1;  ///< and for `Pace::bulk`.
   Logger log;
+  TlsOptions tls;
 };
 
 /// HTTP/1.1 with keep-alive and streamed replies. One thread serves all the sockets.
@@ -30,7 +32,7 @@ class HttpServer {
   HttpServer(const HttpServer&) = delete;
   HttpServer& operator=(const HttpServer&) = delete;
 
-  /// "http://host:port", with the port that was really bound.
+  /// "http://host:port" or "https://...", with the port that was really bound.
   const std::string& url() const;
   /// Requests that the service has seen, and whose replies are not all sent.
   int open_requests() const;

@@ -30,13 +30,15 @@ HttpOptions http_options(const ServeOptions& options, const Logger& log) {
           .max_total_body_bytes = options.max_total_body_bytes,
           .workers = std::clamp(cores / 2, 4, 16),
           .bulk_workers = std::clamp(cores / 8, 1, 4),
-          .log = log};
+          .log = log,
+          .tls = options.tls};
 }
 
 }  // namespace
 
 Server::Server(const std::string& model, const ServeOptions& options, Logger log)
     : log_(std::move(log)),
+      shutdown_seconds_(options.shutdown_seconds),
       api_(std::make_unique<Api>(
           ApiOptions{.model = model,
                      .parsers = options.parsers,
@@ -64,7 +66,11 @@ void Server::run(Engine& engine) {
   if (!failed()) {
     log_.info("draining {} open requests; signal again to stop at once", http->open_requests());
   }
-  wait_until([&] { return failed() || answered() || stop_signals_caught() > 1; });
+  const auto overdue = [this, start = std::chrono::steady_clock::now()] {
+    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+    return shutdown_seconds_ && elapsed.count() >= *shutdown_seconds_;
+  };
+  wait_until([&] { return failed() || answered() || overdue() || stop_signals_caught() > 1; });
 
   if (failed()) {
     // The open requests have their errors, and need only a moment to be sent them. In that
@@ -76,6 +82,9 @@ void Server::run(Engine& engine) {
   }
   if (stop_signals_caught() > 1 && !answered()) {
     fail("stopped by a second signal, with {} requests open", http->open_requests());
+  }
+  if (overdue() && !answered()) {
+    log_.warn("--shutdown-timeout has passed, and cuts {} requests off", http->open_requests());
   }
 }
 

@@ -5,10 +5,12 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "core/logger.h"
+#include "launch/server/tls_options.h"
 
 namespace lockstep {
 
@@ -25,6 +27,8 @@ struct ServeOptions {
   uint64_t max_total_body_bytes = uint64_t{1} << 30;
   uint64_t max_total_reply_bytes = uint64_t{1} << 30;
   double idle_seconds = 75;  ///< How long a client may stay silent, or leave a reply unread.
+  TlsOptions tls;
+  std::optional<double> shutdown_seconds;  ///< The longest drain.
 };
 
 /// The life of rank 0's server: loading, serving, draining.
@@ -35,12 +39,13 @@ class Server {
   Server(const std::string& model, const ServeOptions& options, Logger log);
   ~Server();
 
-  /// Serves until a signal has come and the open requests are answered, and then lets go of the
-  /// engine. Throws if the engine fails, or a second signal cuts requests off.
+  /// Serves until a signal has come and the open requests are answered or out of time, and then
+  /// lets go of the engine. Throws if the engine fails, or a second signal cuts requests off.
   void run(Engine& engine);
 
  private:
   Logger log_;
+  std::optional<double> shutdown_seconds_;
   std::unique_ptr<Api> api_;
   std::unique_ptr<HttpServer> http_;
 };

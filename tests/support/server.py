@@ -89,7 +89,7 @@ class Server:
     def __enter__(self):
         with contextlib.ExitStack() as undo:
             undo.callback(self.close)
-            self.url, port = self.wait_for_log(r"listening on (http://\S+:(\d+))").groups()
+            self.url, port = self.wait_for_log(r"listening on (https?://\S+:(\d+))").groups()
             self.port = int(port)
             self.ranks = self._find_ranks()
             if self._ready:
