@@ -54,13 +54,12 @@ struct ExpertSource {
   std::vector<float> down_bias;  ///< Only one rank may have it.
 };
 
-/// A layer's experts, which a back end opens one at a time.
+/// A layer's experts, which a back end opens one at a time. Their forms may differ.
 struct ExpertsSource {
   std::vector<int> widths;  ///< How many columns of each expert this rank has, which may be 0.
   int size = 0;             ///< Of their inputs and their outputs.
   bool gated = true;
   DType type = DType::float32;  ///< The back end's weight type.
-  Quantization quantization = Quantization::none;
   int unit = 0;
   std::function<ExpertSource(int expert)> open;
 };

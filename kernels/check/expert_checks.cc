@@ -8,6 +8,7 @@
 
 #include "core/dtype.h"
 #include "kernels/check/self_check.h"
+#include "kernels/check/stored_checks.h"
 #include "kernels/check/workbench.h"
 #include "kernels/quantized/format.h"
 
@@ -84,18 +85,44 @@ Values coded(int64_t seed, int rows, int columns, Quantization type, double size
   return values;
 }
 
+WeightForm form_of(const ExpertsCase& shape, int64_t expert) {
+  return expert < std::ssize(shape.forms) ? shape.forms[expert] : WeightForm{shape.quantization};
+}
+
+/// One of an expert's projections.
+struct ExactMatrix {
+  ExactMatrix(const StoredMatrix& matrix, double size)
+      : stored(matrix),
+        values(matrix.form.is_stored() ? matrix.values()
+                                       : coded(matrix.seed, matrix.outputs.count,
+                                               matrix.inputs.count, matrix.form.codes, size)) {}
+
+  const double* row(int output) const { return &values[int64_t{output} * stored.inputs.count]; }
+
+  MatrixSource source(DType type, int unit) const {
+    if (stored.form.is_stored()) return stored.source(unit);
+    const auto read = [this, type](int first, int count, void* to) {
+      convert(row(first), DType::float64, to, type, int64_t{count} * stored.inputs.count);
+    };
+    return {stored.outputs.count, stored.inputs.count, read, stored.form, unit};
+  }
+
+  StoredMatrix stored;
+  Values values;
+};
+
 struct ExactExpert {
   ExactExpert(const ExpertsCase& shape, int64_t index)
       : width(shape.widths[index]),
         outputs((shape.gated ? 2 : 1) * width),
-        in(coded(4 * index + 10, outputs, shape.size, shape.quantization, 0.25)),
-        down(coded(4 * index + 11, shape.size, width, shape.quantization, 0.125)),
+        in({form_of(shape, index), 4 * index + 10, {0, outputs}, {0, shape.size}}, 0.25),
+        down({form_of(shape, index), 4 * index + 11, {0, shape.size}, {kUnit, width}}, 0.125),
         in_bias(noise(4 * index + 12, outputs, DType::float32, shape.bias ? 1 : 0)),
         down_bias(noise(4 * index + 13, shape.size, DType::float32, shape.bias ? 1 : 0)) {}
 
   Values activated(const ExpertsCase& shape, const double* input) const {
     const auto output = [&](int row) {
-      return std::inner_product(input, input + shape.size, &in[row * shape.size], in_bias[row]);
+      return std::inner_product(input, input + shape.size, in.row(row), in_bias[row]);
     };
     Values values;
     for (int column = 0; column < width; ++column) {
@@ -117,14 +144,7 @@ struct ExactExpert {
   }
 
   ExpertSource source(const ExpertsCase& shape, DType type) const {
-    const auto reader = [type](const Values& values, int64_t inputs) {
-      return [&values, inputs, type](int first, int count, void* to) {
-        convert(&values[first * inputs], DType::float64, to, type, count * inputs);
-      };
-    };
-    ExpertSource source;
-    source.in = {outputs, shape.size, reader(in, shape.size), {shape.quantization}};
-    source.down = {shape.size, width, reader(down, width), {shape.quantization}, kUnit};
+    ExpertSource source{in.source(type, 0), down.source(type, kUnit)};
     if (shape.bias) {
       source.in_bias = {in_bias.begin(), in_bias.end()};
       source.down_bias = {down_bias.begin(), down_bias.end()};
@@ -134,19 +154,19 @@ struct ExactExpert {
 
   int width;
   int outputs;
-  Values in;
-  Values down;
+  ExactMatrix in;
+  ExactMatrix down;
   Values in_bias;
   Values down_bias;
 };
 
 /// How far each activation may be off by the time that the down projection multiplies it.
-Values rounding_of(const Values& activated, const ExpertsCase& shape, const BackendTraits& traits) {
+Values rounding_of(const Values& activated, Quantization codes, const BackendTraits& traits) {
   const DType type = traits.rounds_matmul_inputs ? traits.weight_type : traits.activation_type;
   Values errors;
   for (const double value : activated) errors.push_back(rounding_error(value, type) + kSlack / 8);
-  if (shape.quantization == Quantization::none || traits.activation_type != DType::float32)
-    return errors;
+  const bool integers = codes == Quantization::int8 || codes == Quantization::int4;
+  if (!integers || traits.activation_type != DType::float32) return errors;
   // The CPU rounds them to int8, in groups.
   for (size_t first = 0; first < errors.size(); first += quantized::kGroup) {
     const size_t end = std::min(first + quantized::kGroup, errors.size());
@@ -244,12 +264,12 @@ CheckResult check_experts(Backend& backend, const ExpertsCase& shape) {
     const size_t start = index / shape.per_token * size;
     Values activated = expert.activated(shape, &in[start]);
     for (double& value : activated) value *= weight;
-    const Values errors = rounding_of(activated, shape, traits);
+    const Values errors = rounding_of(activated, expert.down.stored.form.codes, traits);
     for (int output = 0; output < size; ++output) {
       double sum = expert.down_bias[output] * weight;
       for (int i = 0; i < expert.width; ++i) {
-        sum += expert.down[output * expert.width + i] * activated[i];
-        bounds[start + output] += std::abs(expert.down[output * expert.width + i]) * errors[i];
+        sum += expert.down.row(output)[i] * activated[i];
+        bounds[start + output] += std::abs(expert.down.row(output)[i]) * errors[i];
       }
       want[start + output] += sum;
       bounds[start + output] += rounding_error(sum, traits.partial_type);
@@ -258,8 +278,7 @@ CheckResult check_experts(Backend& backend, const ExpertsCase& shape) {
   for (size_t i = 0; i < want.size(); ++i)
     bounds[i] += 2 * rounding_error(want[i], traits.partial_type);
 
-  ExpertsSource source{shape.widths,       size, shape.gated, traits.weight_type,
-                       shape.quantization, kUnit};
+  ExpertsSource source{shape.widths, size, shape.gated, traits.weight_type, kUnit};
   source.open = [&](int index) { return experts[index].source(shape, traits.weight_type); };
   const std::unique_ptr<ExpertWeights> weights = backend.experts().pack(source);
   const auto rows = static_cast<int>(choices.size());
@@ -314,6 +333,10 @@ void check_expert_kernels(SelfCheck& run) {
     run(fmt::format("{}experts, prefill", name), check_experts,
         {.tokens = 19, .size = 64, .widths = {32}, .accumulate = true, .quantization = type});
   }
+  ExpertsCase mixed{.tokens = 3, .size = 64, .per_token = 8, .bias = true};
+  for (const NamedForm& named : kStoredForms) mixed.forms.push_back(named.form);
+  mixed.widths.assign(mixed.per_token, 32);
+  run("experts in every stored form", check_experts, mixed);
 }
 
 }  // namespace lockstep

@@ -36,6 +36,8 @@ struct ExpertsCase {
   bool bias = false;
   bool accumulate = false;
   Quantization quantization = Quantization::none;
+  /// In place of that, for the first so many experts. One that is not stored stands for floats.
+  std::vector<WeightForm> forms;
 };
 CheckResult check_experts(Backend& backend, const ExpertsCase& shape);
 

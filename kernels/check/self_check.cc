@@ -31,6 +31,7 @@ std::vector<CheckResult> check_kernels(Backend& backend) {
     run(fmt::format("{} matmul, prefill", name), check_matmul,
         {.rows = 19, .inputs = 1056, .outputs = 40, .unit = 128, .quantization = type});
   }
+  check_stored_forms(run);
   run("activation", check_activate, {.rows = 4, .width = 136});
   run("rotary angles", check_rotary_angles, {.tokens = 6, .pairs = 32});
   run("rotary and cache write", check_rotate_and_cache, {.tokens = 5});

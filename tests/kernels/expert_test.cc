@@ -1,4 +1,5 @@
 #include "kernels/check/expert_checks.h"
+#include "kernels/check/stored_checks.h"
 #include "tests/kernels/devices.h"
 
 namespace lockstep {
@@ -36,6 +37,8 @@ TEST_P(Experts, Run) {
       {{.tokens = 70, .size = 72, .widths = {136, 0, 40}, .per_token = 2, .accumulate = true},
        {.tokens = 5, .size = 136, .widths = {64, 72}, .swiglu_limit = 1, .bias = true},
        {.tokens = 4, .size = 37, .widths = {131, 5}, .per_token = 2, .gated = false, .bias = true},
+       {.tokens = 3, .size = 520, .widths = {40}, .bias = true},
+       {.tokens = 1, .size = 24, .widths = {584, 16}, .per_token = 2},
        {.tokens = 3, .size = 16, .widths = many, .per_token = 9},
        {.tokens = 3, .size = 16, .widths = {0, 0}},
        {.tokens = 0, .size = 16, .widths = {8}}});
@@ -47,6 +50,26 @@ TEST_P(Experts, RunQuantized) {
                   {{.tokens = 40, .size = 72, .widths = {136, 40}, .quantization = type},
                    {.tokens = 1, .size = 136, .widths = {70}, .bias = true, .quantization = type}});
   }
+}
+
+TEST_P(Experts, RunStored) {
+  for (const auto& [name, form] : kStoredForms) {
+    SCOPED_TRACE(name);
+    // The second expert is of floats.
+    expect_passes(check_experts,
+                  {{.tokens = 19, .size = 64, .widths = {136, 8}, .per_token = 2, .forms = {form}},
+                   {.tokens = 1, .size = 544, .widths = {16}, .bias = true, .forms = {form}}});
+  }
+}
+
+// A GPU guesses the room for a layer from its first expert, which is too much here.
+TEST_P(Experts, RunWithFloatsFirst) {
+  const WeightForm form = kStoredForms.back().form;
+  expect_passes(check_experts, {{.tokens = 3,
+                                 .size = 64,
+                                 .widths = {32, 32, 0, 64},
+                                 .per_token = 4,
+                                 .forms = {{}, form, form, form}}});
 }
 
 class ExpertBits : public DeviceTest {};

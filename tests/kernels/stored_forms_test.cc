@@ -12,13 +12,14 @@ namespace {
 
 std::vector<WeightForm> all_forms() {
   std::vector<WeightForm> forms = {{Quantization::int4, ScaleType::float32, 24, true},
-                                   {Quantization::fp8, ScaleType::float32, 16}};
+                                   {Quantization::fp8, ScaleType::float32, 16},
+                                   {Quantization::fp4, ScaleType::float32, 16}};
   for (const NamedForm& named : kStoredForms) forms.push_back(named.form);
   return forms;
 }
 
 class StoredForms : public DeviceTest {};
-INSTANTIATE_TEST_SUITE_P(, StoredForms, instruction_sets(), device_name);
+INSTANTIATE_TEST_SUITE_P(, StoredForms, all_devices(), device_name);
 
 TEST_P(StoredForms, EveryWeightHasItsValue) {
   for (const WeightForm& form : all_forms()) {
@@ -32,6 +33,7 @@ TEST_P(StoredForms, Matmul) {
   for (const WeightForm& form : all_forms()) {
     expect_passes(check_stored_matmul, {{form, {0, 1}, {0, 70}, {0, 320}},
                                         {form, {0, 3}, {0, 9}, {0, 77}},
+                                        {form, {0, 1}, {0, 9}, {32, 608}, 32},
                                         {form, {0, 4}, {0, 33}, {192, 224}, 64},
                                         {form, {0, 21}, {0, 9}, {0, 304}},
                                         {form, {0, 2}, {0, 9}, {80, 240}, 80},
@@ -51,7 +53,8 @@ TEST_P(StoredForms, AnFp8NanSpoilsItsOwnOutput) {
   Workbench bench(backend);
   const DType type = backend.traits().activation_type;
   const Rows out = bench.rows(Values(3), type, 1, 3);
-  backend.matmul({.in = bench.rows(Values(64, 1), type, 1, 64), .weight = matrix.get(), .out = out});
+  backend.matmul(
+      {.in = bench.rows(Values(64, 1), type, 1, 64), .weight = matrix.get(), .out = out});
   const Values got = bench.get(out);
   EXPECT_TRUE(std::isfinite(got[0]) && std::isnan(got[1]) && std::isfinite(got[2]));
 }
@@ -95,7 +98,8 @@ TEST_P(StoredBits, AcrossShardsThatStartInsideGroups) {
   for (const WeightForm& form : all_forms()) {
     for (const int unit : {64, 80, 20}) {
       const auto share = [&](Range units) {
-        return product(*backend, StoredMatrix{form, 1, {0, 5}, units.times(unit)}.source(unit), {0, 2});
+        return product(*backend, StoredMatrix{form, 1, {0, 5}, units.times(unit)}.source(unit),
+                       {0, 2});
       };
       Values sums = share({0, 1});
       for (const Range units : {Range{1, 2}, Range{3, 3}})

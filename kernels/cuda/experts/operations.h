@@ -14,16 +14,20 @@ struct ExpertMatrix {
   const float* bias = nullptr;
 };
 
-/// A layer's experts. Its pointers are to device memory.
+constexpr int bits_of(const quantized::Layout& layout) {
+  return layout.form.codes == Quantization::none ? 16 : quantized::code_bits(layout.form.codes);
+}
+
+/// A layer's experts, each matrix in a form of its own. Its pointers are to device memory.
 struct ExpertTable {
   int count = 0;
   const int32_t* widths = nullptr;
   const ExpertMatrix* in = nullptr;
   const ExpertMatrix* down = nullptr;
   int widest = 0;
-  bool wide = true;  ///< Whether every matrix's rows split into runs of 16 bytes.
   bool gated = false;
-  Quantization quantization = Quantization::none;
+  bool wide = true;   ///< Whether every matrix has `has_wide_spans`.
+  int most_bits = 0;  ///< Of any matrix's codes, or 16 if one has none.
 };
 
 void route(const RouteArgs& args, const Queue& queue);

@@ -1,8 +1,10 @@
 // The experts' two grouped products. A block multiplies one tile of an expert's choices by some of
 // its outputs. The grid has room for any routing, and the blocks of empty tiles leave at once.
+// Where few tiles would leave the device idle, the grid's y splits the inputs.
 
 #include "kernels/cuda/activation.cuh"
 #include "kernels/cuda/experts/operations.h"
+#include "kernels/cuda/handover.cuh"
 #include "kernels/cuda/quantized/product.cuh"
 
 namespace lockstep::cuda {
@@ -18,6 +20,8 @@ struct GroupedParams {
   bool down = false;
   bool wide = false;
   int output_blocks = 0;  ///< For each tile. They are neighbours in the grid, and share its inputs.
+  float* parts = nullptr;  ///< If it is split: [the grid's x, its y, kFewRows, kProductOutputs].
+  unsigned* arrivals = nullptr;
 };
 
 /// The product's rows are the sorted choices.
@@ -42,7 +46,7 @@ __device__ __forceinline__ float activated(const ExpertArgs& args, float gate, f
   return (up + 1) * times_sigmoid(gate, args.swiglu_alpha * gate);
 }
 
-template <typename T, typename Product>
+template <typename T>
 __device__ __forceinline__ void write_activated(const GroupedParams& params, const ExpertTile& tile,
                                                 Range outputs, const float* bias) {
   const ExpertArgs& args = params.args;
@@ -55,15 +59,15 @@ __device__ __forceinline__ void write_activated(const GroupedParams& params, con
   const float up_bias = bias != nullptr ? bias[outputs.first + up_column] : 0;
 #pragma unroll 1
   for (int row = thread_index() / (kProductOutputs / sides); row < tile.count; row += sides) {
-    const float gate = Product::sum_at(row, column) + gate_bias;
-    const float up = params.table.gated ? Product::sum_at(row, up_column) + up_bias : 1;
+    const float gate = shared_sum(row, column) + gate_bias;
+    const float up = params.table.gated ? shared_sum(row, up_column) + up_bias : 1;
     const float weight = args.choices[args.order[tile.first + row]].weight;
     row_start<T>(args.activated, tile.first + row)[outputs.first / sides + column] =
         static_cast<T>(activated(args, gate, up) * weight);
   }
 }
 
-template <typename T, typename Product>
+template <typename T>
 __device__ __forceinline__ void write_results(const ExpertArgs& args, const ExpertTile& tile,
                                               Range outputs, const float* bias) {
   if (thread_index() >= outputs.count) return;
@@ -71,16 +75,48 @@ __device__ __forceinline__ void write_results(const ExpertArgs& args, const Expe
 #pragma unroll 1
   for (int row = 0; row < tile.count; ++row) {
     const int choice = args.order[tile.first + row];
-    float sum = Product::sum_at(row, thread_index());
+    float sum = shared_sum(row, thread_index());
     if (bias != nullptr) sum += bias[output] * args.choices[choice].weight;
     row_start<T>(args.results, choice)[output] = static_cast<T>(sum);
   }
 }
 
+/// Leaves this split's sums in shared memory.
 template <typename T, typename Format, int kRows>
-__global__ void __launch_bounds__(kProductThreads)
+__device__ __forceinline__ void add_split(const ProductParams& params, const SortedTile& tile) {
+  const int stages = ceil_div(params.layout.blocks, int{kStageGroups});
+  const int share = ceil_div(stages, static_cast<int>(gridDim.y));
+  const int first = static_cast<int>(blockIdx.y) * share;
+  BlockProduct<T, Format, kRows, SortedTile> product(params, tile);
+  product.add_stages(first, min(first + share, stages));
+  product.share_sums();
+}
+
+/// Whether this block is the last of its splits. If so, its sums become those of all, in order.
+__device__ __forceinline__ bool join_splits(const GroupedParams& params, int rows) {
+  const auto splits = static_cast<int>(gridDim.y);
+  const auto part = [&](int split, int row) -> float& {
+    const int at = (row_index() * splits + split) * kFewRows + row;
+    return params.parts[at * kProductOutputs + thread_index()];
+  };
+#pragma unroll 1
+  for (int row = 0; row < rows; ++row)
+    part(static_cast<int>(blockIdx.y), row) = shared_sum(row, thread_index());
+  if (!arrives_last(params.arrivals + row_index(), splits)) return false;
+#pragma unroll 1
+  for (int row = 0; row < rows; ++row) {
+    float sum = 0;
+#pragma unroll 4
+    for (int split = 0; split < splits; ++split) sum += part(split, row);
+    shared_sum(row, thread_index()) = sum;
+  }
+  __syncthreads();
+  return true;
+}
+
+template <typename T, int kRows>
+__global__ void __launch_bounds__(kProductThreads, resident_products(kRows))
     expert_product_kernel(const __grid_constant__ GroupedParams params) {
-  using Product = BlockProduct<T, Format, kRows, SortedTile>;
   const ExpertArgs& args = params.args;
   const ExpertTile tile = args.tiles[row_index() / params.output_blocks];
   const int block = row_index() % params.output_blocks;
@@ -93,11 +129,17 @@ __global__ void __launch_bounds__(kProductThreads)
   ProductParams own{{}, matrix.layout, matrix.weights, params.wide};
   own.args.in = params.down ? args.activated : args.in;
   own.args.in.count = tile.first + tile.count;
-  Product product(own, {tile.first, block, params.down ? nullptr : args.order, args.per_token});
-  product.add_stages(0, ceil_div(matrix.layout.blocks, int{kStageGroups}));
-  product.share_sums();
-  if (params.down) return write_results<T, Product>(args, tile, outputs, matrix.bias);
-  write_activated<T, Product>(params, tile, outputs, matrix.bias);
+  const SortedTile rows{tile.first, block, params.down ? nullptr : args.order, args.per_token};
+  if (const int bits = bits_of(matrix.layout); bits == 4) {
+    add_split<T, quantized::Codes<4>, kRows>(own, rows);
+  } else if (bits == 8) {
+    add_split<T, quantized::Codes<8>, kRows>(own, rows);
+  } else {
+    add_split<T, PlainWeights, kRows>(own, rows);
+  }
+  if (kRows == kFewRows && params.parts != nullptr && !join_splits(params, tile.count)) return;
+  if (params.down) return write_results<T>(args, tile, outputs, matrix.bias);
+  write_activated<T>(params, tile, outputs, matrix.bias);
 }
 
 /// Adds up each token's results in the order of its choices, so the sum is the same in every run.
@@ -119,20 +161,36 @@ __global__ void __launch_bounds__(kRowThreads)
   });
 }
 
-template <typename T, typename Format, int kRows>
+template <typename T, int kRows>
+int shared_bytes_for(int bits) {
+  if (bits == 4) return BlockProduct<T, quantized::Codes<4>, kRows>::kSharedBytes;
+  if (bits == 8) return BlockProduct<T, quantized::Codes<8>, kRows>::kSharedBytes;
+  return BlockProduct<T, PlainWeights, kRows>::kSharedBytes;
+}
+
+template <typename T, int kRows>
 void multiply(const ExpertArgs& args, const ExpertTable& table, const Queue& queue) {
   const int choices = args.in.count * args.per_token;
   const int tiles = std::min(choices, choices / kRows + table.count);
   sort_choices(args, table, kRows, tiles, queue);
+  const int shared_bytes = shared_bytes_for<T, kRows>(table.most_bits);
   for (const bool down : {false, true}) {
     const int outputs = down ? args.out.width : (table.gated ? 2 : 1) * table.widest;
-    const GroupedParams params{args, table, down,
-                               table.wide && are_wide({down ? args.activated : args.in}),
-                               ceil_div(outputs, kProductOutputs)};
-    launch(expert_product_kernel<T, Format, kRows>,
-           {dim3(tiles * params.output_blocks), kProductThreads,
-            BlockProduct<T, Format, kRows>::kSharedBytes},
-           queue.stream(), params);
+    const int output_blocks = ceil_div(outputs, kProductOutputs);
+    const int blocks = tiles * output_blocks;
+    const int stages =
+        ceil_div(down ? table.widest : args.in.width, kStageGroups * quantized::kGroup);
+    const int splits = kRows == kFewRows ? count_splits(queue, shared_bytes, blocks, stages) : 1;
+    const size_t joined = splits > 1 ? blocks : 0;
+    const Buffer parts = queue.scratch(joined * splits * kRows * kProductOutputs * sizeof(float));
+    const Buffer arrivals = queue.counters(joined);
+    launch(
+        expert_product_kernel<T, kRows>,
+        LaunchShape{dim3(blocks, splits), kProductThreads, static_cast<size_t>(shared_bytes)},
+        queue.stream(),
+        GroupedParams{args, table, down, table.wide && are_wide({down ? args.activated : args.in}),
+                      output_blocks, reinterpret_cast<float*>(parts.get()),
+                      reinterpret_cast<unsigned*>(arrivals.get())});
   }
 }
 
@@ -140,16 +198,11 @@ void multiply(const ExpertArgs& args, const ExpertTable& table, const Queue& que
 
 void run_experts(const ExpertArgs& args, const ExpertTable& table, const Queue& queue) {
   if (is_empty(args.out)) return;
-  const auto multiply_in = [&]<typename Format>(Format) {
+  if (table.widest > 0) {
     with_half_type(args.in.dtype, [&]<typename T>(T) {
       const bool few = args.in.count * args.per_token <= kFewRows * table.count;
-      (few ? multiply<T, Format, kFewRows> : multiply<T, Format, kManyRows>)(args, table, queue);
+      (few ? multiply<T, kFewRows> : multiply<T, kManyRows>)(args, table, queue);
     });
-  };
-  if (table.widest > 0) {
-    table.quantization == Quantization::none
-        ? multiply_in(PlainWeights())
-        : quantized::with_format(table.quantization, multiply_in);
   }
   const Rows& out = args.out;
   with_vector_type(out.dtype, are_wide({out, args.results}), [&]<typename T>(T, auto width) {

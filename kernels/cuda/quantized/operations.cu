@@ -5,15 +5,9 @@
 namespace lockstep::cuda {
 namespace {
 
-using quantized::kGroup;
-using quantized::kPanel;
-
 /// A block's rows of activations: enough to hide the unpacking, or few for small batches.
 constexpr int kManyRows = 64;
 constexpr int kFewRows = 16;
-constexpr int kMostResidentBlocks = 4;
-/// A shorter split would spend its time filling its pipeline.
-constexpr int kLeastSplitStages = 4;
 /// A tile's last block joins its rows one after another, so more are quicker with their own launch.
 constexpr int kMostRowsJoinedInPlace = 4;
 
@@ -33,20 +27,9 @@ __global__ void __launch_bounds__(kRowThreads)
   const int row = token - args.first_token;
   const bool held = row >= 0 && row < layout.outputs;
   if (!held && args.accumulate) return;
-  for_own_items(layout.blocks * kGroup, [&](int item) {
-    const int group = item / kGroup;
-    const int input = item % kGroup;
-    const Range span = layout.span_of(group);
-    if (input >= span.count) return;
-    float value = 0;
-    if (held) {
-      const std::byte* block =
-          params.weights + row / kPanel * layout.panel_bytes + layout.header_at(group);
-      value = layout.form.codes == Quantization::int8
-                  ? quantized::weight_of<quantized::Int8>(block, row % kPanel, input)
-                  : quantized::weight_of<quantized::Int4>(block, row % kPanel, input);
-    }
-    T& out = row_start<T>(args.out, row_index())[span.first + input];
+  for_own_items(layout.inputs, [&](int input) {
+    const float value = held ? weight_at<T>(layout, params.weights, row, input) : 0;
+    T& out = row_start<T>(args.out, row_index())[input];
     out = static_cast<T>(value * args.scale + (args.accumulate ? static_cast<float>(out) : 0));
   });
 }
@@ -78,7 +61,7 @@ __device__ __forceinline__ void join(const ProductParams& params, int splits, in
 }
 
 template <typename T, typename Format, int kRows>
-__global__ void __launch_bounds__(kProductThreads)
+__global__ void __launch_bounds__(kProductThreads, resident_products(kRows))
     quantized_matmul_kernel(const __grid_constant__ ProductParams params) {
   const auto split = static_cast<int>(blockIdx.z);
   const int first = split * params.split_stages;
@@ -116,10 +99,8 @@ void multiply(ProductParams params, const Queue& queue) {
   const Rows& out = params.args.out;
   dim3 grid(ceil_div(out.count, kRows), ceil_div(out.width, kProductOutputs));
   const int stages = std::max(ceil_div(params.layout.blocks, kStageGroups), 1);
-  // All the splits run at once, so their parts fit in the queue's own scratch memory.
-  const int room = queue.resident_blocks(kSharedBytes, kMostResidentBlocks) / (grid.x * grid.y);
-  params.split_stages = ceil_div(stages, std::max(std::min(room, stages / kLeastSplitStages), 1));
-  const int splits = ceil_div(stages, params.split_stages);
+  const int splits = count_splits(queue, kSharedBytes, int64_t{grid.x} * grid.y, stages);
+  params.split_stages = ceil_div(stages, splits);
   const Buffer parts =
       queue.scratch(splits > 1 ? sizeof(float) * splits * out.count * out.width : 0);
   params.parts = reinterpret_cast<float*>(parts.get());
@@ -140,19 +121,16 @@ void embed_quantized(const EmbedArgs& args, const Queue& queue) {
   if (args.out.count == 0 || args.out.width == 0) return;
   const auto& table = static_cast<const quantized::Weights&>(*args.table);
   with_half_type(args.out.dtype, [&]<typename T>(T) {
-    launch(look_up_kernel<T>, row_shape(args.out.count, table.layout.blocks * kGroup),
-           queue.stream(), LookUpParams{args, table.layout, table.data.get()});
+    launch(look_up_kernel<T>, row_shape(args.out.count, args.out.width), queue.stream(),
+           LookUpParams{args, table.layout, table.data.get()});
   });
 }
 
 void matmul_quantized(const MatmulArgs& args, const Queue& queue) {
   if (args.out.count == 0 || args.out.width == 0) return;
-  const auto& weights = static_cast<const quantized::Weights&>(*args.weight);
-  const quantized::Layout& layout = weights.layout;
-  const bool wide = are_wide({args.in}) && std::min(layout.unit, layout.inputs) % kWide == 0;
-  const ProductParams params{args, layout, weights.data.get(), wide};
+  const ProductParams params = product_params(args);
   with_half_type(args.in.dtype, [&]<typename T>(T) {
-    quantized::with_format(layout.form.codes, [&]<typename Format>(Format) {
+    with_code_width(params.layout.form.codes, [&]<typename Format>(Format) {
       if (args.out.count <= kFewRows) return multiply<T, Format, kFewRows>(params, queue);
       multiply<T, Format, kManyRows>(params, queue);
     });

@@ -7,36 +7,57 @@
 // Those cores do not mind in what order the inputs come, if both operands agree. So lane 4 g + t
 // takes inputs 8 t to 8 t + 7 of a group, of the panel's rows 4 g to 4 g + 3 and of activation row
 // g. Each of those is 16 bytes in a run, and needs no shuffling.
+//
+// A stored scale may have more bits than a 16-bit weight could keep. So the cores multiply the
+// exact `code - zero`, and the scale multiplies each block's sums in float32.
 
 #include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/quantized/product_params.cuh"
 #include "kernels/cuda/quantized/unpack.cuh"
-#include "kernels/cuda/rows.cuh"
 
 namespace lockstep::cuda {
 
-inline constexpr int kProductWarps = 4;
-inline constexpr int kProductThreads = kProductWarps * kWarpSize;
-inline constexpr int kProductOutputs = kProductWarps * quantized::kPanel;
-/// The groups that are copied to shared memory together.
-inline constexpr int kStageGroups = 2;
+/// Which blocks come with a header: the first that is read, and each that starts a run.
+struct HeaderCount {
+  __device__ void advance(const quantized::Layout& layout) {
+    due = --left == 0;
+    if (due) left = layout.header_blocks;
+  }
 
-struct ProductParams {
-  MatmulArgs args;
-  quantized::Layout layout;
-  const std::byte* weights = nullptr;
-  bool wide = false;  ///< Whether activations can be copied 16 bytes at a time.
-  /// Where there are too few outputs to fill the device, the grid's z splits the stages, and the
-  /// sums go to `parts`, [splits, rows, outputs].
-  int split_stages = 0;
-  float* parts = nullptr;
-  /// With them, the last block of each tile adds the parts up. Without, another kernel does.
-  unsigned* arrivals = nullptr;
+  int left = 0;
+  bool due = true;
 };
+
+/// A `quantized::BlockCursor` in fewer registers.
+struct PanelReader {
+  __device__ PanelReader(const quantized::Layout& layout, int block) {
+    const quantized::BlockCursor start(layout, block);
+    header = start.header;
+    codes = start.codes;
+    headers.left = start.left;
+  }
+
+  __device__ void advance(const quantized::Layout& layout) {
+    headers.advance(layout);
+    header = codes + layout.code_bytes;
+    codes = header + (headers.due ? layout.header_bytes : 0);
+  }
+
+  unsigned header;  ///< If one is due.
+  unsigned codes;
+  HeaderCount headers;
+};
+
+/// One of a block's sums, after `share_sums`.
+inline constexpr int kSumPitch = kProductOutputs + 4;
+__device__ __forceinline__ float& shared_sum(int row, int output) {
+  return reinterpret_cast<float*>(shared_memory())[row * kSumPitch + output];
+}
 
 /// In place of a quantised format: dense rows of 16-bit weights.
 struct PlainWeights {
+  static constexpr int kBits = 16;
   static constexpr int kWords = quantized::kGroup / 2;
-  static constexpr int kBlockBytes = kWords * quantized::kPanel * sizeof(uint32_t);
 };
 
 /// Which of a product's rows and outputs a block has.
@@ -47,6 +68,7 @@ struct GridTile {
   __device__ static int source_of(int row) { return row; }
 };
 
+/// `Format` is `PlainWeights`, or comes from `with_code_width`.
 template <typename T, typename Format, int kRows, typename Tile = GridTile>
 class BlockProduct {
   static constexpr bool kPlain = std::is_same_v<Format, PlainWeights>;
@@ -54,18 +76,32 @@ class BlockProduct {
   static constexpr int kRowBytes = quantized::kGroup * sizeof(T);
   /// The spare row puts the two groups' copies of a row in different banks.
   static constexpr int kInputBytes = (kRows + 1) * kRowBytes;
-  static constexpr int kGroupBytes = kInputBytes + kProductWarps * Format::kBlockBytes;
   static constexpr int kLaneWords = Format::kWords / 4;
-  static constexpr int kSumPitch = kProductOutputs + 4;
+  /// The most: a float32 scale and a zero for each row, or with 4-bit codes two such scales.
+  static constexpr int kHeaderBytes = kPlain ? 0 : quantized::kPanel * (Format::kBits == 8 ? 5 : 8);
+  static constexpr int kBlockBytes = kHeaderBytes + kLaneWords * kWarpSize * 16;
+  static constexpr int kGroupBytes = kInputBytes + kProductWarps * kBlockBytes;
+  static constexpr int kRowsAtOnce = kProductThreads / (4 * kStageGroups);
+  /// The rows of activations that a thread helps to copy.
+  static constexpr int kOwnRows = kRows / kRowsAtOnce;
+  using Words = Vector<uint32_t, 4>;
 
  public:
   static constexpr int kSharedBytes = kStages * kStageGroups * kGroupBytes;
   static_assert(kRows * kSumPitch * sizeof(float) <= kSharedBytes);
 
   __device__ explicit BlockProduct(const ProductParams& params, Tile tile = {})
-      : params_(params), tile_(tile) {}
+      : params_(params), tile_(tile), unpacker_(params.layout) {
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i)
+      sources_[i] = own_row(i) < row_count() ? tile_.source_of(first_row() + own_row(i)) : -1;
+  }
 
   __device__ __forceinline__ void add_stages(int first, int end) {
+    const quantized::Layout& layout = params_.layout;
+    const int blocks = panel() < layout.panels ? layout.blocks : 0;
+    PanelReader reader(layout, first * kStageGroups);
+    HeaderCount headers = reader.headers;
 #pragma unroll 1
     for (int stage = first - (kStages - 1); stage < end; ++stage) {
       ptx::wait_copies<kStages - 2>();
@@ -74,34 +110,42 @@ class BlockProduct {
         if constexpr (kPlain) {
           fetch_plain_weights(ahead);
         } else {
-          fetch_weights(ahead);
+#pragma unroll
+          for (int i = 0; i < kStageGroups; ++i) {
+            if (ahead * kStageGroups + i < blocks) fetch_block(place_of(ahead, i), reader);
+          }
         }
         fetch_inputs(ahead);
       }
       ptx::commit_copies();
       if (stage < first) continue;
-#pragma unroll
-      for (int i = 0; i < kStageGroups; ++i) add_group(place_of(stage, i));
+#pragma unroll 1
+      for (int i = 0; i < kStageGroups && stage * kStageGroups + i < blocks; ++i) {
+        if constexpr (kPlain) {
+          add_plain_group(place_of(stage, i));
+        } else {
+          add_group(place_of(stage, i), headers.due);
+          headers.advance(layout);
+        }
+      }
     }
   }
 
-  /// Lets any thread read any of the block's sums with `sum_at`.
+  /// Lets any thread read any of the block's sums with `shared_sum`.
   __device__ __forceinline__ void share_sums() const {
-    auto* table = reinterpret_cast<float*>(shared_memory());
+    Vector<float, 4> scales = {{1, 1, 1, 1}};
+    if constexpr (!kPlain) scales = row_scales_of(params_.layout, params_.weights, panel());
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kRows / 4; ++i) {
       const auto& sums = sums_[i / 2];
       const int odd = i % 2;
       const int row = i / 2 * 8 + lane_index() % 4 * 2 + odd;
-      *reinterpret_cast<float4*>(table + row * kSumPitch + thread_index() / 4 * 4) = {
-          sums[0][odd], sums[0][2 + odd], sums[1][odd], sums[1][2 + odd]};
+      *reinterpret_cast<float4*>(&shared_sum(row, thread_index() / 4 * 4)) = {
+          sums[0][odd] * scales.at[0], sums[0][2 + odd] * scales.at[1], sums[1][odd] * scales.at[2],
+          sums[1][2 + odd] * scales.at[3]};
     }
     __syncthreads();
-  }
-
-  __device__ static float sum_at(int row, int output) {
-    return reinterpret_cast<const float*>(shared_memory())[row * kSumPitch + output];
   }
 
   /// Calls `visit(row, output, sum)`, with a warp's lanes on neighbouring outputs.
@@ -109,48 +153,44 @@ class BlockProduct {
   __device__ __forceinline__ void for_each_sum(Visitor visit) const {
     share_sums();
     const int output = tile_.output_block() * kProductOutputs + thread_index();
-    const int rows = min(int{kRows}, params_.args.in.count - first_row());
+    const int rows = row_count();
     if (output >= params_.layout.outputs) return;
     for (int row = 0; row < rows; ++row) {
-      visit(first_row() + row, output, sum_at(row, thread_index()));
+      visit(first_row() + row, output, shared_sum(row, thread_index()));
     }
   }
 
  private:
   __device__ int first_row() const { return tile_.first_row(kRows); }
+  __device__ int row_count() const { return min(int{kRows}, params_.args.in.count - first_row()); }
+  __device__ static int own_row(int i) {
+    return i * kRowsAtOnce + thread_index() / (4 * kStageGroups);
+  }
+  __device__ int panel() const { return tile_.output_block() * kProductWarps + warp_index(); }
 
   __device__ static std::byte* place_of(int stage, int group) {
-    return shared_memory() + (stage % kStages * kStageGroups + group) * kGroupBytes;
+    return shared_memory() + ((stage & (kStages - 1)) * kStageGroups + group) * kGroupBytes;
   }
 
-  __device__ static int block_offset() { return kInputBytes + warp_index() * Format::kBlockBytes; }
+  __device__ static int block_offset() { return kInputBytes + warp_index() * kBlockBytes; }
 
   /// In shared memory, a block's words are in the order in which lanes read them.
   __device__ static int word_offset(int word) {
-    return (kPlain ? 0 : quantized::kHeaderBytes) + (word * kWarpSize + lane_index()) * 16;
+    return kHeaderBytes + (word * kWarpSize + lane_index()) * 16;
   }
 
-  /// Blocks past the matrix's edge become zeros.
-  __device__ __forceinline__ void fetch_weights(int stage) const {
+  __device__ __forceinline__ void fetch_block(std::byte* group, PanelReader& reader) const {
     const quantized::Layout& layout = params_.layout;
-    const int panel = tile_.output_block() * kProductWarps + warp_index();
-    const int lane = lane_index();
+    const std::byte* from = params_.weights + panel() * layout.panel_bytes;
+    std::byte* to = group + block_offset();
+    const unsigned own = lane_index() * 16;
+    if (reader.headers.due && lane_index() * 16 < layout.header_bytes)
+      ptx::copy_async(to + own, from + (reader.header + own), true);
 #pragma unroll
-    for (int i = 0; i < kStageGroups; ++i) {
-      const int group = stage * kStageGroups + i;
-      const bool exists = panel < layout.panels && group < layout.blocks;
-      const int64_t index = exists ? int64_t{panel} * layout.blocks + group : 0;
-      const std::byte* from = params_.weights + index * Format::kBlockBytes;
-      std::byte* to = place_of(stage, i) + block_offset();
-      if (lane * 16 < quantized::kHeaderBytes) {
-        ptx::copy_async(to + lane * 16, from + lane * 16, exists);
-      }
-#pragma unroll
-      for (int word = 0; word < kLaneWords; ++word) {
-        const int at = (lane % 4 * kLaneWords + word) * quantized::kPanel + lane / 4 * 4;
-        ptx::copy_async(to + word_offset(word), from + quantized::kHeaderBytes + at * 4, exists);
-      }
-    }
+    for (int word = 0; word < kLaneWords; ++word)
+      ptx::copy_async(to + word_offset(word), from + (reader.codes + unpacker_.offset_of(word)),
+                      true);
+    reader.advance(layout);
   }
 
   /// The first `count` of `kWide` elements, and zeros after them.
@@ -177,75 +217,88 @@ class BlockProduct {
     }
   }
 
-  /// Short groups, and rows past the last, are filled with zeros.
+  /// Short groups are filled with zeros. Rows past the last hold anything, and spoil only their
+  /// sums.
   __device__ __forceinline__ void fetch_inputs(int stage) const {
-    constexpr int kRowsAtOnce = kProductThreads / (4 * kStageGroups);
-    const Rows& in = params_.args.in;
+    if (sources_[0] < 0) return;
     const int own_group = thread_index() / 4 % kStageGroups;
     const int within = thread_index() % 4 * kWide;
-    const Range span = params_.layout.span_of(stage * kStageGroups + own_group);
+    const Range span = span_of(params_.layout, stage * kStageGroups + own_group);
+    const int count = span.count - within;
+    const int first = count > 0 ? span.first + within : 0;
 #pragma unroll
-    for (int i = 0; i < kRows; i += kRowsAtOnce) {
-      const int row = i + thread_index() / (4 * kStageGroups);
-      const int count = first_row() + row < in.count ? span.count - within : 0;
-      const uint16_t* from =
-          count > 0
-              ? row_start<uint16_t>(in, tile_.source_of(first_row() + row)) + span.first + within
-              : row_start<uint16_t>(in, 0);
-      auto* to = reinterpret_cast<uint16_t*>(place_of(stage, own_group) + row * kRowBytes) + within;
-      fetch(to, from, count);
+    for (int i = 0; i < kOwnRows; ++i) {
+      if (sources_[i] < 0) return;
+      std::byte* to = place_of(stage, own_group) + own_row(i) * kRowBytes;
+      fetch(reinterpret_cast<uint16_t*>(to) + within,
+            row_start<uint16_t>(params_.args.in, sources_[i]) + first, count);
     }
   }
 
-  __device__ __forceinline__ void unpack_block(const std::byte* block,
-                                               uint32_t (&pairs)[4][4]) const {
-    const auto headers = reinterpret_cast<const Vector<uint16_t, 4>*>(block)[lane_index() / 4];
-    uint32_t words[4][kLaneWords];
+  /// Visits runs of 8 rows, and leaves out the second half of them if it has no rows.
+  template <typename Visitor>
+  __device__ __forceinline__ void for_each_tile(Visitor visit) const {
 #pragma unroll
-    for (int word = 0; word < kLaneWords; ++word) {
-      const auto of_rows = *reinterpret_cast<const Vector<uint32_t, 4>*>(block + word_offset(word));
+    for (int tile = 0; tile < kRows / 16; ++tile) visit(tile);
+    if (row_count() <= kRows / 2) return;
 #pragma unroll
-      for (int row = 0; row < 4; ++row) words[row][word] = of_rows.at[row];
-    }
-#pragma unroll
-    for (int row = 0; row < 4; ++row) unpack<T>(Format{}, headers.at[row], words[row], pairs[row]);
+    for (int tile = kRows / 16; tile < kRows / 8; ++tile) visit(tile);
   }
 
-  __device__ __forceinline__ static void read_block(const std::byte* block,
-                                                    uint32_t (&pairs)[4][4]) {
+  __device__ static Words words_at(const std::byte* group, int word) {
+    return *reinterpret_cast<const Words*>(group + block_offset() + word_offset(word));
+  }
+
+  __device__ __forceinline__ void add_plain_group(const std::byte* group) {
+    LanePairs pairs;
 #pragma unroll
     for (int row = 0; row < 4; ++row) {
-      const auto words = *reinterpret_cast<const Vector<uint32_t, 4>*>(block + word_offset(row));
+      const Words words = words_at(group, row);
 #pragma unroll
       for (int k = 0; k < 4; ++k) pairs[row][k] = words.at[k];
     }
+    for_each_tile([&](int tile) { multiply(pairs, group, tile, sums_[tile]); });
   }
 
-  __device__ __forceinline__ void add_group(const std::byte* group) {
-    uint32_t pairs[4][4];
-    if constexpr (kPlain) {
-      read_block(group + block_offset(), pairs);
-    } else {
-      unpack_block(group + block_offset(), pairs);
-    }
-    const auto* inputs = reinterpret_cast<const Vector<uint32_t, 4>*>(group) + lane_index();
+  __device__ __forceinline__ void add_group(const std::byte* group, bool has_header) {
+    Words words[kLaneWords];
 #pragma unroll
-    for (int tile = 0; tile < kRows / 8; ++tile) {
-      const Vector<uint32_t, 4> in = inputs[tile * kWarpSize];
+    for (int word = 0; word < kLaneWords; ++word) words[word] = words_at(group, word);
+    if (has_header) unpacker_.read_header(group + block_offset());
+    LanePairs pairs;
+    unpacker_.unpack(words, pairs);
+    if (!unpacker_.leaves_scales())
+      return for_each_tile([&](int tile) { multiply(pairs, group, tile, sums_[tile]); });
+    for_each_tile([&](int tile) {
+      float bare[2][4] = {};
+      multiply(pairs, group, tile, bare);
 #pragma unroll
-      for (int k = 0; k < 4; k += 2) {
+      for (int i = 0; i < 8; ++i) {
+        float& sum = sums_[tile][i / 4][i % 4];
+        sum = fmaf(bare[i / 4][i % 4], unpacker_.scale(i / 2), sum);
+      }
+    });
+  }
+
+  /// Adds the products with 8 rows of activations.
+  __device__ __forceinline__ static void multiply(const LanePairs& pairs, const std::byte* group,
+                                                  int tile, float (&sums)[2][4]) {
+    const Words in = reinterpret_cast<const Words*>(group)[tile * kWarpSize + lane_index()];
 #pragma unroll
-        for (int row = 0; row < 4; row += 2) {
-          const uint32_t weights[4] = {pairs[row][k], pairs[row + 1][k], pairs[row][k + 1],
-                                       pairs[row + 1][k + 1]};
-          ptx::mma<T>(sums_[tile][row / 2], weights, in.at[k], in.at[k + 1]);
-        }
+    for (int k = 0; k < 4; k += 2) {
+#pragma unroll
+      for (int row = 0; row < 4; row += 2) {
+        const uint32_t weights[4] = {pairs[row][k], pairs[row + 1][k], pairs[row][k + 1],
+                                     pairs[row + 1][k + 1]};
+        ptx::mma<T>(sums[row / 2], weights, in.at[k], in.at[k + 1]);
       }
     }
   }
 
   const ProductParams& params_;
   Tile tile_;
+  Unpacker<T, Format> unpacker_;
+  int sources_[kOwnRows];  ///< Negative past the last row.
   float sums_[kRows / 8][2][4] = {};
 };
 

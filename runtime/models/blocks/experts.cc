@@ -150,7 +150,6 @@ class Experts final : public Block {
     ExpertsSource source{.size = size_,
                          .gated = gated(),
                          .type = loader.backend().traits().weight_type,
-                         .quantization = quantization,
                          .unit = kMlpUnit};
     for (const Range kept : columns_) source.widths.push_back(kept.count);
     source.open = [&](int expert) {
