@@ -54,6 +54,8 @@ struct MatrixSource {
   /// In the whole matrix, from whose start the groups count. It is 0, or starts a unit.
   int first_input = 0;
   std::function<void(int first_row, int count, const CodedRows& to)> read_codes;
+  /// The checkpoint was made for it, so a GPU may round what multiplies FP8 codes to FP8 too.
+  bool fp8_activations = false;
 
   /// The groups that these inputs fall in.
   Range groups() const {

@@ -162,6 +162,8 @@ struct Layout {
   int phase = 0;          ///< How many of the first header's blocks other ranks hold.
   int header_bytes = 0;
   size_t panel_bytes = 0;
+  /// Above 0, a GPU holds FP8 in plain rows and not in panels, and runs of so many share scales.
+  int fp8_rows = 0;
 };
 
 /// Steps through a panel's blocks without dividing.
