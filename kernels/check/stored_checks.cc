@@ -125,7 +125,8 @@ CheckResult check_stored_matmul(Backend& backend, const StoredCase& shape) {
       const double value = in[i / shape.outputs.count * inputs + k];
       const double weight = weights[i % shape.outputs.count * inputs + k];
       sum += value * weight;
-      bound += std::abs(value) * (weight_error(weight, traits) + 16 * kFloatError * std::abs(weight));
+      bound +=
+          std::abs(value) * (weight_error(weight, traits) + 16 * kFloatError * std::abs(weight));
     }
     want.push_back(sum);
     bounds.push_back(bound + 0x1p-30 * inputs + rounding_error(std::abs(sum) + bound, out_type));
@@ -134,10 +135,11 @@ CheckResult check_stored_matmul(Backend& backend, const StoredCase& shape) {
   const auto matrix = backend.pack(stored.source(shape.unit));
   Workbench bench(backend);
   const Rows out = bench.rows({}, out_type, shape.rows.count, shape.outputs.count);
-  backend.matmul({.in = bench.rows(in, traits.activation_type, shape.rows.count, shape.inputs.count),
-                  .weight = matrix.get(),
-                  .unit = shape.unit,
-                  .out = out});
+  backend.matmul(
+      {.in = bench.rows(in, traits.activation_type, shape.rows.count, shape.inputs.count),
+       .weight = matrix.get(),
+       .unit = shape.unit,
+       .out = out});
   CheckResult result{.values = bench.get(out)};
   result.expect_near("matmul", result.values, want, bounds);
   bench.check_guards(result);

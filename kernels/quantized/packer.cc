@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/dtype.h"
+#include "core/fail.h"
 #include "kernels/quantized/quantizer.h"
 
 namespace lockstep::quantized {
@@ -45,7 +46,7 @@ class StoredPanel {
     std::fill(codes_.begin() + int64_t{rows} * source_.inputs, codes_.end(), 0);
     std::fill(scales_.begin() + rows * groups_.count, scales_.end(), 0.0F);
     std::fill(row_scales_ + rows, row_scales_ + kPanel, 0.0F);
-    for (int row = 0; row < rows; ++row) spread_nan(row);
+    for (int row = 0; row < rows; ++row) check_row(row);
   }
 
   void write(std::byte* panel) const {
@@ -61,13 +62,18 @@ class StoredPanel {
   }
 
  private:
-  void spread_nan(int row) {
+  void check_row(int row) {
     float* scales = &scales_[row * groups_.count];
     const uint8_t* codes = &codes_[int64_t{row} * source_.inputs];
     uint8_t largest = 0;
     for (int i = 0, end = layout_.form.codes == Quantization::fp8 ? source_.inputs : 0; i < end;
          ++i)
       largest = std::max<uint8_t>(largest, codes[i] & 0x7f);
+    for (int i = 0; layout_.form.codes == Quantization::fp8 && i < groups_.count; ++i) {
+      if (std::abs(scales[i]) < 256 || std::isnan(scales[i])) continue;
+      reject("FP8 weights have the scale {}, and the limit is 256; is it stored as its inverse?",
+             scales[i]);
+    }
     if (largest == 0x7f) std::fill_n(scales, groups_.count, kNan);
     if (layout_.lead_bytes > 0 &&
         std::any_of(scales, scales + groups_.count, [](float scale) { return std::isnan(scale); }))
@@ -126,17 +132,6 @@ void pack_panels(const MatrixSource& source, DType type, int first_panel, int co
   for (int i = 0; i < count; ++i) {
     panel.read(first_panel + i);
     panel.write(to + i * bytes);
-  }
-}
-
-void order_by_input(const Layout& layout, std::byte* panel) {
-  for (int block = 0; block < layout.blocks; ++block) {
-    auto* codes = reinterpret_cast<uint8_t*>(panel + layout.codes_at(block));
-    uint32_t words[Int8::kWords][kPanel];
-    std::memcpy(words, codes, sizeof(words));
-    for (int input = 0; input < kGroup; ++input, codes += kPanel) {
-      for (int row = 0; row < kPanel; ++row) codes[row] = words[input / 4][row] >> input % 4 * 8;
-    }
   }
 }
 

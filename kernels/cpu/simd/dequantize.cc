@@ -114,8 +114,6 @@ std::unique_ptr<Matrix> pack_quantized(Context& context, const MatrixSource& sou
   context.pool.run(tasks, [&](int task, int /*thread*/) {
     const Range panels = share_of(layout.panels, task, tasks);
     quantized::pack_panels(source, type, panels.first, panels.count, weights->panel(panels.first));
-    for (int panel = panels.first; codes == Quantization::fp8 && panel < panels.end(); ++panel)
-      quantized::order_by_input(layout, weights->panel(panel));
   });
   return weights;
 }

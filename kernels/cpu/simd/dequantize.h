@@ -14,16 +14,24 @@ using quantized::kPanel;
 
 inline constexpr int kPanelVectors = kPanel / kLanes;
 
-/// E4M3 numbers over 256, by way of float16, whose subnormal numbers cost no time. NaN is lost.
-HWY_INLINE Floats load_shrunk_e4m3(const std::byte* from) {
-  if constexpr (std::is_same_v<Float16, HardwareFloat16>) {
-    const SameLanes<int16_t> shorts;
-    const auto bytes = hn::LoadU(SameLanes<int8_t>(), reinterpret_cast<const int8_t*>(from));
-    const auto halves = hn::ShiftLeft<7>(hn::PromoteTo(shorts, bytes)) & hn::Set(shorts, ~0x4000);
-    return hn::PromoteTo(kFloats, hn::BitCast(SameLanes<hwy::float16_t>(), halves));
-  } else {
-    return Fp8E4m3::load(reinterpret_cast<const uint8_t*>(from)) * splat(0x1p-8F);
-  }
+/// How many times smaller `shrunk_e4m3` is than the true number.
+inline constexpr float kE4m3Shrinkage = 0x1p120F;
+
+/// The E4M3 numbers in the top byte of each lane. NaN is lost. Subnormal codes become subnormal
+/// floats, which Intel's chips multiply slowly. But those are rare, and any other way is slower.
+HWY_INLINE Floats shrunk_e4m3(Words codes) {
+  return from_bits(hn::BitCast(kWords, hn::ShiftRight<4>(hn::BitCast(kInts, codes))) &
+                   word(0x87f00000));
+}
+
+/// Words with one of their bytes on top. It may load the three bytes before them.
+HWY_INLINE Words load_raised(const uint32_t* words, int byte) {
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+  const auto* from = reinterpret_cast<const uint8_t*>(words) + byte - 3;
+  return hn::BitCast(kWords, hn::LoadU(hn::ScalableTag<uint8_t>(), from));
+#else
+  return hn::ShiftLeftSame(hn::LoadU(kWords, words), 24 - 8 * byte);
+#endif
 }
 
 /// The E2M1 numbers in the low four bits of each lane.
@@ -61,11 +69,11 @@ struct QuantizedBlock {
 struct Scaling {
   Scaling() = default;
 
-  /// `half` is of the block's inputs.
+  /// `half` is of the block's inputs, if the layout has halves.
   HWY_INLINE Scaling(const quantized::Layout& layout, const QuantizedBlock& block, int column,
                      int half = 0) {
     using quantized::Int4;
-    const std::byte* from = block.header + (layout.halves > 1 ? half * layout.scale_bytes : 0);
+    const std::byte* from = block.header + half * layout.scale_bytes;
     const auto* shorts = reinterpret_cast<const uint16_t*>(from) + column;
     const bool is_int4 = layout.form.codes == Quantization::int4;
     const ScaleType type = layout.form.scales;
@@ -87,7 +95,7 @@ struct Scaling {
       // The least of them, 2^-127, is subnormal.
       scales = from_bits(hn::Max(hn::ShiftLeft<23>(load_bits(bytes)), word(1 << 22)));
     } else {
-      scales = load_shrunk_e4m3(from + column) * splat(256) *
+      scales = shrunk_e4m3(hn::ShiftLeft<24>(load_bits(bytes))) * splat(kE4m3Shrinkage) *
                load(reinterpret_cast<const float*>(block.panel) + column);
     }
     quarters = layout.form.zeros
@@ -100,43 +108,39 @@ struct Scaling {
 };
 
 /// Calls `visit(input, vector, weights)` for a block's inputs in order, and for `kVectors` of its
-/// rows from `column` on. FP8 codes are as `order_by_input` leaves them.
+/// rows from `column` on.
 template <Quantization kCodes, int kVectors, typename Visitor>
 HWY_INLINE void for_each_weight(const quantized::Layout& layout, const QuantizedBlock& block,
                                 int column, const Visitor& visit) {
   using Format = quantized::Codes<quantized::code_bits(kCodes)>;
   constexpr int kRun = 8;
-#pragma GCC unroll 1
-  for (int half = 0; half < 2; ++half) {
-    Floats scales[kVectors];
-    Floats zeros[kVectors];
+  Floats scales[kVectors];
+  Floats zeros[kVectors];
+  const auto read_header = [&](int half) LOCKSTEP_INLINE_LAMBDA {
     LOCKSTEP_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const Scaling scaling(layout, block, column + v * kLanes, half);
-      scales[v] = kCodes == Quantization::fp8 ? scaling.scales * splat(256) : scaling.scales;
+      scales[v] = scaling.scales * splat(kCodes == Quantization::fp8 ? kE4m3Shrinkage : 1);
       zeros[v] = hn::ConvertTo(kFloats, scaling.quarters) * splat(0.25F);
     }
+  };
+  read_header(0);
+  const auto* run = reinterpret_cast<const uint32_t*>(block.codes) + column;
 #pragma GCC unroll 1
-    for (int first = half * kGroup / 2; first < (half + 1) * kGroup / 2; first += kRun) {
-      const std::byte* run = block.codes + first / kRun * (kPanel * Format::kBits);
-      LOCKSTEP_UNROLL
-      for (int i = 0; i < kRun * kVectors; ++i) {
-        const int input = i / kVectors;
-        const int v = i % kVectors;
-        const int row = column + v * kLanes;
-        Floats values;
-        if constexpr (kCodes == Quantization::fp8) {
-          values = load_shrunk_e4m3(run + input * kPanel + row);
-        } else {
-          const auto* words = reinterpret_cast<const uint32_t*>(run);
-          Words codes = hn::LoadU(kWords, words + Format::word_of(input) * kPanel + row);
-          if (input > 0) codes = hn::ShiftRightSame(codes, Format::shift_of(input));
-          const Ints integers = hn::BitCast(kInts, codes & word((1 << Format::kBits) - 1));
-          values = kCodes == Quantization::fp4 ? e2m1_values(codes)
-                                               : hn::ConvertTo(kFloats, integers) - zeros[v];
-        }
-        visit(first + input, v, values * scales[v]);
-      }
+  for (int first = 0; first < kGroup; first += kRun, run += Format::word_of(kRun) * kPanel) {
+    if (kCodes == Quantization::fp4 && first == kGroup / 2 && layout.halves > 1) read_header(1);
+    LOCKSTEP_UNROLL
+    for (int i = 0; i < kRun * kVectors; ++i) {
+      const int input = i / kVectors;
+      const int v = i % kVectors;
+      const uint32_t* words = run + Format::word_of(input) * kPanel + v * kLanes;
+      const Words codes = hn::ShiftRightSame(hn::LoadU(kWords, words), Format::shift_of(input));
+      const Ints integers = hn::BitCast(kInts, codes & word((1 << Format::kBits) - 1));
+      const Floats values = kCodes == Quantization::fp8 ? shrunk_e4m3(load_raised(words, input % 4))
+                            : kCodes == Quantization::fp4
+                                ? e2m1_values(codes)
+                                : hn::ConvertTo(kFloats, integers) - zeros[v];
+      visit(first + input, v, values * scales[v]);
     }
   }
 }

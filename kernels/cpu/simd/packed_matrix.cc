@@ -189,7 +189,8 @@ void embed(Context& context, const EmbedArgs& args) {
     auto* out = row_of<double>(args.out, index);
     if (!args.accumulate) std::fill_n(out, args.out.width, 0.0);
     if (row < 0 || row >= rows) return;
-    packed != nullptr ? add_row(*packed, row, args.scale, out) : add_row(*quantized, row, args.scale, out);
+    packed != nullptr ? add_row(*packed, row, args.scale, out)
+                      : add_row(*quantized, row, args.scale, out);
   });
 }
 
