@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "kernels/check/self_check.h"
 #include "kernels/check/workbench.h"
@@ -48,7 +49,7 @@ float row_scale_at(const StoredMatrix& matrix, int output) {
 
 float scale_at(const StoredMatrix& matrix, int output, int group) {
   const WeightForm& form = matrix.form;
-  const double draw = noise({matrix.seed, 3, output, group});
+  const double draw = noise({matrix.seed, 3, output / matrix.shared_rows, group});
   const double size = std::exp2(2 * draw - (has_bytes(form) ? 10 : 6));
   switch (form.scales) {
     case ScaleType::e8m0:
@@ -66,6 +67,22 @@ float scale_at(const StoredMatrix& matrix, int output, int group) {
 /// A GPU multiplies weights in its activation type.
 double weight_error(double weight, const BackendTraits& traits) {
   return rounding_error(weight, traits.activation_type) + 2 * kFloatError * std::abs(weight);
+}
+
+double input_at(const StoredCase& shape, int row, int input) {
+  const double draw = noise({5, row, input});
+  // Each row has one size of input and zeros, so rounding it to 8-bit integers loses nothing.
+  if (!shape.fp8_activations)
+    return rounded(2 + noise({4, row}), DType::bfloat16) * std::round(1.4 * draw);
+  // Each 32 start with FP8's largest, and each 128 have a power of two of their own.
+  const double code = input % 32 == 0 ? 448 : rounded(std::round(448 * draw), DType::fp8_e4m3);
+  return std::ldexp(code, static_cast<int>(std::round(2 * noise({4, row, input / 128}))) - 9);
+}
+
+MatrixSource source_of(const StoredMatrix& stored, const StoredCase& shape) {
+  MatrixSource source = stored.source(shape.unit);
+  source.fp8_activations = shape.fp8_activations;
+  return source;
 }
 
 }  // namespace
@@ -105,41 +122,48 @@ MatrixSource StoredMatrix::source(int unit) const {
 
 CheckResult check_stored_matmul(Backend& backend, const StoredCase& shape) {
   const BackendTraits& traits = backend.traits();
-  const StoredMatrix stored{shape.form, 1, shape.outputs, shape.inputs};
+  const StoredMatrix stored{shape.form, 1, shape.outputs, shape.inputs, shape.shared_rows};
   const Values weights = stored.values();
   const int64_t inputs = shape.inputs.count;
-  // Each row has one size of input and zeros, so rounding it to 8 bits loses nothing.
   Values in;
   for (int row = shape.rows.first; row < shape.rows.end(); ++row) {
-    const double size = rounded(2 + noise({4, row}), DType::bfloat16);
     for (int input = shape.inputs.first; input < shape.inputs.end(); ++input)
-      in.push_back(size * std::round(1.4 * noise({5, row, input})));
+      in.push_back(input_at(shape, row, input));
   }
+  // Tensor cores add products of FP8 with fewer bits than float32 has.
+  const double sum_error = shape.fp8_activations ? 0x1p-11 : 16 * kFloatError;
+  Values errors;
+  for (const double weight : weights)
+    errors.push_back(weight_error(weight, traits) + sum_error * std::abs(weight));
   const DType out_type = shape.unit > 0 ? traits.partial_type : traits.activation_type;
+  const size_t count = size_t{1} * shape.rows.count * shape.outputs.count;
+  const Values bias = noise(6, shape.outputs.count, DType::fp8_e4m3, shape.bias ? 4 : 0);
+  const Values before = shape.accumulate ? noise(7, count, DType::fp8_e4m3, 4) : Values();
   Values want;
   Values bounds;
-  for (int i = 0; i < shape.rows.count * shape.outputs.count; ++i) {
-    double sum = 0;
+  for (size_t i = 0; i < count; ++i) {
+    double sum = bias[i % shape.outputs.count] + (shape.accumulate ? before[i] : 0);
     double bound = 0;
+    const size_t row = i / shape.outputs.count * inputs;
+    const size_t output = i % shape.outputs.count * inputs;
     for (int k = 0; k < inputs; ++k) {
-      const double value = in[i / shape.outputs.count * inputs + k];
-      const double weight = weights[i % shape.outputs.count * inputs + k];
-      sum += value * weight;
-      bound +=
-          std::abs(value) * (weight_error(weight, traits) + 16 * kFloatError * std::abs(weight));
+      sum += in[row + k] * weights[output + k];
+      bound += std::abs(in[row + k]) * errors[output + k];
     }
     want.push_back(sum);
     bounds.push_back(bound + 0x1p-30 * inputs + rounding_error(std::abs(sum) + bound, out_type));
   }
 
-  const auto matrix = backend.pack(stored.source(shape.unit));
+  const auto matrix = backend.pack(source_of(stored, shape));
   Workbench bench(backend);
-  const Rows out = bench.rows({}, out_type, shape.rows.count, shape.outputs.count);
+  const Rows out = bench.rows(before, out_type, shape.rows.count, shape.outputs.count);
   backend.matmul(
       {.in = bench.rows(in, traits.activation_type, shape.rows.count, shape.inputs.count),
        .weight = matrix.get(),
+       .bias = shape.bias ? bench.floats(bias) : nullptr,
        .unit = shape.unit,
-       .out = out});
+       .out = out,
+       .accumulate = shape.accumulate});
   CheckResult result{.values = bench.get(out)};
   result.expect_near("matmul", result.values, want, bounds);
   bench.check_guards(result);
@@ -147,14 +171,14 @@ CheckResult check_stored_matmul(Backend& backend, const StoredCase& shape) {
 }
 
 CheckResult check_stored_embed(Backend& backend, const StoredCase& shape) {
-  const StoredMatrix stored{shape.form, 1, shape.outputs, shape.inputs};
+  const StoredMatrix stored{shape.form, 1, shape.outputs, shape.inputs, shape.shared_rows};
   const Values want = stored.values();
   Values bounds;
   for (const double weight : want) bounds.push_back(weight_error(weight, backend.traits()));
   std::vector<int32_t> tokens(shape.outputs.count);
   std::iota(tokens.begin(), tokens.end(), 0);
 
-  const auto table = backend.pack(stored.source(shape.unit));
+  const auto table = backend.pack(source_of(stored, shape));
   Workbench bench(backend);
   const Rows out =
       bench.rows({}, backend.traits().partial_type, shape.outputs.count, shape.inputs.count);
@@ -170,6 +194,16 @@ void check_stored_forms(SelfCheck& run) {
     run(fmt::format("{}, decode", name), check_stored_matmul, {form, {0, 2}, {0, 40}, {0, 288}});
     run(fmt::format("{}, prefill", name), check_stored_matmul,
         {form, {0, 19}, {0, 40}, {64, 192}, 64});
+  }
+  // Above 256 rows, a GPU turns to its library.
+  StoredCase many{kStoredForms[4].form, {0, 264}, {0, 32}, {0, 128}};
+  run("unpacked weights, long prefill", check_stored_matmul, many);
+  many.shared_rows = 128;
+  many.fp8_activations = true;
+  for (const auto& [name, group] :
+       {std::pair("block", 128), std::pair("channel", WeightForm::kWholeRow)}) {
+    many.form = {Quantization::fp8, ScaleType::float32, group};
+    run(fmt::format("FP8 by {}, long prefill", name), check_stored_matmul, many);
   }
 }
 

@@ -32,6 +32,7 @@ struct StoredMatrix {
   int64_t seed = 0;
   Range outputs;
   Range inputs;
+  int shared_rows = 1;  ///< Runs of so many outputs have the same scales.
 
   Values values() const;
   MatrixSource source(int unit) const;
@@ -43,6 +44,10 @@ struct StoredCase {
   Range outputs;
   Range inputs;  ///< They start with a unit, or at 0.
   int unit = 0;
+  int shared_rows = 1;
+  bool bias = false;
+  bool accumulate = false;
+  bool fp8_activations = false;  ///< The inputs are then ones that lose nothing by it.
 };
 
 CheckResult check_stored_matmul(Backend& backend, const StoredCase& shape);

@@ -52,7 +52,7 @@ inline constexpr auto kOperations = [] {
   using enum Implementation;
   return std::to_array<OperationInfo>({
       {"16-bit product", {cublaslt, plain}, true},
-      {"quantised product", {own}, true},
+      {"quantised product", {cublaslt_fp8, cublaslt, own, plain}, true},
       {"experts", {own}},
       {"prefill attention", {own}},
       {"decode attention", {own}},
@@ -84,6 +84,10 @@ class Choices {
  public:
   Choices() {
     for (size_t i = 0; i < kOperations.size(); ++i) rankings_[i].fill(kOperations[i].ranking);
+    // For few rows, unpacking or rounding apart would cost more than it saves.
+    using enum Implementation;
+    for (const int rows : {0, 1})
+      ranking(Operation::quantized_product, rows) = {own, cublaslt_fp8, cublaslt, plain};
   }
 
   Ranking& ranking(Operation operation, int row_class) {

@@ -42,7 +42,7 @@ CudaBackend::CudaBackend(const GpuOptions& options)
       choices_(options.choices),
       queue_(options.device),
       loader_(queue_, options.weight_type),
-      matmul_(queue_, options.weight_type, options.log),
+      matmul_(queue_, options.log),
       graphs_(queue_),
       experts_(make_expert_kernels(*this)),
       states_(make_state_kernels(*this)),
@@ -86,6 +86,7 @@ size_t CudaBackend::spare_bytes(double utilization) {
 }
 
 std::unique_ptr<Matrix> CudaBackend::pack(const MatrixSource& source) {
+  if (source.form.codes != Quantization::none) return quantized_.pack(source, loader_);
   return loader_.load(source);
 }
 
@@ -111,8 +112,8 @@ void CudaBackend::rotate_and_cache(const RotateAndCacheArgs& args) {
 }
 
 void CudaBackend::matmul(const MatmulArgs& args) {
-  if (quantized::weights_of(args.weight)) return matmul_quantized(args, queue());
   select_device(queue_.device());
+  if (quantized::weights_of(args.weight)) return quantized_.run(args, choices_);
   matmul_.run(args, choices_);
 }
 

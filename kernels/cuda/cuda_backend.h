@@ -4,6 +4,7 @@
 #include "kernels/cuda/matmul.h"
 #include "kernels/cuda/matrix.h"
 #include "kernels/cuda/module.h"
+#include "kernels/cuda/quantized/quantized_matmul.h"
 
 namespace lockstep::cuda {
 
@@ -59,6 +60,7 @@ class CudaBackend final : public GpuBackend {
   Queue queue_;
   MatrixLoader loader_;
   Matmul matmul_;
+  QuantizedMatmul quantized_{queue_, matmul_};
   Graphs graphs_;
   std::unique_ptr<ExpertKernels> experts_;
   std::unique_ptr<StateKernels> states_;

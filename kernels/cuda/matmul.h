@@ -4,6 +4,7 @@
 
 #include <compare>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 
@@ -13,15 +14,44 @@
 
 namespace lockstep::cuda {
 
+/// Which FP8 codes share a scale. A group is 128 inputs of a row, and a block is that of 128 rows.
+enum class Fp8Scales {
+  none,
+  by_row,    ///< [rows], of the weights and of the activations alike.
+  by_group,  ///< [groups, rows], likewise.
+  by_block   ///< The weights have [rows / 128, groups padded to 4], and the activations by group.
+};
+
+/// `out = in * transpose(weights)`, with dense weights of the type of `in`. No dimension is 0.
+struct LibraryProduct {
+  Rows in;
+  const void* weights = nullptr;
+  Rows out;
+  Fp8Scales scales = Fp8Scales::none;
+  const float* in_scales = nullptr;
+  const float* weight_scales = nullptr;
+};
+
+/// Does the rest of `args` around `product`, which is told whether to add to `out`, and is not
+/// called if there are no inputs.
+void with_bias_and_cap(const MatmulArgs& args, const Queue& queue,
+                       const std::function<void(bool adds)>& product);
+
 /// Matrix products through cuBLASLt, summed in float32. It chooses once for each shape, and
 /// takes a plain kernel of ours where the library offers nothing.
 class Matmul {
  public:
-  Matmul(const Queue& queue, DType weight_type, Logger log);
+  Matmul(const Queue& queue, Logger log);
 
   void run(const MatmulArgs& args, const Choices& choices);
   /// The product alone, with dense weights at any address. No dimension is 0.
   void multiply(const Rows& in, const void* weights, const Rows& out, bool accumulate = false);
+
+  /// Whether this GPU and this library multiply FP8 with such scales.
+  bool has_fp8(Fp8Scales scales) const;
+  bool offers(const LibraryProduct& product) { return plan_for(product) != nullptr; }
+  /// Only for one that it offers. The product is multiplied by `factor`.
+  void multiply(const LibraryProduct& product, float factor, bool accumulate);
 
  private:
   /// All that the choice of algorithm depends on.
@@ -31,7 +61,9 @@ class Matmul {
     int inputs = 0;
     int64_t in_stride = 0;
     int64_t out_stride = 0;
+    DType in_type = DType::float32;
     DType out_type = DType::float32;
+    Fp8Scales scales = Fp8Scales::none;
     uint32_t weight_alignment = 0;
     uint32_t in_alignment = 0;
     uint32_t out_alignment = 0;
@@ -42,19 +74,21 @@ class Matmul {
   using Layout = Handle<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
 
   struct Plan {
+    Handle<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> operation;
     Layout weights;
     Layout in;
     Layout out;
     cublasLtMatmulHeuristicResult_t choice{};
   };
 
-  std::optional<Plan> make_plan(const Problem& problem);
+  /// Null if the library has no algorithm.
+  const Plan* plan_for(const LibraryProduct& product);
+  std::optional<Plan> make_plan(const Problem& problem, const LibraryProduct& product);
 
   const Queue& queue_;
-  DType weight_type_;
+  int capability_;
   Logger log_;  ///< Silent after its first warning.
   Handle<cublasLtHandle_t, cublasLtDestroy> library_;
-  Handle<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> operation_;
   std::map<Problem, std::optional<Plan>> plans_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 #include <future>
 #include <vector>
 
@@ -39,16 +40,15 @@ MatrixLoader::MatrixLoader(const Queue& queue, DType type)
     : queue_(queue), type_(type), stages_{Stage(queue), Stage(queue)} {}
 
 std::unique_ptr<Matrix> MatrixLoader::load(const MatrixSource& source) {
-  Buffer data = allocate_device(queue_.device(), bytes_of(source));
-  load_into(source, data.get());
   if (source.form.codes != Quantization::none) {
     auto weights = std::make_unique<quantized::Weights>(source);
-    const std::shared_ptr<std::byte[]> shared = std::move(data);
-    weights->data = {shared, shared.get()};
+    weights->data = allocate(bytes_of(source));
+    load_into(source, weights->data.get());
     return weights;
   }
   auto matrix = std::make_unique<DeviceMatrix>();
-  matrix->data = std::move(data);
+  matrix->data = allocate_device(queue_.device(), bytes_of(source));
+  load_into(source, matrix->data.get());
   matrix->outputs = source.outputs;
   matrix->inputs = source.inputs;
   return matrix;
@@ -70,7 +70,26 @@ size_t MatrixLoader::bytes_of(const MatrixSource& source) const {
 }
 
 void MatrixLoader::load_into(const MatrixSource& source, std::byte* to) {
-  const Items items = items_of(source);
+  load_items(items_of(source), to);
+}
+
+void MatrixLoader::load_rows(int count, size_t row_bytes, const Writer& write, std::byte* to) {
+  load_items({count, row_bytes, kQuantizedBytesPerThread, write}, to);
+}
+
+void MatrixLoader::send(std::span<const std::byte> bytes, std::byte* to) {
+  const auto write = [&](int, int, std::byte* stage) {
+    std::memcpy(stage, bytes.data(), bytes.size());
+  };
+  load_rows(1, bytes.size(), write, to);
+}
+
+std::shared_ptr<std::byte> MatrixLoader::allocate(size_t bytes) const {
+  const std::shared_ptr<std::byte[]> shared = allocate_device(queue_.device(), bytes);
+  return {shared, shared.get()};
+}
+
+void MatrixLoader::load_items(const Items& items, std::byte* to) {
   if (items.bytes == 0) return;
   const int stage_items = items_in(kStageBytes, items.bytes);
   for (int first = 0; first < items.count; first += stage_items) {

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <memory>
+#include <span>
 
 #include "kernels/cuda/queue.h"
 
@@ -24,6 +26,12 @@ class MatrixLoader {
   void load_into(const MatrixSource& source, std::byte* to);
   size_t bytes_of(const MatrixSource& source) const;
 
+  /// Many threads may call it at once.
+  using Writer = std::function<void(int first, int count, std::byte* to)>;
+  void load_rows(int count, size_t row_bytes, const Writer& write, std::byte* to);
+  void send(std::span<const std::byte> bytes, std::byte* to);
+  std::shared_ptr<std::byte> allocate(size_t bytes) const;
+
  private:
   struct Stage {
     explicit Stage(const Queue& queue) : sent(queue) {}
@@ -38,12 +46,13 @@ class MatrixLoader {
     int count = 0;
     size_t bytes = 0;  ///< Of each.
     size_t bytes_per_thread = 0;
-    std::function<void(int first, int count, std::byte* to)> write;
+    Writer write;
 
     void write_in_threads(int first, int run, std::byte* to) const;
   };
 
   Items items_of(const MatrixSource& source) const;
+  void load_items(const Items& items, std::byte* to);
   /// The older stage, once it is free and large enough.
   Stage& next_stage(size_t bytes);
 

@@ -4,6 +4,10 @@
 
 #include "kernels/cuda/queue.h"
 
+namespace lockstep::quantized {
+struct Layout;
+}
+
 namespace lockstep::cuda {
 
 void embed(const EmbedArgs& args, const Queue& queue);
@@ -16,6 +20,9 @@ void soft_cap(const Rows& rows, float limit, const Queue& queue);
 /// See `Matmul::multiply`. It uses no tensor cores.
 void plain_product(const Rows& in, const void* weights, const Rows& out, bool accumulate,
                    const Queue& queue);
+/// The same for weights in any form.
+void plain_product(const Rows& in, const quantized::Layout& layout, const void* weights,
+                   const Rows& out, bool accumulate, const Queue& queue);
 void rotary_angles(const RotaryAnglesArgs& args, const Queue& queue);
 void mean_squares(const MeanSquaresArgs& args, const Queue& queue);
 void rotate_and_cache(const RotateAndCacheArgs& args, const Queue& queue);

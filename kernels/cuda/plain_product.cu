@@ -1,6 +1,8 @@
-// The product for the shapes that cuBLASLt has no algorithm for. It takes any size and alignment.
+// The product that the others are checked against, and that serves where they do not. It takes any
+// size, alignment and form of weights.
 
 #include "kernels/cuda/operations.h"
+#include "kernels/cuda/quantized/weight.cuh"
 #include "kernels/cuda/rows.cuh"
 
 namespace lockstep::cuda {
@@ -13,7 +15,8 @@ constexpr int kMostTiles = 65535;
 
 struct PlainParams {
   Rows in;
-  Rows weights;
+  quantized::Layout layout;
+  const std::byte* weights = nullptr;
   Rows out;
   bool accumulate = false;
 };
@@ -27,11 +30,10 @@ __device__ __forceinline__ void store(const PlainParams& params, int row, int ou
 template <typename T>
 __device__ __forceinline__ void multiply_tile(const PlainParams& params, int first, int output) {
   const int rows = min(kTileRows, params.out.count - first);
-  const T* weights = row_start<T>(params.weights, output);
   float sums[kTileRows] = {};
 #pragma unroll 1
   for (int input = lane_index(); input < params.in.width; input += kWarpSize) {
-    const auto weight = static_cast<float>(weights[input]);
+    const float weight = weight_at<T>(params.layout, params.weights, output, input);
 #pragma unroll
     for (int i = 0; i < kTileRows; ++i) {
       if (i >= rows) continue;
@@ -66,12 +68,16 @@ __global__ void __launch_bounds__(kRowThreads)
 
 void plain_product(const Rows& in, const void* weights, const Rows& out, bool accumulate,
                    const Queue& queue) {
-  const Rows matrix{const_cast<void*>(weights), in.dtype, out.width, in.width, in.width};
+  plain_product(in, quantized::Layout({out.width, in.width}), weights, out, accumulate, queue);
+}
+
+void plain_product(const Rows& in, const quantized::Layout& layout, const void* weights,
+                   const Rows& out, bool accumulate, const Queue& queue) {
   const dim3 grid(ceil_div(out.width, kWarps),
                   std::min(ceil_div(out.count, kTileRows), kMostTiles));
   with_half_type(in.dtype, [&]<typename T>(T) {
     launch(plain_product_kernel<T>, LaunchShape{grid, kRowThreads}, queue.stream(),
-           PlainParams{in, matrix, out, accumulate});
+           PlainParams{in, layout, static_cast<const std::byte*>(weights), out, accumulate});
   });
 }
 

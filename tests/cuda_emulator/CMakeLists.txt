@@ -15,7 +15,7 @@ lockstep_part(cuda_emulator
   SOURCES
     settings.cc trace.cc
     device/device.cc device/memory.cc device/queue.cc device/stream.cc
-    libraries/cublaslt.cc libraries/gemm.cc libraries/link.cc libraries/nccl.cc
+    libraries/cublaslt.cc libraries/fp8_rules.cc libraries/gemm.cc libraries/link.cc libraries/nccl.cc
     libraries/runtime_devices.cc libraries/runtime_memory.cc libraries/runtime_streams.cc
     simt/access.cc simt/instructions.cc simt/multiprocessor.cc simt/race_detector.cc
     simt/signals.cc simt/traffic.cc

@@ -9,9 +9,11 @@
 #include <type_traits>
 
 #include "kernels/check/attention_check.h"
+#include "kernels/check/expert_checks.h"
 #include "kernels/check/latent_checks.h"
 #include "kernels/check/layer_checks.h"
 #include "kernels/check/sample_check.h"
+#include "kernels/check/stored_checks.h"
 #include "kernels/cuda/module.h"
 
 namespace lockstep {
@@ -49,6 +51,35 @@ bool all_pass(Backend& backend, std::string_view word) {
         {.rows = 32, .inputs = kMlp, .outputs = 1024, .unit = 128, .quantization = type});
     run(fmt::format("{} product, 512 rows", name), check_matmul,
         {.rows = 512, .inputs = kHidden, .outputs = 768, .quantization = type});
+  }
+  for (const auto& [name, form] : kStoredForms) {
+    run(fmt::format("{} product, 1 row", name), check_stored_matmul,
+        {form, {0, 1}, {0, 1024}, {0, kHidden}});
+    run(fmt::format("{} product, 32 rows", name), check_stored_matmul,
+        {form, {0, 32}, {0, 256}, {kMlp, kMlp}, 128});
+    run(fmt::format("{} product, 512 rows", name), check_stored_matmul,
+        {form, {0, 512}, {0, 256}, {0, kHidden}});
+  }
+  for (const auto& [name, group] :
+       {std::pair("block", 128), std::pair("channel", WeightForm::kWholeRow)}) {
+    for (const int rows : {1, 515}) {
+      run(fmt::format("FP8 activations by {}, a batch of {}", name, rows), check_stored_matmul,
+          {.form = {Quantization::fp8, ScaleType::float32, group},
+           .rows = {0, rows},
+           .outputs = {0, 576},
+           .inputs = {0, kHidden},
+           .shared_rows = group == 128 ? 128 : 1,
+           .fp8_activations = true});
+    }
+  }
+  // One rank of eight holds so much of a DeepSeek expert. The last is of floats.
+  for (const int tokens : {1, 40}) {
+    run(fmt::format("experts, a batch of {}", tokens), check_experts,
+        {.tokens = tokens,
+         .size = 7168,
+         .widths = {256, 256, 256},
+         .per_token = 3,
+         .forms = {kStoredForms[0].form, kStoredForms[5].form}});
   }
   // One rank of eight holds such heads of the 70B model.
   const auto attention = [](std::vector<SequenceShape> sequences) {

@@ -1,6 +1,6 @@
 #include <algorithm>
-#include <cstring>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "kernels/cuda/check.h"
@@ -118,13 +118,10 @@ class CudaExperts final : public ExpertKernels {
     return bytes;
   }
 
-  /// By way of the loader's pinned memory, as one row of 16-bit weights.
   template <typename T>
   const T* send(const std::vector<T>& items, Buffer& memory) {
-    const size_t bytes = items.size() * sizeof(T);
-    const auto read = [&](int, int, void* to) { std::memcpy(to, items.data(), bytes); };
-    memory = backend_.allocate(bytes, Memory::device);
-    loader_->load_into({1, static_cast<int>(bytes / 2), read}, memory.get());
+    memory = backend_.allocate(items.size() * sizeof(T), Memory::device);
+    loader_->send(std::as_bytes(std::span(items)), memory.get());
     return reinterpret_cast<const T*>(memory.get());
   }
 

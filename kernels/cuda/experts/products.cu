@@ -127,6 +127,7 @@ __global__ void __launch_bounds__(kProductThreads, resident_products(kRows))
   if (outputs.count <= 0) return;
 
   ProductParams own{{}, matrix.layout, matrix.weights, params.wide};
+  own.layout.fp8_rows = 0;  // It always is, and so that code is left out.
   own.args.in = params.down ? args.activated : args.in;
   own.args.in.count = tile.first + tile.count;
   const SortedTile rows{tile.first, block, params.down ? nullptr : args.order, args.per_token};

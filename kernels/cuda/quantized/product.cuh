@@ -12,41 +12,11 @@
 // exact `code - zero`, and the scale multiplies each block's sums in float32.
 
 #include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/quantized/panel_reader.cuh"
 #include "kernels/cuda/quantized/product_params.cuh"
 #include "kernels/cuda/quantized/unpack.cuh"
 
 namespace lockstep::cuda {
-
-/// Which blocks come with a header: the first that is read, and each that starts a run.
-struct HeaderCount {
-  __device__ void advance(const quantized::Layout& layout) {
-    due = --left == 0;
-    if (due) left = layout.header_blocks;
-  }
-
-  int left = 0;
-  bool due = true;
-};
-
-/// A `quantized::BlockCursor` in fewer registers.
-struct PanelReader {
-  __device__ PanelReader(const quantized::Layout& layout, int block) {
-    const quantized::BlockCursor start(layout, block);
-    header = start.header;
-    codes = start.codes;
-    headers.left = start.left;
-  }
-
-  __device__ void advance(const quantized::Layout& layout) {
-    headers.advance(layout);
-    header = codes + layout.code_bytes;
-    codes = header + (headers.due ? layout.header_bytes : 0);
-  }
-
-  unsigned header;  ///< If one is due.
-  unsigned codes;
-  HeaderCount headers;
-};
 
 /// One of a block's sums, after `share_sums`.
 inline constexpr int kSumPitch = kProductOutputs + 4;
@@ -112,7 +82,8 @@ class BlockProduct {
         } else {
 #pragma unroll
           for (int i = 0; i < kStageGroups; ++i) {
-            if (ahead * kStageGroups + i < blocks) fetch_block(place_of(ahead, i), reader);
+            if (const int block = ahead * kStageGroups + i; block < blocks)
+              fetch_block(place_of(ahead, i) + block_offset(), block, reader);
           }
         }
         fetch_inputs(ahead);
@@ -179,17 +150,32 @@ class BlockProduct {
     return kHeaderBytes + (word * kWarpSize + lane_index()) * 16;
   }
 
-  __device__ __forceinline__ void fetch_block(std::byte* group, PanelReader& reader) const {
+  __device__ __forceinline__ void fetch_block(std::byte* to, int block, PanelReader& reader) const {
     const quantized::Layout& layout = params_.layout;
-    const std::byte* from = params_.weights + panel() * layout.panel_bytes;
-    std::byte* to = group + block_offset();
-    const unsigned own = lane_index() * 16;
-    if (reader.headers.due && lane_index() * 16 < layout.header_bytes)
-      ptx::copy_async(to + own, from + (reader.header + own), true);
+    const int lane = lane_index();
+    const unsigned own = lane * 16;
+    const bool has_header = reader.headers.due && lane * 16 < layout.header_bytes;
+    if (unpacker_.is_in_rows()) {
+      // Row 4 g + r goes to place 8 r + g, so that the lanes read from different banks.
+      const Fp8Rows rows{layout};
+      const int output = panel() * quantized::kPanel;
+      const int input = block * quantized::kGroup;
+      if (has_header)
+        ptx::copy_async(to + own, params_.weights + rows.scale_at(output, input) + own, true);
 #pragma unroll
-    for (int word = 0; word < kLaneWords; ++word)
-      ptx::copy_async(to + word_offset(word), from + (reader.codes + unpacker_.offset_of(word)),
-                      true);
+      for (int word = 0; word < kLaneWords; ++word) {
+        const int row = lane % 16 / 2 * 4 + 2 * word + lane / 16;
+        ptx::copy_async(to + word_offset(word),
+                        params_.weights + rows.code_at(output + row, input + lane % 2 * 16), true);
+      }
+    } else {
+      const std::byte* from = params_.weights + panel() * layout.panel_bytes;
+      if (has_header) ptx::copy_async(to + own, from + (reader.header + own), true);
+#pragma unroll
+      for (int word = 0; word < kLaneWords; ++word)
+        ptx::copy_async(to + word_offset(word), from + (reader.codes + unpacker_.offset_of(word)),
+                        true);
+    }
     reader.advance(layout);
   }
 
@@ -262,8 +248,13 @@ class BlockProduct {
 
   __device__ __forceinline__ void add_group(const std::byte* group, bool has_header) {
     Words words[kLaneWords];
+    if (unpacker_.is_in_rows()) {
+      unpacker_.read_rows(group + block_offset() + kHeaderBytes + lane_index() * 8, kWarpSize * 8,
+                          words);
+    } else {
 #pragma unroll
-    for (int word = 0; word < kLaneWords; ++word) words[word] = words_at(group, word);
+      for (int word = 0; word < kLaneWords; ++word) words[word] = words_at(group, word);
+    }
     if (has_header) unpacker_.read_header(group + block_offset());
     LanePairs pairs;
     unpacker_.unpack(words, pairs);

@@ -41,6 +41,20 @@ class Unpacker {
     return ((lane_index() % 4 * kLaneWords + word) * quantized::kPanel + lane_index() / 4 * 4) * 4;
   }
 
+  /// Whether the codes are `Fp8Rows`. Their scales for a panel's group then read as its header.
+  __device__ bool is_in_rows() const { return kBytes && layout_.fp8_rows > 0; }
+
+  /// The lane's codes from such rows, which are `pitch` bytes apart.
+  __device__ __forceinline__ static void read_rows(const std::byte* first, int pitch,
+                                                   Words (&words)[kLaneWords]) {
+#pragma unroll
+    for (int row = 0; row < 4; ++row) {
+      const auto own = *reinterpret_cast<const Vector<uint32_t, kLaneWords>*>(first + row * pitch);
+#pragma unroll
+      for (int word = 0; word < kLaneWords; ++word) words[word].at[row] = own.at[word];
+    }
+  }
+
   /// For the blocks from here to the next header.
   __device__ __forceinline__ void read_header(const std::byte* header) {
     const ScaleType type = layout_.form.scales;

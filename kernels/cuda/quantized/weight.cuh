@@ -3,7 +3,7 @@
 // One weight at a time, straight from the definition of its form.
 
 #include "kernels/cuda/numbers.cuh"
-#include "kernels/quantized/format.h"
+#include "kernels/cuda/quantized/fp8_rows.h"
 
 namespace lockstep::cuda {
 
@@ -59,6 +59,11 @@ __device__ __forceinline__ float weight_at(const quantized::Layout& layout, cons
   if (form.codes == Quantization::none)
     return static_cast<float>(
         reinterpret_cast<const T*>(matrix)[int64_t{output} * layout.inputs + input]);
+  if (layout.fp8_rows > 0) {
+    const Fp8Rows rows{layout};
+    return e4m3_value(static_cast<uint32_t>(matrix[rows.code_at(output, input)])) *
+           *reinterpret_cast<const float*>(matrix + rows.scale_at(output, input));
+  }
   const std::byte* panel = matrix + output / kPanel * layout.panel_bytes;
   const int row = output % kPanel;
   const int block = layout.block_of(input);

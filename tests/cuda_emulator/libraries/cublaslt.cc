@@ -1,4 +1,5 @@
-// cuBLASLt, for the one form of matmul that the back end uses: transpose(A) * B in 16-bit types.
+// cuBLASLt, for the one form of matmul that the back end uses: transpose(A) * B, in 16-bit types or
+// E4M3.
 
 #include <cublasLt.h>
 
@@ -6,10 +7,12 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <utility>
 
 #include "tests/cuda_emulator/device/memory.h"
 #include "tests/cuda_emulator/device/queue.h"
 #include "tests/cuda_emulator/libraries/entry.h"
+#include "tests/cuda_emulator/libraries/fp8_rules.h"
 #include "tests/cuda_emulator/libraries/gemm.h"
 #include "tests/cuda_emulator/settings.h"
 
@@ -28,6 +31,8 @@ struct Context {
 struct Description {
   int32_t transpose_a = CUBLAS_OP_N;
   int32_t transpose_b = CUBLAS_OP_N;
+  Scales a_scales;
+  Scales b_scales;
 };
 
 /// For A, B, C and D.
@@ -60,8 +65,8 @@ cublasStatus_t call(Body body, std::source_location site = std::source_location:
 
 template <typename T>
 void set(T& field, const void* value, size_t bytes) {
-  require(value != nullptr && bytes == sizeof field, kInvalid, "the attribute has {} bytes, not {}",
-          sizeof field, bytes);
+  require(value != nullptr && bytes == sizeof(T), kInvalid, "the attribute has {} bytes, not {}",
+          sizeof(T), bytes);
   std::memcpy(&field, value, bytes);
 }
 
@@ -76,9 +81,15 @@ PerMatrix<MatrixLayout> checked_problem(cublasLtHandle_t context, cublasLtMatmul
   std::ranges::transform(handles, layouts.begin(),
                          [](auto handle) { return *Layouts::get(handle); });
   const auto& [a, b, c, d] = layouts;
+  const bool fp8 = a.type == CUDA_R_8F_E4M3;
   require(a.type != CUDA_R_32F && b.type == a.type && c.type == d.type &&
-              (d.type == a.type || d.type == CUDA_R_32F),
-          kUnsupported, "A and B must share a 16-bit type, and C and D that type or float32");
+              (fp8 ? d.type != a.type : d.type == a.type || d.type == CUDA_R_32F),
+          kUnsupported, "A and B must share a narrow type, and C and D one that goes with it");
+  if (fp8) require_fp8_rules(layouts, form.a_scales, form.b_scales, Device::current().capability());
+  for (const Scales& scales : {form.a_scales, form.b_scales}) {
+    require(fp8 || (scales.data == nullptr && scales.mode == ScaleMode::scalar), kInvalid,
+            "only FP8 has scales");
+  }
   require(a.rows == b.rows && a.columns == d.rows && b.columns == d.columns && c.rows == d.rows &&
               c.columns == d.columns,
           kInvalid, "the shapes disagree: A {} x {}, B {} x {}, C {} x {}, D {} x {}", a.rows,
@@ -86,8 +97,9 @@ PerMatrix<MatrixLayout> checked_problem(cublasLtHandle_t context, cublasLtMatmul
   return layouts;
 }
 
-uint64_t fingerprint(const PerMatrix<MatrixLayout>& layouts) {
-  uint64_t hash = 1;
+uint64_t fingerprint(const PerMatrix<MatrixLayout>& layouts, const Description& form) {
+  uint64_t hash =
+      1 + 8 * static_cast<int>(form.a_scales.mode) + static_cast<int>(form.b_scales.mode);
   for (const MatrixLayout& layout : layouts) {
     for (const int64_t field :
          {int64_t{layout.type}, layout.rows, layout.columns, layout.leading}) {
@@ -115,6 +127,11 @@ PerMatrix<AddressRange> checked_operands(const Gemm& gemm, const Algorithm& algo
     require(aligned(ranges[i].start, algorithm.alignments[i]), kUnsupported,
             "{} is at {}, but the heuristic was promised a multiple of {}", name, ranges[i].start,
             algorithm.alignments[i]);
+  }
+  for (const auto& [scales, layout] :
+       {std::pair(gemm.a_scales, gemm.a_layout), std::pair(gemm.b_scales, gemm.b_layout)}) {
+    require_memory(scales.data, sizeof(float) * scale_count(scales, layout),
+                   Device::current().ordinal(), "the scales");
   }
   require(!overlap(ranges[3], ranges[0]) && !overlap(ranges[3], ranges[1]), kInvalid,
           "D overlaps A or B");
@@ -166,6 +183,16 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t description,
     const auto form = Descriptions::get(description);
     if (attribute == CUBLASLT_MATMUL_DESC_TRANSA) return set(form->transpose_a, value, bytes);
     if (attribute == CUBLASLT_MATMUL_DESC_TRANSB) return set(form->transpose_b, value, bytes);
+    if (attribute == CUBLASLT_MATMUL_DESC_A_SCALE_POINTER)
+      return set(form->a_scales.data, value, bytes);
+    if (attribute == CUBLASLT_MATMUL_DESC_B_SCALE_POINTER)
+      return set(form->b_scales.data, value, bytes);
+#if CUBLAS_VERSION >= 120900
+    if (attribute == CUBLASLT_MATMUL_DESC_A_SCALE_MODE)
+      return set(form->a_scales.mode, value, bytes);
+    if (attribute == CUBLASLT_MATMUL_DESC_B_SCALE_MODE)
+      return set(form->b_scales.mode, value, bytes);
+#endif
     refuse(kUnsupported, "attribute {} is not emulated", static_cast<int>(attribute));
   });
 }
@@ -173,8 +200,9 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t description,
 cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDataType type,
                                           uint64_t rows, uint64_t columns, int64_t leading) {
   return call([&] {
-    require(type == CUDA_R_16F || type == CUDA_R_16BF || type == CUDA_R_32F, kUnsupported,
-            "type {} is not emulated", static_cast<int>(type));
+    require(
+        type == CUDA_R_16F || type == CUDA_R_16BF || type == CUDA_R_32F || type == CUDA_R_8F_E4M3,
+        kUnsupported, "type {} is not emulated", static_cast<int>(type));
     require(rows > 0 && columns > 0 && std::max(rows, columns) <= INT32_MAX &&
                 leading >= static_cast<int64_t>(rows),
             kInvalid, "a matrix cannot be {} x {} with a leading dimension of {}", rows, columns,
@@ -228,14 +256,15 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t context,
     require(wanted > 0, kInvalid, "{} algorithms were asked for", wanted);
     const auto layouts = checked_problem(context, description, {a, b, c, d});
     const Preference wish = *Preferences::get(preference);
+    const bool fp8 = layouts[0].type == CUDA_R_8F_E4M3;
     for (size_t i = 0; i < layouts.size(); ++i) {
       require(std::has_single_bit(wish.alignments[i]) &&
-                  wish.alignments[i] >= layouts[i].element_bytes(),
+                  wish.alignments[i] >= (fp8 ? 16 : layouts[i].element_bytes()),
               kUnsupported, "matrix {} cannot be aligned to {}", "ABCD"[i], wish.alignments[i]);
     }
     *count = 0;
     if (!has_algorithm(layouts[3].columns)) return;
-    const Algorithm algorithm = {fingerprint(layouts),
+    const Algorithm algorithm = {fingerprint(layouts, *Descriptions::get(description)),
                                  std::min(wish.workspace_bytes, kWantedWorkspace), wish.alignments};
     results[0] = {.workspaceSize = algorithm.workspace_bytes, .wavesCount = 1};
     std::memcpy(&results[0].algo, &algorithm, sizeof algorithm);
@@ -252,9 +281,10 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t context, cublasLtMatmulDesc_t des
   return call([&] {
     const auto layouts =
         checked_problem(context, description, {a_layout, b_layout, c_layout, d_layout});
+    const Description form = *Descriptions::get(description);
     Algorithm algorithm = {};
     if (chosen != nullptr) std::memcpy(&algorithm, chosen, sizeof algorithm);
-    require(algorithm.problem == fingerprint(layouts), kUnsupported,
+    require(algorithm.problem == fingerprint(layouts, form), kUnsupported,
             "the algorithm was not chosen for these layouts");
     require(workspace_bytes >= algorithm.workspace_bytes && aligned(workspace, kFullAlignment),
             kInvalid, "the workspace must have {} bytes, at a multiple of {}",
@@ -269,7 +299,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t context, cublasLtMatmulDesc_t des
                        layouts[0],
                        layouts[1],
                        layouts[2],
-                       layouts[3]};
+                       layouts[3],
+                       form.a_scales,
+                       form.b_scales};
     const auto ranges = checked_operands(gemm, algorithm);
     Queue::on_current_device(stream)->submit({[=, device = Device::current_ordinal()] {
       size_t bytes = 0;

@@ -2,6 +2,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <algorithm>
 #include <numeric>
@@ -9,6 +10,7 @@
 
 #include "core/arithmetic.h"
 #include "tests/cuda_emulator/half.h"
+#include "tests/cuda_emulator/libraries/fp8_rules.h"
 
 namespace lockstep::emulator {
 namespace {
@@ -24,6 +26,16 @@ void load(const void* data, cudaDataType type, int64_t first, int64_t count, flo
   } else {
     std::copy_n(static_cast<const float*>(data) + first, count, to);
   }
+}
+
+/// A column of A or B, times its scales.
+void load_column(const void* data, const MatrixLayout& layout, const Scales& scales, int64_t column,
+                 float* to) {
+  const int64_t first = column * layout.leading;
+  if (layout.type != CUDA_R_8F_E4M3) return load(data, layout.type, first, layout.rows, to);
+  const auto* codes = static_cast<const __nv_fp8_e4m3*>(data) + first;
+  for (int64_t i = 0; i < layout.rows; ++i)
+    to[i] = static_cast<float>(codes[i]) * scale_of(scales, layout, i, column);
 }
 
 void store(void* data, cudaDataType type, int64_t index, float value) {
@@ -52,10 +64,10 @@ void multiply(const Gemm& gemm) {
   std::vector<float> a(padded);
   std::vector<float> b(padded * gemm.d_layout.columns);
   for (int64_t n = 0; n < gemm.d_layout.columns; ++n) {
-    load(gemm.b, gemm.b_layout.type, n * gemm.b_layout.leading, depth, &b[n * padded]);
+    load_column(gemm.b, gemm.b_layout, gemm.b_scales, n, &b[n * padded]);
   }
   for (int64_t m = 0; m < gemm.d_layout.rows; ++m) {
-    load(gemm.a, gemm.a_layout.type, m * gemm.a_layout.leading, depth, a.data());
+    load_column(gemm.a, gemm.a_layout, gemm.a_scales, m, a.data());
     for (int64_t n = 0; n < gemm.d_layout.columns; ++n) {
       float c = 0;
       if (gemm.beta != 0) load(gemm.c, gemm.c_layout.type, n * gemm.c_layout.leading + m, 1, &c);

@@ -1,0 +1,34 @@
+"""A decode step's speed is that of its reading, so its products must read their weights packed."""
+
+import json
+import os
+import subprocess
+
+from tests.bench.cuda_counts import kernel_names
+from tests.support.cuda import emulated, needs_emulator
+from tests.support.program import BUILD
+
+pytestmark = needs_emulator
+
+# Those of the test's matrices, in its order: a code, and its share of a scale and a zero.
+BITS = [8 + 32 / 128, 8, 8 + 24 / 64, 4 + 16 / 32, 4 + 24 / 128, 4.25, 4.5, 8 + 32 / 128]
+WEIGHTS = 256 * 1024
+
+
+def test_one_row_of_every_form_moves_little_more_than_its_weights(tmp_path):
+    trace = tmp_path / "trace.jsonl"
+    command = [BUILD / "tests" / "kernels_test", "--gtest_filter=GpuProducts.OneRow/emulated"]
+    env = {**os.environ, **emulated(multiprocessors=132, trace=trace)}
+    subprocess.run(command, env=env, check=True, capture_output=True)
+    lines = map(json.loads, trace.read_text().splitlines())
+    kernels = [line for line in lines if line.get("kind") == "kernel"]
+
+    def named(word):
+        return [kernel for kernel in kernels if word in kernel_names()[kernel["entry"]]]
+
+    dense, experts = named("quantized_matmul_kernel"), named("expert_product_kernel")
+    assert len(experts) == 2
+    for kernel in dense + experts:
+        assert kernel["bytes"] < 1.1 * kernel["least"], kernel
+    for kernel, bits in zip(dense, BITS, strict=True):
+        assert kernel["least"] < 1.1 * WEIGHTS * bits / 8, kernel
