@@ -90,13 +90,18 @@ MatrixSource source_of(const StoredMatrix& stored, const StoredCase& shape) {
 Values StoredMatrix::values() const {
   Values weights;
   for (int output = outputs.first; output < outputs.end(); ++output) {
+    double scale = 0;
+    int zero = 0;
     for (int input = inputs.first; input < inputs.end(); ++input) {
-      const int group = input / form.group;
+      if (input == inputs.first || input % form.group == 0) {
+        scale = double{scale_at(*this, output, input / form.group)} * row_scale_at(*this, output);
+        zero = zero_at(*this, output, input / form.group);
+      }
       const int code = code_at(*this, output, input);
       const double value = form.codes == Quantization::fp8   ? decode(code, 4, 3)
                            : form.codes == Quantization::fp4 ? decode(code, 2, 1)
-                                                             : code - zero_at(*this, output, group);
-      weights.push_back(value * scale_at(*this, output, group) * row_scale_at(*this, output));
+                                                             : code - zero;
+      weights.push_back(value * scale);
     }
   }
   return weights;

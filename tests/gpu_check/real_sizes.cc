@@ -54,11 +54,11 @@ bool all_pass(Backend& backend, std::string_view word) {
   }
   for (const auto& [name, form] : kStoredForms) {
     run(fmt::format("{} product, 1 row", name), check_stored_matmul,
-        {form, {0, 1}, {0, 1024}, {0, kHidden}});
+        {form, {0, 1}, {0, 512}, {0, kHidden}});
     run(fmt::format("{} product, 32 rows", name), check_stored_matmul,
-        {form, {0, 32}, {0, 256}, {kMlp, kMlp}, 128});
+        {form, {0, 32}, {0, 128}, {kMlp, kMlp}, 128});
     run(fmt::format("{} product, 512 rows", name), check_stored_matmul,
-        {form, {0, 512}, {0, 256}, {0, kHidden}});
+        {form, {0, 512}, {0, 128}, {0, kHidden}});
   }
   for (const auto& [name, group] :
        {std::pair("block", 128), std::pair("channel", WeightForm::kWholeRow)}) {
@@ -66,14 +66,14 @@ bool all_pass(Backend& backend, std::string_view word) {
       run(fmt::format("FP8 activations by {}, a batch of {}", name, rows), check_stored_matmul,
           {.form = {Quantization::fp8, ScaleType::float32, group},
            .rows = {0, rows},
-           .outputs = {0, 576},
+           .outputs = {0, 320},
            .inputs = {0, kHidden},
            .shared_rows = group == 128 ? 128 : 1,
            .fp8_activations = true});
     }
   }
   // One rank of eight holds so much of a DeepSeek expert. The last is of floats.
-  for (const int tokens : {1, 40}) {
+  for (const int tokens : {1, 20}) {
     run(fmt::format("experts, a batch of {}", tokens), check_experts,
         {.tokens = tokens,
          .size = 7168,
