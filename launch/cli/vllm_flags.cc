@@ -160,8 +160,8 @@ constexpr auto kRows = std::to_array<Row>({
      "--diffusion-config,-dc= --mm-encoder-only",
      "Lockstep only generates text"},
     {refused,
-     "--tokenizer-mode=auto|hf|slow|mistral|deepseek_v32 --config-format=auto|hf|mistral "
-     "--chat-template-content-format=auto|string",
+     "--tokenizer-mode=auto|hf|slow|mistral|deepseek_v32|deepseek_v4 "
+     "--config-format=auto|hf|mistral --chat-template-content-format=auto|string",
      "the config, tokenizer and chat template come from Hugging Face's files, and a message's "
      "parts are joined"},
     {refused, "--hf-config-path= --rope-scaling= --rope-theta= --disable-sliding-window",
@@ -170,8 +170,8 @@ constexpr auto kRows = std::to_array<Row>({
      "use a checkpoint that was quantised in that way"},
     {refused,
      "--logits-processors... --reasoning-parser-plugin= --tool-parser-plugin= "
-     "--io-processor-plugin= --model-class-overrides= --scheduler-cls= --worker-cls=auto "
-     "--worker-extension-cls= --middleware= --tool-server=",
+     "--tool-call-parser-plugin= --io-processor-plugin= --model-class-overrides= --scheduler-cls= "
+     "--worker-cls=auto --worker-extension-cls= --middleware= --tool-server=",
      "Lockstep runs no plug-ins or tools; leave it out"},
     {refused,
      R"(--structured-outputs-config={"backend":"auto"}|{"backend":"xgrammar"}|)"

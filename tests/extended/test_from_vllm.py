@@ -61,9 +61,10 @@ def command_at(page, start):
 
 
 def with_own_files(words, folder):
-    """Drops the model's name, and puts in files of ours for those that the reader is to have."""
+    """Drops the model's name, and puts in the files and the length that the reader is to give."""
     flags = words[1:] if words and not words[0].startswith("-") else words
     ours = {"--chat-template": "chat.jinja", "--config": "empty.yaml", "--model": "."}
+    flags = ["4096" if word in ("$MAX_MODEL_LEN", "<n_of_tokens>") else word for word in flags]
     pairs = zip(["", *flags], flags, strict=False)
     return tuple(str(folder / ours[flag]) if flag in ours else word for flag, word in pairs)
 
