@@ -1,5 +1,5 @@
-lockstep_part(calls SOURCES calls/call_scanner.cc)
-add_subdirectory(chat)
+lockstep_part(calls FOLDERS calls LINK lockstep_text)
+lockstep_part(chat FOLDERS chat LINK lockstep_calls lockstep_text)
 add_subdirectory(grammar)
 
 lockstep_part(scheduling

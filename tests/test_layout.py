@@ -33,7 +33,7 @@ SUBFOLDERS = {
         *("calls", "grammar", "chat", "scheduling", "models", "worker", "executor", "engine"),
         *("runner", "inspect", "c", "python"),
     ],
-    "runtime/grammar": ["regex", "schema", "masks"],
+    "runtime/grammar": ["regex", "schema", "answers", "masks"],
     "runtime/models": ["blocks", "families"],
     "launch": ["openai", "load", "batch", "server", "cli"],
 }

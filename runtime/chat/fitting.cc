@@ -5,8 +5,9 @@
 #include <utility>
 
 #include "core/fail.h"
+#include "runtime/chat/call_ids.h"
+#include "runtime/chat/call_writer.h"
 #include "runtime/chat/messages.h"
-#include "runtime/chat/tools.h"
 
 namespace lockstep::chat {
 namespace {
@@ -17,16 +18,12 @@ std::string& text_in(Json& message) {
   return message["content"].get_ref<std::string&>();
 }
 
-void write_calls_as_text(Json& message, const CallSyntax& syntax) {
+void write_calls_as_text(Json& message, const CallFormat& format) {
   if (!message.contains("tool_calls")) return;
-  std::string content = text_of(message);
-  for (const Json& call : message["tool_calls"]) {
-    if (!content.empty()) content += '\n';
-    const Json& function = call["function"];
-    content += write_call(syntax, to_text(function["name"]), to_text(function["arguments"]));
-  }
+  std::string& content = text_in(message);
+  if (!content.empty()) content += '\n';
+  content += write_calls(format, message["tool_calls"]);
   message.erase("tool_calls");
-  message["content"] = std::move(content);
 }
 
 Json repaired(Json messages, const TemplateTraits& traits, const Repairs& repairs) {
@@ -47,9 +44,9 @@ Json repaired(Json messages, const TemplateTraits& traits, const Repairs& repair
       continue;
     }
     const bool loses_text = repairs.before_calls.contains(i) && !repairs.calls_as_text;
-    if (loses_text && traits.syntax == &kHermes) {
+    if (loses_text && traits.calls == &hermes_format()) {
       // As the model wrote it. Two turns would teach it to stop before a call.
-      write_calls_as_text(message, kHermes);
+      write_calls_as_text(message, hermes_format());
     } else if (loses_text) {
       Json text = std::exchange(message["content"], "");
       result.push_back({{"role", message["role"]}, {"content", std::move(text)}});
@@ -59,20 +56,35 @@ Json repaired(Json messages, const TemplateTraits& traits, const Repairs& repair
   return result;
 }
 
-void shorten_id(Json& holder, const char* key) {
-  if (!holder.contains(key)) return;
-  const std::string id = holder[key];
-  holder[key] = (std::string(kShortId, '0') + id).substr(id.size());
-}
-
-void fit_calls(Json& message, const TemplateTraits& traits) {
-  if (traits.short_ids) shorten_id(message, "tool_call_id");
+void write_arguments_as_text(Json& message) {
   if (!message.contains("tool_calls")) return;
   for (Json& call : message["tool_calls"]) {
-    if (traits.short_ids) shorten_id(call, "id");
     Json& arguments = call["function"]["arguments"];
-    if (traits.text_arguments) arguments = to_text(arguments);
+    arguments = to_text(arguments);
   }
+}
+
+/// Gives the content its last form, and puts the reasoning where the template looks for it.
+void fit_content(Json& message, const TemplateTraits& traits) {
+  const Json reasoning = message.value("reasoning_content", Json());
+  const bool has_reasoning =
+      reasoning.is_string() && !reasoning.get_ref<const std::string&>().empty();
+  if (has_reasoning && traits.thinking_key && !message.contains("thinking")) {
+    // Harmony takes the text beside a call for reasoning, and refuses to have both.
+    if (message.contains("tool_calls") && !text_of(message).empty()) {
+      text_in(message).insert(0, reasoning.get<std::string>() + "\n\n");
+    } else {
+      message["thinking"] = reasoning;
+    }
+  }
+  Json parts = Json::array();
+  if (has_reasoning && traits.thinking_parts) {
+    parts.push_back({{"type", "thinking"}, {"thinking", reasoning}});
+  } else if (!traits.reads_parts(message["role"].get_ref<const std::string&>())) {
+    return;
+  }
+  for (Json& text : message["content"]) parts.push_back({{"type", "text"}, {"text", text}});
+  message["content"] = std::move(parts);
 }
 
 std::string id_in(const Json& object, const char* key) { return object.value(key, ""); }
@@ -153,11 +165,12 @@ bool is_system(const Json& message) {
 Json fit_messages(Json messages, const TemplateTraits& traits, const Repairs& repairs,
                   const std::string& instructions) {
   messages = repaired(std::move(messages), traits, repairs);
+  fit_ids(messages, traits.short_ids ? CallFormat::Ids::nine : traits.written_calls().ids);
   for (Json& message : messages) {
-    if (traits.shows_calls && !repairs.calls_as_text) {
-      fit_calls(message, traits);
-    } else {
-      write_calls_as_text(message, traits.written_syntax());
+    if (!traits.shows_calls || repairs.calls_as_text) {
+      write_calls_as_text(message, traits.written_calls());
+    } else if (traits.text_arguments) {
+      write_arguments_as_text(message);
     }
   }
   if (traits.single_calls) messages = split_calls(std::move(messages));
@@ -165,12 +178,7 @@ Json fit_messages(Json messages, const TemplateTraits& traits, const Repairs& re
     messages = results_as_text(std::move(messages));
   }
   if (!instructions.empty()) add_instructions(messages, instructions, traits);
-  for (Json& message : messages) {
-    if (!traits.reads_parts(message["role"].get_ref<const std::string&>())) continue;
-    Json parts = Json::array();
-    for (Json& text : message["content"]) parts.push_back({{"type", "text"}, {"text", text}});
-    message["content"] = std::move(parts);
-  }
+  for (Json& message : messages) fit_content(message, traits);
   return messages;
 }
 

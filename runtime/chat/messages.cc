@@ -77,6 +77,16 @@ Json read_content(const Fields& message, bool is_assistants) {
   return texts;
 }
 
+/// Clients and templates each know the reasoning by one of its two names.
+void name_reasoning_twice(Json& message) {
+  for (const auto& [from, to] :
+       {std::pair("reasoning", "reasoning_content"), std::pair("reasoning_content", "reasoning")}) {
+    if (!message.contains(from) || !message[from].is_string() || message.contains(to)) continue;
+    Json text = message[from];
+    message[to] = std::move(text);
+  }
+}
+
 Json read_message(const Fields& message, const TemplateTraits& traits) {
   std::string role = message.text("role");
   if (role.empty()) message["role"].complain("is required");
@@ -96,6 +106,7 @@ Json read_message(const Fields& message, const TemplateTraits& traits) {
   plain["content"] = read_content(message, role == "assistant");
   if (plain["content"].size() < 2 || !traits.reads_parts(role)) plain["content"] = text_of(plain);
   if (Json calls = read_calls(message); !calls.empty()) plain["tool_calls"] = std::move(calls);
+  if (role == "assistant") name_reasoning_twice(plain);
   return plain;
 }
 

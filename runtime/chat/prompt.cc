@@ -10,7 +10,7 @@
 #include "core/fail.h"
 #include "core/fields.h"
 #include "core/text/control_tokens.h"
-#include "runtime/calls/call_scanner.h"
+#include "runtime/calls/pattern.h"
 #include "runtime/chat/fitting.h"
 #include "runtime/chat/messages.h"
 
@@ -46,7 +46,7 @@ class Writer {
     Json variables = given_.variables;
     std::string instructions;
     if (!traits.shows_tools && tools.choice() != Tools::Choice::none) {
-      instructions = tools.instructions(traits.written_syntax(), given_.tools);
+      instructions = tools.instructions(traits.written_calls(), given_.tools);
     } else if (!given_.tools.empty()) {
       variables["tools"] = fit_tools(given_.tools, repairs_);
     }

@@ -8,6 +8,7 @@
 #include "core/fail.h"
 #include "core/json.h"
 #include "core/text/utf8.h"
+#include "runtime/chat/call_ids.h"
 #include "runtime/chat/call_parser.h"
 
 namespace lockstep::chat {
@@ -24,24 +25,31 @@ bool holds(const std::optional<std::string>& text, std::initializer_list<std::st
 }
 
 /// Whether some text starts with the sample call, or has it after a tag.
-bool reads_back(const CallSyntax& syntax, std::string_view text) {
-  CallParser parser(syntax, {"probe_tool"}, /*parallel=*/false);
+bool reads_back(const CallFormat& format, std::string_view text) {
+  CallParser parser(format, {{.name = "probe_tool"}}, {.parallel = false});
   ChatDelta found;
   parser.push(text, found);
   parser.finish(/*cut_off=*/false, found);
-  return !found.tool_calls.empty() && to_text(parse_json(found.tool_calls[0].arguments,
-                                                         "a call")) == R"({"x":"probe_argument"})";
+  return parser.called() &&
+         Json::parse(found.tool_calls[0].arguments) == Json{{"x", "probe_argument"}};
 }
 
 /// For a template that renders no calls, by what it tells the model about them.
-const CallSyntax* guess_syntax(const std::optional<std::string>& offered) {
-  // Mistral, Qwen3-Coder, GLM, DeepSeek, gpt-oss, Phi-4 and Granite, Kimi, and FunctionGemma.
-  if (holds(offered, {"[TOOL_CALLS]", "<function=", "<arg_key>", "tool▁call", "<|channel|>",
-                      "<|tool_call", "<start_function_call>"})) {
+const CallFormat* guess_calls(const std::optional<std::string>& offered) {
+  if (const CallFormat* format = find_signed(call_formats(), offered.value_or(""))) return format;
+  // Functionary, FunctionGemma, and others that have tags of their own.
+  if (holds(offered, {"<function=", "tool▁call", "<|tool_call", "<start_function_call>"})) {
     return nullptr;
   }
-  if (holds(offered, {kHermes.open})) return &kHermes;
-  return holds(offered, {kLlama3.open, "<|start_header_id|>"}) ? &kLlama3 : &kHermes;
+  const bool is_llama =
+      !holds(offered, {"<tool_call>"}) && holds(offered, {"<|python_tag|>", "<|start_header_id|>"});
+  return is_llama ? find_call_format("llama3_json") : &hermes_format();
+}
+
+const ReasoningFormat* reasoning_in(const Tokenizer& tokenizer) {
+  const Json info = Json::parse(tokenizer.info_json(), nullptr, /*allow_exceptions=*/false);
+  if (!info.contains("chat_template") || !info["chat_template"].is_string()) return nullptr;
+  return find_signed(reasoning_formats(), info["chat_template"].get_ref<const std::string&>());
 }
 
 class Prober {
@@ -63,16 +71,16 @@ class Prober {
     traits_.shows_tools = !offered || holds(offered, {"probe_tool"});
     probe_calls();
     if (!traits_.shows_calls) {
-      traits_.syntax = guess_syntax(offered);
-      if (!traits_.syntax && !traits_.shows_tools) traits_.syntax = &kHermes;
+      traits_.calls = guess_calls(offered);
+      if (!traits_.calls && !traits_.shows_tools) traits_.calls = &hermes_format();
       traits_.shows_results =
           traits_.shows_tools && probe_parts("tool", [&] {
             return fmt::format("{}, {}, {}", question(), says("assistant", "Wait"),
                                says("tool", "probe_text"));
           });
     }
-    traits_.knows_thinking = holds(tokenizer_.info_json(), {kThink, kThinkEnd}) ||
-                             tokenizer_.encode(kThinkEnd, /*add_special_tokens=*/false).size() == 1;
+    traits_.reasoning = reasoning_in(tokenizer_);
+    if (traits_.reasoning && traits_.shows_calls) probe_reasoning();
     return traits_;
   }
 
@@ -148,8 +156,10 @@ class Prober {
   }
 
   /// The format whose parser reads the sample call back from a prompt.
-  const CallSyntax* syntax_in(std::string_view text) const {
-    // The call starts where the text parts from that of a plain answer, white space aside.
+  const CallFormat* calls_in(std::string_view prompt) const {
+    std::string_view text = prompt;
+    // A call with no tag starts where the text parts from that of a plain answer, white space
+    // aside.
     const std::string plain = render(question() + "," + says("assistant", "Wait")).value_or("");
     for (const char c : plain) {
       if (is_space(c)) continue;
@@ -157,8 +167,11 @@ class Prober {
       if (!text.starts_with(c)) break;
       text.remove_prefix(1);
     }
-    for (const CallSyntax* syntax : {&kHermes, &kLlama3}) {
-      if (reads_back(*syntax, text)) return syntax;
+    for (const std::string_view part : {prompt, text}) {
+      for (const CallFormat& format : call_formats()) {
+        // A list with no tag is too like any other answer in JSON to be assumed.
+        if (&format != &bare_format() && reads_back(format, part)) return &format;
+      }
     }
     return nullptr;
   }
@@ -173,11 +186,11 @@ class Prober {
                   fmt::format(R"(, "tool_call_id": "{}", "name": "probe_tool")", call_id()));
     };
     traits_.shows_results = probe_parts("tool", answered);
-    traits_.syntax = nullptr;
+    traits_.calls = nullptr;
     for (const std::optional<std::string>& text : {render(answered()), render(asked)}) {
       if (!holds(text, {"probe_argument"})) continue;
       traits_.shows_calls = true;
-      if (!traits_.syntax) traits_.syntax = syntax_in(*text);
+      if (!traits_.calls) traits_.calls = calls_in(*text);
     }
     traits_.single_calls =
         !holds(render(having_called(call + "," + sample_call("probe_second"))), {"probe_second"});
@@ -193,11 +206,26 @@ class Prober {
         traits_.text_arguments = text_arguments;
         traits_.short_ids = short_ids;
         try_calls();
-        if (traits_.syntax) return;
+        if (traits_.calls) return;
         if (traits_.shows_calls && !best.shows_calls) best = traits_;
       }
     }
     traits_ = best;
+  }
+
+  /// Finds where it looks for the reasoning that led to a call, if not in the usual keys.
+  void probe_reasoning() {
+    const auto shows = [&](std::string_view members, std::string_view before = "") {
+      const std::string message = fmt::format(R"({{"role": "assistant", {}, "tool_calls": [{}]}})",
+                                              members, sample_call("probe_argument"));
+      return holds(render(question() + "," + message), {fmt::format("{}probe_thought", before)});
+    };
+    if (shows(R"("content": "", "reasoning_content": "probe_thought")")) return;
+    traits_.thinking_key = shows(R"("content": "", "thinking": "probe_thought")");
+    traits_.thinking_parts =
+        !traits_.thinking_key &&
+        shows(R"("content": [{"type": "thinking", "thinking": "probe_thought"}])",
+              traits_.reasoning->open());
   }
 
   const Tokenizer& tokenizer_;

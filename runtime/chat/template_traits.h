@@ -7,7 +7,8 @@
 #include <string>
 #include <string_view>
 
-#include "runtime/calls/call_syntax.h"
+#include "runtime/calls/call_format.h"
+#include "runtime/calls/reasoning_format.h"
 
 namespace lockstep::chat {
 
@@ -19,8 +20,8 @@ struct TemplateTraits {
     if (found == parts_by_role.end()) found = parts_by_role.find("user");
     return found != parts_by_role.end() && found->second;
   }
-  /// For the calls that we write into a prompt, or constrain.
-  const CallSyntax& written_syntax() const { return syntax ? *syntax : kHermes; }
+  /// For the calls that we write into a prompt.
+  const CallFormat& written_calls() const { return calls ? *calls : hermes_format(); }
 
   std::map<std::string, bool, std::less<>> parts_by_role;
   bool knows_developer = false;
@@ -31,12 +32,12 @@ struct TemplateTraits {
   bool text_arguments = false;  ///< It takes a call's arguments as a string, and not an object.
   bool short_ids = false;       ///< It insists on ids of `kShortId` characters.
   bool single_calls = false;    ///< It refuses or drops a message's second call.
-  bool knows_thinking = false;
+  bool thinking_key = false;    ///< It reads an earlier answer's reasoning from `thinking`,
+  bool thinking_parts = false;  ///< or from a part of its content of that type.
   /// Null if it writes calls in a form that we cannot read.
-  const CallSyntax* syntax = &kHermes;
+  const CallFormat* calls = &hermes_format();
+  const ReasoningFormat* reasoning = nullptr;  ///< Null if it has no sign of any.
 };
-
-inline constexpr size_t kShortId = 9;
 
 TemplateTraits probe_template(const Tokenizer& tokenizer);
 

@@ -7,6 +7,7 @@
 
 #include "core/fail.h"
 #include "core/fields.h"
+#include "runtime/chat/call_writer.h"
 #include "runtime/grammar/schema/loosening.h"
 
 namespace lockstep::chat {
@@ -156,7 +157,8 @@ std::string Tools::narrow(const Json& given) {
 }
 
 void Tools::keep_only(const std::set<std::string>& names) {
-  const std::set<std::string> known = this->names();
+  std::set<std::string> known;
+  for (const Tool& tool : callable_) known.insert(tool.name);
   for (const std::string& name : names) {
     if (known.contains(name)) continue;
     reject_field("tool_choice", "tool_choice names {}, which is not among the tools",
@@ -165,14 +167,19 @@ void Tools::keep_only(const std::set<std::string>& names) {
   std::erase_if(callable_, [&](const Tool& tool) { return !names.contains(tool.name); });
 }
 
-std::set<std::string> Tools::names() const {
-  std::set<std::string> names;
-  for (const Tool& tool : callable_) names.insert(tool.name);
-  return names;
+std::vector<Callable> Tools::callables(const CallFormat& format) const {
+  const bool needs_types = format.graph.find(Part::Kind::value) != nullptr;
+  std::vector<Callable> tools;
+  tools.reserve(callable_.size());
+  for (const Tool& tool : callable_) {
+    tools.push_back({.name = tool.name});
+    if (needs_types) tools.back().types = {tool.parameters, tool.parameters};
+  }
+  return tools;
 }
 
-Json Tools::any_call(const CallSyntax& syntax, Json& definitions, bool only_strict) const {
-  const std::string arguments(syntax.arguments_key);
+Json Tools::any_call(const CallFormat& format, Json& definitions, bool only_strict) const {
+  const std::string arguments(format.arguments_key);
   Json calls = Json::array();
   for (const Tool& tool : callable_) {
     Json call;
@@ -189,44 +196,36 @@ Json Tools::any_call(const CallSyntax& syntax, Json& definitions, bool only_stri
   return {{"anyOf", std::move(calls)}};
 }
 
-std::string Tools::calls_schema(const CallSyntax& syntax) const {
+std::string Tools::call_schema(const CallFormat& format) const {
   Json definitions;
-  Json schema = any_call(syntax, definitions);
-  if (parallel_) schema = {{"type", "array"}, {"items", std::move(schema)}, {"minItems", 1}};
+  Json schema = any_call(format, definitions);
   schema["$defs"] = std::move(definitions);
   return to_text(schema);
 }
 
-std::string Tools::opened_call_schema(const CallSyntax& syntax) const {
+std::string Tools::opened_call_schema(const CallFormat& format) const {
   if (callable_.size() == given_.size() && std::ranges::none_of(callable_, &Tool::strict))
     return {};
   Json definitions = Json::object();
-  Json schema = any_call(syntax, definitions, /*only_strict=*/true);
+  Json schema = any_call(format, definitions, /*only_strict=*/true);
   schema["$defs"] = std::move(definitions);
   return to_text(schema);
 }
 
-std::string Tools::call_or_answer_schema(const CallSyntax& syntax, const Json& answer) const {
+std::string Tools::call_or_answer_schema(const CallFormat& format, const Json& answer) const {
   Json definitions;
-  Json schema = any_call(syntax, definitions);
+  Json schema = any_call(format, definitions);
   schema["anyOf"].push_back(define(definitions, "the.answer", answer));
   schema["$defs"] = std::move(definitions);
   return to_text(schema);
 }
 
-std::string Tools::instructions(const CallSyntax& syntax, const Json& shown) const {
+std::string Tools::instructions(const CallFormat& format, const Json& shown) const {
   std::string text = "You have these tools:\n";
   for (const Tool& tool : callable_) text += to_text(shown[tool.place]["function"]) + "\n";
-  return text + fmt::format("\nTo use one, write:\n{}\n{}", write_call(syntax, "\"NAME\"", "{...}"),
+  return text + fmt::format("\nTo use one, write:\n{}\n{}", write_example(format),
                             choice_ == Choice::required ? "You must use one now."
                                                         : "If none is needed, just answer.");
-}
-
-std::string write_call(const CallSyntax& syntax, std::string_view name,
-                       std::string_view arguments) {
-  const std::string object =
-      fmt::format(R"({{"name": {}, "{}": {}}})", name, syntax.arguments_key, arguments);
-  return syntax.bare ? object : fmt::format("{}\n{}\n{}", syntax.open, object, syntax.close);
 }
 
 }  // namespace lockstep::chat

@@ -24,18 +24,18 @@ class Tools {
   bool parallel() const { return parallel_; }
   /// All of them, as the client wrote them.
   const Json& given() const { return given_; }
-  /// Of those that may be called.
-  std::set<std::string> names() const;
+  /// Those that may be called.
+  std::vector<Callable> callables(const CallFormat& format) const;
 
-  /// The schema of one call, or with `parallel` of a list of them.
-  std::string calls_schema(const CallSyntax& syntax) const;
+  /// The schema of one call.
+  std::string call_schema(const CallFormat& format) const;
   /// The schema of a call that the model opens by itself. Empty if any call will do.
-  std::string opened_call_schema(const CallSyntax& syntax) const;
+  std::string opened_call_schema(const CallFormat& format) const;
   /// The schema of one call, or else of what `answer` allows.
-  std::string call_or_answer_schema(const CallSyntax& syntax, const Json& answer) const;
+  std::string call_or_answer_schema(const CallFormat& format, const Json& answer) const;
 
   /// Tells a model of the tools, for a template that does not. `shown` stands for `given()`.
-  std::string instructions(const CallSyntax& syntax, const Json& shown) const;
+  std::string instructions(const CallFormat& format, const Json& shown) const;
 
  private:
   struct Tool {
@@ -50,15 +50,12 @@ class Tools {
   /// Leaves only the tools that `given` names, and returns the choice among them.
   std::string narrow(const Json& given);
   void keep_only(const std::set<std::string>& names);
-  Json any_call(const CallSyntax& syntax, Json& definitions, bool only_strict = false) const;
+  Json any_call(const CallFormat& format, Json& definitions, bool only_strict = false) const;
 
   Json given_ = Json::array();
   std::vector<Tool> callable_;
   Choice choice_ = Choice::none;
   bool parallel_;
 };
-
-/// A call as a model would write it. `name` and `arguments` are JSON.
-std::string write_call(const CallSyntax& syntax, std::string_view name, std::string_view arguments);
 
 }  // namespace lockstep::chat

@@ -33,9 +33,10 @@ RequestState::RequestState(Submission submission, const Tokenizer* tokenizer, Me
       unfinished_(task_.resume.empty() ? task_.sampling.n : static_cast<int>(task_.resume.size())) {
   choices_.reserve(task_.sampling.n);
   while (std::ssize(choices_) < task_.sampling.n) {
-    choices_.push_back({.reasoning = chat::ReasoningSkipper(task_.sampling.reasoning_start),
-                        .stops = StopStrings(task_.sampling.stop),
-                        .finished = !task_.resume.empty()});
+    choices_.push_back(
+        {.reasoning = chat::ReasoningSkipper(task_.sampling, task_.sampling.reasoning_start),
+         .stops = StopStrings(task_.sampling.stop),
+         .finished = !task_.resume.empty()});
   }
   for (const ResumedChoice& resumed : task_.resume) resume(resumed, outputs);
 }
@@ -149,7 +150,9 @@ void RequestState::write_text(Choice& choice, Output& output) const {
   if (output.stop_string) {
     if (keeps_stop) output.text += *output.stop_string;
     // `stop` promises that the answer fits its constraint, and one that is cut may not.
-    const bool must_fit = task_.grammar && task_.sampling.structured_outputs.calls.empty();
+    const StructuredOutputs& form = task_.sampling.structured_outputs;
+    const bool must_fit =
+        task_.grammar && (form.calls.empty() || form.call_use != CallUse::among_text);
     output.finish_reason = must_fit ? FinishReason::length : FinishReason::stop;
   }
   if (ends) output.text += choice.stops.held();

@@ -34,7 +34,9 @@ ReasoningStart start_of(const Task& task, const Tokenizer& tokenizer) {
   const auto tail = std::span(task.prompt).last(std::min(kTailTokens, task.prompt.size()));
   std::string text = tokenizer.decode(tail, /*skip_special_tokens=*/false);
   text.erase(text.find_last_not_of(" \n") + 1);
-  return text.ends_with(chat::kThink) ? ReasoningStart::thinking : ReasoningStart::undecided;
+  const std::string_view open = chat::reasoning_format_of(task.sampling).open();
+  return text.ends_with(open.substr(0, open.find('\n'))) ? ReasoningStart::thinking
+                                                         : ReasoningStart::undecided;
 }
 
 }  // namespace
@@ -65,22 +67,23 @@ std::vector<std::vector<TokenId>> encode_bad_words(const Task& task, const Token
 
 std::optional<ThinkingBudget> make_thinking_budget(const Task& task, const Tokenizer* tokenizer) {
   constexpr const char* kField = "thinking_token_budget";
+  const chat::ReasoningFormat& format = chat::reasoning_format_of(task.sampling);
   const int tokens = task.sampling.thinking_token_budget.value_or(-1);
   if (tokens < -1) {
     reject_field(kField, "{} is {}, but it must be 0 or more, or -1 for no limit", kField, tokens);
   }
   // A constraint from the first token on leaves no place for reasoning.
   const StructuredOutputs& form = task.sampling.structured_outputs;
-  if (tokens == -1 || (constrains(form) && form.after.empty() && form.calls.empty())) {
+  if (tokens == -1 || (constrains(form) && form.after.empty() && form.reasoning.empty())) {
     return std::nullopt;
   }
   std::vector<TokenId> closing =
-      needed(tokenizer, kField).encode(chat::kThinkEnd, /*add_special_tokens=*/false);
+      needed(tokenizer, kField).encode(format.close(), /*add_special_tokens=*/false);
   if (!in_vocabulary(closing, task)) {
     reject_field(kField, "this model cannot write the tag that ends reasoning; leave out {}",
                  kField);
   }
-  const chat::ReasoningSkipper start(start_of(task, *tokenizer));
+  const chat::ReasoningSkipper start(task.sampling, start_of(task, *tokenizer));
   return ThinkingBudget(tokens, start.is_reasoning(), std::move(closing),
                         [tokenizer, reasoning = start](TokenId token) mutable {
                           std::string skipped;

@@ -6,6 +6,8 @@
 #include <thread>
 
 #include "core/text/utf8.h"
+#include "runtime/calls/markers.h"
+#include "runtime/grammar/answers/answer_rules.h"
 #include "runtime/grammar/gate.h"
 #include "runtime/grammar/grammar.h"
 #include "runtime/grammar/masks/marker.h"
@@ -34,11 +36,9 @@ std::string checked_key(const StructuredOutputs& outputs) {
   const int kinds = !outputs.json.empty() + outputs.json_object + !outputs.regex.empty() +
                     !outputs.choice.empty();
   if (kinds != 1) refuse("set one of json, json_object, regex and choice, not {}", kinds);
-  if (!outputs.calls.empty() && (!chat::find_syntax(outputs.calls) || outputs.json.empty() ||
-                                 (!outputs.after.empty() && outputs.after != chat::kThinkEnd))) {
-    refuse("calls must be hermes or llama3_json, and goes with json, and no `after` but </think>");
-  }
-  std::string key = outputs.calls + ":";
+  grammar::check_formats(outputs);
+  std::string key = fmt::format("{}:{}:{}:{}:", outputs.calls, static_cast<int>(outputs.call_use),
+                                outputs.reasoning, static_cast<int>(outputs.reasoning_start));
   const auto add = [&](std::string_view what, std::string_view text, size_t limit) {
     if (text.size() > limit) {
       refuse("{} has {} bytes, but the limit is {}; shorten it", what, text.size(), limit);
@@ -71,16 +71,7 @@ int compiles_at_once() {
   return std::clamp(static_cast<int>(std::thread::hardware_concurrency()) / 8, 1, 4);
 }
 
-grammar::Surroundings surroundings_of(const StructuredOutputs& outputs) {
-  const chat::CallSyntax* calls = chat::find_syntax(outputs.calls);
-  if (!calls) return {.after_text = !outputs.after.empty()};
-  // With no closing tag, a token may still hold the last brace and the separator after it.
-  return {.after_text = true,
-          .closing = calls->close.empty() ? calls->after.substr(0, 1) : calls->close};
-}
-
-grammar::Rules rules_of(const StructuredOutputs& outputs, Budget budget) {
-  budget.subject = subject_of(outputs);
+grammar::Rules content_rules(const StructuredOutputs& outputs, Budget& budget) {
   grammar::Rules rules(1);
   if (!outputs.regex.empty()) {
     rules[0].leaf = as_utf8(matching(outputs.regex, budget), budget);
@@ -89,12 +80,18 @@ grammar::Rules rules_of(const StructuredOutputs& outputs, Budget budget) {
   } else {
     const std::string_view schema = outputs.json;
     rules = json_rules(outputs.json_object ? R"({"type": "object"})" : schema,
-                       surroundings_of(outputs), budget);
+                       !outputs.after.empty(), budget);
   }
   if (!remove_dead_ends(rules)) {
     refuse("no answer can be found that satisfies {}; loosen it", budget.subject);
   }
   return rules;
+}
+
+grammar::Rules rules_of(const StructuredOutputs& outputs, Budget budget) {
+  budget.subject = subject_of(outputs);
+  return answer_rules(
+      outputs, [&](const StructuredOutputs& form) { return content_rules(form, budget); }, budget);
 }
 
 grammar::Rules best_rules_of(const StructuredOutputs& outputs, int fraction,
@@ -160,14 +157,11 @@ struct GrammarCompiler::State {
     Budget budget(mask_steps, fraction, stop);
     budget.subject = subject_of(outputs);
     grammar::Masks masks = compile_masks(rules, *tokens, budget);
-    const chat::CallSyntax* calls = chat::find_syntax(outputs.calls);
-    const size_t free_masks =
-        calls ? 2 * (calls->open.size() + chat::kThink.size() + chat::kThinkEnd.size())
-              : outputs.after.size() + 1;  // At most.
+    const size_t free_masks = outputs.after.size() + 1;  // At most.
     const size_t bytes = masks.bytes + free_masks * tokens->words() * sizeof(uint32_t);
-    entry.grammar =
-        calls ? make_grammar(std::move(masks), *calls, !outputs.after.empty(), std::move(tokens))
-              : make_grammar(std::move(masks), outputs.after, std::move(tokens));
+    entry.grammar = make_grammar(std::move(masks), outputs.after,
+                                 chat::special_tokens_in(grammar::markers_of(outputs), *tokenizer),
+                                 std::move(tokens));
     return bytes;
   }
 

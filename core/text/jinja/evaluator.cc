@@ -6,6 +6,41 @@ namespace lockstep::jinja {
 
 using Kind = Expression::Kind;
 
+namespace {
+
+/// Whether it is `NAME.member.append` or `NAME.member.pop`.
+bool changes_member(const Expression& function) {
+  if (function.kind != Kind::attribute || (function.name != "append" && function.name != "pop")) {
+    return false;
+  }
+  const Expression& list = function.operands[0];
+  return list.kind == Kind::attribute && list.operands[0].kind == Kind::variable;
+}
+
+/// Lists are shared, so the namespace gets a new one.
+Value change_list(Dict& members, const Expression& function, const Call& call) {
+  const std::string& name = function.operands[0].name;
+  const Value* member = members.find_name(name);
+  const Value old = member ? *member : Value::undefined(name);
+  call.budget().spend(old.cost());
+  List items = old.list();
+  Value result = nullptr;
+  if (function.name == "append") {
+    items.push_back(call.bind("object")[0]);
+  } else {
+    const Value given = call.bind("index")[0];
+    int64_t index = given.is_given() ? given.integer() : -1;
+    if (index < 0) index += std::ssize(items);
+    if (index < 0 || index >= std::ssize(items)) problem("pop found no item at its index");
+    result = items[index];
+    items.erase(items.begin() + index);
+  }
+  members.set(name, std::move(items));
+  return result;
+}
+
+}  // namespace
+
 Value Scope::find(std::string_view name) const {
   for (const Scope* scope = this; scope; scope = scope->outer.get()) {
     const auto found = scope->variables.find(name);
@@ -111,6 +146,13 @@ Value Evaluator::collection(const Expression& expression) {
 }
 
 Value Evaluator::invoke(const Expression& expression) {
+  if (const Expression& function = expression.operands[0];
+      expression.kind == Kind::call && changes_member(function)) {
+    const Value owner = (*this)(function.operands[0].operands[0]);
+    if (owner.is(Value::Kind::name_space)) {
+      return change_list(owner.members(), function, arguments(expression));
+    }
+  }
   const Value subject = (*this)(expression.operands[0]);
   const Call call = arguments(expression);
   if (expression.kind == Kind::filter) return apply_filter(expression.name, subject, call);

@@ -2,20 +2,17 @@
 
 #include <memory>
 #include <string_view>
+#include <vector>
 
-#include "runtime/calls/call_syntax.h"
 #include "runtime/grammar/grammar.h"
 #include "runtime/grammar/masks/masks.h"
 
 namespace lockstep::grammar {
 
-// If `after` is not empty, the masks apply only once that text has come.
+// If `after` is not empty, the masks apply only once that text has come. `shown` are special tokens
+// that stand for their text as any other token does.
 std::shared_ptr<const Grammar> make_grammar(Masks masks, std::string_view after,
-                                            std::shared_ptr<const Vocabulary> vocabulary);
-
-// The masks apply to each call that the text opens, up to its closing tag.
-std::shared_ptr<const Grammar> make_grammar(Masks masks, const chat::CallSyntax& syntax,
-                                            bool starts_thinking,
+                                            std::vector<TokenId> shown,
                                             std::shared_ptr<const Vocabulary> vocabulary);
 
 }  // namespace lockstep::grammar

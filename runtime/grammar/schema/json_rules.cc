@@ -5,8 +5,8 @@
 #include <deque>
 #include <set>
 
+#include "core/text/utf8.h"
 #include "runtime/grammar/regex/regex.h"
-#include "runtime/grammar/regex/spelling.h"
 #include "runtime/grammar/schema/network.h"
 #include "runtime/grammar/schema/object_keys.h"
 #include "runtime/grammar/schema/schema.h"
@@ -15,10 +15,6 @@ namespace lockstep::grammar {
 namespace {
 
 constexpr std::string_view gap_regex = R"( |\n( {0,32}|\t{0,8}))";
-// In a string with no pattern. An escaped pair of surrogates is one character.
-constexpr std::string_view character_regex =
-    R"([^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u(?i:[0-9a-ce-f][0-9a-f]{3}|d[0-7][0-9a-f]{2})|)"
-    R"(\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2}))";
 constexpr size_t max_sets_of_items = 1024;
 
 // Every text of an automaton over bytes that has few.
@@ -39,30 +35,19 @@ std::vector<std::string> texts_of(const Dfa& dfa, Budget& budget) {
   return texts;
 }
 
-class Writer {
+class Writer final : public ValueRules {
  public:
-  Writer(std::string_view text, Budget& budget) : schema_(text, budget), budget_(budget) {}
-
-  Rules write(const Surroundings& around) {
-    gap_ = add({.leaf = matching(gap_regex, budget_),
+  Writer(std::string_view text, const Notation& notation, Budget& budget)
+      : schema_(text, budget), notation_(notation), budget_(budget) {
+    gap_ = add({.leaf = notation.is_raw() ? Dfa() : matching(gap_regex, budget_),
                 .followers = {"\"", "{", "}", "[", "]", "-", "0", "1", "2", "3", "4", "5", "6", "7",
                               "8", "9", "true", "false", "null"}});
-    Network root = network();
-    const int begun = root.state();
-    root.join(Rule::start, begun);
-    if (around.after_text) {
-      root.join(root.text(Rule::start, " "), begun);
-      root.join(root.maybe(root.text(Rule::start, "\n"), "\n"), begun);
-    }
-    const int written = around.closing.empty() ? Rule::end : root.state();
-    root.call_to(begun, value(schema_.root()), {1, 1}, written);
-    if (!around.closing.empty()) {
-      const int spaced = root.maybe(written, "\n");
-      root.join(root.text(written, " "), spaced);
-      root.join(root.maybe(spaced, around.closing), Rule::end);
-    }
-    rules_[0] = root.take();
+  }
 
+  Schema& schema() override { return schema_; }
+
+  Rules finish(Rule root) override {
+    rules_[0] = std::move(root);
     // A queue, since a schema may nest deeper than the stack would.
     for (; !unwritten_.empty(); unwritten_.pop_front()) {
       const auto& [rule, shapes] = unwritten_.front();
@@ -77,37 +62,48 @@ class Writer {
     return std::move(rules_);
   }
 
- private:
-  Network network() { return {gap_, budget_}; }
-
-  int add(Rule rule) {
+  int add(Rule rule) override {
     budget_.spend(8 * state_steps);
     rules_.push_back(std::move(rule));
     return static_cast<int>(rules_.size()) - 1;
   }
 
-  int leaf(const Dfa& bytes) {
-    budget_.spend(state_steps * std::ssize(bytes.states));
-    const auto [place, is_new] = leaves_.try_emplace(bytes);
-    if (is_new) place->second = add({.leaf = bytes, .followers = {",", ":", "}", "]", " ", "\n"}});
-    return place->second;
-  }
-
-  int value(const Terms& terms) {
-    if (const auto known = values_.find(terms); known != values_.end()) return known->second;
+  Shapes shapes_of(const Terms& terms) override {
     Shapes shapes = schema_.shapes(terms);
-    unsigned types = 0;
     for (Shape& shape : shapes) {
       // With no `type` any scalar would be valid, but that is not what its author meant.
       if (shape.types == Shape::any && !shape.members.empty()) shape.types = Shape::object;
-      types |= shape.types;
     }
-    if (!(types & (Shape::array | Shape::object))) {
-      if (const auto rules = scalars(shapes); rules.size() == 1) return values_[terms] = rules[0];
+    return shapes;
+  }
+
+  int value(const Terms& terms) override {
+    if (const auto known = values_.find(terms); known != values_.end()) return known->second;
+    return values_[terms] = any_of(shapes_of(terms));
+  }
+
+  int any_of(Shapes shapes) override {
+    const auto nests = [](const Shape& shape) {
+      return shape.types & (Shape::array | Shape::object);
+    };
+    if (std::ranges::none_of(shapes, nests)) {
+      if (const auto rules = scalars(shapes); rules.size() == 1) return rules[0];
     }
     const int rule = add({});
     unwritten_.emplace_back(rule, std::move(shapes));
-    return values_[terms] = rule;
+    return rule;
+  }
+
+ private:
+  Network network() { return {gap_, budget_}; }
+
+  int leaf(const Dfa& bytes) {
+    budget_.spend(state_steps * std::ssize(bytes.states));
+    const auto [place, is_new] = leaves_.try_emplace(bytes);
+    if (is_new) {
+      place->second = add({.leaf = bytes, .followers = {",", ":", "}", "]", " ", "\n", "<"}});
+    }
+    return place->second;
   }
 
   // The scalars among some shapes, but for strings with no pattern.
@@ -138,7 +134,7 @@ class Writer {
       others = either(others, place->second, budget_);
     }
     others = either(others, one_of(words, budget_), budget_);
-    return either(others, as_json_strings(texts, budget_), budget_);
+    return either(others, notation_.strings(texts, budget_), budget_);
   }
 
   std::vector<int> scalars(const Shapes& shapes) {
@@ -156,17 +152,16 @@ class Writer {
     int& rule = strings_[{length.min, length.max}];
     if (rule) return rule;
     if (length.max == unlimited && length.min <= 1) {
-      const auto regex = fmt::format(R"re("({}){}")re", character_regex, length.min ? '+' : '*');
-      return rule = leaf(as_utf8(matching(regex, budget_), budget_));
+      return rule = leaf(notation_.any_string(length.min == 0, budget_));
     }
     if (!character_) {
-      const Dfa bytes = as_utf8(matching(character_regex, budget_), budget_);
-      character_ = add({.leaf = bytes, .followers = {""}, .is_character = true});
+      character_ =
+          add({.leaf = notation_.character(budget_), .followers = {""}, .is_character = true});
     }
     Network net = network();
     const int closing = net.state();
-    net.call_to(net.text(Rule::start, "\""), character_, length, closing);
-    net.join(net.text(closing, "\""), Rule::end);
+    net.call_to(net.text(Rule::start, notation_.string_quote()), character_, length, closing);
+    net.join(net.text(closing, notation_.string_quote()), Rule::end);
     return rule = add(net.take());
   }
 
@@ -252,7 +247,9 @@ class Writer {
   int extra_member(const std::vector<ExtraKeys>& extras) {
     Network net = network();
     for (const auto& [keys, terms] : extras) {
-      const int key = keys ? leaf(as_json_strings(*keys, budget_)) : free_string({});
+      const int key = keys || notation_.is_raw()
+                          ? leaf(notation_.keys(keys.value_or(any_text()), budget_))
+                          : free_string({});
       net.call_to(net.colon(net.call(Rule::start, key)), value(terms), {1, 1}, Rule::end);
     }
     return add(net.take());
@@ -261,24 +258,13 @@ class Writer {
   // The declared keys come in the schema's order, and then any others.
   void object(Network& net, const Shape& shape) {
     const std::set<std::string> required(shape.required.begin(), shape.required.end());
-    const std::optional<Dfa> allowed = allowed_keys(shape, schema_, budget_);
-    std::set<std::string> taken(shape.forbidden.begin(), shape.forbidden.end());
-    std::vector<std::string> keys;
-    const auto declare = [&](const std::vector<std::string>& names) {
-      for (const std::string& key : names) {
-        budget_.spend(state_steps + std::ssize(key));
-        if (taken.insert(key).second && (!allowed || allowed->accepts(key))) keys.push_back(key);
-      }
-    };
-    for (const auto& members : shape.members) declare(members->names);
-    declare(shape.required);
+    auto [keys, more] = keys_of(shape, schema_, budget_);
+    if (notation_.is_raw()) std::ranges::stable_sort(keys, {}, utf8::to_lower);
     const auto is_required = [&](const std::string& key) { return required.contains(key); };
     int64_t still_required = std::ranges::count_if(keys, is_required);
     if (still_required < std::ssize(required)) return;
 
     const Count count = shape.member_count;
-    const std::vector<ExtraKeys> more = extra_keys(shape, {taken.begin(), taken.end()}, allowed,
-                                                   count.min > std::ssize(keys), schema_, budget_);
     // Other keys may repeat, and then they count as one.
     if (!more.empty() && count.min > std::ssize(keys) + 1 && shape.counts_members) {
       cannot_enforce(schema_.name(*shape.counts_members, "minProperties"),
@@ -294,8 +280,10 @@ class Writer {
       // The mask for each comma will try every key that could come next.
       budget_.spend(200 * skippable * std::ssize(ready));
       skippable = is_required(key) ? 0 : skippable + 1;
-      const std::string spelled =
-          texts_of(as_json_strings(one_of({&key, 1}, budget_), budget_), budget_)[0];
+      const auto spellings = texts_of(notation_.keys(one_of({&key, 1}, budget_), budget_), budget_);
+      if (spellings.empty())
+        refuse("a key holds the marker that ends a value in a call; rename it");
+      const std::string& spelled = spellings[0];
       const int rule = value(shape.member(key, Reading::narrow));
       still_required -= is_required(key);
       std::map<int64_t, int> keyed;
@@ -324,6 +312,7 @@ class Writer {
   }
 
   Schema schema_;
+  Notation notation_;
   Budget& budget_;
   Rules rules_{1};
   std::deque<std::pair<int, Shapes>> unwritten_;
@@ -337,8 +326,17 @@ class Writer {
 
 }  // namespace
 
-Rules json_rules(std::string_view schema, const Surroundings& around, Budget& budget) {
-  return Writer(schema, budget).write(around);
+Rules json_rules(std::string_view schema, bool after_text, Budget& budget) {
+  Writer writer(schema, {}, budget);
+  Network root(budget);
+  root.call_to(after_text ? root.blank(Rule::start) : Rule::start,
+               writer.value(writer.schema().root()), {1, 1}, Rule::end);
+  return writer.finish(root.take());
+}
+
+std::unique_ptr<ValueRules> value_rules(std::string_view schema, const Notation& notation,
+                                        Budget& budget) {
+  return std::make_unique<Writer>(schema, notation, budget);
 }
 
 }  // namespace lockstep::grammar

@@ -51,7 +51,7 @@ Json loosen(const std::string& key, Json definition, Budget& total,
     const std::string text = to_text(alone);
     Budget budget = new_budget(steps_for_one_try);
     try {
-      Rules rules = json_rules(text, {}, budget);
+      Rules rules = json_rules(text, /*after_text=*/false, budget);
       total.spend(steps_for_one_try - budget.left());
       if (remove_dead_ends(rules)) return std::move(alone["$defs"][key]);
       retries = false;

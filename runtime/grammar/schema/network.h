@@ -13,6 +13,8 @@ namespace lockstep::grammar {
 class Network {
  public:
   Network(int gap_rule, Budget& budget) : gap_rule_(gap_rule), budget_(budget) {}
+  // For one with no gaps.
+  explicit Network(Budget& budget) : budget_(budget) {}
 
   int state() {
     budget_.spend(state_steps);
@@ -29,6 +31,13 @@ class Network {
 
   int maybe(int from, std::string_view bytes) { return bypass(from, text(from, bytes)); }
 
+  // What may part an answer from the text before it: a space, or up to two line breaks.
+  int blank(int from) {
+    const int after = maybe(from, " ");
+    join(maybe(text(from, "\n"), "\n"), after);
+    return after;
+  }
+
   int call(int from, int rule) { return add(from, {.kind = Kind::call, .value = rule}); }
 
   int gap(int from) { return bypass(from, call(from, gap_rule_)); }
@@ -40,6 +49,17 @@ class Network {
       states_[from].push_back({Kind::call, to, rule, {std::max<int64_t>(times.min, 1), times.max}});
     }
     if (times.min == 0) join(from, to);
+  }
+
+  // Adds a copy of a rule's states, and returns the first.
+  int append(const Rule& rule) {
+    const int first = static_cast<int>(states_.size());
+    for (const std::vector<Rule::Edge>& edges : rule.network) {
+      const int copy = state();
+      states_[copy] = edges;
+      for (Rule::Edge& edge : states_[copy]) edge.to += first;
+    }
+    return first;
   }
 
   Rule take() { return {.network = std::move(states_)}; }
@@ -58,7 +78,7 @@ class Network {
     return to;
   }
 
-  int gap_rule_;
+  int gap_rule_ = 0;
   Budget& budget_;
   std::vector<std::vector<Rule::Edge>> states_{2};
 };

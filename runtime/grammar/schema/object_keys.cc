@@ -1,7 +1,12 @@
 #include "runtime/grammar/schema/object_keys.h"
 
-namespace lockstep::grammar {
+#include <set>
+#include <utility>
 
+namespace lockstep::grammar {
+namespace {
+
+// The keys that an object's `propertyNames` admits. Left out for any.
 std::optional<Dfa> allowed_keys(const Shape& shape, Schema& schema, Budget& budget) {
   Dfa keys;
   for (const Shape& key : schema.shapes(shape.keys)) {
@@ -13,6 +18,7 @@ std::optional<Dfa> allowed_keys(const Shape& shape, Schema& schema, Budget& budg
   return keys;
 }
 
+// The allowed keys that are not taken.
 std::vector<ExtraKeys> extra_keys(const Shape& shape, const std::vector<std::string>& taken,
                                   const std::optional<Dfa>& allowed, bool needed, Schema& schema,
                                   Budget& budget) {
@@ -54,6 +60,25 @@ std::vector<ExtraKeys> extra_keys(const Shape& shape, const std::vector<std::str
     for (ExtraKeys& part : parts) part.keys = both(*part.keys, matched, budget);
   }
   return parts;
+}
+
+}  // namespace
+
+ObjectKeys keys_of(const Shape& shape, Schema& schema, Budget& budget) {
+  const std::optional<Dfa> allowed = allowed_keys(shape, schema, budget);
+  std::set<std::string> taken(shape.forbidden.begin(), shape.forbidden.end());
+  std::vector<std::string> keys;
+  const auto declare = [&](const std::vector<std::string>& names) {
+    for (const std::string& key : names) {
+      budget.spend(state_steps + std::ssize(key));
+      if (taken.insert(key).second && (!allowed || allowed->accepts(key))) keys.push_back(key);
+    }
+  };
+  for (const auto& members : shape.members) declare(members->names);
+  declare(shape.required);
+  const bool needed = shape.member_count.min > std::ssize(keys);
+  return {std::move(keys),
+          extra_keys(shape, {taken.begin(), taken.end()}, allowed, needed, schema, budget)};
 }
 
 }  // namespace lockstep::grammar

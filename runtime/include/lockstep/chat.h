@@ -14,8 +14,9 @@ namespace lockstep {
 
 /// How a model writes calls and reasoning. The names are those of vLLM's flags.
 struct LOCKSTEP_API ChatParsers {
-  std::string tool_call_parser;  ///< "hermes" or "llama3_json". Empty goes by the chat template.
-  std::string reasoning_parser;  ///< "qwen3" or "deepseek_r1". Empty leaves reasoning in the text.
+  std::string tool_call_parser;  ///< Such as "hermes". Empty goes by the chat template.
+  /// Such as "qwen3". Empty goes by the chat template, and "none" leaves reasoning in the text.
+  std::string reasoning_parser;
   /// Lets a chat's text spell special tokens, and so forge turns. Otherwise such text stays text.
   bool trust_special_tokens = false;
   /// A JSON object of template variables, for the chats that do not set them; or empty.
@@ -42,7 +43,8 @@ struct ToolCall {
   int index = 0;
   std::string id;
   std::string name;
-  std::string arguments;  ///< The pieces join to a JSON object, unless the answer was cut off.
+  /// The pieces join to a JSON object, unless the answer was cut off or the model broke the call.
+  std::string arguments;
 };
 
 /// What some text adds to an answer.
@@ -64,7 +66,7 @@ class LOCKSTEP_API ChatParser {
   /// Takes an `Output`'s text and finish reason, or the whole text at once. What may yet turn out
   /// to be a tag or a call is held back, at the latest until the choice finishes.
   ChatDelta push(std::string_view text, FinishReason reason = FinishReason::none);
-  /// Whether there are calls, and all are whole. OpenAI then reports `stop` as "tool_calls".
+  /// Whether there are calls, all whole and valid. OpenAI then reports `stop` as "tool_calls".
   bool called() const;
 
  private:

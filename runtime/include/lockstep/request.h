@@ -15,6 +15,21 @@
 
 namespace lockstep {
 
+/// Whether an answer starts with reasoning, which a marker such as "</think>" ends.
+enum class ReasoningStart {
+  answering,
+  undecided,  ///< There is reasoning if the text opens with its marker, such as "<think>".
+  thinking,   ///< There is reasoning, with or without that marker.
+};
+
+/// What a constraint on calls lets an answer be.
+enum class CallUse {
+  among_text,  ///< Anything, but each call that it opens must fit.
+  one,
+  one_or_more,
+  one_or_answer,  ///< One call, or else JSON that fits the last of the schema's `anyOf`.
+};
+
 /// The form that an answer must have. At most one of the first four is set.
 struct StructuredOutputs {
   std::string json;          ///< A JSON Schema, as text.
@@ -23,16 +38,13 @@ struct StructuredOutputs {
   std::vector<std::string> choice;
   /// If set, the answer is free up to and including this text, such as "</think>".
   std::string after;
-  /// If set to a format of calls, such as "hermes", the answer is free, but each call that it opens
-  /// fits `json`. An `after` of "</think>" then says that the text starts as reasoning.
+  /// If set to a format of calls, such as "hermes", `json` is the schema of a call: an object with
+  /// its "name" and "arguments". The format's special tokens belong in `shown_tokens`.
   std::string calls;
-};
-
-/// Whether an answer starts with reasoning, which "</think>" ends.
-enum class ReasoningStart {
-  answering,
-  undecided,  ///< There is reasoning if the text opens with "<think>".
-  thinking,   ///< There is reasoning, with or without that tag.
+  CallUse call_use = CallUse::among_text;
+  /// If set to a format of reasoning, such as "qwen3", the constraint leaves the reasoning free.
+  std::string reasoning;
+  ReasoningStart reasoning_start = ReasoningStart::undecided;
 };
 
 /// The fields mean what they do in an OpenAI or vLLM request. Start from
@@ -81,6 +93,9 @@ struct SamplingParams {
   std::vector<std::string> bad_words;
   /// After so many tokens of reasoning, the tag that ends it is written. -1 is no limit.
   std::optional<int> thinking_token_budget;
+  /// The formats that say where the reasoning ends, as in `ChatParsers`. Empty goes by "</think>".
+  std::string reasoning_parser;
+  std::string tool_call_parser;
 };
 
 struct TokenLogprob {

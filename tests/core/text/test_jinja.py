@@ -3,6 +3,7 @@
 import random
 import warnings
 
+import jinja2
 import pytest
 
 from tests.core.text.driver import Driver, Refused
@@ -171,6 +172,16 @@ def differences(render, sources):
 
 def all_expressions():
     return [part for line in EXPRESSIONS.strip().split("\n") for part in line.split(" ; ")]
+
+
+def test_a_list_in_a_namespace_can_be_a_queue(render):
+    source = (
+        "{% set ns = namespace(q=[]) %}{% for i in range(4) %}{{ ns.q.append(i) }}{% endfor %}"
+        "{{ ns.q.pop(0) }}{{ ns.q.pop() }}{{ ns.q.pop(-2) }}{{ ns.q }}"
+    )
+    assert render(source) == jinja2.Template(source).render()
+    with pytest.raises(Refused):
+        render(source + "{{ ns.q.pop(1) }}")
 
 
 def test_expressions(render):

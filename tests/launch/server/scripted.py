@@ -9,12 +9,12 @@ END = 1
 
 
 class Scripted:
-    """Its logits are all zero. Each of `pieces` is a token, and each of TAGS is a special one."""
+    """Its logits are all zero. Each of `pieces` is a token, and each of `tags` a special one."""
 
-    def __init__(self, folder, pieces):
+    def __init__(self, folder, pieces, tags=TAGS):
         from tokenizers import pre_tokenizers
 
-        size = TINY_LLAMA["vocab_size"] + len(pieces) + len(TAGS)
+        size = TINY_LLAMA["vocab_size"] + len(pieces) + len(tags)
         self.folder = write_llama(
             folder, vocab_size=size, edit=lambda t: t["lm_head.weight"].fill(0)
         )
@@ -23,10 +23,12 @@ class Scripted:
         vocabulary = file["model"]["vocab"]
         speller = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         self.ids = {"<|turn|>": 2}
-        for piece in [*pieces, *TAGS]:
+        for piece in [*pieces, *tags]:
             [(spelling, _)] = speller.pre_tokenize_str(piece)
-            self.ids[piece] = vocabulary.setdefault(spelling, len(vocabulary))
-        for tag in TAGS:
+            self.ids[piece] = vocabulary.setdefault(
+                piece if piece in tags else spelling, len(vocabulary)
+            )
+        for tag in tags:
             file["added_tokens"].append(
                 file["added_tokens"][0] | {"id": self.ids[tag], "content": tag}
             )

@@ -132,7 +132,7 @@ def test_hermes_calls_with_special_tokens_for_tags(qwen, model):
     one = ask(qwen, tools=TOOLS, parallel_tool_calls=False, **script)
     assert one == said("Well." + "".join(NOW), [CALLED])
     cut = ask(qwen, tools=TOOLS, **script | {"max_tokens": 5})
-    assert cut == said("Well.<tool_call>" + "".join(WEATHER[:2]), finish="length")
+    assert cut == said("Well.", [["weather", '{"ci']], finish="length")
     assert ask(qwen, tools=TOOLS, tool_choice="none", **model.say(*NOW)) == said("".join(NOW))
     assert ask(qwen, tools=TOOLS[:1], **model.say(*NOW)) == said("".join(NOW))
 

@@ -128,15 +128,9 @@ const std::vector<std::string> kLookalikes = {
     tagged(R"({"name": 5, "arguments": {}})"),
     tagged(R"({"name": "f", "arguments": [1]})"),
     tagged(R"({"name": "f", "arguments": "no"})"),
-    tagged(R"({"name": "f", "arguments": {"x": }})"),
-    tagged(R"({"name": "f", "arguments": {},})"),
-    tagged(R"({"name": "f", "arguments": {"x": "open}})"),
-    tagged(R"({"name": "f", "arguments": {"x": 1})"),
     tagged(R"({"name": "f", "name": "g", "arguments": {}})"),
-    tagged(R"({"name": "f", "arguments": {}, "note": "kept"})"),
     tagged(R"({"type": "person", "name": "f", "arguments": {}})"),
     tagged("{'name': 'f', 'arguments': {}}"),
-    tagged(kCall + " and more"),
 };
 
 template <typename T>
@@ -211,19 +205,41 @@ TEST(Parsers, AnyTextGivesTheSameHoweverItIsCut) {
   });
 }
 
-TEST(Hermes, ACallThatIsCutOffIsText) {
+TEST(Hermes, ACallThatIsCutOffIsTextUntilItsArgumentsBegin) {
   const ChatParser parser = prepare({}).parser;
   const std::string call = tagged(kCall);
+  const size_t begin = call.find(R"({"x")");
   for (size_t size = 1; size < call.size(); ++size) {
     const std::string part = "\n" + call.substr(0, size);
-    EXPECT_EQ(parse(parser, call + part, FinishReason::length), (Answer{part, {kCalled}}));
+    const Answer expected = size <= begin
+                                ? Answer{part, {kCalled}}
+                                : Answer{"", {kCalled, kCalled.substr(0, 1 + size - begin)}};
+    EXPECT_EQ(parse(parser, call + part, FinishReason::length), expected);
   }
+}
+
+TEST(Hermes, ACallThatBreaksKeepsWhatWasWritten) {
+  for (const std::string arguments : {R"({"x": })", R"({"x": [1)"}) {
+    ChatParser parser = prepare({}).parser;
+    Answer answer;
+    answer.add(parser.push(R"(<tool_call>{"name": "f", "arguments": )" + arguments + "</tool_call>",
+                           FinishReason::stop));
+    EXPECT_EQ(answer, (Answer{"", {"f" + arguments}}));
+    EXPECT_FALSE(parser.called());
+  }
+  EXPECT_EQ(parse(Setting(), "<tool_call>" + kCall + " and more"),
+            (Answer{" and more", {kCalled}}));
+  EXPECT_EQ(parse(Setting(), "<tool_call>" + kCall + tagged(kCall)),
+            (Answer{"", {kCalled, kCalled}}));
 }
 
 TEST(Hermes, HabitsOfRealModels) {
   const Answer one{"", {kCalled}};
   EXPECT_EQ(parse(Setting(), "<tool_call>" + kCall + "\n"), one);
   EXPECT_EQ(parse(Setting(), tagged(R"({"name": "f", "arguments": "{\"x\": 1}"})")), one);
+  EXPECT_EQ(parse(Setting(), tagged(kCall.substr(0, kCall.size() - 1))), one);
+  EXPECT_EQ(parse(Setting(), tagged("{\"name\": \"f\", \"arguments\": {\"x\": \"a\nb\"}}")),
+            (Answer{"", {R"(f{"x": "a\nb"})"}}));
   EXPECT_EQ(parse(Setting(), tagged(R"({"name": "g"})")), (Answer{"", {"g{}"}}));
   EXPECT_EQ(parse(Setting(), "\n" + tagged(kCall) + "\n" + tagged(kCall) + "\n"),
             (Answer{"", {kCalled, kCalled}}));
@@ -245,7 +261,7 @@ TEST(Llama, CallsStartTheAnswerOrFollowTheTag) {
             (Answer{"", {kCalled, kCalled}}));
   EXPECT_EQ(parse(kLlama, "Wait.<|python_tag|>" + call), (Answer{"Wait.", {kCalled}}));
   for (const std::string& text :
-       {"Write " + call, call.substr(0, call.size() - 1), std::string(R"({"name": "f"})"),
+       {"Write " + call, call.substr(0, call.rfind('{')), std::string(R"({"name": "f"})"),
         std::string("<|python_tag|>print({})"), std::string(" ; ")}) {
     EXPECT_EQ(parse(kLlama, text), Answer{text});
   }
@@ -258,17 +274,18 @@ TEST(Llama, OtherJsonIsNotHeldBack) {
 TEST(Required, ArgumentsGoOutAsTheyCome) {
   ChatParser parser = prepare({.choice = "required"}).parser;
   Answer answer;
-  answer.add(parser.push(R"([ {"name": "f", "arguments": {"x)"));
+  answer.add(parser.push(R"(<tool_call>{"name": "f", "arguments": {"x)"));
   EXPECT_EQ(answer, (Answer{"", {R"(f{"x)"}}));
   EXPECT_FALSE(parser.called());
-  answer.add(parser.push(R"(": 1} }, {"name": "g", "arguments": {}}])", FinishReason::stop));
+  answer.add(parser.push(R"(": 1} }</tool_call>)" + tagged(R"({"name": "g", "arguments": {}})"),
+                         FinishReason::stop));
   EXPECT_EQ(answer, (Answer{"", {kCalled, "g{}"}}));
   EXPECT_TRUE(parser.called());
 }
 
 TEST(Required, ContentNeverHasPartOfACall) {
   const ChatParser parser = prepare({.choice = "required"}).parser;
-  const std::string calls = fmt::format("[ {0},\n {0}]", kCall);
+  const std::string calls = fmt::format("{0}\n{0}", tagged(kCall));
   for (size_t size = 0; size <= calls.size(); ++size) {
     EXPECT_EQ(parse(parser, calls.substr(0, size), FinishReason::length).content, "") << size;
   }
@@ -312,13 +329,15 @@ TEST(Reasoning, ACallCountsIfTheAnswerEndsWithinIt) {
 }
 
 TEST(Reasoning, AConstraintWaitsOnlyForAModelThatThinks) {
-  const auto after = [](const char* tail) {
-    return prepare({.reasoning = "qwen3", .choice = "required", .prompt_tail = tail})
-        .request.sampling.structured_outputs.after;
+  const auto start = [](const char* tail) {
+    const StructuredOutputs form =
+        prepare({.reasoning = "deepseek_r1", .choice = "required", .prompt_tail = tail})
+            .request.sampling.structured_outputs;
+    return form.reasoning.empty() ? ReasoningStart::answering : form.reasoning_start;
   };
-  EXPECT_EQ(after("<think>\n"), "</think>");
-  EXPECT_EQ(after("</think>\n\n"), "");
-  EXPECT_EQ(after(""), "");
+  EXPECT_EQ(start("<think>\n"), ReasoningStart::thinking);
+  EXPECT_EQ(start("</think>\n\n"), ReasoningStart::answering);
+  EXPECT_EQ(start(""), ReasoningStart::answering);
 }
 
 // Were held text searched or copied again for each byte, these would outlast the time limit.
@@ -329,8 +348,7 @@ TEST(Parsers, WorkGrowsInStepWithTheText) {
       {"", "<tool_call>"},
       {"<tool_call>", "\n"},
       {R"(<tool_call>{"name": ")", "<tool_call>{"},
-      {R"(<tool_call>{"arguments": )", "["},
-      {"<tool_call>" + kCall, " "}};
+      {R"(<tool_call>{"arguments": {"x": )", "["}};
   for (const auto& [start, unit] : shapes) {
     std::string text = start;
     while (text.size() < size_t{1} << 20) text += unit;

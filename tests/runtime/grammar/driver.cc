@@ -42,6 +42,8 @@ class Driver {
     form.choice = job.value("choice", form.choice);
     form.after = text("after");
     form.calls = text("calls");
+    form.reasoning = text("reasoning");
+    if (job.contains("thinking")) form.reasoning_start = ReasoningStart::thinking;
     begins_text_ = job.contains("begins_text");
     random_.seed(1);
 

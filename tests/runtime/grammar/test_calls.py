@@ -6,6 +6,8 @@ import re
 import pytest
 
 from tests.runtime.grammar.driver import Refused, is_valid
+from tests.support.call_templates import FORMATS, turns
+from tests.support.round_trip import compile_template, having_called
 
 CALL = {"properties": {"on": {"type": "boolean"}}, "required": ["on"]}
 GOOD, BAD = '{"on": true}', '{"on": 1}'
@@ -26,22 +28,51 @@ def test_each_tagged_call_fits_and_the_rest_is_free(real):
     assert real.offered(right + wrong, CALL, calls="hermes") == right
 
 
-@pytest.mark.parametrize(("start", "form"), [("<think>", {}), ("", {"after": "</think>"})])
+@pytest.mark.parametrize(("start", "form"), [("<think>", {}), ("", {"thinking": True})])
 def test_reasoning_may_mention_the_tag(real, start, form):
     mention = f"{start}I use <tool_call> tags"
     right = [f"{mention}</think>Hello", f"{mention}<tool_call>\n{GOOD}\n</tool_call>"]
     wrong = [f"{mention}<tool_call>\n{BAD}", f"{mention}</think><tool_call> tags"]
-    assert real.offered(right + wrong, CALL, calls="hermes", **form) == right
+    assert real.offered(right + wrong, CALL, calls="hermes", reasoning="qwen3", **form) == right
 
 
 def test_a_bare_call_fits_wherever_one_could_stand(real):
     right = [GOOD, f"{GOOD}; {GOOD}", f"Write {BAD}", f"a<|python_tag|>{GOOD}", f"{GOOD} so {BAD}"]
-    wrong = [BAD, f"\n {BAD}", f"{GOOD}; {BAD}", f"a<|python_tag|>{BAD}", f"a</think>\n{BAD}"]
-    assert real.offered(right + wrong, CALL, calls="llama3_json") == right
+    wrong = [BAD, f"\n {BAD}", f"{GOOD}; {BAD}", f"a<|python_tag|>{BAD}"]
+    wrong.append(f"<think>a</think>\n{BAD}")
+    assert real.offered(right + wrong, CALL, calls="llama3_json", reasoning="qwen3") == right
 
 
-def test_the_masks_agree_with_what_is_accepted(tiny):
-    walks = tiny(CALL, calls="llama3_json", walks=6, audits=6, steps=12)["walks"]
+VALUES = {
+    "a": {"type": "string"},
+    "b": {"type": "integer", "maximum": 5},
+    "c": {"type": "object", "properties": {"d": {"type": "array", "items": {"type": "string"}}}},
+    "e": {"type": "string", "maxLength": 3},
+}
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm45", "glm47", "gemma4", "minimax_m2",
+    "deepseek_v3", "deepseek_v31", "deepseek_v32", "kimi_k2", "mistral_small", "granite"])  # fmt: skip
+def test_a_call_is_offered_as_its_template_spells_it(tiny, name):
+    def spelt(*calls):
+        message = having_called([("f", arguments) for arguments in calls])
+        return compile_template(turns(FORMATS[name].calls)).render(messages=[message])[18:-4]
+
+    call = {"name": {"const": "f"}, "arguments": {"properties": VALUES, "required": ["a"]}}
+    right = [spelt({"a": '\n<b>"x"</b>\n', "b": 5, "c": {"d": ["<i>"]}, "e": "abc"}, {"a": "2"})]
+    wrong = [spelt(each) for each in ({}, {"a": "", "b": 6}, {"a": "", "e": "abcd"})]
+    assert tiny.offered(right + wrong, {"properties": call}, calls=FORMATS[name].parser) == right
+
+
+def test_reasoning_may_come_before_a_pattern(tiny):
+    right = ["", "ab", "<think>x</think>", "<think>\nx</think>ab"]
+    wrong = ["x", "<think>ab", "<think>x</think>\nab"]
+    assert tiny.offered(right + wrong, regex="(ab)?", reasoning="qwen3") == right
+
+
+@pytest.mark.parametrize("form", [{"calls": "llama3_json"}, {"reasoning": "openai_gptoss"}])
+def test_the_masks_agree_with_what_is_accepted(tiny, form):
+    walks = tiny(CALL, **form, walks=6, audits=6, steps=12)["walks"]
     assert all(walk["ending"] != "stuck" for walk in walks)
 
 
