@@ -121,9 +121,17 @@ class Builder {
     }
     if (++counted_ <= kMaxRequestValues) return;
     // The server logs the field at fault, so it cannot be any text that a client chooses.
-    constexpr std::array may_be_large = {
-        "messages",   "tools",           "chat_template_kwargs", "prompt", "stop", "stop_token_ids",
-        "logit_bias", "response_format", "structured_outputs"};
+    constexpr std::array may_be_large = {"messages",
+                                         "tools",
+                                         "chat_template_kwargs",
+                                         "prompt",
+                                         "stop",
+                                         "stop_token_ids",
+                                         "logit_bias",
+                                         "response_format",
+                                         "structured_outputs",
+                                         "input",
+                                         "allowed_token_ids"};
     const bool known = std::ranges::count(may_be_large, field) > 0;
     reject_field(known ? std::string(field) : "",
                  "{} has more than the limit of {} JSON values; send fewer", what_,

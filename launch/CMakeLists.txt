@@ -1,5 +1,6 @@
 add_subdirectory(load)
 add_subdirectory(openai)
+add_subdirectory(dialects)
 add_subdirectory(batch)
 add_subdirectory(server)
 add_subdirectory(cli)

@@ -35,7 +35,7 @@ SUBFOLDERS = {
     ],
     "runtime/grammar": ["regex", "schema", "answers", "masks"],
     "runtime/models": ["blocks", "families"],
-    "launch": ["openai", "load", "batch", "server", "cli"],
+    "launch": ["openai", "dialects", "load", "batch", "server", "cli"],
 }
 SUFFIXES = (".h", ".cc", ".cu", ".cuh")
 SOURCES = [

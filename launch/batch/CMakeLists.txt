@@ -1,3 +1,3 @@
 lockstep_part(batch
   SOURCES input.cc line_reader.cc output.cc record.cc run.cc
-  LINK lockstep lockstep_core lockstep_openai PkgConfig::xxhash)
+  LINK lockstep lockstep_core lockstep_dialects PkgConfig::xxhash)

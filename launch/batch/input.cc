@@ -4,6 +4,7 @@
 
 #include "core/fail.h"
 #include "core/fields.h"
+#include "launch/dialects/routes.h"
 
 namespace lockstep::batch {
 namespace {
@@ -114,14 +115,13 @@ void BatchInput::parse(const Line& line, BatchRequest& request) {
     reject_field("method", "method is {}, but must be POST", describe(method));
   }
   const std::string url = fields["url"].as_text();
-  const std::optional<openai::Route> route = openai::route_of(url);
-  if (!route) {
-    reject_field("url", "url is {}, but must be /v1/completions or /v1/chat/completions",
-                 describe(url));
+  const std::optional<openai::Dialect> dialect = dialects::dialect_at(url);
+  if (!dialect) {
+    reject_field("url", "url is {}, but must be {}", describe(url), dialects::kAnswerRoutes);
   }
   const Fields body = fields["body"].as_object();
 
-  request.route = *route;
+  request.dialect = *dialect;
   request.body = {json, &body.json()};
   request.ticket.request = digest_of(custom_id, url, body.json());
 }

@@ -25,7 +25,7 @@ struct BatchRequest {
   Ticket ticket;
   size_t bytes = 0;
   std::optional<openai::Reply> refusal;  ///< Set for a bad line, which lacks what follows.
-  openai::Route route = openai::Route::completions;
+  openai::Dialect dialect;
   std::shared_ptr<const Json> body;
 };
 

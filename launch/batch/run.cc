@@ -65,7 +65,7 @@ class BatchRun {
                                        std::function<void()> on_ready) {
     auto call = std::make_unique<openai::Call>(
         engine_, model_, *request.body,
-        openai::CallOptions{.route = request.route,
+        openai::CallOptions{.dialect = request.dialect,
                             .request_id = request.ticket.request.hex(),
                             .on_ready = std::move(on_ready)});
     call->submit();
@@ -110,7 +110,7 @@ class BatchRun {
       running_.emplace(ticket.line, Running{ticket, request->bytes, std::move(call)});
       running_bytes_ += request->bytes;
     } catch (const std::exception& error) {
-      write(ticket, openai::error_reply(error));
+      write(ticket, request->dialect.error_reply(error));
     }
     return true;
   }

@@ -78,6 +78,8 @@ void add_server_flags(CLI::App& command, ServeOptions& serve) {
               "Of all open requests; more are refused [1G]");
   flags.count("--max-total-reply-bytes SIZE", serve.max_total_reply_bytes,
               "Held for all open requests; more are refused [1G]");
+  flags.count("--max-stored-response-bytes SIZE", serve.max_stored_response_bytes,
+              "Kept for previous_response_id [256M]");
   flags.value("--idle-timeout SECONDS", serve.idle_seconds, "Ends a silent connection [75]")
       ->check(CLI::Range(0.001, 1e9).description(""));
   flags.value("--shutdown-timeout SECONDS", serve.shutdown_seconds, "The longest drain [any]")

@@ -3,12 +3,10 @@
 #include <xxhash.h>
 
 #include <algorithm>
-#include <random>
 #include <utility>
 
 #include "core/fail.h"
 #include "launch/openai/output_collector.h"
-#include "launch/openai/reply_writer.h"
 #include "launch/openai/request.h"
 
 namespace lockstep::openai {
@@ -35,8 +33,6 @@ std::string salt_under(std::optional<size_t> key, const std::string& salt) {
   return fmt::format("{}:{:016x}{:016x}", *key, hash.high64, hash.low64);
 }
 
-std::string event(std::string_view data) { return fmt::format("data: {}\n\n", data); }
-
 std::vector<Request> engine_requests(const ParsedRequest& parsed, const CallOptions& options,
                                      const std::shared_ptr<OutputCollector>& collector) {
   std::vector<Request> requests;
@@ -59,17 +55,6 @@ std::vector<Request> engine_requests(const ParsedRequest& parsed, const CallOpti
 
 }  // namespace
 
-std::optional<Route> route_of(std::string_view path) {
-  if (path == "/v1/completions") return Route::completions;
-  if (path == "/v1/chat/completions") return Route::chat;
-  return std::nullopt;
-}
-
-std::string new_request_id() {
-  std::random_device random;
-  return fmt::format("{:08x}{:08x}{:08x}{:08x}", random(), random(), random(), random());
-}
-
 Model model_of(const Engine& engine, const ChatParsers& parsers) {
   Model model{.info = engine.info(), .tokenizer = engine.tokenizer()};
   if (model.tokenizer) model.chat.emplace(model.tokenizer, parsers);
@@ -81,17 +66,17 @@ struct Call::State {
   State(Engine& engine, const Model& model, const Fields& body, CallOptions given)
       : engine(engine),
         options(std::move(given)),
-        body(body),
-        request(parse_request(model, options.route, body)),
-        writer(model, request, options.request_id),
+        reader(options.dialect.reader(body)),
+        request(reader->parse(model)),
+        writer(reader->writer(model, request, options.request_id)),
         collector(std::make_shared<OutputCollector>(engine, request, options.replies,
                                                     options.on_ready)) {}
 
   Engine& engine;
   CallOptions options;
-  std::optional<Fields> body;  ///< Until the request is submitted.
+  std::unique_ptr<Reader> reader;  ///< Until the request is submitted.
   ParsedRequest request;
-  ReplyWriter writer;
+  std::unique_ptr<Writer> writer;
   std::shared_ptr<OutputCollector>
       collector;  ///< The engine holds it until each prompt's last output.
   std::vector<RequestId> submitted;
@@ -110,13 +95,13 @@ Call::Call(Engine& engine, const Model& model, const Json& body, CallOptions opt
 bool Call::constrained() const { return state_->request.constrained(); }
 
 void Call::submit() {
-  const Fields body = std::exchange(state_->body, std::nullopt).value();
+  const std::unique_ptr<Reader> reader = std::move(state_->reader);
   try {
     state_->submitted =
         state_->engine.submit(engine_requests(state_->request, state_->options, state_->collector));
     if (streams()) state_->collector->expect(state_->submitted);
   } catch (const Error& error) {
-    throw_as_sent(error, state_->request.route, body);
+    reader->blame(error);
   }
 }
 
@@ -141,9 +126,9 @@ Reply Call::reply() {
   try {
     std::vector<Delivery> choices;
     while (auto choice = take_from(*state_->collector)) choices.push_back(std::move(*choice));
-    return {.body = state_->writer.whole(choices, reply_bytes())};
+    return {.body = state_->writer->whole(choices, reply_bytes())};
   } catch (const std::exception& error) {
-    return error_reply(error);
+    return state_->options.dialect.error_reply(error);
   }
 }
 
@@ -154,20 +139,20 @@ std::string Call::next_events() {
     while (!state.stream_end && events.size() < kEventBytesAtOnce) {
       const std::optional<Delivery> delivery = take_from(*state.collector);
       if (!delivery) break;
-      events += event(state.writer.chunk(*delivery));
+      events += state.writer->events(*delivery);
       if (!delivery->output.last || ++state.prompts_streamed < state.submitted.size()) continue;
-      if (state.request.include_usage) events += event(state.writer.usage_chunk());
+      events += state.writer->last_events();
       state.stream_end.emplace();
     }
   } catch (const std::exception& error) {
-    events += event(state.stream_end.emplace(error_reply(error)).body);
+    state.stream_end = state.options.dialect.error_reply(error);
+    events += state.writer->failure_events(error);
   }
-  if (state.stream_end) events += event("[DONE]");
   return events;
 }
 
 const std::optional<Reply>& Call::stream_end() const { return state_->stream_end; }
 
-Usage Call::usage() const { return state_->writer.usage(); }
+Usage Call::usage() const { return state_->writer->usage(); }
 
 }  // namespace lockstep::openai

@@ -7,29 +7,21 @@
 #include <optional>
 #include <stop_token>
 #include <string>
-#include <string_view>
 
 #include "core/json.h"
+#include "launch/openai/dialect.h"
 #include "launch/openai/model.h"
 #include "launch/openai/reply.h"
 #include "launch/openai/reply_budget.h"
 
 namespace lockstep::openai {
 
-enum class Route { completions, chat };
-
-/// The route for "/v1/completions" or "/v1/chat/completions".
-std::optional<Route> route_of(std::string_view path);
-
-/// 32 random hexadecimal digits.
-std::string new_request_id();
-
 /// The engine must outlive the result.
 Model model_of(const Engine& engine, const ChatParsers& parsers);
 
 struct CallOptions {
-  Route route = Route::completions;
-  std::string request_id;     ///< The reply's `id` is this, after "cmpl-" or "chatcmpl-".
+  Dialect dialect;
+  std::string request_id;     ///< The reply's `id` ends with this.
   bool allow_stream = false;  ///< If not, `"stream": true` is refused.
   /// Runs once when an unstreamed call has finished, and whenever a stream has new events. It runs
   /// on the engine's thread, perhaps before `submit` returns, and never after the
@@ -41,17 +33,11 @@ struct CallOptions {
   std::stop_token abandoned;      ///< Makes `submit` give up a compile.
 };
 
-struct Usage {
-  int prompt_tokens = 0;
-  int completion_tokens = 0;
-  int cached_tokens = 0;
-};
-
-/// One completion or chat request, from its body to its reply. One thread at a time may use it.
+/// One request for an answer, from its body to its reply. One thread at a time may use it.
 class Call {
  public:
-  /// Checks and tokenizes the request. Give what this or `submit` throws to `error_reply`. The
-  /// body must last until then.
+  /// Checks and tokenizes the request. Give what this or `submit` throws to the dialect's
+  /// `error_reply`. The body must last until then.
   Call(Engine& engine, const Model& model, const Json& body, CallOptions options);
   /// Cancels what is unfinished.
   ~Call();
@@ -75,7 +61,7 @@ class Call {
 
   /// A stream's next server-sent events, a bounded number at a time.
   std::string next_events();
-  /// Once `next_events` has given `[DONE]`: a 200 with no body, or the error that it reported.
+  /// Once `next_events` has given the last: a 200 with no body, or the error that it reported.
   const std::optional<Reply>& stream_end() const;
 
   /// The tokens in what `reply` or `next_events` has given so far.

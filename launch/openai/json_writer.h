@@ -19,6 +19,13 @@ class JsonWriter {
     return *this;
   }
   void value(const Json& value) { separate() += to_text(value); }
+  /// A value, or some members, that are JSON already.
+  void verbatim(std::string_view json) { separate() += json; }
+  /// Those of an object that is not empty.
+  void members(const Json& object) {
+    const std::string text = to_text(object);
+    verbatim(std::string_view(text).substr(1, text.size() - 2));
+  }
   /// `fill` writes the members.
   template <typename Fill>
   void object(const Fill& fill) {

@@ -13,6 +13,8 @@
 namespace lockstep::openai {
 namespace {
 
+std::string event(std::string_view data) { return fmt::format("data: {}\n\n", data); }
+
 /// JSON has no infinity; this stands for it, as it does at OpenAI. A float32 is written as the
 /// double of the same value, so that it reads back exactly as either type.
 double finite(float logprob) { return std::isfinite(logprob) ? logprob : -9999.0; }
@@ -147,11 +149,17 @@ std::string ReplyWriter::whole(std::span<const Delivery> choices, size_t expecte
   return write(choices, expected_bytes, true);
 }
 
-std::string ReplyWriter::chunk(const Delivery& delivery) {
-  return write({&delivery, 1}, 0, request_.continuous_usage);
+std::string ReplyWriter::events(const Delivery& delivery) {
+  return event(write({&delivery, 1}, 0, request_.continuous_usage));
 }
 
-std::string ReplyWriter::usage_chunk() { return write({}, 0, true); }
+std::string ReplyWriter::last_events() {
+  return (request_.include_usage ? event(write({}, 0, true)) : "") + event("[DONE]");
+}
+
+std::string ReplyWriter::failure_events(const std::exception& error) {
+  return event(error_reply(error).body) + event("[DONE]");
+}
 
 std::string ReplyWriter::write(std::span<const Delivery> deliveries, size_t expected_bytes,
                                bool with_usage) {

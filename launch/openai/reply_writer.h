@@ -7,7 +7,7 @@
 #include <span>
 #include <string>
 
-#include "launch/openai/call.h"
+#include "launch/openai/dialect.h"
 #include "launch/openai/json_writer.h"
 #include "launch/openai/output_collector.h"
 #include "launch/openai/request.h"
@@ -16,17 +16,16 @@
 namespace lockstep::openai {
 
 /// Writes a request's outputs in OpenAI's shapes, with vLLM's additions, and counts their tokens.
-class ReplyWriter {
+class ReplyWriter final : public Writer {
  public:
   /// The request must outlive the writer.
   ReplyWriter(const Model& model, const ParsedRequest& request, const std::string& request_id);
 
-  /// An unstreamed reply, from one delivery for each choice.
-  std::string whole(std::span<const Delivery> choices, size_t expected_bytes = 0);
-  std::string chunk(const Delivery& delivery);
-  std::string usage_chunk();
-
-  const Usage& usage() const { return usage_; }
+  std::string whole(std::span<const Delivery> choices, size_t expected_bytes) override;
+  std::string events(const Delivery& delivery) override;
+  std::string last_events() override;
+  std::string failure_events(const std::exception& error) override;
+  const Usage& usage() const override { return usage_; }
 
  private:
   /// A choice that has begun.

@@ -1,5 +1,7 @@
 #include "launch/openai/request.h"
 
+#include <lockstep/engine.h>
+
 #include <algorithm>
 #include <array>
 #include <charconv>
@@ -7,6 +9,8 @@
 
 #include "core/fail.h"
 #include "launch/openai/answer_form.h"
+#include "launch/openai/reply.h"
+#include "launch/openai/reply_budget.h"
 
 namespace lockstep::openai {
 namespace {
@@ -44,15 +48,6 @@ constexpr std::array kMaxTokensNames = {"max_completion_tokens", "max_tokens", "
 /// What only a chat can do.
 constexpr std::string_view kChatFields =
     R"({"tools": [[]], "tool_choice": ["none", "auto"], "reasoning_effort": []})";
-
-void refuse_fields(const Fields& body, const Json& table, std::string_view where) {
-  for (const auto& [name, neutral] : table.get_ref<const Json::object_t&>()) {
-    const Json* value = body.find(name);
-    if (!value || std::find(neutral.begin(), neutral.end(), *value) != neutral.end()) continue;
-    reject_field(name, "{} is {}, which is not supported{}; leave it out{}", name, describe(*value),
-                 where, neutral.empty() ? "" : ", or send " + to_text(neutral.front()));
-  }
-}
 
 template <typename T>
 void overlay(T& setting, const std::optional<T>& given) {
@@ -255,6 +250,15 @@ void check_model(const Model& model, const Fields& body) {
                 fmt::format("the model {} is not served here; ask for {}, or leave model out",
                             describe(name), to_text(model.info.name)),
                 "model");
+}
+
+void refuse_fields(const Fields& body, const Json& table, std::string_view where) {
+  for (const auto& [name, neutral] : table.get_ref<const Json::object_t&>()) {
+    const Json* value = body.find(name);
+    if (!value || std::find(neutral.begin(), neutral.end(), *value) != neutral.end()) continue;
+    reject_field(name, "{} is {}, which is not supported{}; leave it out{}", name, describe(*value),
+                 where, neutral.empty() ? "" : ", or send " + to_text(neutral.front()));
+  }
 }
 
 void check_unsupported(const Fields& body, Route route) {

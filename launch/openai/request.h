@@ -2,13 +2,15 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "core/fields.h"
-#include "launch/openai/call.h"
 #include "launch/openai/prompt.h"
 
 namespace lockstep::openai {
+
+enum class Route { completions, chat };
 
 /// What a body asks for. Types are checked here, and the engine checks the ranges.
 struct ParsedRequest {
@@ -40,6 +42,10 @@ void check_model(const Model& model, const Fields& body);
 
 /// Throws if a field that would change the answer is set, and is not one that we support.
 void check_unsupported(const Fields& body, Route route);
+
+/// Throws if the body has one of the table's fields, with none of the values that are listed for
+/// it. `where` follows "is not supported" in the message.
+void refuse_fields(const Fields& body, const Json& table, std::string_view where);
 
 /// Throws the engine's refusal, with the name of the field that the client sent.
 [[noreturn]] void throw_as_sent(const Error& error, Route route, const Fields& body);

@@ -70,7 +70,9 @@ Access::Access(std::vector<std::string> keys, const std::vector<std::string>& or
 std::optional<size_t> Access::key_of(const HttpRequest& request) const {
   std::optional<size_t> found;
   for (size_t index = 0; index < keys_.size(); ++index) {
-    if (matches(bearer_token(request.authorization), keys_[index])) found = index;
+    if (matches(bearer_token(request.authorization), keys_[index]) ||
+        matches(request.api_key, keys_[index]))
+      found = index;
   }
   return found;
 }
@@ -78,9 +80,12 @@ std::optional<size_t> Access::key_of(const HttpRequest& request) const {
 std::optional<size_t> Access::check_key(const HttpRequest& request) const {
   const std::optional<size_t> key = key_of(request);
   if (key || keys_.empty()) return key;
-  throw Refusal(401, "invalid_api_key",
-                fmt::format("the API key is {}; send it as `Authorization: Bearer KEY`",
-                            bearer_token(request.authorization).empty() ? "missing" : "wrong"));
+  throw Refusal(
+      401, "invalid_api_key",
+      fmt::format("the API key is {}; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`",
+                  bearer_token(request.authorization).empty() && request.api_key.empty()
+                      ? "missing"
+                      : "wrong"));
 }
 
 bool Access::allows(const std::string& origin) const {
@@ -103,10 +108,11 @@ std::string Access::cors_headers(const HttpRequest& request) const {
       "Access-Control-Expose-Headers: X-Request-Id, Retry-After\r\n",
       request.origin);
   if (request.method != "OPTIONS") return headers;
-  return headers + fmt::format(
-                       "Access-Control-Allow-Methods: GET, POST\r\nAccess-Control-Max-Age: 600\r\n"
-                       "Access-Control-Allow-Headers: {}\r\n",
-                       request.preflight_headers);
+  return headers +
+         fmt::format(
+             "Access-Control-Allow-Methods: GET, POST, DELETE\r\nAccess-Control-Max-Age: 600\r\n"
+             "Access-Control-Allow-Headers: {}\r\n",
+             request.preflight_headers);
 }
 
 }  // namespace lockstep

@@ -7,6 +7,9 @@
 #include <nlohmann/json.hpp>
 #include <tuple>
 
+#include "launch/dialects/messages.h"
+#include "launch/dialects/responses.h"
+#include "launch/dialects/routes.h"
 #include "launch/openai/call.h"
 #include "launch/openai/queries.h"
 #include "launch/openai/request.h"
@@ -22,14 +25,26 @@ struct Endpoint {
   std::string_view path;
   /// For whoever watches the server: it needs no key, and answers however crowded the server is.
   bool probe = false;
+
+  bool takes(std::string_view given) const {
+    return path.ends_with('/') ? given.starts_with(path) : given == path;
+  }
 };
 
 /// A model's name follows it.
 constexpr std::string_view kOneModel = "/v1/models/";
+/// And a response's id this.
+constexpr std::string_view kOneResponse = "/v1/responses/";
+constexpr std::string_view kCountTokens = "/v1/messages/count_tokens";
 
 constexpr auto kEndpoints = std::to_array<Endpoint>({
     {"POST", "/v1/completions"},
     {"POST", "/v1/chat/completions"},
+    {"POST", "/v1/responses"},
+    {"GET", kOneResponse},
+    {"DELETE", kOneResponse},
+    {"POST", "/v1/messages"},
+    {"POST", kCountTokens},
     {"POST", "/tokenize"},
     {"POST", "/detokenize"},
     {"GET", "/v1/models"},
@@ -38,18 +53,29 @@ constexpr auto kEndpoints = std::to_array<Endpoint>({
     {"GET", "/version"},
     {"GET", "/health", true},
     {"GET", "/ping", true},
+    {"POST", "/ping", true},  // As SageMaker may.
     {"GET", "/load", true},
     {"GET", "/metrics", true},
     {"GET", "/dashboard", true},
 });
 
 const Endpoint& endpoint_of(const HttpRequest& request) {
-  const std::string_view path = request.path.starts_with(kOneModel) ? kOneModel : request.path;
-  const auto* found = std::ranges::find(kEndpoints, path, &Endpoint::path);
-  if (found == kEndpoints.end()) {
+  const Endpoint* found = nullptr;
+  for (const Endpoint& each : kEndpoints) {
+    if (each.takes(request.path) && (!found || each.method == request.method)) found = &each;
+  }
+  if (!found) {
     throw Refusal(404, "unknown_route", fmt::format("there is no route {:.200}", request.path));
   }
   return *found;
+}
+
+std::string methods_of(std::string_view path) {
+  std::string methods;
+  for (const Endpoint& each : kEndpoints) {
+    if (each.takes(path)) methods.append(methods.empty() ? "" : ", ").append(each.method);
+  }
+  return methods;
 }
 
 /// Undoes the percent-encoding of a path.
@@ -75,6 +101,7 @@ std::string unescaped(std::string_view text) {
 Api::Api(ApiOptions options)
     : options_(std::move(options)),
       replies_{"replies", "--max-total-reply-bytes", options_.max_total_reply_bytes},
+      responses_(options_.max_stored_response_bytes),
       started_(std::time(nullptr)) {}
 
 void Api::attach(Engine& engine) {
@@ -89,9 +116,9 @@ std::optional<HttpReply> Api::screen(const HttpRequest& request) {
     admit(request);
     return std::nullopt;
   } catch (const Error& error) {
-    HttpReply reply = http_error(error);
+    HttpReply reply = http_error(error, request.path);
     if (reply.status == 405) {
-      reply.headers = fmt::format("Allow: {}\r\n", endpoint_of(request).method);
+      reply.headers = fmt::format("Allow: {}\r\n", methods_of(request.path));
     }
     log_refusal(request, reply);
     return reply;
@@ -99,7 +126,10 @@ std::optional<HttpReply> Api::screen(const HttpRequest& request) {
 }
 
 std::string Api::common_headers(const HttpRequest& request) const {
-  return options_.access.cors_headers(request);
+  const std::string headers = options_.access.cors_headers(request);
+  // Anthropic's clients look for the id under this name.
+  const bool names_id = request.method == "POST" && dialects::is_anthropics(request.path);
+  return names_id ? fmt::format("{}Request-Id: {}\r\n", headers, request.id) : headers;
 }
 
 void Api::log_refusal(const HttpRequest& request, const HttpReply& reply) const {
@@ -109,11 +139,10 @@ void Api::log_refusal(const HttpRequest& request, const HttpReply& reply) const 
 
 void Api::admit(const HttpRequest& request) const {
   const Endpoint& endpoint = endpoint_of(request);
-  const bool posts_ping = request.method == "POST" && request.path == "/ping";  // As SageMaker may.
-  if (request.method != endpoint.method && !posts_ping) {
-    throw Refusal(
-        405, "method_not_allowed",
-        fmt::format("{} takes {}, not {:.20}", endpoint.path, endpoint.method, request.method));
+  if (request.method != endpoint.method) {
+    throw Refusal(405, "method_not_allowed",
+                  fmt::format("{} takes {}, not {:.20}", endpoint.path, methods_of(request.path),
+                              request.method));
   }
   if (endpoint.probe) return;
   options_.access.check_key(request);
@@ -141,9 +170,14 @@ const openai::Model& Api::model() const {
   return model_;
 }
 
+dialects::Shelf Api::shelf_of(const HttpRequest& request) const {
+  if (endpoint_of(request).probe) return {};
+  return {&responses_, options_.access.check_key(request)};
+}
+
 std::unique_ptr<Exchange> Api::open(HttpRequest request, std::function<void()> wake) {
-  if (const std::optional<openai::Route> route = openai::route_of(request.path)) {
-    openai::CallOptions call{.route = *route,
+  if (const auto dialect = dialects::dialect_at(request.path, shelf_of(request))) {
+    openai::CallOptions call{.dialect = *dialect,
                              .request_id = request.id,
                              .allow_stream = true,
                              .on_ready = std::move(wake),
@@ -160,9 +194,10 @@ std::unique_ptr<Exchange> Api::open(HttpRequest request, std::function<void()> w
   return simple_exchange(pace, [this, request = std::move(request)] {
     try {
       return answer(request);
-    } catch (const Error& error) {
-      if (!endpoint_of(request).probe) log_refusal(request, http_error(error));
-      throw;
+    } catch (const std::exception& error) {
+      HttpReply reply = http_error(error, request.path);
+      if (!endpoint_of(request).probe) log_refusal(request, reply);
+      return reply;
     }
   });
 }
@@ -175,6 +210,11 @@ HttpReply Api::answer(const HttpRequest& request) const {
   if (path == "/dashboard") return dashboard_reply();
   if (path == "/tokenize") return {.body = openai::tokenize(model(), request.body)};
   if (path == "/detokenize") return {.body = openai::detokenize(model(), request.body)};
+  if (path == kCountTokens) return {.body = dialects::count_tokens(model(), request.body)};
+  if (path.starts_with(kOneResponse)) {
+    const auto act = request.method == "GET" ? dialects::get_response : dialects::delete_response;
+    return {.body = act(shelf_of(request), path.substr(kOneResponse.size()))};
+  }
   if (path == "/tokenizer_info") return {.body = openai::tokenizer_info(model())};
   if (path == "/version") return {.body = R"({"version":")" LOCKSTEP_VERSION R"("})"};
   const auto entry = [this](const std::string& name) {

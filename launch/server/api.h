@@ -7,6 +7,7 @@
 #include <string>
 
 #include "core/logger.h"
+#include "launch/dialects/response_store.h"
 #include "launch/openai/model.h"
 #include "launch/openai/reply_budget.h"
 #include "launch/server/access.h"
@@ -19,6 +20,7 @@ struct ApiOptions {
   ChatParsers parsers;
   Access access;
   uint64_t max_total_reply_bytes = 0;
+  uint64_t max_stored_response_bytes = 0;
   Logger log;
 };
 
@@ -40,6 +42,7 @@ class Api final : public HttpService {
   void admit(const HttpRequest& request) const;
   void log_refusal(const HttpRequest& request, const HttpReply& reply) const;
   void check_accepting() const;
+  dialects::Shelf shelf_of(const HttpRequest& request) const;
   HttpReply health() const;
   HttpReply answer(const HttpRequest& request) const;
   /// These throw while the model is loading.
@@ -48,6 +51,7 @@ class Api final : public HttpService {
 
   const ApiOptions options_;
   openai::ByteBudget replies_;
+  mutable dialects::ResponseStore responses_;
   const int64_t started_;
   openai::Model model_;  ///< Set before `engine_` is.
   std::atomic<Engine*> engine_ = nullptr;

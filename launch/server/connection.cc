@@ -52,6 +52,11 @@ struct ClientGone : std::exception {};
   throw openai::Refusal(400, "invalid_http", "the request is not valid HTTP: " + error.message());
 }
 
+std::string path_of(const Parser& parser) {
+  const std::string_view target = parser.get().target();
+  return std::string(target.substr(0, target.find('?')));
+}
+
 /// An id goes into the log and a header, so one that is not plain text is replaced.
 std::string choose_id(std::string_view given) {
   const bool plain = std::ranges::all_of(given, [](char c) { return c >= ' ' && c <= '~'; });
@@ -72,6 +77,7 @@ struct Framing {
   bool chunked = false;  ///< An HTTP/1.0 client learns of a stream's end when the socket closes.
   bool head_only = false;
   std::string headers;
+  std::string path;  ///< Of a request that is refused here. It decides the error's form.
 
   std::string head(const HttpReply& reply) const {
     std::string length;
@@ -127,7 +133,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
         co_await serve_request();
       } while (framing_.keep_alive);
     } catch (const openai::Refusal& error) {
-      refusal = http_error(error);
+      refusal = http_error(error, framing_.path);
     }
     if (refusal) {
       framing_.keep_alive = false;
@@ -173,15 +179,15 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   HttpRequest take_header(const Parser& parser) {
     const auto& header = parser.get();
-    const std::string_view target = header.target();
     framing_ = {.request_id = choose_id(header["X-Request-Id"]),
                 .keep_alive = parser.keep_alive() && !over_limit_,
                 .chunked = header.version() >= 11,
                 .head_only = header.method() == http::verb::head};
     HttpRequest request;
     request.method = framing_.head_only ? "GET" : std::string(header.method_string());
-    request.path = target.substr(0, target.find('?'));
+    request.path = path_of(parser);
     request.authorization = std::string(header[http::field::authorization]);
+    request.api_key = std::string(header["X-Api-Key"]);
     if (stream_.is_secure()) request.scheme = "https";
     request.host = std::string(header[http::field::host]);
     request.origin = std::string(header[http::field::origin]);
@@ -189,6 +195,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     request.id = framing_.request_id;
     request.over_connection_limit = over_limit_;
     request.client_gone = closed_.get_token();
+    framing_.path = request.path;
     framing_.headers = all_.service.common_headers(request);
     return request;
   }
@@ -220,6 +227,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (buffer_.size() == 0) return false;
     error_code error;
     buffer_.consume(parser.put(buffer_.data(), error));
+    if (error && framing_.path.empty()) framing_.path = path_of(parser);
     if (error && error != http::error::need_more) refuse(error);
     // The parser sets no limit on a chunk's own header.
     if (error && buffer_.size() > kMaxHeaderBytes) refuse(http::error::header_limit);

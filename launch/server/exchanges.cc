@@ -89,7 +89,7 @@ class CallExchange final : public Exchange {
     } catch (const std::exception& error) {
       call_.reset();
       body_ = nullptr;  // Here, since freeing a large one would hold up the sockets.
-      HttpReply reply = http_error(error);
+      HttpReply reply = http_error(error, request_.path);
       if (!request_.client_gone.stop_requested()) note_outcome(reply.status, reply.reason);
       return reply;
     }

@@ -14,7 +14,7 @@ namespace lockstep {
 /// An exchange whose whole reply is what `make` returns or throws.
 std::unique_ptr<Exchange> simple_exchange(Pace pace, std::function<HttpReply()> make);
 
-/// An exchange for a completion or chat request. It logs one line, however it ends.
+/// An exchange for a request for an answer. It logs one line, however it ends.
 std::unique_ptr<Exchange> call_exchange(Engine& engine, const openai::Model& model,
                                         HttpRequest request, openai::CallOptions options,
                                         const Logger& log);

@@ -1,5 +1,7 @@
 #include "launch/server/http.h"
 
+#include "launch/dialects/routes.h"
+
 namespace lockstep {
 
 HttpReply http_reply(openai::Reply reply) {
@@ -9,6 +11,8 @@ HttpReply http_reply(openai::Reply reply) {
   return result;
 }
 
-HttpReply http_error(const std::exception& error) { return http_reply(openai::error_reply(error)); }
+HttpReply http_error(const std::exception& error, std::string_view path) {
+  return http_reply(dialects::error_reply(path, error));
+}
 
 }  // namespace lockstep

@@ -19,6 +19,7 @@ struct HttpRequest {
   std::string method;  ///< A HEAD request comes as GET, and the server drops the reply's body.
   std::string path;    ///< Without the query.
   std::string authorization;
+  std::string api_key;  ///< `X-Api-Key`.
   std::string_view scheme = "http";
   std::string host;
   std::string origin;
@@ -41,8 +42,8 @@ struct HttpReply {
 
 /// With the headers that its status calls for.
 HttpReply http_reply(openai::Reply reply);
-/// The same, for an error in OpenAI's form.
-HttpReply http_error(const std::exception& error);
+/// The same, for an error in the form of the API that the path belongs to, or else OpenAI's.
+HttpReply http_error(const std::exception& error, std::string_view path = {});
 
 /// How long some work may take, which decides the threads that do it.
 enum class Pace {

@@ -44,6 +44,7 @@ Server::Server(const std::string& model, const ServeOptions& options, Logger log
                      .parsers = options.parsers,
                      .access = Access(options.api_keys, options.allowed_origins),
                      .max_total_reply_bytes = options.max_total_reply_bytes,
+                     .max_stored_response_bytes = options.max_stored_response_bytes,
                      .log = log_})),
       http_(std::make_unique<HttpServer>(*api_, http_options(options, log_))) {
   log_.info("listening on {}, and loading the model", http_->url());

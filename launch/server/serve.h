@@ -26,6 +26,7 @@ struct ServeOptions {
   int max_connections = 8192;
   uint64_t max_total_body_bytes = uint64_t{1} << 30;
   uint64_t max_total_reply_bytes = uint64_t{1} << 30;
+  uint64_t max_stored_response_bytes = uint64_t{256} << 20;
   double idle_seconds = 75;  ///< How long a client may stay silent, or leave a reply unread.
   TlsOptions tls;
   std::optional<double> shutdown_seconds;  ///< The longest drain.

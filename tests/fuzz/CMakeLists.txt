@@ -31,14 +31,15 @@ endif()
 set(root ${PROJECT_SOURCE_DIR})
 get_target_property(readers lockstep_models SOURCES)
 list(FILTER readers INCLUDE REGEX "/models/(families/.*|generation_config|model_spec|rotary)\\.cc$")
-set(bodies answer_form.cc model.cc prompt.cc queries.cc reply_budget.cc reply_writer.cc request.cc
-           text_offsets.cc)
+set(bodies answer_form.cc dialect.cc model.cc prompt.cc queries.cc reply.cc reply_budget.cc
+           reply_writer.cc request.cc text_offsets.cc)
 list(TRANSFORM bodies PREPEND ${root}/launch/openai/)
+get_target_property(dialects lockstep_dialects SOURCES)
 
 lockstep_fuzzer(config
   SOURCES ${readers} ${root}/parallel/weights/shard_plan.cc
   LINK lockstep_core PkgConfig::xxhash)
-lockstep_fuzzer(request SOURCES ${bodies} LINK lockstep_chat lockstep_text)
+lockstep_fuzzer(request SOURCES ${bodies} ${dialects} LINK lockstep_chat lockstep_text)
 lockstep_fuzzer(safetensors LINK lockstep_checkpoint)
 lockstep_fuzzer(template LINK lockstep_text)
 lockstep_fuzzer(tokenizer LINK lockstep_text)

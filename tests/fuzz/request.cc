@@ -2,18 +2,16 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <sstream>
 
 #include "core/text/load_tokenizer.h"
 #include "core/text/utf8.h"
+#include "launch/dialects/routes.h"
 #include "launch/openai/queries.h"
-#include "launch/openai/reply_writer.h"
-#include "launch/openai/request.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace lockstep::fuzz {
 namespace {
-
-using openai::Route;
 
 constexpr std::string_view kTokenizer = R"({"model": {"type": "BPE", "unk_token": "?",
   "vocab": {"?": 0, "a": 1, "é": 2}, "merges": []}})";
@@ -57,8 +55,8 @@ std::vector<std::string> take_apart(ChatParser parser, std::string_view text, si
   return said;
 }
 
-void answer(const openai::Model& model, const openai::ParsedRequest& request,
-            const std::string& text) {
+void answer(const openai::Model& model, openai::Reader& reader, const std::string& text) {
+  const openai::ParsedRequest request = reader.parse(model);
   const std::string& schema = request.sampling.structured_outputs.json;
   if (!schema.empty()) require_json(schema);
   require(take_apart(request.parser, text, 1) == take_apart(request.parser, text, text.size()),
@@ -70,8 +68,13 @@ void answer(const openai::Model& model, const openai::ParsedRequest& request,
   openai::Delivery delivery;
   delivery.output = {.tokens = {1}, .text = text, .finish_reason = FinishReason::stop};
   if (sampling.logprobs) delivery.output.logprobs.push_back({.chosen = {.token = 1}});
-  openai::ReplyWriter writer(model, request, "id");
-  require_json(request.stream ? writer.chunk(delivery) : writer.whole({&delivery, 1}));
+  const auto writer = reader.writer(model, request, "id");
+  if (!request.stream) return require_json(writer->whole({&delivery, 1}, 0));
+  std::string events = writer->events(delivery);
+  std::istringstream lines(events += writer->last_events());
+  for (std::string line; std::getline(lines, line);) {
+    if (line.starts_with("data: ") && line != "data: [DONE]") require_json(line.substr(6));
+  }
 }
 
 void run(Parts parts) {
@@ -82,8 +85,9 @@ void run(Parts parts) {
   Json json;
   if (!accepts([&] { json = parse_request_body(body); })) return;
   for (const openai::Model& model : models) {
-    for (const Route route : {Route::completions, Route::chat}) {
-      accepts([&] { answer(model, openai::parse_request(model, route, Fields(json)), text); });
+    for (const char* path :
+         {"/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"}) {
+      accepts([&] { answer(model, *dialects::dialect_at(path)->reader(Fields(json)), text); });
     }
   }
   accepts([&] { require_json(openai::tokenize(models.front(), body)); });

@@ -20,7 +20,12 @@ TARGETS = {
         "runtime/models/[gr]*.cc",
         "runtime/models/*spec.cc",
     ],
-    "request": ["launch/openai/*.cc", "runtime/chat/*.cc", "runtime/chat/*.h"],
+    "request": [
+        "launch/openai/*.cc",
+        "launch/dialects/*.cc",
+        "runtime/chat/*.cc",
+        "runtime/chat/*.h",
+    ],
     "safetensors": ["core/checkpoint/safetensors.cc", "core/checkpoint/weight_files.cc"],
     "template": ["core/text/jinja/*.cc", "core/text/chat_template.cc"],
     "tokenizer": ["core/text/*.cc", "core/text/*.h"],

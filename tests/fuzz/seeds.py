@@ -79,6 +79,27 @@ def request():
     ]:
         yield parts(chat | fields, answer)
 
+    item = {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"}
+    items = [*HELLO, item, {"type": "function_call_output", "call_id": "a", "output": "b"}]
+    tools = [{"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "f"}]}]
+    use = {
+        "role": "assistant",
+        "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {}}],
+    }
+    used = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a"}]}
+    for body in [
+        {
+            "input": items,
+            "tools": [*tools, {"type": "function", "name": "f"}],
+            "truncation": "auto",
+        },
+        {"messages": [*HELLO, use, used], "tools": [{"name": "f", "input_schema": schema}]},
+    ]:
+        for stream in (False, True):
+            yield parts(
+                body | {"max_tokens": 9, "stream": stream}, f"<tool_call>{call}</tool_call>"
+            )
+
 
 def character_map():
     """The smallest `Precompiled` normaliser that does something: U+0001 becomes "é"."""

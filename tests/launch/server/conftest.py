@@ -1,5 +1,6 @@
 import pytest
 
+from tests.launch.server.forecaster import KEYS, write_forecaster
 from tests.support.server import Server
 
 
@@ -22,3 +23,14 @@ def tokenizer(tiny_model):
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(tiny_model)
+
+
+@pytest.fixture(scope="session")
+def forecaster(tmp_path_factory):
+    """A server of the model in forecaster.py, with two keys."""
+    folder = write_forecaster(tmp_path_factory.mktemp("forecaster"))
+    flags = ["--served-model-name", "tiny", "--reasoning-parser", "qwen3", "--block-size", 16]
+    flags += ["--max-model-len", 2048, "--max-stored-response-bytes", "256K"]
+    with Server(folder, *flags, "--api-key", *KEYS, processes=0) as running:
+        running.folder = folder
+        yield running

@@ -40,7 +40,6 @@ def test_a_top_p_of_0_is_greedy(server):
     [
         ("logprob_token_ids", [5]),
         ("kv_transfer_params", {"do_remote_decode": True}),
-        ("thinking_token_budget", 10),
         ("return_prompt_text", True),
         ("repetition_detection", {"max_pattern_size": 3}),
         ("grammar", 'root ::= "a"'),

@@ -106,6 +106,20 @@ def test_stops_and_biases(engine, tiny_model):
         assert text(answer.text) == expected
 
 
+def test_rules_on_tokens(engine, tiny_model):
+    def answer(prompt=PROMPT, **sampling):
+        (output,) = generate(engine, {"max_tokens": 3, **sampling}, text=prompt)
+        return text(output.text)
+
+    fox, q = (tokenizer(tiny_model).encode(each)[1] for each in (" fox", "Q"))
+    assert answer(allowed_token_ids=[fox]) == " fox" * 3
+    assert answer(allowed_token_ids=[fox, q], bad_words=["fox"]) == "QQQ"
+    assert (
+        answer(allowed_token_ids=[fox], stop=["x f"], include_stop_str_in_output=True) == " fox f"
+    )
+    assert answer("<think>", max_tokens=8, has_thinking_token_budget=True).startswith("</think>")
+
+
 def test_no_sampling_takes_the_models_own(load, tmp_path):
     model = write_llama(tmp_path)
     (model / "generation_config.json").write_text('{"do_sample": false, "top_k": 7}')

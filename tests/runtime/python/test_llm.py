@@ -128,6 +128,11 @@ def test_each_prompt_may_have_its_own_settings(llm, params, model):
         ("", "length", None),
         ("</s></s>", "length", None),
     ]
+    q = tokenizer(model).encode("Q")[1]
+    ruled = params(
+        max_tokens=10, allowed_token_ids=[fox, q], bad_words=["fox"], thinking_token_budget=2
+    )
+    assert llm.generate("<think>", ruled)[0].outputs[0].text.startswith("QQ</think>")
     narrow = [params(top_k=1), params(top_p=1e-6), params(min_p=1.0)]
     texts = {each.outputs[0].text for each in llm.generate([PROMPTS[0]] * 3, narrow)}
     assert texts == {greedy_text(model, PROMPTS[0], 16)}

@@ -1,0 +1,1 @@
+lockstep_part(dialects FOLDERS ${CMAKE_CURRENT_SOURCE_DIR} LINK lockstep_openai)
