@@ -37,6 +37,8 @@ class ResponsesWriter final : public BlockWriter {
   ResponsesWriter(const openai::ParsedRequest& request, ResponseSetting setting)
       : BlockWriter(request), setting_(std::move(setting)) {}
 
+  bool repeats_much() const override { return setting_.echo.size() > size_t{1} << 20; }
+
  private:
   // It is stored before the client has it, so the next request is sure to find it.
   std::string conclude() override {

@@ -39,6 +39,7 @@ Translation::Translation(const Fields& body, const Json& unsupported, std::strin
     : body_(body),
       conversation_(std::move(conversation)),
       chat_{{"tools", nullptr}, {"tool_choice", nullptr}} {
+  chat_.get_ref<Json::object_t&>().reserve(16);  // An object copies its values when it grows.
   static const Json chat_only = parse_json(kChatOnlyFields, "a table of fields");
   openai::refuse_fields(body, unsupported, "");
   openai::refuse_fields(body, chat_only, " on this route");

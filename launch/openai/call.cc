@@ -115,7 +115,7 @@ bool Call::streams() const { return state_->request.stream; }
 
 bool Call::carries_prompt() const {
   const ParsedRequest& request = state_->request;
-  return request.echo || request.prompt_logprobs;
+  return request.echo || request.prompt_logprobs || state_->writer->repeats_much();
 }
 
 uint64_t Call::reply_bytes() const { return state_->collector->bytes(); }

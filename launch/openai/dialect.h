@@ -35,6 +35,8 @@ class Writer {
   /// Either of these ends a stream.
   virtual std::string last_events() = 0;
   virtual std::string failure_events(const std::exception& error) = 0;
+  /// Whether it repeats so much of the request that even one event may be large.
+  virtual bool repeats_much() const { return false; }
   /// Of what has been written.
   virtual const Usage& usage() const = 0;
 };
