@@ -18,9 +18,16 @@ else()
   target_sources(lockstep_host_ranks PRIVATE world/without_mpi.cc)
 endif()
 
+# A checkpoint's tensors, and the formats that they are stored in.
+lockstep_part(codecs
+  FOLDERS weights/codecs
+  SOURCES weights/module_names.cc weights/module_tensors.cc weights/weight_scheme.cc
+          weights/weight_source.cc
+  LINK lockstep_checkpoint lockstep_text PkgConfig::xxhash)
+
 lockstep_part(parallel
-  SOURCES weights/expert_weights.cc weights/layers.cc weights/shard_plan.cc
-          weights/weight_source.cc weights/weights.cc
-  LINK lockstep_host_ranks lockstep_checkpoint PkgConfig::xxhash)
+  SOURCES weights/expert_weights.cc weights/layers.cc weights/module_reader.cc
+          weights/random_codes.cc weights/shard_plan.cc weights/weights.cc
+  LINK lockstep_host_ranks lockstep_codecs)
 
 add_subdirectory(transport/cuda)

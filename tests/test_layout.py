@@ -28,6 +28,7 @@ SUBFOLDERS = {
     "kernels/cuda": ["attention", "quantized", "sampling", "experts", "states", "latents"],
     "parallel": ["transport", "world", "weights"],
     "parallel/transport": ["cuda"],
+    "parallel/weights": ["codecs"],
     "parallel/world": ["watch"],
     "runtime": [
         *("calls", "grammar", "chat", "scheduling", "models", "worker", "executor", "engine"),

@@ -45,7 +45,7 @@ bool is_multimodal(const fs::path& snapshot) {
 /// the required ones is never half fetched.
 std::optional<std::string> first_missing(const ModelRequest& request, const fs::path& snapshot,
                                          const std::function<bool(const std::string&)>& obtain) {
-  obtain("generation_config.json");
+  for (const char* file : {"generation_config.json", kQuantizationFile}) obtain(file);
   if (!obtain(kConfigFile) && request.config) return kConfigFile;
   if (request.tokenizer) {
     for (const char* file : {"tokenizer_config.json", "special_tokens_map.json",

@@ -27,6 +27,8 @@ static_assert(std::endian::native == std::endian::little, "safetensors files are
 
 constexpr uint64_t kLengthBytes = 8;
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+/// A fault may map this much around the page that was touched, pages already released included.
+constexpr size_t kMappedAround = size_t{2} << 20;
 
 std::optional<DType> dtype_named(std::string_view name) {
   constexpr std::pair<std::string_view, DType> kTypes[] = {
@@ -80,6 +82,7 @@ class FileParser {
     for (Entry& entry : entries) {
       entry.tensor.bytes = std::as_bytes(
           std::span(contents_).subspan(data_start + entry.begin, entry.end - entry.begin));
+      entry.tensor.mapping = std::as_bytes(std::span(contents_));
       tensors.emplace(std::move(entry.name), std::move(entry.tensor));
     }
     return tensors;
@@ -146,7 +149,8 @@ class FileParser {
     for (const int64_t extent : tensor.shape) {
       overflow |= __builtin_mul_overflow(bytes, extent, &bytes);
     }
-    if (overflow || (tensor.dtype && bytes != offsets[1] - offsets[0])) {
+    const bool sized = tensor.dtype || tensor.dtype_name == "I8" || tensor.dtype_name == "F8_E8M0";
+    if (overflow || (sized && bytes != offsets[1] - offsets[0])) {
       damaged(fmt::format("the tensor {} has {} bytes, which is wrong for {} of shape [{}]", name,
                           offsets[1] - offsets[0], tensor.dtype_name,
                           fmt::join(tensor.shape, ", ")));
@@ -296,6 +300,17 @@ const StoredTensor* Checkpoint::find(const std::string& name) const {
 void Checkpoint::release(std::span<const std::byte> bytes) {
   // Whole pages go. A neighbour that shares one just faults it in again.
   advise(bytes, MADV_DONTNEED);
+}
+
+void Checkpoint::release_read(std::span<const std::byte> matrix, size_t offset, size_t size) {
+  const size_t behind = std::min(offset, kMappedAround);
+  release(matrix.subspan(offset - behind, behind + size));
+}
+
+void Checkpoint::release_around(const StoredTensor& tensor, std::span<const std::byte> part) {
+  const auto offset = static_cast<size_t>(part.data() - tensor.mapping.data());
+  release_read(tensor.mapping, offset,
+               std::min(part.size() + kMappedAround, tensor.mapping.size() - offset));
 }
 
 uint64_t Checkpoint::fingerprint() const {

@@ -17,11 +17,12 @@ namespace lockstep {
 
 /// One tensor of a mapped file, row-major. Its bytes need not be aligned.
 struct StoredTensor {
-  std::optional<DType> dtype;  ///< Empty for a type that we do not read.
+  std::optional<DType> dtype;  ///< Empty for I8, F8_E8M0 and types that we do not read.
   std::string dtype_name;      ///< As the file spells it.
   std::vector<int64_t> shape;
   std::span<const std::byte> bytes;
-  std::string_view file;  ///< Its path.
+  std::string_view file;               ///< Its path.
+  std::span<const std::byte> mapping;  ///< All of that file.
 };
 
 /// The tensors of a model folder: one safetensors file, or shards with an index.
@@ -37,6 +38,11 @@ class Checkpoint {
 
   /// Takes pages that have been read out of the resident set. They can still be read again.
   static void release(std::span<const std::byte> bytes);
+  /// The same for a run of a matrix that is read in order, and for what that mapped again before
+  /// it.
+  static void release_read(std::span<const std::byte> matrix, size_t offset, size_t size);
+  /// The same for a part of a tensor, and for what reading it mapped of its neighbours.
+  static void release_around(const StoredTensor& tensor, std::span<const std::byte> part);
 
   /// Changes when the weights do, and not when the folder is moved or copied. Hashes the headers
   /// and a sample of every tensor, or for an expert with tensors of its own, of one of those.

@@ -13,6 +13,8 @@ namespace lockstep {
 
 inline constexpr const char* kWeightsFile = "model.safetensors";
 inline constexpr const char* kWeightsIndexFile = "model.safetensors.index.json";
+/// Where ModelOpt says how the weights are quantised, if config.json does not.
+inline constexpr const char* kQuantizationFile = "hf_quant_config.json";
 inline constexpr std::array kPickleFiles = {"pytorch_model.bin", "pytorch_model.bin.index.json"};
 
 /// Whether `name`, joined to a folder, stays inside it.

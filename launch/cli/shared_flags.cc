@@ -59,7 +59,8 @@ void add_cache_flags(CLI::App& command, EngineOptions& engine) {
               "Past this, serve answers 429 [4096]");
   flags.value("--scheduling-policy POLICY", engine.scheduling_policy,
               "With priority, a lower one displaces running work [fcfs]");
-  flags.value("--quantization TYPE", engine.quantization, "int8 or int4, applied while loading");
+  flags.value("--quantization TYPE", engine.quantization,
+              "int8, int4 or fp8 while loading, or the checkpoint's own");
   flags.value("--kv-cache-dtype TYPE", engine.kv_cache_dtype,
               "float32, float16, bfloat16, fp8_e4m3 or fp8_e5m2 [auto]");
   flags.count("--block-size N", engine.block_size, "Tokens in a block: 16, 32, ... 256");

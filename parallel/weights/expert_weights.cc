@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <iterator>
 #include <memory>
+#include <optional>
 
 #include "core/arithmetic.h"
 
@@ -16,61 +18,53 @@ constexpr int kMostSlicedPerRank = 16;
 
 /// One expert's tensors as [outputs, inputs], however they are stored.
 struct Projections {
-  TensorReader gate;
-  TensorReader up;  ///< Empty if it is ungated.
-  TensorReader down;
+  ModuleReader gate;
+  ModuleReader up;  ///< Unused if it is ungated.
+  ModuleReader down;
   std::vector<float> gate_bias;
   std::vector<float> up_bias;
   std::vector<float> down_bias;
 };
 
-/// Calls `visit(is_up, columns, row)` for the runs that make up some rows of the first projection.
-template <typename Visitor>
-void for_each_run(Range rows, int width, bool gated, const Visitor& visit) {
-  if (!gated) return visit(false, rows, 0);
-  for (int row = rows.first; row < rows.end();) {
-    const int first = row / (2 * kGateRun) * kGateRun;
-    const int run = std::min(kGateRun, width - first);
-    const int within = row - 2 * first;
-    const int count = std::min(run - within % run, rows.end() - row);
-    visit(within >= run, Range{first + within % run, count}, row - rows.first);
-    row += count;
-  }
+/// The gate and the up projection are one matrix. Where their forms differ, it holds their values.
+WeightForm joint_form(const WeightForm& gate, const WeightForm& up) {
+  return gate == up ? gate : WeightForm();
 }
 
-ExpertSource slice(const StoredExperts& stored, const Projections& parts, Range kept,
-                   size_t element) {
-  const bool gated = static_cast<bool>(parts.up);
-  const int size = stored.size;
-  const int outputs = (gated ? 2 : 1) * kept.count;
-  const auto read_in = [=, gate = parts.gate, up = parts.up](int first, int count, void* to) {
-    for_each_run({first, count}, kept.count, gated, [&](bool is_up, Range run, int row) {
-      (is_up ? up : gate)({kept.first + run.first, run.count}, {0, size},
-                          static_cast<std::byte*>(to) + element * row * size);
-    });
-  };
-  const auto read_down = [kept, down = parts.down](int first, int count, void* to) {
-    down({first, count}, kept, to);
-  };
+ExpertSource slice(const StoredExperts& stored, Projections parts, Range kept, DType type) {
+  const bool gated = !stored.names.up.empty();
+  if (gated && parts.gate.form != parts.up.form) {
+    parts.gate = dequantized(parts.gate, type);
+    parts.up = dequantized(parts.up, type);
+  }
   ExpertSource source;
-  source.in = {outputs, size, read_in, {stored.quantization}};
-  source.down = {size, kept.count, read_down, {stored.quantization}, kMlpUnit};
-  if (!stored.bias) return source;
-  source.in_bias.resize(outputs);
-  for_each_run({0, outputs}, kept.count, gated, [&](bool is_up, Range run, int row) {
-    std::copy_n(&(is_up ? parts.up_bias : parts.gate_bias)[kept.first + run.first], run.count,
-                &source.in_bias[row]);
-  });
+  std::vector<ModuleRows> runs;
+  const auto add = [&](const ModuleReader& reader, const std::vector<float>& bias, Range run) {
+    runs.push_back({reader, run});
+    if (stored.bias) std::copy_n(&bias[run.first], run.count, std::back_inserter(source.in_bias));
+  };
+  const int length = gated ? kGateRun : kept.count;
+  for (int first = kept.first; first < kept.end(); first += length) {
+    const Range run{first, std::min(length, kept.end() - first)};
+    add(parts.gate, parts.gate_bias, run);
+    if (gated) add(parts.up, parts.up_bias, run);
+  }
+  source.in = stack_rows(std::move(runs), {0, stored.size}, 0, size_of(type));
+  source.down = stack_rows({{parts.down, {0, stored.size}}}, kept, kMlpUnit, size_of(type));
   if (kept.first == 0) source.down_bias = parts.down_bias;
   return source;
 }
 
-Projections open_apart(const StoredExperts& stored, const WeightLoader& loader,
-                       const std::string& prefix) {
+std::string prefix_of(const StoredExperts& stored, int expert) {
+  return stored.alone ? "" : fmt::format("{}.{}.", stored.names.prefix, expert);
+}
+
+Projections open_apart(const StoredExperts& stored, const WeightLoader& loader, int expert) {
   const ExpertNames& names = stored.names;
+  const std::string prefix = prefix_of(stored, expert);
   const auto open = [&](const std::string& name, int outputs, int inputs, auto& bias) {
     if (stored.bias) bias = loader.floats(prefix + name + ".bias", {outputs}, {0, outputs});
-    return loader.tensor(prefix + name + ".weight", {outputs, inputs});
+    return loader.open({prefix + name, outputs, inputs}, Role::linear);
   };
   Projections parts;
   parts.gate = open(names.gate, stored.width, stored.size, parts.gate_bias);
@@ -106,37 +100,56 @@ TensorReader held(const TensorReader& read, Range all_rows, Range all_columns, s
 }
 
 Projections open_fused(const StoredExperts& stored, const WeightLoader& loader, int expert,
-                       Range kept, size_t element) {
+                       Range kept) {
   const ExpertNames& names = stored.names;
+  const size_t element = size_of(loader.format().type);
   const int count = stored.count;
   const int size = stored.size;
   const int width = stored.width;
   const bool gated = !names.up.empty();
   const int outputs = gated ? 2 * width : width;
   // Either tensor may be square, but those of gated experts are never both so.
-  const bool turned = !(loader.has(names.fused_in, {count, outputs, size}) &&
-                        loader.has(names.fused_down, {count, size, width})) &&
-                      loader.has(names.fused_in, {count, size, outputs}) &&
-                      loader.has(names.fused_down, {count, width, size});
-  const auto open = [&](const std::string& name, int rows, int columns) {
-    if (turned) std::swap(rows, columns);
+  const auto shows_a_turn = [&](const std::string& name, int rows, int columns) {
+    return rows != columns && loader.has(name, {count, columns, rows});
+  };
+  const bool turned =
+      shows_a_turn(names.fused_in, outputs, size) || shows_a_turn(names.fused_down, size, width);
+  const auto floats_of = [&](const Module& module) {
+    const int rows = turned ? module.inputs : module.outputs;
+    const int columns = turned ? module.outputs : module.inputs;
     TensorReader read =
-        spaced(loader.tensor(name, {count, rows, columns}), expert * rows, 1, element);
+        spaced(loader.tensor(module.name, {count, rows, columns}), expert * rows, 1, element);
     return turned ? transposed(read, element) : read;
   };
+  const auto codes_of = [&](Module module) {
+    module.turned &= loader.has(module.name);  // Packed tensors have other names, and no turn.
+    return loader.open_coded(module, Role::linear);
+  };
+
   const int step = names.interleaved ? 2 : 1;
   const int first_up = names.interleaved ? 1 : width;
-  TensorReader in = open(names.fused_in, outputs, size);
-  if (names.interleaved) in = held(in, kept.times(step), {0, size}, element);
+  const Module in{names.fused_in, outputs, size, count, expert, turned};
+  const std::optional<ModuleReader> in_codes = codes_of(in);
+  TensorReader in_floats = in_codes ? TensorReader() : floats_of(in);
+  if (!in_codes && names.interleaved)
+    in_floats = held(in_floats, kept.times(step), {0, size}, element);
   const auto part = [&](int first) {
-    const TensorReader read = spaced(in, first, step, element);
-    return turned && !names.interleaved ? held(read, kept, {0, size}, element) : read;
+    if (in_codes) return every_nth_row(*in_codes, first, step);
+    TensorReader read = spaced(in_floats, first, step, element);
+    if (turned && !names.interleaved) read = held(read, kept, {0, size}, element);
+    return loader.from_floats(read, in, Role::linear);
   };
   Projections parts;
   parts.gate = part(0);
   if (gated) parts.up = part(first_up);
-  parts.down = open(names.fused_down, size, width);
-  if (turned) parts.down = held(parts.down, {0, size}, kept, element);
+  const Module down{names.fused_down, size, width, count, expert, turned};
+  if (std::optional<ModuleReader> codes = codes_of(down)) {
+    parts.down = std::move(*codes);
+  } else {
+    const TensorReader read = floats_of(down);
+    parts.down = loader.from_floats(turned ? held(read, {0, size}, kept, element) : read, down,
+                                    Role::linear);
+  }
   if (!stored.bias) return parts;
   const std::vector<float> bias = loader.row(names.fused_in + "_bias", {count, outputs}, expert);
   for (int column = 0; column < width; ++column) {
@@ -147,8 +160,15 @@ Projections open_fused(const StoredExperts& stored, const WeightLoader& loader, 
   return parts;
 }
 
-size_t element_of(const WeightLoader& loader) {
-  return size_of(loader.backend().traits().weight_type);
+bool is_fused(const StoredExperts& stored, const WeightLoader& loader) {
+  const ExpertNames& names = stored.names;
+  if (stored.alone || names.fused_in.empty()) return false;
+  // Random codes go by the names that `plan` uses.
+  if (loader.source().is_random()) return names.usually_fused && !loader.format().scheme;
+  for (const char* ending : {"", "_blocks", "_packed"}) {
+    if (loader.has(names.fused_in + ending)) return true;
+  }
+  return names.usually_fused && !loader.source().has_module(prefix_of(stored, 0) + names.gate);
 }
 
 }  // namespace
@@ -168,18 +188,26 @@ Range ExpertDeal::columns(int expert, int rank) const {
   return part < parts() ? deal(width, kMlpUnit, part, parts()) : Range();
 }
 
-ExpertSource StoredExperts::open(const WeightLoader& loader, int expert, Range columns) const {
-  const size_t element = element_of(loader);
-  const bool fused =
-      names.prefix.empty() || (!names.fused_in.empty() && loader.has(names.fused_in));
-  return slice(*this,
-               fused ? open_fused(*this, loader, expert, columns, element)
-                     : open_apart(*this, loader, fmt::format("{}.{}.", names.prefix, expert)),
-               columns, element);
+ExpertSource StoredExperts::plan(const WeightFormat& format, int expert, Range columns) const {
+  const std::string prefix = prefix_of(*this, expert);
+  const auto form_of = [&](const std::string& name) {
+    return format.form_of(prefix + name, Role::linear);
+  };
+  ExpertSource source;
+  source.in = {.outputs = columns.count, .inputs = size, .form = form_of(names.gate)};
+  if (!names.up.empty()) {
+    source.in.outputs *= 2;
+    source.in.form = joint_form(source.in.form, form_of(names.up));
+  }
+  source.down = {size, columns.count, {}, form_of(names.down), kMlpUnit, columns.first};
+  return source;
 }
 
-ExpertSource StoredExperts::open_alone(const WeightLoader& loader, Range columns) const {
-  return slice(*this, open_apart(*this, loader, ""), columns, element_of(loader));
+ExpertSource StoredExperts::open(const WeightLoader& loader, int expert, Range columns) const {
+  return slice(*this,
+               is_fused(*this, loader) ? open_fused(*this, loader, expert, columns)
+                                       : open_apart(*this, loader, expert),
+               columns, loader.format().type);
 }
 
 }  // namespace lockstep

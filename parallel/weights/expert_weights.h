@@ -24,7 +24,7 @@ struct ExpertDeal {
 
 /// A checkpoint has a tensor for each expert, or one for all. If both are named, either is read.
 struct ExpertNames {
-  /// `PREFIX.N.GATE.weight`, and so on. With no prefix, they are never apart.
+  /// `PREFIX.N.GATE.weight`, and so on.
   std::string prefix = "mlp.experts";
   std::string gate = "gate_proj";  ///< Goes through the activation.
   std::string up = "up_proj";      ///< Multiplies the result. Ungated experts have none.
@@ -33,7 +33,8 @@ struct ExpertNames {
   /// and [experts, hidden, width], or both transposed. Their biases have `_bias` after the name.
   std::string fused_in = "mlp.experts.gate_up_proj";
   std::string fused_down = "mlp.experts.down_proj";
-  bool interleaved = false;  ///< In `fused_in`, the gate and the up projection take turns.
+  bool interleaved = false;    ///< In `fused_in`, the gate and the up projection take turns.
+  bool usually_fused = false;  ///< Which of the two a checkpoint that has neither is said to lack.
 };
 
 /// A layer's experts in a checkpoint, under their whole names.
@@ -43,12 +44,12 @@ struct StoredExperts {
   int width = 0;
   int size = 0;  ///< Of their inputs and their outputs.
   bool bias = false;
-  Quantization quantization = Quantization::none;
+  bool alone = false;  ///< One MLP, for which `gate`, `up` and `down` are whole names.
 
+  /// What these columns of an expert will be, as far as the settings tell. It has no readers.
+  ExpertSource plan(const WeightFormat& format, int expert, Range columns) const;
   /// Reads only these columns of an expert. The down projection's bias goes with column 0.
   ExpertSource open(const WeightLoader& loader, int expert, Range columns) const;
-  /// The same for an MLP that stands alone, for which `gate`, `up` and `down` are whole names.
-  ExpertSource open_alone(const WeightLoader& loader, Range columns) const;
 };
 
 }  // namespace lockstep

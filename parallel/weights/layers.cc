@@ -16,7 +16,7 @@ void all_reduce(RankContext rank, const Rows& sum) {
 }
 
 void Linear::load(const WeightLoader& loader) {
-  weight_ = loader.matrix(spec_);
+  parts_ = loader.matrices(spec_);
   bias_ = loader.bias(spec_);
 }
 
@@ -27,13 +27,18 @@ Rows Linear::apply(Backend& backend, const Rows& in, const Activations& space) c
 }
 
 void Linear::apply(Backend& backend, const Rows& in, const Rows& out) const {
-  backend.matmul({.in = in, .weight = weight_.get(), .bias = bias_.get(), .out = out});
+  for (const auto& [matrix, outputs] : parts_) {
+    backend.matmul({.in = in,
+                    .weight = matrix.get(),
+                    .bias = bias_.get() ? bias_.get() + outputs.first : nullptr,
+                    .out = columns(out, outputs.first, outputs.count)});
+  }
 }
 
 void Linear::apply_partial(Backend& backend, const Rows& in, const Rows& sum,
                            bool accumulates) const {
   backend.matmul({.in = in,
-                  .weight = weight_.get(),
+                  .weight = parts_.front().matrix.get(),
                   .unit = spec_.unit,
                   .out = sum,
                   .accumulate = accumulates});

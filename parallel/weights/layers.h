@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "kernels/backend.h"
 #include "parallel/transport/communicator.h"
@@ -40,7 +41,7 @@ class Linear {
  private:
   WeightSpec spec_;
   int outputs_ = 0;
-  std::unique_ptr<Matrix> weight_;
+  std::vector<MatrixPart> parts_;  ///< Only a column-parallel layer may have several.
   DeviceVector bias_;
 };
 

@@ -8,16 +8,25 @@
 #include <cstring>
 #include <random>
 
-#include "core/checkpoint/safetensors.h"
 #include "core/fail.h"
 
 namespace lockstep {
 namespace {
 
-/// A fault may map this much around the page that was touched, rows already released included.
-constexpr size_t kMappedAround = size_t{2} << 20;
+template <size_t kSize>
+void transpose_as(const std::byte* from, size_t pitch, size_t rows, size_t columns, void* to) {
+  // A band of rows at a time, whose lines stay in the cache from one column to the next.
+  constexpr size_t kBand = 16;
+  for (size_t first = 0; first < rows; first += kBand) {
+    for (size_t column = 0; column < columns; ++column) {
+      for (size_t row = first; row < std::min(first + kBand, rows); ++row) {
+        std::memcpy(static_cast<std::byte*>(to) + (column * rows + row) * kSize,
+                    from + row * pitch + column * kSize, kSize);
+      }
+    }
+  }
+}
 
-/// Without dimensions of 1, which tools add and drop freely on vectors and scalars.
 std::vector<int64_t> squeezed(std::vector<int64_t> shape) {
   std::erase(shape, 1);
   return shape;
@@ -32,31 +41,37 @@ class StoredWeights final : public WeightSource {
   StoredWeights(const std::filesystem::path& folder, const TensorFilter& unread)
       : folder_(folder), checkpoint_(folder, unread) {}
 
-  std::optional<DType> stored_type(const std::string& name) const override {
-    const StoredTensor* tensor = find(name);
-    if (!tensor) return std::nullopt;
-    const DType type = tensor->dtype.value_or(DType::uint8);
-    if (type != DType::float32 && type != DType::float16 && type != DType::bfloat16) {
-      reject("{}: the tensor {} is stored as {}; use a float32, float16 or bfloat16 checkpoint",
-             tensor->file, name, tensor->dtype_name);
+  bool is_random() const override { return false; }
+
+  const StoredTensor* find(const std::string& name) const override {
+    for (const std::string& stored : spellings_of(name)) {
+      if (const StoredTensor* tensor = checkpoint_.find(stored)) return tensor;
     }
-    return type;
+    // `save_pretrained` gives Kimi K2.5's text layers the name of its vision layers.
+    constexpr std::string_view kLayers = "model.layers.";
+    if (!name.starts_with(kLayers)) return nullptr;
+    return checkpoint_.find("language_model.model.blocks." + name.substr(kLayers.size()));
+  }
+
+  const StoredTensor& require(const std::string& name) const override {
+    if (const StoredTensor* tensor = find(name)) return *tensor;
+    reject("the weights in {} lack the tensor {}; check that they belong to its config.json",
+           folder_.string(), name);
   }
 
   TensorReader open(const std::string& name, const std::vector<int64_t>& shape,
                     DType type) const override {
-    const std::optional<DType> stored = stored_type(name);
-    if (!stored) {
-      reject("the weights in {} lack the tensor {}; check that they belong to its config.json",
-             folder_.string(), name);
+    const StoredTensor& tensor = require(name);
+    if (!holds_floats(tensor)) {
+      reject(
+          "{}: the tensor {} is stored as {}; use a checkpoint that has it in float32, float16 or "
+          "bfloat16",
+          tensor.file, name, tensor.dtype_name);
     }
-    const StoredTensor& tensor = *find(name);
-    if (squeezed(tensor.shape) != squeezed(shape)) {
-      reject("{}: the tensor {} has the shape [{}], but config.json implies [{}]; correct one",
-             tensor.file, name, fmt::join(tensor.shape, ", "), fmt::join(shape, ", "));
-    }
-    const size_t pitch = shape.back() * size_of(*stored);
-    return [&tensor, name, pitch, type, from = *stored](Range rows, Range columns, void* to) {
+    require_shape(tensor, name, shape);
+    const DType from = *tensor.dtype;
+    const size_t pitch = shape.back() * size_of(from);
+    return [&tensor, name, pitch, type, from](Range rows, Range columns, void* to) {
       const auto bytes = tensor.bytes.subspan(rows.first * pitch, rows.count * pitch);
       for (size_t row = 0; row < static_cast<size_t>(rows.count); ++row) {
         convert(bytes.data() + row * pitch + columns.first * size_of(from), from,
@@ -69,34 +84,13 @@ class StoredWeights final : public WeightSource {
         reject("{}: the tensor {} has values too large for float16; use --dtype bfloat16",
                tensor.file, name);
       }
-      const size_t behind = std::min(rows.first * pitch, kMappedAround);
-      Checkpoint::release({bytes.data() - behind, behind + bytes.size()});
+      Checkpoint::release_read(tensor.bytes, rows.first * pitch, bytes.size());
     };
   }
 
   uint64_t fingerprint() const override { return checkpoint_.fingerprint(); }
 
  private:
-  /// A model that was saved without its head lacks the first part of each name, and one inside a
-  /// multimodal model has more.
-  const StoredTensor* find(const std::string& name) const {
-    std::vector<std::string> names = {name, "language_model." + name};
-    if (name.starts_with("model.") || name.starts_with("transformer.")) {
-      const std::string rest = name.substr(name.find('.') + 1);
-      for (const char* start : {"model.language_model.", "language_model.", ""}) {
-        names.push_back(start + rest);
-      }
-    }
-    // `save_pretrained` gives Kimi K2.5's text layers the name of its vision layers.
-    if (constexpr std::string_view kLayers = "model.layers."; name.starts_with(kLayers)) {
-      names.push_back("language_model.model.blocks." + name.substr(kLayers.size()));
-    }
-    for (const std::string& stored : names) {
-      if (const StoredTensor* tensor = checkpoint_.find(stored)) return tensor;
-    }
-    return nullptr;
-  }
-
   std::filesystem::path folder_;
   Checkpoint checkpoint_;
 };
@@ -104,7 +98,7 @@ class StoredWeights final : public WeightSource {
 /// Each row is a window into one ring of random values, so a billion weights take under a second.
 class DummyWeights final : public WeightSource {
  public:
-  DummyWeights() : ring_(kRingSize) {
+  DummyWeights() : ring_(kRandomRingSize) {
     // Twelve even draws add up to a bell of deviation 1, and the same one in any standard library.
     std::mt19937 random(0);
     for (float& value : ring_) {
@@ -114,24 +108,24 @@ class DummyWeights final : public WeightSource {
     }
   }
 
-  std::optional<DType> stored_type(const std::string&) const override { return std::nullopt; }
+  bool is_random() const override { return true; }
+  const StoredTensor* find(const std::string&) const override { return nullptr; }
+  const StoredTensor& require(const std::string& name) const override {
+    fail("random weights have no tensor {}", name);
+  }
 
   TensorReader open(const std::string& name, const std::vector<int64_t>&,
                     DType type) const override {
     const size_t size = size_of(type);
-    std::vector<std::byte> ring(kRingSize * size);
-    convert(ring_.data(), DType::float32, ring.data(), type, kRingSize);
+    std::vector<std::byte> ring(kRandomRingSize * size);
+    convert(ring_.data(), DType::float32, ring.data(), type, kRandomRingSize);
     return [name, size, ring = std::move(ring)](Range rows, Range columns, void* to) {
       auto* out = static_cast<std::byte*>(to);
       for (int row = rows.first; row < rows.end(); ++row) {
-        size_t at =
-            (XXH3_64bits_withSeed(name.data(), name.size(), row) + columns.first) % kRingSize;
-        for (size_t left = columns.count; left > 0; at = 0) {
-          const size_t count = std::min(left, kRingSize - at);
-          std::memcpy(out, &ring[at * size], count * size);
-          out += count * size;
-          left -= count;
-        }
+        const uint64_t hash = XXH3_64bits_withSeed(name.data(), name.size(), row);
+        copy_from_ring(ring, (hash % kRandomRingSize + columns.first) * size, columns.count * size,
+                       out);
+        out += columns.count * size;
       }
     };
   }
@@ -140,11 +134,57 @@ class DummyWeights final : public WeightSource {
 
  private:
   static constexpr double kDeviation = 0.02;
-  static constexpr size_t kRingSize = size_t{1} << 16;
   std::vector<float> ring_;
 };
 
 }  // namespace
+
+void transpose(const std::byte* from, size_t pitch, size_t rows, size_t columns, size_t size,
+               void* to) {
+  (size == 1   ? transpose_as<1>
+   : size == 2 ? transpose_as<2>
+               : transpose_as<4>)(from, pitch, rows, columns, to);
+}
+
+TensorReader transposed(TensorReader read, size_t size) {
+  return [read = std::move(read), size](Range rows, Range columns, void* to) {
+    std::vector<std::byte> stored(size * rows.count * columns.count);
+    read(columns, rows, stored.data());
+    transpose(stored.data(), size * rows.count, columns.count, rows.count, size, to);
+  };
+}
+
+std::vector<std::string> spellings_of(const std::string& name) {
+  std::vector<std::string> names = {name, "language_model." + name};
+  if (name.starts_with("model.") || name.starts_with("transformer.")) {
+    const std::string rest = name.substr(name.find('.') + 1);
+    for (const char* start : {"model.language_model.", "language_model.", ""}) {
+      names.push_back(start + rest);
+    }
+  }
+  return names;
+}
+
+bool holds_floats(const StoredTensor& tensor) {
+  return tensor.dtype == DType::float32 || tensor.dtype == DType::float16 ||
+         tensor.dtype == DType::bfloat16;
+}
+
+void require_shape(const StoredTensor& tensor, const std::string& name,
+                   const std::vector<int64_t>& shape) {
+  if (squeezed(tensor.shape) == squeezed(shape)) return;
+  reject("{}: the tensor {} has the shape [{}], but config.json implies [{}]; correct one",
+         tensor.file, name, fmt::join(tensor.shape, ", "), fmt::join(shape, ", "));
+}
+
+void copy_from_ring(std::span<const std::byte> ring, size_t offset, size_t size, void* to) {
+  auto* out = static_cast<std::byte*>(to);
+  for (offset %= ring.size(); size > 0; offset = 0) {
+    const size_t count = std::min(size, ring.size() - offset);
+    out = std::copy_n(&ring[offset], count, out);
+    size -= count;
+  }
+}
 
 std::unique_ptr<WeightSource> open_stored_weights(const std::filesystem::path& folder,
                                                   const TensorFilter& unread) {

@@ -1,30 +1,49 @@
 #include "parallel/weights/weights.h"
 
 #include <algorithm>
-#include <cstring>
+#include <map>
 
-#include "core/fail.h"
 #include "kernels/quantized/format.h"
 
 namespace lockstep {
 
 namespace {
 
-template <size_t kSize>
-void transpose(const std::byte* from, size_t rows, size_t columns, void* to) {
-  // A band of rows at a time, whose lines stay in the cache from one column to the next.
-  constexpr size_t kBand = 32;
-  for (size_t first = 0; first < rows; first += kBand) {
-    for (size_t column = 0; column < columns; ++column) {
-      for (size_t row = first; row < std::min(first + kBand, rows); ++row) {
-        std::memcpy(static_cast<std::byte*>(to) + (column * rows + row) * kSize,
-                    from + (row * columns + column) * kSize, kSize);
-      }
-    }
+/// Cuts the segments wherever the form changes. `form_at` takes a segment's number.
+template <typename FormAt>
+std::vector<Range> runs_of(const std::vector<Segment>& segments, const FormAt& form_at) {
+  std::vector<Range> runs;
+  for (int i = 0; i < std::ssize(segments); ++i) {
+    if (i == 0 || form_at(i) != form_at(i - 1)) runs.push_back({i, 0});
+    ++runs.back().count;
   }
+  return runs;
 }
 
 }  // namespace
+
+WeightForm WeightFormat::form_of_floats(const std::string& /*module*/, Role role) const {
+  if (role == Role::plain) return {};
+  return quantization == Quantization::fp8 ? kRoundedFp8 : WeightForm{quantization};
+}
+
+WeightForm WeightFormat::form_of(const std::string& module, Role role) const {
+  const WeightCodec* codec = scheme ? scheme->expected(module, role) : nullptr;
+  return codec ? codec->form : form_of_floats(module, role);
+}
+
+uint64_t WeightFormat::bytes_of(const MatrixSource& matrix) const {
+  if (matrix.form.codes != Quantization::none) return quantized::Layout(matrix).bytes();
+  return size_of(type) * matrix.outputs * matrix.inputs;
+}
+
+std::string WeightFormat::name() const {
+  if (scheme) return scheme->name();
+  if (quantization == Quantization::none) return std::string(name_of(type));
+  return quantization == Quantization::fp8    ? "fp8"
+         : quantization == Quantization::int8 ? "int8"
+                                              : "int4";
+}
 
 int WeightSpec::kept_outputs() const {
   int outputs = 0;
@@ -32,24 +51,20 @@ int WeightSpec::kept_outputs() const {
   return outputs;
 }
 
-uint64_t WeightSpec::kept_bytes(WeightFormat format) const {
-  uint64_t bytes = kept_elements() * size_of(format.type);
-  if (quantizable && format.quantization != Quantization::none) {
-    bytes = quantized::Layout({.outputs = kept_outputs(),
-                               .inputs = kept_inputs.count,
-                               .form = {format.quantization},
-                               .unit = unit})
-                .bytes();
+uint64_t WeightSpec::kept_bytes(const WeightFormat& format) const {
+  std::vector<WeightForm> forms;
+  forms.reserve(segments.size());
+  for (const Segment& segment : segments) forms.push_back(format.form_of(segment.name, role));
+  uint64_t bytes = bias ? kept_outputs() * sizeof(float) : 0;
+  for (const Range run : runs_of(segments, [&](int i) { return forms[i]; })) {
+    MatrixSource matrix{.inputs = kept_inputs.count,
+                        .form = forms[run.first],
+                        .unit = unit,
+                        .first_input = kept_inputs.first};
+    for (int i = run.first; i < run.end(); ++i) matrix.outputs += segments[i].kept.count;
+    bytes += format.bytes_of(matrix);
   }
-  return bytes + (bias ? kept_outputs() * sizeof(float) : 0);
-}
-
-TensorReader transposed(TensorReader read, size_t size) {
-  return [read = std::move(read), size](Range rows, Range columns, void* to) {
-    std::vector<std::byte> stored(size * rows.count * columns.count);
-    read(columns, rows, stored.data());
-    (size == 2 ? transpose<2> : transpose<4>)(stored.data(), columns.count, rows.count, to);
-  };
+  return bytes;
 }
 
 Buffer upload(Backend& backend, std::span<const std::byte> bytes) {
@@ -64,20 +79,40 @@ Buffer upload(Backend& backend, std::span<const std::byte> bytes) {
   return memory;
 }
 
-/// A reader of [outputs, inputs], however the matrix is stored.
-TensorReader WeightLoader::open(const WeightSpec& spec, const Segment& segment) const {
-  const DType type = backend_.traits().weight_type;
-  const std::string name = segment.name + ".weight";
-  if (!spec.transposed) return source_.open(name, {segment.outputs, spec.inputs}, type);
-  return transposed(source_.open(name, {spec.inputs, segment.outputs}, type), size_of(type));
+std::optional<ModuleReader> WeightLoader::open_coded(const Module& module, Role role) const {
+  if (source_.is_random()) {
+    const WeightForm form = format_.form_of(module.name, role);
+    if (!form.is_stored()) return std::nullopt;
+    ModuleReader reader = random_codes(module.name, form);
+    const WeightCodec* codec =
+        format_.scheme ? format_.scheme->expected(module.name, role) : nullptr;
+    reader.fp8_activations = codec && codec->fp8_activations;
+    return reader;
+  }
+  static const WeightScheme kNoScheme;
+  const auto reader = (format_.scheme ? *format_.scheme : kNoScheme).open({source_, module}, role);
+  if (reader && role == Role::plain) return dequantized(*reader, format_.type);
+  return reader;
+}
+
+ModuleReader WeightLoader::from_floats(TensorReader read, const Module& module, Role role) const {
+  const WeightForm form = format_.form_of_floats(module.name, role);
+  if (form == kRoundedFp8) return rounded_to_fp8(std::move(read), format_.type, module.inputs);
+  return {form, std::move(read)};
+}
+
+ModuleReader WeightLoader::open(const Module& module, Role role, bool is_transposed) const {
+  if (std::optional<ModuleReader> coded = open_coded(module, role)) return std::move(*coded);
+  const std::string name = module.name + ".weight";
+  return from_floats(is_transposed ? transposed(tensor(name, {module.inputs, module.outputs}),
+                                                size_of(format_.type))
+                                   : tensor(name, {module.outputs, module.inputs}),
+                     module, role);
 }
 
 bool WeightLoader::has(const std::string& name, const std::vector<int64_t>& shape) const {
-  try {
-    return has(name) && tensor(name, shape);
-  } catch (const Error&) {
-    return false;
-  }
+  const StoredTensor* tensor = source_.find(name);
+  return tensor && tensor->shape == shape;
 }
 
 std::vector<float> WeightLoader::row(const std::string& name, const std::vector<int64_t>& shape,
@@ -88,30 +123,23 @@ std::vector<float> WeightLoader::row(const std::string& name, const std::vector<
   return values;
 }
 
-std::unique_ptr<Matrix> WeightLoader::matrix(const WeightSpec& spec) const {
-  const DType type = backend_.traits().weight_type;
-  std::vector<TensorReader> readers;
-  readers.reserve(spec.segments.size());
-  for (const Segment& segment : spec.segments) readers.push_back(open(spec, segment));
-  const size_t pitch = spec.kept_inputs.count * size_of(type);
-  const auto read = [&](int first_row, int count, void* to) {
-    int start = 0;  // Of the segment, in the stacked matrix.
-    for (size_t i = 0; i < readers.size(); ++i) {
-      const Range kept = spec.segments[i].kept;
-      const int first = std::max(first_row, start);
-      const int end = std::min(first_row + count, start + kept.count);
-      if (first < end) {
-        readers[i]({kept.first + first - start, end - first}, spec.kept_inputs,
-                   static_cast<std::byte*>(to) + (first - first_row) * pitch);
-      }
-      start += kept.count;
-    }
-  };
-  return backend_.pack({.outputs = spec.kept_outputs(),
-                        .inputs = spec.kept_inputs.count,
-                        .read = read,
-                        .form = {spec.quantizable ? quantization_ : Quantization::none},
-                        .unit = spec.unit});
+std::vector<MatrixPart> WeightLoader::matrices(const WeightSpec& spec) const {
+  std::map<std::string, ModuleReader> readers;  // A tensor may have a segment for each head.
+  std::vector<ModuleRows> parts;
+  for (const auto& [name, outputs, kept] : spec.segments) {
+    if (!readers.contains(name))
+      readers[name] = open({name, outputs, spec.inputs}, spec.role, spec.transposed);
+    parts.push_back({readers[name], kept});
+  }
+  std::vector<MatrixPart> matrices;
+  int first = 0;
+  for (const Range run : runs_of(spec.segments, [&](int i) { return parts[i].reader.form; })) {
+    const MatrixSource source = stack_rows({parts.begin() + run.first, parts.begin() + run.end()},
+                                           spec.kept_inputs, spec.unit, size_of(format_.type));
+    matrices.push_back({backend_.pack(source), {first, source.outputs}});
+    first += source.outputs;
+  }
+  return matrices;
 }
 
 DeviceVector WeightLoader::bias(const WeightSpec& spec) const {

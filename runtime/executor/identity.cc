@@ -64,15 +64,20 @@ uint64_t hash_config(const ModelSpec& spec) {
   return XXH3_64bits(text.data(), text.size());
 }
 
-std::string spell(const EngineOptions& options, const Worker& worker, DType weights, DType cache,
-                  uint64_t language) {
-  return fmt::format("{:016x}-{}-{}{}-{:016x}", hash_config(worker.spec()) ^ worker.weights_hash(),
-                     name_of(weights), name_of(cache), options.quantization, language);
+std::string spell(const Worker& worker, DType weights, DType cache, uint64_t language) {
+  const WeightFormat& format = worker.settings().weights;
+  const ModelSpec& spec = worker.spec();
+  return fmt::format("{:016x}-{}-{}{}-{:016x}",
+                     hash_config(spec) ^ spec.scheme_hash() ^ worker.weights_hash(),
+                     name_of(weights), name_of(cache),
+                     format.scheme                               ? format.scheme->methods.front()
+                     : format.quantization != Quantization::none ? format.name()
+                                                                 : "",
+                     language);
 }
 
-std::string spell_as_loaded(const EngineOptions& options, const Worker& worker, uint64_t language) {
-  return spell(options, worker, worker.settings().weights.type, worker.settings().cache_type,
-               language);
+std::string spell_as_loaded(const Worker& worker, uint64_t language) {
+  return spell(worker, worker.settings().weights.type, worker.settings().cache_type, language);
 }
 
 }  // namespace
@@ -104,16 +109,15 @@ std::vector<std::string> stamps_of(const EngineOptions& options, const Worker& w
   const DType weights = has_dtype ? settings.weights.type : worker.spec().stored_type;
   const DType open_cache = has_dtype && weights == DType::float32 ? DType::float32 : DType::float16;
   const DType cache = options.kv_cache_dtype != "auto" ? settings.cache_type : open_cache;
-  return {spell(options, worker, weights, cache, language),
-          spell_as_loaded(options, worker, language)};
+  return {spell(worker, weights, cache, language), spell_as_loaded(worker, language)};
 }
 
-std::string fingerprint_of(const EngineOptions& options, const Worker& worker, uint64_t language) {
+std::string fingerprint_of(const Worker& worker, uint64_t language) {
   const std::string& instruction_set = worker.backend().traits().instruction_set;
   // One draw stands for them all.
   const uint64_t rest =
       std::bit_cast<uint64_t>(draw_uniform(1, 2, 3)) ^ worker.spec().fingerprint();
-  return fmt::format("{}-{}-{:016x}", spell_as_loaded(options, worker, language),
+  return fmt::format("{}-{}-{:016x}", spell_as_loaded(worker, language),
                      instruction_set.empty() ? "cuda" : instruction_set, rest);
 }
 

@@ -26,6 +26,6 @@ std::vector<std::string> stamps_of(const EngineOptions& options, const Worker& w
                                    uint64_t language);
 
 /// Covers all that the bits depend on. Nothing stores it, so it may change with any release.
-std::string fingerprint_of(const EngineOptions& options, const Worker& worker, uint64_t language);
+std::string fingerprint_of(const Worker& worker, uint64_t language);
 
 }  // namespace lockstep

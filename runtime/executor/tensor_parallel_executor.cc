@@ -117,7 +117,7 @@ ModelInfo TensorParallelExecutor::describe(const EngineOptions& options) const {
   const Settings& settings = worker_->settings();
   return {.name = options.served_model_name.empty() ? options.model : options.served_model_name,
           .device = worker_->backend().traits().description,
-          .fingerprint = fingerprint_of(options, *worker_, language_.hash),
+          .fingerprint = fingerprint_of(*worker_, language_.hash),
           .ranks = ranks_.own().control->size(),
           .vocab_size = spec.vocab_size,
           .encoder_decoder = spec.encoder.has_value(),

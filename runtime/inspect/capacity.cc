@@ -44,8 +44,7 @@ Capacity plan_capacity(const EngineOptions& options) {
   const uint64_t spare = backend->spare_bytes(options.gpu_memory_utilization / (gpu ? 1 : ranks));
 
   Capacity capacity{.architecture = spec.family,
-                    .dtype = options.quantization.empty() ? std::string(name_of(weight_type))
-                                                          : options.quantization,
+                    .dtype = settings.weights.name(),
                     .kv_cache_dtype = std::string(name_of(settings.cache_type)),
                     .block_size = cache.block_size,
                     .num_blocks = std::numeric_limits<int>::max()};

@@ -3,10 +3,11 @@
 namespace lockstep {
 namespace {
 
-WeightSpec table(const std::string& name, int rows, int width, const Shard& shard) {
+WeightSpec table(const std::string& name, int rows, int width, const Shard& shard, Role role) {
   return {.segments = {{name, rows, deal(rows, kVocabularyUnit, shard.rank, shard.ranks)}},
           .inputs = width,
-          .kept_inputs = {0, width}};
+          .kept_inputs = {0, width},
+          .role = role};
 }
 
 Workspace make_workspace(Backend& backend, const ModelShard& shard, int max_tokens) {
@@ -33,18 +34,17 @@ Workspace make_workspace(Backend& backend, const ModelShard& shard, int max_toke
 ModelShard::Side::Side(const ModelSpec& model, const StackSpec& spec, const Shard& shard)
     : stack(model, spec, shard) {
   if (spec.positions.empty()) return;
-  positions =
-      table(spec.positions, model.context + model.position_offset, model.hidden_size, shard);
-  positions->quantizable = false;
+  positions = table(spec.positions, model.context + model.position_offset, model.hidden_size, shard,
+                    Role::plain);
 }
 
 ModelShard::ModelShard(const ModelSpec& spec, const Shard& shard)
     : spec(spec),
-      vocabulary{
-          .embedding = table(spec.embedding.front(), spec.vocab_size, spec.hidden_size, shard),
-          .embedding_scale = spec.embedding_scale,
-          .head_bias = spec.head_bias,
-          .head_softcap = spec.head_softcap},
+      vocabulary{.embedding = table(spec.embedding.front(), spec.vocab_size, spec.hidden_size,
+                                    shard, Role::embedding),
+                 .embedding_scale = spec.embedding_scale,
+                 .head_bias = spec.head_bias,
+                 .head_softcap = spec.head_softcap},
       flops_per_logit_row(2 * static_cast<double>(vocabulary.embedding.kept_elements())) {
   needs = sides.emplace_back(spec, spec.decoder, shard).stack.needs();
   if (spec.encoder) {
@@ -57,10 +57,11 @@ ModelShard::ModelShard(const ModelSpec& spec, const Shard& shard)
     if (side.positions) needs.weight_bytes += side.positions->kept_bytes(shard.format);
   }
   if (!spec.tied_embeddings)
-    vocabulary.head = table(spec.head, spec.vocab_size, spec.hidden_size, shard);
+    vocabulary.head = table(spec.head, spec.vocab_size, spec.hidden_size, shard, Role::head);
   const uint64_t table_bytes = vocabulary.embedding.kept_bytes(shard.format);
-  needs.weight_bytes += table_bytes * (vocabulary.head ? 2 : 1);
-  needs.bytes_per_step += static_cast<double>(table_bytes);
+  const uint64_t head_bytes = vocabulary.head ? vocabulary.head->kept_bytes(shard.format) : 0;
+  needs.weight_bytes += table_bytes + head_bytes;
+  needs.bytes_per_step += static_cast<double>(vocabulary.head ? head_bytes : table_bytes);
 }
 
 Model::Model(RankContext rank, const ModelSpec& spec, const Shard& shard,

@@ -4,8 +4,6 @@
 #include <fmt/ranges.h>
 #include <xxhash.h>
 
-#include "parallel/weights/weight_source.h"
-
 namespace lockstep {
 
 uint64_t ModelSpec::fingerprint() const {
@@ -27,31 +25,30 @@ uint64_t ModelSpec::fingerprint() const {
     text += fmt::format("\n{} {} {} {}", rotary.scale, fmt::join(rotary.frequencies, " "),
                         rotary.short_context, fmt::join(rotary.short_frequencies, " "));
   }
-  return XXH3_64bits(text.data(), text.size());
+  return XXH3_64bits(text.data(), text.size()) ^ scheme_hash();
 }
 
 void ModelSpec::reconcile(const WeightSource& weights) {
   const auto first_layers = [&](const std::string& name) {
-    return weights.stored_type(decoder.prefix + ".0." + name);
+    return weights.find(decoder.prefix + ".0." + name);
   };
   const auto* first = std::get_if<AttentionSpec>(&decoder.layers.front().blocks.front());
-  stored_type = (first ? first_layers(first->query + ".weight")
-                       : weights.stored_type(embedding.front() + ".weight"))
-                    .value_or(stored_type);
-  if (optional_head_bias && !weights.stored_type(head_bias)) head_bias.clear();
+  const StoredTensor* typical = first && !is_quantized()
+                                    ? first_layers(first->query + ".weight")
+                                    : weights.find(embedding.front() + ".weight");
+  if (typical && holds_floats(*typical)) stored_type = *typical->dtype;
+  if (optional_head_bias && !weights.find(head_bias)) head_bias.clear();
   if (optional_block_biases) {
     for (AttentionSpec& attention : each<AttentionSpec>(decoder)) {
-      attention.in_bias = first_layers(attention.query + ".bias").has_value();
-      attention.out_bias = first_layers(attention.out + ".bias").has_value();
+      attention.in_bias = first_layers(attention.query + ".bias") != nullptr;
+      attention.out_bias = first_layers(attention.out + ".bias") != nullptr;
     }
     for (MlpSpec& mlp : each<MlpSpec>(decoder))
-      mlp.bias = first_layers(mlp.gate + ".bias").has_value();
+      mlp.bias = first_layers(mlp.gate + ".bias") != nullptr;
   }
 
   // Saving keeps any one of several tied tensors, or all if they were untied in training.
-  const auto stored = [&](const std::string& name) {
-    return weights.stored_type(name + ".weight").has_value();
-  };
+  const auto stored = [&](const std::string& name) { return weights.has_module(name); };
   if (tied_embeddings) embedding.push_back(head);
   const auto found = std::ranges::find_if(embedding, stored);
   if (found != embedding.end()) std::swap(embedding.front(), *found);

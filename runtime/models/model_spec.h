@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
+#include "parallel/weights/weight_scheme.h"
 #include "runtime/models/blocks/delta_net_spec.h"
 #include "runtime/models/blocks/experts_spec.h"
 #include "runtime/models/blocks/latent_attention_spec.h"
@@ -16,8 +18,6 @@
 #include "runtime/models/rotary.h"
 
 namespace lockstep {
-
-class WeightSource;
 
 /// Where the norms stand, around a block f.
 enum class Residual {
@@ -101,12 +101,16 @@ struct ModelSpec {
 
   bool reads_per_layer_config = false;
   bool overflows_float16 = false;
-  DType stored_type = DType::float32;
+  DType stored_type = DType::float32;          ///< Of the tensors that are floats.
+  std::shared_ptr<const WeightScheme> scheme;  ///< Null if the folder has no quantisation settings.
   /// Of the whole config. It is 0 for the families that stored batches know by their numbers.
   uint64_t config_hash = 0;
 
   /// As in `ModelInfo`.
   int short_context() const { return rotaries.empty() ? 0 : rotaries.front().short_context; }
+  bool is_quantized() const { return scheme && scheme->has_codecs(); }
+  /// Of the settings that give quantised tensors their meaning, or else 0.
+  uint64_t scheme_hash() const { return scheme ? scheme->hash : 0; }
   /// Every number that the arithmetic depends on, for comparing two models.
   uint64_t fingerprint() const;
   /// Lets the tensors overrule the config: their type, their names, and which of them exist.

@@ -30,7 +30,7 @@ ModelRunner::ModelRunner(RankContext rank, Communicator& host, const ModelSpec& 
              {host.rank(), host.size(), settings.weights,
               std::max(settings.max_batched_tokens, settings.max_encoder_tokens),
               rank.backend.traits().activation_type, rank.backend.traits().partial_type},
-             {weights, rank.backend, settings.weights.quantization}),
+             {weights, rank.backend, settings.weights}),
       pool_(rank.backend, settings.cache, model_.needs().caches, settings.cache_type),
       inputs_(rank.backend, settings),
       sampling_(rank.backend),

@@ -41,11 +41,6 @@ DType type_named(std::string_view name) {
   return DType::float32;
 }
 
-Quantization quantization_named(std::string_view name) {
-  if (name.empty()) return Quantization::none;
-  return name == "int8" ? Quantization::int8 : Quantization::int4;
-}
-
 /// The type that the weights are held in, unless the model's values may pass its range.
 DType default_cache_type(const ModelSpec& spec, const BackendTraits& traits) {
   const bool fits_float16 = spec.stored_type == DType::float16 && !spec.overflows_float16;
@@ -105,7 +100,10 @@ void check_options(const EngineOptions& options) {
   require_one_of("--kv-cache-dtype", options.kv_cache_dtype,
                  {"auto", "float32", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2"});
   if (!options.quantization.empty()) {
-    require_one_of("--quantization", options.quantization, {"int8", "int4"});
+    require_one_of("--quantization", options.quantization,
+                   {"int8", "int4", "fp8", "awq", "awq_marlin", "auto_awq", "compressed-tensors",
+                    "compressed_tensors", "gptq", "gptq_marlin", "auto_gptq", "moe_wna16",
+                    "modelopt", "modelopt_fp4", "modelopt_mixed", "mxfp4", "gpt_oss_mxfp4"});
   }
   require_one_of("--scheduling-policy", options.scheduling_policy, {"fcfs", "priority"});
   require_at_most("--tensor-parallel-size", options.tensor_parallel_size, 1024);
@@ -126,13 +124,30 @@ void check_options(const EngineOptions& options) {
   }
 }
 
-std::string describe_formats(const Settings& settings) {
-  const Quantization quantization = settings.weights.quantization;
-  std::string weights(name_of(settings.weights.type));
-  if (quantization != Quantization::none) {
-    weights =
-        fmt::format("{} (from {})", quantization == Quantization::int8 ? "int8" : "int4", weights);
+Quantization choose_quantization(const EngineOptions& options, const ModelSpec& spec) {
+  const std::string& name = options.quantization;
+  if (name.empty() || (spec.scheme && std::ranges::count(spec.scheme->methods, name) > 0))
+    return Quantization::none;
+  if (spec.is_quantized()) {
+    reject(
+        "--quantization is {}, but the checkpoint is already quantised, as {}; leave the flag "
+        "out, or use {}",
+        name, spec.scheme->name(), spec.scheme->methods.front());
   }
+  if (name == "int8") return Quantization::int8;
+  if (name == "int4") return Quantization::int4;
+  if (name == "fp8") return Quantization::fp8;
+  reject(
+      "--quantization is {}, but the checkpoint has no quantization_config that says so; use a "
+      "checkpoint in that format, or int8, int4 or fp8",
+      name);
+}
+
+std::string describe_formats(const Settings& settings) {
+  const WeightFormat& format = settings.weights;
+  std::string weights = format.name();
+  if (format.scheme || format.quantization != Quantization::none)
+    weights += fmt::format(" ({} {})", format.scheme ? "with" : "from", name_of(format.type));
   return fmt::format("{} weights, and a {} cache", weights, name_of(settings.cache_type));
 }
 
@@ -168,7 +183,9 @@ Settings choose_settings(const EngineOptions& options, const ModelSpec& spec, Ba
     reject("{} keeps a recurrent state, which a Runner's block tables cannot hold; use an Engine",
            spec.family);
   }
-  return {.weights = {traits.weight_type, quantization_named(options.quantization)},
+  WeightFormat weights{traits.weight_type, choose_quantization(options, spec),
+                       spec.is_quantized() ? spec.scheme : nullptr};
+  return {.weights = std::move(weights),
           .cache_type = cache_type,
           .cache = std::move(cache),
           .max_model_len = length,

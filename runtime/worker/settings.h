@@ -42,6 +42,9 @@ inline bool has_own_tokenizer(const EngineOptions& options) {
   return !options.tokenizer.empty() || !options.tokenizer_revision.empty();
 }
 
+/// Throws if `--quantization` conflicts with the checkpoint.
+Quantization choose_quantization(const EngineOptions& options, const ModelSpec& spec);
+
 /// The number formats, in words.
 std::string describe_formats(const Settings& settings);
 

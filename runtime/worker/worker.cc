@@ -26,7 +26,8 @@ std::filesystem::path locate_model(const EngineOptions& options, Communicator& h
       .progress = first ? options.progress : nullptr,
       .vet =
           [&](const std::filesystem::path& folder) {
-            read_model_spec(folder, options.max_model_len, options.hf_overrides);
+            choose_quantization(
+                options, read_model_spec(folder, options.max_model_len, options.hf_overrides));
           },
       .unread = unread_tensors_in,
       .cache = options.download_dir};

@@ -22,7 +22,7 @@ endfunction()
 
 # Only parsers report coverage, which would make kernels very slow.
 if(LOCKSTEP_FUZZ)
-  foreach(part core checkpoint text chat)
+  foreach(part core checkpoint codecs text chat)
     target_compile_options(lockstep_${part} PRIVATE -fsanitize=fuzzer-no-link)
   endforeach()
 endif()
@@ -40,6 +40,8 @@ lockstep_fuzzer(config
   SOURCES ${readers} ${root}/parallel/weights/shard_plan.cc
   LINK lockstep_core PkgConfig::xxhash)
 lockstep_fuzzer(request SOURCES ${bodies} ${dialects} LINK lockstep_chat lockstep_text)
+  LINK lockstep_codecs)
+lockstep_fuzzer(request SOURCES ${bodies} LINK lockstep_chat lockstep_text)
 lockstep_fuzzer(safetensors LINK lockstep_checkpoint)
 lockstep_fuzzer(template LINK lockstep_text)
 lockstep_fuzzer(tokenizer LINK lockstep_text)

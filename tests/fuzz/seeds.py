@@ -7,6 +7,7 @@ import struct
 from tests.support.checkpoints import TINY_LLAMA
 from tests.support.families import CONFIGS
 from tests.support.program import ROOT
+from tests.support.quantized_formats import FORMATS
 
 
 def parts(*values):
@@ -41,6 +42,8 @@ def config():
         yield parts({**TINY_LLAMA, "rope_parameters": rope})
     scheme = {"quant_method": "compressed-tensors", "kv_cache_scheme": {}}
     yield parts({**TINY_LLAMA, "quantization_config": scheme})
+    for scheme, _ in FORMATS.values():
+        yield parts({**TINY_LLAMA, "quantization_config": scheme})
     yield json.dumps(TINY_LLAMA).encode("utf-16")
 
 

@@ -16,14 +16,23 @@ def config_of(model_type, *sizes, **more):
 
 
 GEMMA4_LARGE = {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "sliding_window": 1024}
+GEMMA4_LARGE |= {"max_position_embeddings": 262144, "final_logit_softcapping": 30.0}
 # Each with the elements that one token caches in all layers.
 PUBLISHED = {
     "Granite 3.3 8B": (
         config_of("granite", 4096, 12800, 40, 32, 8, 49159, tie_word_embeddings=True),
         40 * 2 * 8 * 128,
     ),
-    "SmolLM3 3B": ({"model_type": "smollm3"}, 36 * 2 * 4 * 128),
-    "OLMo 3 32B": (config_of("olmo3", 5120, 27648, 64, 40, 8, 100278), 64 * 2 * 8 * 128),
+    "SmolLM3 3B": (
+        {"model_type": "smollm3", "max_position_embeddings": 65536, "rope_theta": 5e6},
+        36 * 2 * 4 * 128,
+    ),
+    "OLMo 3 32B": (
+        config_of(
+            "olmo3", 5120, 27648, 64, 40, 8, 100278, max_position_embeddings=65536, rope_theta=5e5
+        ),
+        64 * 2 * 8 * 128,
+    ),
     "Ministral 3 8B": ({"model_type": "ministral3"}, 34 * 2 * 8 * 128),
     "Gemma 4 31B": (
         config_of("gemma4_text", 5376, 21504, 60, 32, 16, 262144, num_global_key_value_heads=4)

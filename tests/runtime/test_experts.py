@@ -21,16 +21,25 @@ BODY |= {"return_token_ids": True, "echo": True}
 QWEN3_30B = {"num_hidden_layers": 48, "head_dim": 128, "norm_topk_prob": True}
 # The makers' sizes, where they are not the family's defaults, and the parameters that they state.
 PUBLISHED = {
-    "Mixtral-8x7B": ({"model_type": "mixtral"}, 46.7e9),
+    "Mixtral-8x7B": ({"model_type": "mixtral", "max_position_embeddings": 32768}, 46.7e9),
     "Qwen1.5-MoE-A2.7B": ({"model_type": "qwen2_moe"}, 14.3e9),
-    "Qwen3-30B-A3B": ({"model_type": "qwen3_moe", **QWEN3_30B}, 30.5e9),
+    "Qwen3-30B-A3B": (
+        {
+            "model_type": "qwen3_moe",
+            **QWEN3_30B,
+            "max_position_embeddings": 40960,
+            "rope_theta": 1e6,
+        },
+        30.5e9,
+    ),
     "Qwen3-VL-30B-A3B": (
         {
             "model_type": "qwen3_vl_moe",
             "tie_word_embeddings": False,
             "text_config": QWEN3_30B
             | {"num_attention_heads": 32, "num_key_value_heads": 4, "num_experts": 128}
-            | {"num_experts_per_tok": 8, "moe_intermediate_size": 768},
+            | {"num_experts_per_tok": 8, "moe_intermediate_size": 768}
+            | {"intermediate_size": 6144, "max_position_embeddings": 262144, "rope_theta": 5e6},
         },
         30.5e9,
     ),
@@ -38,7 +47,10 @@ PUBLISHED = {
         json.loads((ROOT / "tests/bench/granite-1b-a400m/config.json").read_text()),
         1.33e9,
     ),
-    "GLM-4.5-Air": ({"model_type": "glm4_moe", "head_dim": 128, "attention_bias": True}, 106e9),
+    "GLM-4.5-Air": (
+        {"model_type": "glm4_moe", "head_dim": 128, "attention_bias": True, "rope_theta": 1e6},
+        106e9,
+    ),
     "MiniMax-M2": ({"model_type": "minimax_m2", "rotary_dim": 64}, 229e9),
     "gpt-oss-120b": ({"model_type": "gpt_oss"}, 117e9),
 }

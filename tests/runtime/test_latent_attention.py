@@ -20,7 +20,9 @@ PUBLISHED = {
     "DeepSeek-V2-Lite": (
         {"model_type": "deepseek_v2", "hidden_size": 2048, "intermediate_size": 10944}
         | {"num_hidden_layers": 27, "num_attention_heads": 16, "q_lora_rank": None}
-        | {"moe_intermediate_size": 1408, "num_experts_per_tok": 6, "first_k_dense_replace": 1},
+        | {"moe_intermediate_size": 1408, "num_experts_per_tok": 6, "first_k_dense_replace": 1}
+        | {"max_position_embeddings": 163840}
+        | {"rope_scaling": V3_YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}},
         15.7,
     ),
     "DeepSeek-V3": ({"model_type": "deepseek_v3", **V3}, 671),
@@ -28,11 +30,13 @@ PUBLISHED = {
     "Kimi-K2": (
         {"model_type": "kimi_k2", **V3, "vocab_size": 163840, "first_k_dense_replace": 1}
         | {"num_attention_heads": 64, "num_key_value_heads": 64, "n_routed_experts": 384}
-        | {"n_group": 1, "topk_group": 1},
+        | {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.827, "rope_theta": 5e4}
+        | {"max_position_embeddings": 131072, "num_nextn_predict_layers": 0}
+        | {"rope_scaling": V3_YARN | {"factor": 32, "beta_fast": 1}},
         1026,
     ),
-    "GLM-4.7-Flash": ({"model_type": "glm4_moe_lite"}, 30),
-    "GLM-5": ({"model_type": "glm_moe_dsa"}, 744),
+    "GLM-4.7-Flash": ({"model_type": "glm4_moe_lite", "rope_theta": 1e6}, 30),
+    "GLM-5": ({"model_type": "glm_moe_dsa", "rope_theta": 1e6}, 744),
 }
 
 

@@ -141,6 +141,8 @@ def test_what_we_lack_is_refused_by_name(tmp_path, family, key, value):
     assert f"{key} is " in lockstep("plan", tmp_path, status=2).stderr
 
 
+LONG = {"max_position_embeddings": 262144, "rope_theta": 1e7}
+QWEN3_NEXT = {"model_type": "qwen3_next", "intermediate_size": 5120, **LONG}
 QWEN3_5_27B = {"model_type": "qwen3_5_text", "hidden_size": 5120, "intermediate_size": 17408}
 QWEN3_5_27B |= {"num_hidden_layers": 64, "num_attention_heads": 24, "linear_num_value_heads": 48}
 QWEN3_5_397B = {"model_type": "qwen3_5_moe_text", "hidden_size": 4096, "num_hidden_layers": 60}
@@ -153,14 +155,15 @@ NANO_9B |= {"hybrid_override_pattern": "M-M-M-MM-M-M-M*-M-M-M*-M-M-M-M*-M-M-M-M*
 NANO_30B = {"model_type": "nemotron_h", "hidden_size": 2688, "num_key_value_heads": 2}
 NANO_30B |= {"mamba_num_heads": 64, "n_routed_experts": 128, "num_experts_per_tok": 6}
 NANO_30B |= {"moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712}
+NANO_30B |= {"max_position_embeddings": 262144, "routed_scaling_factor": 2.5}
 NANO_30B |= {"hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"}
 
 # The config, and from it the bytes of a token's keys and values and of the heads' matrices.
 PUBLISHED = {
-    "Qwen3.5-27B": (QWEN3_5_27B, 16 * 4 * 256 * 4, 144 * MIB),
+    "Qwen3.5-27B": (QWEN3_5_27B | LONG, 16 * 4 * 256 * 4, 144 * MIB),
     "Nemotron-Nano-9B-v2": (NANO_9B, 4 * 8 * 128 * 4, 27 * 128 * 80 * 128 * 4),
-    "Qwen3.5-397B-A17B": (QWEN3_5_397B, 15 * 2 * 256 * 4, 180 * MIB),
-    "Qwen3-Next-80B-A3B": ({"model_type": "qwen3_next"}, 12 * 2 * 256 * 4, 72 * MIB),
+    "Qwen3.5-397B-A17B": (QWEN3_5_397B | LONG, 15 * 2 * 256 * 4, 180 * MIB),
+    "Qwen3-Next-80B-A3B": (QWEN3_NEXT, 12 * 2 * 256 * 4, 72 * MIB),
     "Nemotron-3-Nano-30B-A3B": (NANO_30B, 6 * 2 * 128 * 4, 46 * MIB),
 }
 

@@ -20,7 +20,7 @@ BAD_MODELS = {
     ),
     "unknown activation": ({"hidden_act": "mish"}, ["hidden_act", "mish"]),
     "unknown scaling": ({"rope_scaling": {"rope_type": "dynamic"}}, ["rope_type", "dynamic"]),
-    "quantised": ({"quantization_config": {"quant_method": "awq"}}, ["quant_method", "awq"]),
+    "quantised": ({"quantization_config": {"quant_method": "hqq"}}, ["quant_method", "hqq"]),
     "wrong kind": ({"rms_norm_eps": "small"}, ["config.json", "rms_norm_eps", "number"]),
     "beyond float32": ({"rms_norm_eps": 1e300}, ["rms_norm_eps", "float32"]),
     "endless RoPE": (

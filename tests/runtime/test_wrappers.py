@@ -98,7 +98,7 @@ def test_a_text_model_that_kept_its_wrappers_name(tmp_path):
         ({"text_config": ...}, {}, "text_config is required"),
         ({}, {"model_type": "mamba"}, 'text_config.model_type is "mamba"'),
         ({}, {"hidden_act": "mish"}, 'text_config.hidden_act is "mish"'),
-        ({"quantization_config": {"quant_method": "fp8"}}, {}, "quant_method"),
+        ({"quantization_config": {"quant_method": "hqq"}}, {}, "quant_method"),
         ({}, {"rms_norm_eps": float("inf")}, "text_config.rms_norm_eps is Infinity"),
     ],
 )
@@ -195,6 +195,7 @@ GEMMA3_4B = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers
 MISTRAL_24B = {"model_type": "mistral", "head_dim": 128, "hidden_size": 5120, "vocab_size": 131072}
 MISTRAL_24B |= {"intermediate_size": 32768, "num_hidden_layers": 40, "sliding_window": None}
 QWEN_8B = {"intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
+QWEN_8B |= {"max_position_embeddings": 262144, "rope_theta": 5e6}
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import contextlib
 import json
 import struct
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -45,17 +46,30 @@ CORPUS = (
 )
 
 
+class Typed(NamedTuple):
+    """A tensor that is stored as it is, under a type of safetensors' naming."""
+
+    dtype: str
+    array: np.ndarray
+
+
+def as_typed(values, dtype):
+    if isinstance(values, Typed):
+        return values
+    values = np.ascontiguousarray(values, np.float32)
+    if dtype == "bfloat16":
+        return Typed("BF16", (values.view(np.uint32) >> 16).astype(np.uint16))
+    return Typed({"float32": "F32", "float16": "F16"}[dtype], values.astype(dtype))
+
+
 def save_safetensors(path, tensors, dtype="float32"):
     header, blobs, offset = {"__metadata__": {"format": "pt"}}, [], 0
     for name, values in tensors.items():
-        values = np.ascontiguousarray(values, np.float32)
-        if dtype == "bfloat16":
-            blob = (values.view(np.uint32) >> 16).astype(np.uint16).tobytes()
-        else:
-            blob = values.astype(dtype).tobytes()
+        stored, array = as_typed(values, dtype)
+        blob = array.tobytes()
         header[name] = {
-            "dtype": {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}[dtype],
-            "shape": list(values.shape),
+            "dtype": stored,
+            "shape": list(array.shape),
             "data_offsets": [offset, offset + len(blob)],
         }
         blobs.append(blob)

@@ -13,6 +13,7 @@ UNFIT = {
         "test_limits.py",
         "test_memory.py",
         "test_no_unquantised_copy_is_ever_resident",
+        "test_weights_stay_packed",
         "test_an_engine_that_fails_answers",
     ],
     "only a program that is built with the sanitizer can link this library": ["tests/package/"],

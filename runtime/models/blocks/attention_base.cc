@@ -1,26 +1,7 @@
 #include "runtime/models/blocks/attention_base.h"
 
-#include <cmath>
-
-#include "core/fail.h"
-
 namespace lockstep {
 namespace {
-
-/// The scale of an FP8 cache, under the names that the quantisation tools give it; otherwise 1.
-float cache_scale(const WeightLoader& loader, const std::string& scope, char kind) {
-  for (const std::string& name :
-       {fmt::format("{}.{}_scale", scope, kind), fmt::format("{0}.{1}_proj.{1}_scale", scope, kind),
-        fmt::format("{}.{}_proj.output_scale", scope, kind), scope + ".kv_scale"}) {
-    if (!loader.has(name)) continue;
-    const float scale = loader.floats(name, {1}, {0, 1}).front();
-    if (scale <= 0 || !std::isfinite(scale)) {
-      reject("the checkpoint's {} is {}, but a scale must be above 0; correct it", name, scale);
-    }
-    return scale;
-  }
-  return 1;
-}
 
 HeadTensor as_heads(const Rows& rows, int head_dim) {
   return {
@@ -61,8 +42,8 @@ void AttentionBase::load(const WeightLoader& loader) {
       (spec_.reads_layer ? fmt::format("{}.{}.", site_.stack_prefix, *spec_.reads_layer)
                          : site_.prefix) +
       spec_.query.substr(0, spec_.query.rfind('.'));
-  key_scale_ = cache_scale(loader, scope, 'k');
-  value_scale_ = cache_scale(loader, scope, 'v');
+  key_scale_ = load_cache_scale(loader, scope, 'k', spec_.shape.kv_heads);
+  value_scale_ = load_cache_scale(loader, scope, 'v', spec_.shape.kv_heads);
 }
 
 CacheView AttentionBase::cache(const BlockStep& step) const {

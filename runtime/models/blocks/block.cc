@@ -1,6 +1,9 @@
 #include "runtime/models/blocks/block.h"
 
 #include <algorithm>
+#include <cmath>
+
+#include "core/fail.h"
 
 namespace lockstep {
 
@@ -56,6 +59,23 @@ DeviceVector load_norm(const WeightLoader& loader, const NormSpec& norm, const s
       loader.floats(name + ".weight", {size}, kept.value_or(Range{0, size}));
   for (float& value : weight) value = (norm.plus_one ? value + 1 : value) * gain;
   return loader.upload(weight);
+}
+
+float load_cache_scale(const WeightLoader& loader, const std::string& scope, char kind, int heads) {
+  for (const std::string& name :
+       {fmt::format("{}.{}_scale", scope, kind), fmt::format("{0}.{1}_proj.{1}_scale", scope, kind),
+        fmt::format("{}.{}_proj.output_scale", scope, kind), scope + ".kv_scale"}) {
+    const StoredTensor* tensor = loader.source().find(name);
+    if (!tensor) continue;
+    const int count = std::ranges::count(tensor->shape, heads) > 0 ? heads : 1;
+    const std::vector<float> scales = loader.floats(name, {count}, {0, count});
+    for (const float scale : scales) {
+      if (scale <= 0 || !std::isfinite(scale))
+        reject("the checkpoint's {} is {}, but a scale must be above 0; correct it", name, scale);
+    }
+    return std::ranges::max(scales);
+  }
+  return 1;
 }
 
 ScratchRows Block::reserve(DType type, int64_t rows, int width, int alignment) {

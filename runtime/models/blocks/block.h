@@ -97,6 +97,10 @@ struct ScratchRows {
 DeviceVector load_norm(const WeightLoader& loader, const NormSpec& norm, const std::string& name,
                        int size, float gain = 1, std::optional<Range> kept = {});
 
+/// The scale of an FP8 cache's keys ('k') or values ('v'), if the attention module `scope` brings
+/// one; otherwise 1. Of one for each head, it is the largest.
+float load_cache_scale(const WeightLoader& loader, const std::string& scope, char kind, int heads);
+
 /// One rank's share of a part of a layer. It reads the normalised stream, and gives its part of
 /// what is added to the residual. It knows its needs at once, and can run after `load`.
 class Block {

@@ -16,6 +16,7 @@ class Experts final : public Block {
         size_(spec.latent_size > 0 ? spec.latent_size : site.hidden_size),
         per_token_(spec.active + (has_gate() ? 1 : 0)) {
     const Shard& shard = site.shard;
+    name_experts();
     const ExpertDeal routed{spec.count, spec.width, shard.ranks};
     for (int expert = 0; expert < spec.count; ++expert)
       declare_expert(routed.columns(expert, shard.rank), 1.0 * spec.active / spec.count);
@@ -60,22 +61,34 @@ class Experts final : public Block {
   bool has_gate() const { return spec_.shared.width > 0 && !spec_.shared_gate.empty(); }
   bool gated() const { return !spec_.names.up.empty(); }
 
-  /// `use` is the share of the tokens that pass through it.
+  void name_experts() {
+    routed_ = {spec_.names, spec_.count, spec_.width, size_, spec_.bias};
+    ExpertNames& names = routed_.names;
+    for (std::string* name : {&names.prefix, &names.fused_in, &names.fused_down})
+      *name = site_.full(*name);
+    with_gate_ = {.width = spec_.shared.width, .size = size_, .alone = true};
+    with_gate_.names.gate = site_.full(spec_.shared.gate);
+    with_gate_.names.up = site_.full(spec_.shared.up);
+    with_gate_.names.down = site_.full(spec_.shared.down);
+  }
+
+  const StoredExperts& stored(int expert) const {
+    return expert < spec_.count ? routed_ : with_gate_;
+  }
+
+  /// The next expert. `use` is the share of the tokens that pass through it.
   void declare_expert(Range kept, double use) {
+    const auto expert = static_cast<int>(columns_.size());
     columns_.push_back(kept);
     if (kept.count == 0) return;
-    const int outputs = (gated() ? 2 : 1) * kept.count;
-    const WeightSpec in{
-        .segments = {{.kept = {0, outputs}}}, .kept_inputs = {0, size_}, .bias = spec_.bias};
-    const WeightSpec down{.segments = {{.kept = {0, size_}}},
-                          .kept_inputs = kept,
-                          .unit = kMlpUnit,
-                          .bias = spec_.bias && kept.first == 0};
-    const uint64_t bytes = in.kept_bytes(site_.shard.format) + down.kept_bytes(site_.shard.format);
+    const WeightFormat& format = site_.shard.format;
+    const ExpertSource source = stored(expert).plan(format, expert, kept);
+    const int biases = spec_.bias ? source.in.outputs + (kept.first == 0 ? size_ : 0) : 0;
+    const uint64_t bytes =
+        format.bytes_of(source.in) + format.bytes_of(source.down) + biases * sizeof(float);
     needs_.weight_bytes += bytes;
     needs_.bytes_per_step += use * static_cast<double>(bytes);
-    needs_.flops_per_token +=
-        2 * use * static_cast<double>(in.kept_elements() + down.kept_elements());
+    needs_.flops_per_token += 2 * use * size_ * (source.in.outputs + kept.count);
     needs_.mlp_width = std::max(needs_.mlp_width, kept.count);
   }
 
@@ -84,7 +97,7 @@ class Experts final : public Block {
     const std::string gate = has_gate() ? spec_.shared_gate : "";
     WeightSpec weight = site_.columns(
         {{router.name, spec_.count, {0, spec_.count}}, {gate, 1, {0, 1}}}, router.bias);
-    weight.quantizable = false;
+    weight.role = Role::plain;
     router_ = declare(std::move(weight));
     needs_.weight_bytes +=
         sizeof(float) *
@@ -137,25 +150,12 @@ class Experts final : public Block {
   }
 
   void load_experts(const WeightLoader& loader) {
-    const Quantization quantization = site_.shard.format.quantization;
-    StoredExperts routed{spec_.names, spec_.count, spec_.width, size_, spec_.bias, quantization};
-    ExpertNames& names = routed.names;
-    for (std::string* name : {&names.prefix, &names.fused_in, &names.fused_down})
-      *name = site_.full(*name);
-    StoredExperts shared{.width = spec_.shared.width, .size = size_, .quantization = quantization};
-    shared.names.gate = site_.full(spec_.shared.gate);
-    shared.names.up = site_.full(spec_.shared.up);
-    shared.names.down = site_.full(spec_.shared.down);
-
     ExpertsSource source{.size = size_,
                          .gated = gated(),
                          .type = loader.backend().traits().weight_type,
                          .unit = kMlpUnit};
     for (const Range kept : columns_) source.widths.push_back(kept.count);
-    source.open = [&](int expert) {
-      return expert < spec_.count ? routed.open(loader, expert, columns_[expert])
-                                  : shared.open_alone(loader, columns_[expert]);
-    };
+    source.open = [&](int expert) { return stored(expert).open(loader, expert, columns_[expert]); };
     weights_ = loader.backend().experts().pack(source);
   }
 
@@ -236,6 +236,8 @@ class Experts final : public Block {
   const ExpertsSpec& spec_;
   int size_;
   int per_token_;
+  StoredExperts routed_;
+  StoredExperts with_gate_;     ///< The shared expert, if it runs among those.
   std::vector<Range> columns_;  ///< This rank's, of each expert.
   Range own_latents_;
 

@@ -34,7 +34,7 @@ IndexedBlock::IndexedBlock(const LatentAttentionSpec& spec, const BlockSite& sit
   query_ = declare(whole_matrix(scope + "wq_b", width, spec.query_rank));
   key_ = declare(whole_matrix(scope + "wk", indexer.head_dim, site.hidden_size));
   WeightSpec weights = whole_matrix(scope + "weights_proj", indexer.heads, site.hidden_size);
-  weights.quantizable = false;
+  weights.role = Role::plain;
   head_weights_ = declare(std::move(weights));
   needs_.weight_bytes += 2 * sizeof(float) * indexer.head_dim;
 

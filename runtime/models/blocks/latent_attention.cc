@@ -45,6 +45,7 @@ class LatentAttention final : public IndexedBlock {
     query_norm_ = norm("self_attn.q_a_layernorm", spec_.query_rank);
     latent_norm_ = norm("self_attn.kv_a_layernorm", spec_.latent_rank);
     load_head_matrices(loader);
+    cache_scale_ = load_cache_scale(loader, site_.full("self_attn"), 'k', 1);
   }
 
   Rows mix(const BlockStep& step, const Rows& normed) const override {
@@ -53,7 +54,7 @@ class LatentAttention final : public IndexedBlock {
     const Rows query_latent = make_latents(step, normed, group);
     const Rows attended = attended_.first(step, tokens);
     AttendArgs attention{.query = as_heads(make_queries(step, query_latent), spec_.key_dim()),
-                         .cache = step.pool.view(site_.cache),
+                         .cache = cache(step),
                          .heads = heads_.layout,
                          .batch = group.batch,
                          .score = {.scale = spec_.scale},
@@ -80,6 +81,12 @@ class LatentAttention final : public IndexedBlock {
   int heads() const { return heads_.query_heads.count; }
   int query_dim() const { return spec_.plain_dim + spec_.rotary_dim; }
 
+  CacheView cache(const BlockStep& step) const {
+    CacheView view = step.pool.view(site_.cache);
+    if (size_of(view.dtype) == 1) view.keys.scale = view.values.scale = cache_scale_;
+    return view;
+  }
+
   void declare_weights() {
     const int rank = spec_.query_rank;
     down_ = declare(
@@ -96,7 +103,7 @@ class LatentAttention final : public IndexedBlock {
     out_ = declare(
         site_.rows({"self_attn.o_proj", spec_.heads * size, heads_.query_heads.times(size)}, size));
 
-    // The heads' own matrices are never quantised.
+    // The heads' own matrices are always held as floats.
     const uint64_t elements = uint64_t{1} * heads() * (spec_.plain_dim + size) * spec_.latent_rank;
     const uint64_t bytes = elements * size_of(site_.shard.format.type);
     needs_.weight_bytes += bytes + sizeof(float) * (rank + spec_.latent_rank);
@@ -110,7 +117,8 @@ class LatentAttention final : public IndexedBlock {
     const int rank = spec_.latent_rank;
     const size_t size = size_of(site_.shard.format.type);
     const TensorReader read =
-        loader.tensor(site_.full("self_attn.kv_b_proj.weight"), {spec_.heads * rows, rank});
+        loader.open({site_.full("self_attn.kv_b_proj"), spec_.heads * rows, rank}, Role::plain)
+            .read;
     const TensorReader read_transposed = transposed(read, size);
     const size_t key_bytes = size * spec_.plain_dim * rank;
     const size_t value_bytes = size * spec_.value_dim * rank;
@@ -138,7 +146,7 @@ class LatentAttention final : public IndexedBlock {
                            .first_turned = spec_.latent_rank,
                            .adjacent = spec_.adjacent_pairs,
                            .slots = group.slots,
-                           .cache = step.pool.view(site_.cache)});
+                           .cache = cache(step)});
     if (spec_.query_rank == 0) return normed;
     const Rows latent = query_latent_.first(step, down.count);
     kernels.prepare_heads({.in = {columns(down, 0, spec_.query_rank)},
@@ -173,6 +181,7 @@ class LatentAttention final : public IndexedBlock {
   Linear out_;
   DeviceVector query_norm_;
   DeviceVector latent_norm_;
+  float cache_scale_ = 1;
   Buffer key_matrices_;
   Buffer value_matrices_;
   ScratchRows query_latent_;

@@ -25,7 +25,8 @@ class LayerInput final : public Block {
     table_spec_ = {
         .segments = {{"model.embed_tokens_per_layer", spec.vocab_size, {0, spec.vocab_size}}},
         .inputs = spec.layers * spec.width,
-        .kept_inputs = {layers_part.first + own_.first, own_.count}};
+        .kept_inputs = {layers_part.first + own_.first, own_.count},
+        .role = Role::embedding};
     needs_.weight_bytes += table_spec_.kept_bytes(shard.format) + spec.width * sizeof(float);
     needs_.all_tokens = needs_.token_ids = true;
     needs_.carried_bytes = size_of(shard.activation_type) * shard.max_tokens * site.hidden_size;

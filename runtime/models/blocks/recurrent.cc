@@ -63,7 +63,7 @@ void Recurrent::declare_inputs(std::vector<Segment> in, std::vector<Segment> gat
   weight.segments = std::move(in);
   in_ = declare(weight);
   weight.segments = std::move(gates);
-  weight.quantizable = false;
+  weight.role = Role::plain;
   gates_ = declare(weight);
   gate_rows_ = reserve(DType::float32, site_.shard.max_tokens, weight.kept_outputs());
 }

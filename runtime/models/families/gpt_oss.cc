@@ -28,7 +28,7 @@ ModelSpec gpt_oss(const FamilyInput& input) {
   ExpertsSpec experts = read_experts(config, {128, 4, 2880, "intermediate_size"});
   experts.router.name = "mlp.router";
   experts.router.bias = experts.bias = true;
-  experts.names.prefix.clear();
+  experts.names.usually_fused = true;
   experts.names.interleaved = true;
   experts.swiglu_limit = static_cast<float>(config.positive("swiglu_limit", 7));
   experts.swiglu_alpha = static_cast<float>(config.positive("swiglu_alpha", 1.702));

@@ -11,6 +11,7 @@
 #include <span>
 #include <string_view>
 
+#include "parallel/weights/codecs/schemes.h"
 #include "runtime/models/families/families.h"
 #include "runtime/models/overrides.h"
 
@@ -124,18 +125,6 @@ Family find_family(const Config& config, const std::optional<Wrapper>& wrapper) 
                             config.show("architectures"), fmt::join(known, ", ")));
 }
 
-/// A checkpoint that only carries scales for an FP8 cache has a `quantization_config` too.
-void refuse_quantised_weights(const Config& config) {
-  const Config scheme = config.section("quantization_config");
-  const bool only_cache = scheme.text("quant_method") == "compressed-tensors" &&
-                          scheme.has("kv_cache_scheme") && scheme.section("config_groups").empty();
-  if (scheme.empty() || only_cache) return;
-  const std::string advice = "use the unquantised checkpoint, with --quantization int8 or int4";
-  if (scheme.has("quant_method"))
-    scheme.refuse("quant_method", "Lockstep cannot read it; " + advice);
-  config.refuse("quantization_config", advice);
-}
-
 DType read_stored_type(const Config& whole, const Config& text) {
   std::string name = whole.text("dtype", whole.text("torch_dtype"));
   if (name.empty()) name = text.text("dtype", text.text("torch_dtype"));
@@ -158,8 +147,6 @@ ModelSpec read_model_spec(const std::filesystem::path& folder, int max_model_len
   const std::optional<Wrapper> wrapper = find_wrapper(whole);
   const Config config = wrapper ? whole.required("text_config").as_object() : whole;
   const Family family = find_family(config, wrapper);
-  refuse_quantised_weights(whole);
-  refuse_quantised_weights(config);
   ModelSpec spec = family.read({.config = config, .max_model_len = max_model_len});
   if (!spec.reads_per_layer_config && !config.section("per_layer_config").empty()) {
     config.refuse("per_layer_config",
@@ -167,6 +154,7 @@ ModelSpec read_model_spec(const std::filesystem::path& folder, int max_model_len
   }
   spec.family = family.model_type;
   spec.stored_type = read_stored_type(whole, config);
+  spec.scheme = read_weight_scheme(folder, whole, config, spec.stored_type);
   spec.tied_embeddings = whole.flag("tie_word_embeddings", spec.tied_embeddings);
   const auto by_numbers = std::span(kFamilies).first(kKnownByNumbers);
   if (wrapper || std::ranges::count(by_numbers, family.read, &Family::read) == 0) {

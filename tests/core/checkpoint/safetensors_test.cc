@@ -135,6 +135,8 @@ TEST_F(Safetensors, ChecksEveryHeaderField) {
            R"({"dtype":"F32","shape":[-1,-1],"data_offsets":[0,4]})",
            R"({"dtype":"F32","shape":[1.0],"data_offsets":[0,4]})",
            R"({"dtype":"F32","shape":[2],"data_offsets":[0,4]})",
+           R"({"dtype":"I8","shape":[5],"data_offsets":[0,4]})",
+           R"({"dtype":"F8_E8M0","shape":[5],"data_offsets":[0,4]})",
            R"({"dtype":"F32","shape":[4611686018427387905],"data_offsets":[0,4]})",
            R"({"dtype":"F32","shape":[1],"data_offsets":[4]})",
            R"({"dtype":"F32","shape":[1],"data_offsets":[4,0]})",

@@ -558,7 +558,18 @@ def test_a_model_that_cannot_run_is_refused_after_its_config(hub, files, change,
     hub.publish({**files, "config.json": json.dumps(TINY_LLAMA | change).encode()})
     for _ in ("fetched", "cached"):
         assert words in generate(hub, status=2, processes=processes).stderr
-    assert {seen.file for seen in hub.seen} <= {"config.json", "generation_config.json"}
+    assert {seen.file for seen in hub.seen} <= {
+        "config.json",
+        "generation_config.json",
+        "hf_quant_config.json",
+    }
+
+
+def test_the_settings_of_modelopt_come_with_the_config(hub, files):
+    hub.publish({**files, "hf_quant_config.json": b'{"quantization": {"quant_algo": "FP8"}}'})
+    assert "modelopt fp8" in lockstep("plan", MODEL, env=hub.env()).stdout
+    assert "already quantised" in generate(hub, "--quantization", "awq", status=2).stderr
+    assert not hub.downloads(WEIGHTS)
 
 
 def test_a_mistyped_folder(hub, tiny_model):
