@@ -34,7 +34,7 @@ SUBFOLDERS = {
         *("calls", "grammar", "chat", "scheduling", "models", "worker", "executor", "engine"),
         *("runner", "inspect", "c", "python"),
     ],
-    "runtime/grammar": ["regex", "schema", "answers", "masks"],
+    "runtime/grammar": ["regex", "schema", "ebnf", "answers", "masks"],
     "runtime/models": ["blocks", "families"],
     "launch": ["openai", "dialects", "load", "batch", "server", "cli"],
 }

@@ -146,6 +146,8 @@ void add_form_flags(CLI::App& command, SamplingFlags& sampling) {
       flags.value("--json-schema SCHEMA", form->json, "JSON that fits; the schema, or its file"),
       flags.toggle("--json-object", form->json_object, "Any JSON object"),
       flags.value("--regex PATTERN", form->regex, "Text that matches"),
+      flags.value("--grammar EBNF", form->grammar,
+                  "Text of that grammar; the rules, or their file"),
       SamplingEditor::repeated(flags.value("--choice TEXT", form->choice, "One of those given"))};
   for (size_t i = 0; i < options.size(); ++i) {
     for (size_t j = 0; j < i; ++j) options[i]->excludes(options[j]);
@@ -153,6 +155,9 @@ void add_form_flags(CLI::App& command, SamplingFlags& sampling) {
   sampling.edits.emplace_back([form](SamplingParams& params) {
     params.structured_outputs = *form;
     if (!form->json.empty()) params.structured_outputs.json = read_schema(form->json);
+    if (!form->grammar.empty() && form->grammar.find("::=") == std::string::npos) {
+      params.structured_outputs.grammar = read_text_file(form->grammar);
+    }
   });
 }
 

@@ -31,8 +31,8 @@ std::optional<StructuredOutputs> read_response_format(const Fields& body) {
 
 std::optional<StructuredOutputs> read_structured_outputs(const Fields& body) {
   const Fields given = body["structured_outputs"];
-  for (const char* key : {"grammar", "structural_tag", "whitespace_pattern",
-                          "disable_any_whitespace", "disable_additional_properties"}) {
+  for (const char* key : {"structural_tag", "whitespace_pattern", "disable_any_whitespace",
+                          "disable_additional_properties"}) {
     if (const Fields value = given[key]; value && value.json() != false) {
       value.complain("is not supported; leave it out");
     }
@@ -46,12 +46,18 @@ std::optional<StructuredOutputs> read_structured_outputs(const Fields& body) {
   if (given.has("choice") && form.choice.empty()) {
     given["choice"].must_be("a list of at least one string");
   }
-  const int count =
-      !form.json.empty() + form.json_object + !form.regex.empty() + !form.choice.empty();
+  int count = !form.json.empty() + form.json_object + !form.regex.empty() + !form.choice.empty();
+  for (const Fields& grammar : {given["grammar"], body["guided_grammar"]}) {
+    if (!grammar) continue;
+    if (!grammar.is_text() || grammar.as_text().empty()) grammar.must_be("a grammar in EBNF");
+    form.grammar = grammar.as_text();
+    ++count;
+  }
   if (count > 1) {
-    reject_field("structured_outputs",
-                 "structured_outputs has {} of json, json_object, regex and choice; keep one",
-                 count);
+    reject_field(
+        "structured_outputs",
+        "structured_outputs has {} of json, json_object, regex, choice and grammar; keep one",
+        count);
   }
   return count == 1 ? std::optional(std::move(form)) : std::nullopt;
 }
@@ -90,6 +96,7 @@ std::string field_behind_form(const Fields& body, std::string_view message) {
   if (must_call(body)) return "tools";
   if (points_at_tool(body, message)) return "tools";
   if (read_response_format(body)) return "response_format";
+  if (body.has("guided_grammar")) return "guided_grammar";
   return read_structured_outputs(body) ? "structured_outputs" : "tools";
 }
 

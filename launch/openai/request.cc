@@ -21,7 +21,7 @@ constexpr int kDefaultCompletionTokens = 16;
 /// nothing.
 constexpr std::string_view kUnsupportedFields = R"({
   "functions": [[]], "function_call": ["none", "auto"], "structural_tag": [],
-  "guided_json": [], "guided_regex": [], "guided_choice": [], "guided_grammar": [],
+  "guided_json": [], "guided_regex": [], "guided_choice": [],
   "grammar": [""], "json_schema": [], "regex": [""], "ebnf": [""],
   "use_beam_search": [false], "num_beams": [1], "length_penalty": [1], "early_stopping": [false],
   "typical_p": [1], "logits_processors": [[]], "repetition_detection": [], "vllm_xargs": [{}],
@@ -181,7 +181,8 @@ void check_copies(const ParsedRequest& request, size_t choices) {
   constexpr size_t kEntryBytes = 48;
   const SamplingParams& sampling = request.sampling;
   const StructuredOutputs& form = sampling.structured_outputs;
-  size_t bytes = request.cache_salt.size() + form.json.size() + form.regex.size();
+  size_t bytes =
+      request.cache_salt.size() + form.json.size() + form.regex.size() + form.grammar.size();
   for (const std::string& text : sampling.stop) bytes += kEntryBytes + text.size();
   for (const std::string& text : form.choice) bytes += kEntryBytes + text.size();
   // Words are also tokenized for each prompt, twice.
@@ -287,7 +288,8 @@ void throw_as_sent(const Error& error, Route route, const Fields& body) {
 
 bool ParsedRequest::constrained() const {
   const StructuredOutputs& form = sampling.structured_outputs;
-  return !form.json.empty() || form.json_object || !form.regex.empty() || !form.choice.empty();
+  return !form.json.empty() || form.json_object || !form.regex.empty() || !form.choice.empty() ||
+         !form.grammar.empty();
 }
 
 ParsedRequest parse_request(const Model& model, Route route, const Fields& body) {

@@ -110,6 +110,7 @@ SamplingParams sampling_params(const lockstep_sampling* sampling) {
   form.regex = text_or(given.regex);
   form.choice = texts(given.choices, given.choice_count, "choices");
   form.after = text_or(given.constrain_after);
+  form.grammar = text_or(given.grammar);
   return params;
 }
 
@@ -159,7 +160,8 @@ const lockstep_sampling* describe(const SamplingParams& sampling, Store& store) 
                         .bad_word_count = sampling.bad_words.size(),
                         .include_stop_str_in_output = sampling.include_stop_str_in_output,
                         .has_thinking_token_budget = sampling.thinking_token_budget.has_value(),
-                        .thinking_token_budget = sampling.thinking_token_budget.value_or(0)});
+                        .thinking_token_budget = sampling.thinking_token_budget.value_or(0),
+                        .grammar = store.text_or_null(form.grammar)});
 }
 
 ChatRequest chat_request(const lockstep_chat* chat) {

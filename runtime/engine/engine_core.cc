@@ -8,8 +8,8 @@ namespace {
 
 constexpr const char* kNoneChosen =
     "no token could be chosen: the model's logits were NaN or infinite, or every token was "
-    "forbidden, as by a constraint that the vocabulary cannot spell; check the weights, or try "
-    "--dtype bfloat16 or float32";
+    "forbidden, as by a constraint that the vocabulary cannot spell or a grammar too ambiguous to "
+    "follow; check the weights, or try --dtype bfloat16 or float32";
 constexpr const char* kNoMemory =
     "the host ran out of memory for this request; try again, or lower n, max_tokens or logprobs";
 

@@ -8,10 +8,12 @@
 #include "core/text/utf8.h"
 #include "runtime/calls/markers.h"
 #include "runtime/grammar/answers/answer_rules.h"
+#include "runtime/grammar/ebnf/ebnf_rules.h"
 #include "runtime/grammar/gate.h"
 #include "runtime/grammar/grammar.h"
 #include "runtime/grammar/masks/marker.h"
 #include "runtime/grammar/masks/matcher.h"
+#include "runtime/grammar/masks/time_limit.h"
 #include "runtime/grammar/regex/regex.h"
 #include "runtime/grammar/regex/spelling.h"
 #include "runtime/grammar/schema/json_rules.h"
@@ -34,8 +36,8 @@ constexpr size_t max_cached_bytes = size_t{512} << 20;
 // Equal for equal constraints only. It refuses those that are too large or are not text.
 std::string checked_key(const StructuredOutputs& outputs) {
   const int kinds = !outputs.json.empty() + outputs.json_object + !outputs.regex.empty() +
-                    !outputs.choice.empty();
-  if (kinds != 1) refuse("set one of json, json_object, regex and choice, not {}", kinds);
+                    !outputs.choice.empty() + !outputs.grammar.empty();
+  if (kinds != 1) refuse("set one of json, json_object, regex, choice and grammar, not {}", kinds);
   grammar::check_formats(outputs);
   std::string key = fmt::format("{}:{}:{}:{}:", outputs.calls, static_cast<int>(outputs.call_use),
                                 outputs.reasoning, static_cast<int>(outputs.reasoning_start));
@@ -47,6 +49,7 @@ std::string checked_key(const StructuredOutputs& outputs) {
     key += fmt::format("{}:{}", text.size(), text);
   };
   add("the schema", outputs.json, max_source_bytes);
+  add("the grammar", outputs.grammar, max_source_bytes);
   add("the regex", outputs.regex, max_regex_bytes);
   add("the text that comes before the answer", outputs.after, grammar::Marker::max_bytes);
   size_t choice_bytes = 0;
@@ -61,9 +64,10 @@ std::string checked_key(const StructuredOutputs& outputs) {
 }
 
 std::string subject_of(const StructuredOutputs& outputs) {
-  return !outputs.regex.empty()    ? "the regex"
-         : !outputs.choice.empty() ? "the choice"
-                                   : "the schema";
+  return !outputs.regex.empty()     ? "the regex"
+         : !outputs.choice.empty()  ? "the choice"
+         : !outputs.grammar.empty() ? "the grammar"
+                                    : "the schema";
 }
 
 // How many compiles of each weight run at once. The rest of the cores are the model's.
@@ -77,6 +81,8 @@ grammar::Rules content_rules(const StructuredOutputs& outputs, Budget& budget) {
     rules[0].leaf = as_utf8(matching(outputs.regex, budget), budget);
   } else if (!outputs.choice.empty()) {
     rules[0].leaf = as_utf8(one_of(outputs.choice, budget), budget);
+  } else if (!outputs.grammar.empty()) {
+    rules = ebnf_rules(outputs.grammar, budget);
   } else {
     const std::string_view schema = outputs.json;
     rules = json_rules(outputs.json_object ? R"({"type": "object"})" : schema,
@@ -162,6 +168,7 @@ struct GrammarCompiler::State {
     entry.grammar = make_grammar(std::move(masks), outputs.after,
                                  chat::special_tokens_in(grammar::markers_of(outputs), *tokenizer),
                                  std::move(tokens));
+    if (!outputs.grammar.empty()) entry.grammar = grammar::with_time_limit(entry.grammar);
     return bytes;
   }
 

@@ -63,7 +63,7 @@ class GrammarCompiler {
 
 inline bool constrains(const StructuredOutputs& outputs) {
   return !outputs.json.empty() || outputs.json_object || !outputs.regex.empty() ||
-         !outputs.choice.empty();
+         !outputs.choice.empty() || !outputs.grammar.empty();
 }
 
 }  // namespace lockstep

@@ -9,6 +9,7 @@
 #include "core/fail.h"
 #include "runtime/engine/final_outputs.h"
 #include "runtime/python/requests.h"
+#include "runtime/python/stream.h"
 
 namespace lockstep::python {
 namespace {
@@ -112,11 +113,26 @@ class PythonEngine {
       nb::list choices;
       for (const Output& output : answer) {
         if (output.finish_reason == FinishReason::error) fail("prompt {}: {}", index, output.error);
-        choices.append(to_dict(output, parsers[index] ? &*parsers[index] : nullptr));
+        std::optional<ChatParser> parser = parsers[index];
+        choices.append(to_dict(output, parser ? &*parser : nullptr));
       }
       results.append(nb::make_tuple(prompts[index], choices));
     }
     return results;
+  }
+
+  /// Gives the prompt's tokens.
+  nb::list submit(Stream& stream, const nb::dict& given) {
+    std::optional<ChatParser> parser;
+    Request request = read_request(Arguments(given), parser);
+    nb::list prompt = to_list(request.prompt);
+    stream.submit(engine(), std::move(request), parser);
+    return prompt;
+  }
+
+  nb::list take(Stream& stream) {
+    log_->pass_on();
+    return stream.take();
   }
 
   Engine& engine() const {
@@ -179,6 +195,9 @@ void bind_engine(nb::module_& module) {
   nb::class_<PythonEngine>(module, "Engine")
       .def(nb::init<const nb::dict&, nb::handle>())
       .def("generate", &PythonEngine::generate)
+      .def("submit", &PythonEngine::submit)
+      .def("take", &PythonEngine::take)
+      .def("abort", [](Self self, Stream& stream) { stream.abort(self.engine()); })
       .def("default_sampling",
            [](Self self) { return to_dict(self.engine().info().default_sampling); })
       .def("metrics", [](Self self) { return to_str(self.engine().metrics()); })

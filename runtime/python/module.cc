@@ -3,6 +3,7 @@
 
 #include "runtime/python/engine.h"
 #include "runtime/python/operators.h"
+#include "runtime/python/stream.h"
 
 namespace {
 
@@ -23,6 +24,7 @@ NB_MODULE(_core, module) {
   nanobind::set_leak_warnings(false);
   nanobind::register_exception_translator(translate);
   module.attr("__version__") = LOCKSTEP_VERSION;
+  lockstep::python::bind_streams(module);
   lockstep::python::bind_engine(module);
   lockstep::python::bind_operators(module);
 }

@@ -33,11 +33,12 @@ nb::list to_list(std::span<const PositionLogprobs> positions) {
   return all;
 }
 
-void add_parts(const Output& output, ChatParser parser, nb::dict& fields) {
+void add_parts(const Output& output, ChatParser& parser, nb::dict& fields) {
   const ChatDelta parts = parser.push(output.text, output.finish_reason);
   nb::list calls;
   for (const ToolCall& call : parts.tool_calls) {
-    calls.append(nb::make_tuple(to_str(call.id), to_str(call.name), to_str(call.arguments)));
+    calls.append(
+        nb::make_tuple(to_str(call.id), to_str(call.name), to_str(call.arguments), call.index));
   }
   fields["content"] = to_str(parts.content);
   fields["reasoning"] = to_str(parts.reasoning);
@@ -116,6 +117,7 @@ SamplingParams read_sampling(const Arguments& given) {
   form.json_object = given.flag("json_object");
   form.regex = given.text("regex");
   form.choice = given.texts("choice");
+  form.grammar = given.text("grammar");
   return sampling;
 }
 
@@ -182,10 +184,11 @@ nb::dict to_dict(const SamplingParams& sampling) {
   return fields;
 }
 
-nb::dict to_dict(const Output& output, const ChatParser* parser) {
+nb::dict to_dict(const Output& output, ChatParser* parser) {
   nb::dict fields;
   fields["request"] = output.request;
   fields["choice"] = output.choice;
+  fields["last"] = output.last;
   fields["tokens"] = to_list(std::span(output.tokens));
   fields["text"] = to_str(output.text);
   fields["logprobs"] = to_list(std::span(output.logprobs));

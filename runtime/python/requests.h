@@ -21,7 +21,7 @@ std::vector<float> read_embeddings(Arguments& given, int hidden_size);
 nanobind::str to_str(std::string_view text);
 nanobind::list to_list(std::span<const TokenId> tokens);
 nanobind::dict to_dict(const SamplingParams& sampling);
-/// With a parser, the text is also given taken apart.
-nanobind::dict to_dict(const Output& output, const ChatParser* parser);
+/// With the choice's parser, the text is also given taken apart.
+nanobind::dict to_dict(const Output& output, ChatParser* parser);
 
 }  // namespace lockstep::python

@@ -38,10 +38,8 @@ get_target_property(dialects lockstep_dialects SOURCES)
 
 lockstep_fuzzer(config
   SOURCES ${readers} ${root}/parallel/weights/shard_plan.cc
-  LINK lockstep_core PkgConfig::xxhash)
-lockstep_fuzzer(request SOURCES ${bodies} ${dialects} LINK lockstep_chat lockstep_text)
   LINK lockstep_codecs)
-lockstep_fuzzer(request SOURCES ${bodies} LINK lockstep_chat lockstep_text)
+lockstep_fuzzer(request SOURCES ${bodies} ${dialects} LINK lockstep_chat lockstep_text)
 lockstep_fuzzer(safetensors LINK lockstep_checkpoint)
 lockstep_fuzzer(template LINK lockstep_text)
 lockstep_fuzzer(tokenizer LINK lockstep_text)

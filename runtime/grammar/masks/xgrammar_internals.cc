@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <bitset>
+#include <utility>
 
 #include "runtime/grammar/masks/masks.h"
 #include "runtime/grammar/masks/token_classes.h"
@@ -29,7 +30,12 @@ xgrammar::FSMWithStartEnd leaf_machine(const Dfa& dfa) {
   std::vector<int32_t> ends;
   for (int state = 0; state < std::ssize(dfa.states); ++state) {
     for (const auto& [first, last, to] : dfa.states[state].edges) {
-      machine.AddEdge(state, to, static_cast<int32_t>(first), static_cast<int32_t>(last));
+      if (first < first_call) {
+        machine.AddEdge(state, to, static_cast<int32_t>(first), static_cast<int32_t>(last));
+      }
+      for (char32_t call = std::max(first, first_call); call <= last; ++call) {
+        machine.AddRuleEdge(state, to, static_cast<int32_t>(call - first_call));
+      }
     }
     if (dfa.states[state].final) ends.push_back(state);
   }
@@ -88,6 +94,10 @@ xgrammar::Grammar to_xgrammar(const Rules& rules) {
   return grammar;
 }
 
+bool has_call(const Dfa::State& state) {
+  return !state.edges.empty() && state.edges.back().first >= first_call;
+}
+
 // Reads a leaf with a table. A pattern with a length has hundreds of states that take most of the
 // vocabulary, and a parser would be slow over each byte of each token.
 class LeafReader {
@@ -96,7 +106,7 @@ class LeafReader {
     std::array<bool, 257> starts_class{};
     for (const Dfa::State& state : rule.leaf.states) {
       for (const Dfa::Edge& edge : state.edges) {
-        starts_class[edge.first] = starts_class[edge.last + 1] = true;
+        if (edge.first < first_call) starts_class[edge.first] = starts_class[edge.last + 1] = true;
       }
     }
     for (int byte = 1; byte < 256; ++byte)
@@ -106,6 +116,7 @@ class LeafReader {
     next_.resize(classes_ * rule.leaf.states.size(), -1);
     for (size_t state = 0; state < rule.leaf.states.size(); ++state) {
       for (const auto& [first, last, to] : rule.leaf.states[state].edges) {
+        if (first >= first_call) break;
         int* row = &next_[state * classes_];
         std::fill(row + class_of_[first], row + class_of_[last] + 1, to);
       }
@@ -116,6 +127,7 @@ class LeafReader {
     path_.resize(vocabulary.longest + 1);
     path_[0] = state;
     for (const Dfa::Edge& edge : rule_.leaf.states[state].edges) {
+      if (edge.first >= first_call) break;
       tokens.add(vocabulary, static_cast<int>(edge.first), static_cast<int>(edge.last), *this);
     }
   }
@@ -127,7 +139,9 @@ class LeafReader {
 
   bool may_leave(std::string_view bytes, int taken) const {
     for (int i = 1; i <= taken; ++i) {
-      if (!rule_.leaf.states[path_[i]].final) continue;
+      const Dfa::State& state = rule_.leaf.states[path_[i]];
+      if (has_call(state)) return true;
+      if (!state.final) continue;
       const std::string_view rest = bytes.substr(i);
       for (const std::string_view follower : rule_.followers) {
         if (rest.starts_with(follower) || follower.starts_with(rest)) return true;
@@ -144,7 +158,17 @@ class LeafReader {
   std::vector<int> path_;  // The state after each byte of the latest token.
 };
 
-// Reads on from one state of a network, and into the rules that it calls, with XGrammar's parser.
+struct Parser : xgrammar::EarleyParser {
+  using EarleyParser::EarleyParser;
+
+  // How many ways to go on it holds.
+  int64_t items() const {
+    const auto latest = [](const auto& rows) { return rows[rows.size() - 1].size(); };
+    return latest(scanable_state_history_) + latest(rule_id_to_completable_states_);
+  }
+};
+
+// Reads on from one state of a rule, and into the rules that it calls, with XGrammar's parser.
 class NetworkReader {
  public:
   NetworkReader(const xgrammar::Grammar& grammar, const xgrammar::ParserState& state)
@@ -159,6 +183,28 @@ class NetworkReader {
     for (int byte = 0; byte < 256; ++byte) {
       if (begins[byte]) tokens.add(vocabulary, byte, byte, *this);
     }
+  }
+
+  // Follows into its calls the tokens that a leaf's table could not decide.
+  void settle(const Vocabulary& vocabulary, TokenClasses& tokens, Budget& budget) {
+    const auto decided = std::ssize(tokens.accepted);
+    std::string_view taken;
+    for (const int32_t place : std::exchange(tokens.uncertain, {})) {
+      const std::string_view token = vocabulary.index.GetSortedDecodedVocab()[place].second;
+      int size = static_cast<int>(std::ranges::mismatch(token, taken).in1 - token.begin());
+      for (; size < std::ssize(token); ++size) {
+        const bool fits = read(size, token[size]);
+        budget.spend(fits ? 32 * (1 + parser_.items()) : 8 + 2 * parser_.items());
+        if (!fits) break;
+      }
+      taken = token.substr(0, size);
+      if (taken == token) {
+        tokens.accepted.push_back(place);
+      } else if (may_leave(token, size)) {
+        tokens.uncertain.push_back(place);
+      }
+    }
+    std::ranges::inplace_merge(tokens.accepted, tokens.accepted.begin() + decided);
   }
 
   bool read(int taken, uint8_t byte) {
@@ -176,7 +222,7 @@ class NetworkReader {
   }
 
  private:
-  xgrammar::EarleyParser parser_;
+  Parser parser_;
   bool has_caller_;
   std::vector<bool> has_ended_{false};  // After each byte of the latest token, there or before.
 };
@@ -210,6 +256,9 @@ Masks compile_masks(const Rules& rules, const Vocabulary& vocabulary, Budget& bu
     const auto& machine = compiled->grammar->per_rule_fsms[rule]->GetFsm();
     std::optional<LeafReader> leaf;
     if (rules[rule].is_leaf()) leaf.emplace(rules[rule], budget);
+    const bool leaf_calls = std::ranges::any_of(rules[rule].leaf.states, has_call);
+    // The parser sets up an entry for each rule.
+    const int64_t parser_steps = 5000 + 4 * std::ssize(rules) + machine.NumStates() / 64;
     for (int state = 0; state < machine.NumStates(); ++state) {
       if (!machine.IsScanableState(state)) continue;
       const xgrammar::ParserState key(rule, compiled->grammar->GetRule(rule).body_expr_id, state,
@@ -218,9 +267,12 @@ Masks compile_masks(const Rules& rules, const Vocabulary& vocabulary, Budget& bu
       if (leaf) {
         leaf->classify(state, vocabulary, tokens);
         budget.spend(500 + tokens.steps);
+        if (leaf_calls && !tokens.uncertain.empty()) {
+          budget.spend(parser_steps);
+          NetworkReader(compiled->grammar, key).settle(vocabulary, tokens, budget);
+        }
       } else {
-        // The parser sets up an entry for each rule.
-        budget.spend(5000 + 4 * std::ssize(rules) + machine.NumStates() / 64);
+        budget.spend(parser_steps);
         NetworkReader(compiled->grammar, key)
             .classify(rules[rule].network[state], vocabulary, tokens);
       }

@@ -13,6 +13,8 @@
 namespace lockstep::grammar {
 
 inline constexpr char32_t last_character = 0x10FFFF;
+// In a grammar's automata, `first_call + i` stands for a text of rule i.
+inline constexpr char32_t first_call = last_character + 1;
 inline constexpr int64_t unlimited = std::numeric_limits<int32_t>::max();
 
 // How many there may be of something.

@@ -187,8 +187,12 @@ class Nfa {
 }  // namespace
 
 Dfa matching(std::string_view regex, Budget& budget) {
+  return matching(parse_regex(regex, Reading::narrow, budget), budget);
+}
+
+Dfa matching(const Regex& regex, Budget& budget) {
   Nfa nfa(budget);
-  return nfa.determinize(nfa.build(parse_regex(regex, Reading::narrow, budget), Nfa::accept), true);
+  return nfa.determinize(nfa.build(regex, Nfa::accept), true);
 }
 
 Dfa containing(std::string_view regex, Reading reading, Budget& budget) {

@@ -9,6 +9,7 @@ namespace lockstep::grammar {
 
 // The texts that match as a whole.
 Dfa matching(std::string_view regex, Budget& budget);
+Dfa matching(const Regex& regex, Budget& budget);
 
 // The texts that hold a match, as JSON Schema's `pattern` means it.
 Dfa containing(std::string_view regex, Reading reading, Budget& budget);

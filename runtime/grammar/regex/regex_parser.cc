@@ -29,17 +29,6 @@ Ranges merged(Ranges ranges) {
   return result;
 }
 
-Ranges complement(Ranges ranges) {
-  Ranges result;
-  char32_t next = 0;
-  for (const auto& [first, last] : merged(std::move(ranges))) {
-    if (first > next) result.emplace_back(next, first - 1);
-    next = last + 1;
-  }
-  if (next <= last_character) result.emplace_back(next, last_character);
-  return result;
-}
-
 // The characters of a general category, such as "Lu", or of a group of them, such as "L".
 Ranges category(std::string_view name) {
   static const auto starts = [] {
@@ -70,10 +59,6 @@ Ranges shorthand(char letter, bool wide) {
   return {{'\t', '\r'},     {0x1C, ' '},      {0x85, 0x85},     {0xA0, 0xA0},
           {0x1680, 0x1680}, {0x2000, 0x200A}, {0x2028, 0x2029}, {0x202F, 0x202F},
           {0x205F, 0x205F}, {0x3000, 0x3000}, {0xFEFF, 0xFEFF}};
-}
-
-Regex characters(Ranges ranges) {
-  return {.kind = Kind::characters, .characters = merged(std::move(ranges))};
 }
 
 Regex around(Kind kind, Regex part) {
@@ -175,34 +160,31 @@ class Parser {
     if (!count) return part;
     if (take("+")) unsupported("a possessive repeat");
     take("?");  // A lazy repeat matches the same texts.
-    Regex result = around(Kind::repeat, std::move(part));
-    result.count = *count;
-    return result;
+    return Regex::repeated(std::move(part), *count);
   }
 
   Regex atom(int depth) {
     if (quantifier()) malformed("a repeat of nothing");
     if (take("(")) return group(depth);
-    if (take("[")) return characters(bracket());
+    if (take("[")) return Regex::any_of(bracket());
     if (take("^") || take("\\A")) return {.kind = Kind::start};
     if (take("\\Z") || take("\\z")) return {.kind = Kind::end};
     if (take("$")) return dollar();
     if (take(".")) {
-      if (mode_.dot_all) return characters(complement({}));
-      if (mode_.wide) return characters(complement({{'\n', '\n'}}));
-      return characters(complement({{'\n', '\n'}, {'\r', '\r'}, {0x2028, 0x2029}}));
+      if (mode_.dot_all) return Regex::any_of(complement({}));
+      if (mode_.wide) return Regex::any_of(complement({{'\n', '\n'}}));
+      return Regex::any_of(complement({{'\n', '\n'}, {'\r', '\r'}, {0x2028, 0x2029}}));
     }
     if (take("\\b") || take("\\B")) unsupported("a word boundary");
-    if (auto named = named_class(mode_.wide)) return characters(*std::move(named));
+    if (auto named = named_class(mode_.wide)) return Regex::any_of(*std::move(named));
     const char32_t code = single();
-    return characters(with_cases({{code, code}}, mode_.wide));
+    return Regex::any_of(with_cases({{code, code}}, mode_.wide));
   }
 
   // Python's also matches before a last newline.
   Regex dollar() const {
     if (!mode_.wide) return {.kind = Kind::end};
-    Regex newline = around(Kind::repeat, characters({{'\n', '\n'}}));
-    newline.count = {.max = 1};
+    Regex newline = Regex::repeated(Regex::any_of({{'\n', '\n'}}), {.max = 1});
     Regex rest = around(Kind::sequence, std::move(newline));
     rest.parts.push_back({.kind = Kind::end});
     return around(Kind::ahead, std::move(rest));
@@ -337,6 +319,27 @@ class Parser {
 };
 
 }  // namespace
+
+Regex Regex::any_of(Ranges ranges) {
+  return {.kind = Kind::characters, .characters = merged(std::move(ranges))};
+}
+
+Regex Regex::repeated(Regex part, Count count) {
+  Regex result = around(Kind::repeat, std::move(part));
+  result.count = count;
+  return result;
+}
+
+Ranges complement(Ranges ranges) {
+  Ranges result;
+  char32_t next = 0;
+  for (const auto& [first, last] : merged(std::move(ranges))) {
+    if (first > next) result.emplace_back(next, first - 1);
+    next = last + 1;
+  }
+  if (next <= last_character) result.emplace_back(next, last_character);
+  return result;
+}
 
 Regex parse_regex(std::string_view source, Reading reading, Budget& budget) {
   return Parser(source, reading, budget).parse();

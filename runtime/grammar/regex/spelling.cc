@@ -32,6 +32,9 @@ class Speller {
       const Dfa::State& old = texts_.states[i];
       Dfa::State state{.edges = clipped(old.edges, {{0, 0x7F}}), .final = old.final};
       add_multibyte(old.edges, state);
+      for (const Dfa::Edge& edge : clipped(old.edges, {{first_call, ~char32_t{0}}})) {
+        state.edges.push_back(edge);
+      }
       bytes_.states[i] = std::move(state);
     }
     return reduced(std::move(bytes_), budget_);

@@ -1,6 +1,7 @@
 #include "runtime/grammar/schema/formats.h"
 
 #include <map>
+#include <utility>
 
 namespace lockstep::grammar {
 namespace {
@@ -79,7 +80,32 @@ void add_names(Formats& formats) {
   formats["uri"] = formats["iri"] = formats["url"] = formats["multi-host-uri"] = {uri};
   formats["uri-reference"] =
       formats["iri-reference"] = {uri + R"(|(?!//)[\w.~-]*([/?])" + rest + ")?" + fragment};
-  formats["json-pointer"] = {"(/([^/~]|~[01])*)*"};
+  const std::string pointer = "(/([^/~]|~[01])*)*";
+  formats["json-pointer"] = {pointer};
+  formats["relative-json-pointer"] = {R"((0|[1-9]{1,4})(#|)" + pointer + ")"};
+  formats["uri-template"] = {
+      R"(([\w.~!#$&()*+,;=:@/?-]|%[0-9a-fA-F]{2}|\{[+#./;?&]?[a-zA-Z]\w*\*?(,[a-zA-Z]\w*\*?)*\})*)"};
+}
+
+// The patterns that Python, ECMAScript and Rust all compile, with groups three deep.
+std::string patterns() {
+  std::string range;
+  for (const auto& [first, last] : {std::pair{'0', '9'}, {'A', 'Z'}, {'a', 'z'}}) {
+    for (char low = first; low <= last; ++low) range += fmt::format("{0}-[{0}-{1}]|", low, last);
+  }
+  std::string count = R"(0|[1-9]\d?|(0|[1-9]\d?),|\d,[1-9]\d{1,2}|[1-9]\d,[1-9]\d\d)";
+  for (int min = 0; min <= 9; ++min) count += fmt::format("|{0},[{0}-9]", min);
+  for (int tens = 1; tens <= 8; ++tens) count += fmt::format(R"(|{}\d,[{}-9]\d)", tens, tens + 1);
+  const std::string escape = R"(\\[dDsSwWnrt.*+?()\[\]{}|^$\\/])";
+  const std::string member = range + escape + R"(|\\-|[^\x00-\x1f\\\[\]^&~|-])";
+  const std::string atom =
+      escape + R"(|[^\x00-\x1f\\\[\]^$*+?(){}|]|\[\^?()" + member + R"()+-?\])";
+  std::string pattern;
+  for (int depth = 0; depth <= 3; ++depth) {
+    const std::string group = depth == 0 ? "" : R"(|\((\?:)?)" + pattern + R"(\))";
+    pattern = fmt::format(R"(([|^$]|\\b|({}{})(([*+?]|\{{({})\}})\??)?)*)", atom, group, count);
+  }
+  return pattern;
 }
 
 Formats all_formats() {
@@ -98,10 +124,8 @@ Formats all_formats() {
   };
   formats["base64"] = formats["byte"] = {base64("[A-Za-z0-9+/]")};
   formats["base64url"] = {base64(R"([\w-])")};
+  formats["regex"] = {patterns()};
   formats["fraction"] = {R"(-?(0|[1-9]\d{0,17})(/[1-9]\d{0,17})?)"};
-  for (const char* name : {"binary", "password", "path", "file-path", "directory-path"}) {
-    formats[name] = {};
-  }
   return formats;
 }
 

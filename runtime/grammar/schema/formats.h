@@ -10,7 +10,7 @@ namespace lockstep::grammar {
 
 // The usual spellings of a JSON Schema `format`, which may be fewer than all.
 struct Format {
-  std::string regex;  // Empty if any string will do.
+  std::string regex;
   int64_t max_length = unlimited;
 };
 

@@ -1,56 +1,17 @@
 #include "runtime/grammar/schema/numbers.h"
 
 #include <algorithm>
-#include <array>
 #include <charconv>
 #include <cmath>
-#include <functional>
-#include <map>
 
 #include "runtime/grammar/regex/regex.h"
+#include "runtime/grammar/schema/digits.h"
+#include "runtime/grammar/schema/multiples.h"
 
 namespace lockstep::grammar {
 namespace {
 
 constexpr double infinity = std::numeric_limits<double>::infinity();
-constexpr int max_listed_multiples = 100'000;
-
-using Key = std::array<int64_t, 3>;
-
-// The automaton whose states are the keys that `step` reaches.
-Dfa explore(Key start, const std::function<std::optional<Key>(Key, char)>& step,
-            const std::function<bool(Key)>& final, Budget& budget) {
-  std::vector<Key> keys{start};
-  std::map<Key, int> numbers{{start, 0}};
-  Dfa dfa;
-  while (dfa.states.size() < keys.size()) {
-    budget.spend(4 * state_steps);
-    const Key key = keys[dfa.states.size()];
-    Dfa::State state{.final = final(key)};
-    for (const char symbol : std::string_view("-.0123456789")) {
-      const std::optional<Key> next = step(key, symbol);
-      if (!next) continue;
-      const auto [place, is_new] = numbers.try_emplace(*next, keys.size());
-      if (is_new) keys.push_back(*next);
-      state.add(symbol, symbol, place->second);
-    }
-    dfa.states.push_back(std::move(state));
-  }
-  return reduced(std::move(dfa), budget);
-}
-
-// Of a number's magnitude.
-struct Digits {
-  explicit Digits(Number value) : whole(decimal(std::abs(value))) {
-    if (const size_t point = whole.find('.'); point != std::string::npos) {
-      fraction = whole.substr(point + 1);
-      whole.resize(point);
-    }
-  }
-
-  std::string whole;
-  std::string fraction;
-};
 
 // The nearest value that a bound admits, going in `direction`, 1 or -1. Rounding keeps order, so a
 // text that is not beyond this value is not read as beyond it either.
@@ -99,61 +60,6 @@ Dfa numbers_from(Number bound, int direction, int64_t max_decimals, Budget& budg
                   magnitudes_from(bound, sign * direction, max_decimals, budget), budget);
   if (sign == direction) return near;
   return either(near, sign < 0 ? positive : negative, budget);
-}
-
-// Whether dividing a multiple of it by it gives a whole number in floating point too.
-bool divides_exactly(Number divisor) { return is_integer(divisor * 128); }
-
-Dfa multiples_of(Number divisor, Budget& budget) {
-  if (divisor > 1e15) budget.overrun();
-  // The divisor is core * 10^zeros / 10^decimals.
-  const int64_t decimals = std::ssize(Digits(divisor).fraction);
-  if (divisor * std::pow(10.0L, decimals) > 1e17) budget.overrun();
-  int64_t core = std::llround(divisor * std::pow(10.0L, decimals));
-  int64_t zeros = 0;
-  for (; core % 10 == 0; core /= 10) ++zeros;
-  // A key: the remainder, trailing zeros that are not yet in it, and the decimals so far or -1.
-  const auto push = [&](Key key, int digit) {
-    if (digit == 0 && key[1] < zeros) return Key{key[0], key[1] + 1, key[2]};
-    for (; digit != 0 && key[1] > 0; --key[1]) key[0] = key[0] * 10 % core;
-    return Key{(key[0] * 10 + digit) % core, key[1], key[2]};
-  };
-  const auto step = [&](Key key, char symbol) -> std::optional<Key> {
-    if (symbol == '-') return key;
-    if (key[2] == decimals || (symbol == '.' && key[2] >= 0)) return std::nullopt;
-    if (symbol == '.' || key[2] >= 0) ++key[2];
-    return symbol == '.' ? key : push(key, symbol - '0');
-  };
-  const auto final = [&](Key key) {
-    for (int64_t i = std::max<int64_t>(key[2], 0); i < decimals; ++i) key = push(key, 0);
-    return key[0] == 0 && key[1] == zeros;
-  };
-  return explore({0, zeros, -1}, step, final, budget);
-}
-
-// Validators divide in floating point, where 0.3 is no multiple of 0.1. So each is tried.
-Dfa listed_multiples(Number divisor, const NumberLimits& limits, NumberForms forms,
-                     Budget& budget) {
-  const Number scale = std::pow(10.0L, Digits(divisor).fraction.size());
-  const Number first = limits.low ? std::floor(limits.low->value / divisor) : -infinity;
-  const Number last = limits.high ? std::ceil(limits.high->value / divisor) : infinity;
-  if (last - first > max_listed_multiples + 2 || scale > 1e15 ||
-      std::max(-first, last) * divisor * scale > 1e15) {
-    cannot_enforce(budget.subject,
-                   "{} needs a minimum and a maximum with at most {} multiples between "
-                   "them, each of at most 15 digits",
-                   decimal(divisor), max_listed_multiples);
-  }
-  std::vector<std::string> texts;
-  for (int64_t i = std::llround(first); i <= last; ++i) {
-    budget.spend(64);
-    const double value =
-        static_cast<double>(i * std::llround(divisor * scale)) / static_cast<double>(scale);
-    if ((is_integer(value) ? forms.integers : forms.fractions) && limits.admits(value)) {
-      texts.push_back(decimal(value));
-    }
-  }
-  return one_of(texts, budget);
 }
 
 // Scientific notation, for each power of ten whose whole decade is within the bounds.
@@ -226,8 +132,10 @@ bool NumberLimits::admits(Number value) const {
 
 Dfa numbers(const NumberLimits& limits, NumberForms forms, Budget& budget) {
   if (limits.bounds_cross()) return {};
-  const auto inexact = std::ranges::find_if_not(limits.multiple_of, divides_exactly);
-  if (inexact != limits.multiple_of.end()) return listed_multiples(*inexact, limits, forms, budget);
+  for (const Number divisor : limits.multiple_of) {
+    if (divides_exactly(divisor)) continue;
+    if (auto listed = listed_multiples(divisor, limits, forms, budget)) return *std::move(listed);
+  }
   if (!limits.not_multiple_of.empty()) forms.fractions = false;
   if (!limits.multiple_of.empty() || !forms.integers) forms.one_spelling = true;
 
@@ -254,6 +162,7 @@ Dfa numbers(const NumberLimits& limits, NumberForms forms, Budget& budget) {
   if (limits.low) dfa = both(dfa, numbers_from(low, 1, decimals, budget), budget);
   if (limits.high) dfa = both(dfa, numbers_from(high, -1, decimals, budget), budget);
   for (const Number divisor : limits.multiple_of) {
+    if (!divides_exactly(divisor)) dfa = both(dfa, surely_divided(divisor, budget), budget);
     dfa = both(dfa, multiples_of(divisor, budget), budget);
   }
   for (const Number divisor : limits.not_multiple_of) {

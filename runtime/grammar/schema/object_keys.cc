@@ -68,14 +68,10 @@ ObjectKeys keys_of(const Shape& shape, Schema& schema, Budget& budget) {
   const std::optional<Dfa> allowed = allowed_keys(shape, schema, budget);
   std::set<std::string> taken(shape.forbidden.begin(), shape.forbidden.end());
   std::vector<std::string> keys;
-  const auto declare = [&](const std::vector<std::string>& names) {
-    for (const std::string& key : names) {
-      budget.spend(state_steps + std::ssize(key));
-      if (taken.insert(key).second && (!allowed || allowed->accepts(key))) keys.push_back(key);
-    }
-  };
-  for (const auto& members : shape.members) declare(members->names);
-  declare(shape.required);
+  for (const std::string& key : shape.named_keys()) {
+    budget.spend(state_steps + std::ssize(key));
+    if (taken.insert(key).second && (!allowed || allowed->accepts(key))) keys.push_back(key);
+  }
   const bool needed = shape.member_count.min > std::ssize(keys);
   return {std::move(keys),
           extra_keys(shape, {taken.begin(), taken.end()}, allowed, needed, schema, budget)};

@@ -25,7 +25,7 @@ struct Rule {
 
   std::vector<std::vector<Edge>> network;  // The edges of each state.
 
-  Dfa leaf;
+  Dfa leaf;  // It may have calls too, but only of rules that have a text.
   // Whatever comes after the leaf starts with one of these.
   std::vector<std::string> followers;
   // The leaf is one character. It is only ever repeated, up to a byte that cannot begin it.

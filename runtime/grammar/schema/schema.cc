@@ -1,5 +1,6 @@
 #include "runtime/grammar/schema/schema.h"
 
+#include <algorithm>
 #include <charconv>
 #include <nlohmann/json.hpp>
 
@@ -8,6 +9,8 @@ namespace {
 
 // Of subschemas that apply to one value.
 constexpr size_t max_nesting = 64;
+// A wide reading leaves out a `not` that would add more shapes than this.
+constexpr size_t max_ways_to_differ = 32;
 
 // The keys of a JSON pointer in a URI's fragment.
 std::vector<std::string> keys_of(std::string_view pointer) {
@@ -41,6 +44,13 @@ Schema::Schema(std::string_view text, Budget& budget) : budget_(budget) {
     refuse("{}", error.what());
   }
   note_parents(*document_);
+  const auto named = document_->find("$schema");
+  if (named == document_->end() || !named->is_string()) return;
+  for (const int draft : {4, 6, 7}) {
+    if (named->get<std::string>().find(fmt::format("/draft-0{}/", draft)) != std::string::npos) {
+      draft_ = draft;
+    }
+  }
 }
 
 Schema::~Schema() = default;
@@ -96,6 +106,11 @@ const Json& Schema::resolve(const Json& node, const std::string& reference) {
   return *target;
 }
 
+bool Schema::skips(const Json& node, std::string_view keyword) const {
+  if (draft_ == 4 && (keyword == "const" || keyword == "propertyNames")) return true;
+  return draft_ <= 7 && keyword != "$ref" && node.contains("$ref");
+}
+
 const Shapes& Schema::expand(Term term, Reading reading) {
   const std::pair key(term, reading);
   if (const auto known = expanded_.find(key); known != expanded_.end()) return known->second;
@@ -106,13 +121,18 @@ const Shapes& Schema::expand(Term term, Reading reading) {
   } else if (node.is_boolean()) {
     shapes.resize(node.get<bool>());
   } else if (node.is_object()) {
-    if (!expanding_.insert(key).second || expanding_.size() > max_nesting) {
+    if (expanding_.size() >= max_nesting || !expanding_.insert(key).second) {
       cannot_enforce(name(node, "$ref"),
                      "it goes round in a circle, or more than {} subschemas deep, "
                      "without entering an object or an array",
                      max_nesting);
     }
-    shapes = read(term, reading);
+    try {
+      shapes = read(term, reading);
+    } catch (const Unenforceable&) {
+      expanding_.erase(key);  // A caller that was only looking ahead goes on.
+      throw;
+    }
     expanding_.erase(key);
   } else {
     refuse("the schema must be a JSON object");
@@ -122,8 +142,59 @@ const Shapes& Schema::expand(Term term, Reading reading) {
 
 Shapes Schema::shapes(const Terms& terms, Reading reading) {
   Shapes result(1);
-  for (const Term& term : terms) result = both(result, expand(term, reading), budget_);
+  for (const Term& term : terms) {
+    if (!term.is_negated) result = both(result, expand(term, reading), budget_);
+  }
+  for (const Term& term : terms) {
+    if (!term.is_negated) continue;
+    result = excluding(std::move(result), {term.node, term.is_literal}, whole_extent(reading));
+  }
   return result;
+}
+
+Shapes Schema::excluding(Shapes shapes, Term other, Extent extent) {
+  const Shapes* unwanted = nullptr;
+  try {
+    unwanted = &expand(other, extent == Extent::all ? Reading::narrow : Reading::wide);
+  } catch (const Unenforceable&) {
+    if (extent != Extent::all || budget_.left() < 0) throw;
+    return shapes;
+  }
+  const Contradictory check = [&](const Terms& terms) { return contradictory(terms); };
+  const size_t most = shapes.size() + max_ways_to_differ;
+  for (const Shape& each : *unwanted) {
+    Shapes rest;
+    for (const Shape& shape : shapes) {
+      std::ranges::move(without(shape, each, extent, check, budget_), std::back_inserter(rest));
+    }
+    if (rest.size() > most && extent == Extent::all) continue;
+    shapes = std::move(rest);
+  }
+  return shapes;
+}
+
+bool Schema::contradictory(const Terms& terms) {
+  budget_.spend(64 * std::ssize(terms));
+  const auto [known, is_new] = contradictory_.try_emplace(terms);
+  try {
+    if (is_new) known->second = shapes(terms, Reading::wide).empty();
+  } catch (const Unenforceable&) {
+    if (budget_.left() < 0) throw;
+  }
+  return known->second;
+}
+
+void Schema::drop_impossible_objects(Shapes& shapes) {
+  for (Shape& shape : shapes) {
+    const auto has_no_value = [&](const std::string& key) {
+      budget_.spend(16 * std::ssize(shape.members));
+      return contradictory(shape.member(key, Reading::narrow));
+    };
+    if ((shape.types & Shape::object) && std::ranges::any_of(shape.required, has_no_value)) {
+      shape.types &= ~Shape::object;
+    }
+  }
+  std::erase_if(shapes, [](const Shape& shape) { return shape.types == 0; });
 }
 
 }  // namespace lockstep::grammar

@@ -1,6 +1,7 @@
 #include "runtime/grammar/schema/shape.h"
 
 #include <algorithm>
+#include <set>
 
 namespace lockstep::grammar {
 namespace {
@@ -44,123 +45,11 @@ void narrow(Shape& a, const Shape& b, Budget& budget) {
   if (b.member_count.min > a.member_count.min) a.counts_members = b.counts_members;
   a.member_count.narrow(b.member_count);
   a.members.insert(a.members.end(), b.members.begin(), b.members.end());
+  a.member_terms.insert(a.member_terms.end(), b.member_terms.begin(), b.member_terms.end());
   a.required.insert(a.required.end(), b.required.begin(), b.required.end());
   a.forbidden.insert(a.forbidden.end(), b.forbidden.begin(), b.forbidden.end());
   add_terms(a.keys, b.keys);
 }
-
-// Collects parts of `a` that lie outside `b`, a type at a time.
-class Difference {
- public:
-  Difference(const Shape& a, const Shape& b, const Contradictory& contradictory, Budget& budget)
-      : a_(a), b_(b), contradictory_(contradictory), budget_(budget) {}
-
-  std::optional<Shapes> find() {
-    const unsigned common = a_.types & b_.types;
-    keep({.types = ~common});
-    if ((common & Shape::number) && !numbers()) return std::nullopt;
-    if (common & Shape::string) strings();
-    if ((common & Shape::array) && !arrays()) return std::nullopt;
-    if ((common & Shape::object) && !objects()) return std::nullopt;
-    return std::move(parts_);
-  }
-
- private:
-  // Returns whether `a` has any such value.
-  bool keep(const Shape& limit) {
-    if (!(a_.types & limit.types)) return false;
-    Shapes part = both({a_}, {limit}, budget_);
-    if (!part.empty()) parts_.push_back(std::move(part[0]));
-    return !part.empty();
-  }
-
-  bool keep_other_counts(unsigned type, Count Shape::* count) {
-    const auto [min, max] = b_.*count;
-    bool found = false;
-    for (const Count other : {Count{0, min - 1}, Count{max + 1, unlimited}}) {
-      Shape limit{.types = type};
-      limit.*count = other;
-      found = (!other.empty() && keep(limit)) || found;
-    }
-    return found;
-  }
-
-  bool disjoint(Terms a, const Terms& b) const {
-    add_terms(a, b);
-    return !b.empty() && contradictory_(a);
-  }
-
-  bool numbers() {
-    const unsigned types = b_.types & Shape::number;
-    const auto& [low, high, multiple_of, ignored] = b_.numbers;
-    if (low) keep({.types = types, .numbers = {.high = Bound{low->value, !low->exclusive}}});
-    if (high) keep({.types = types, .numbers = {.low = Bound{high->value, !high->exclusive}}});
-    for (const Number divisor : multiple_of) {
-      if (!is_integer(divisor)) return false;
-      Shape limit{.types = types};
-      limit.numbers.not_multiple_of = {divisor};
-      keep(limit);
-    }
-    return true;
-  }
-
-  void strings() {
-    keep_other_counts(Shape::string, &Shape::length);
-    if (!b_.texts) return;
-    Shape limit{.types = Shape::string};
-    limit.texts = std::make_shared<Dfa>(without(any_text(), *b_.texts, budget_));
-    keep(limit);
-  }
-
-  bool arrays() {
-    const bool found = keep_other_counts(Shape::array, &Shape::item_count);
-    const int64_t places = std::max(a_.first_items.size(), b_.first_items.size()) + 1;
-    for (int64_t i = 0; i < places; ++i) {
-      if (!disjoint(a_.item(i), b_.item(i))) continue;
-      keep({.types = Shape::array, .item_count = {.min = i + 1}});
-      return true;
-    }
-    return found || (b_.first_items.empty() && b_.other_items.empty() && !b_.unique_items);
-  }
-
-  bool clash(const std::string& key) const {
-    budget_.spend(a_.weight() + b_.weight());
-    return disjoint(a_.member(key, Reading::narrow), b_.member(key, Reading::wide));
-  }
-
-  bool keep_objects(std::vector<std::string> Shape::* keys, const std::string& key) {
-    Shape limit{.types = Shape::object};
-    limit.*keys = {key};
-    return keep(limit);
-  }
-
-  bool objects() {
-    // At best they differ already, or in a key that `a` would not write.
-    const auto clashes = [&](const std::string& key) { return clash(key); };
-    if (std::ranges::any_of(a_.required, clashes)) {
-      keep({.types = Shape::object});
-      return true;
-    }
-    for (const std::string& key : b_.required) {
-      if (!a_.declares(key) && keep_objects(&Shape::forbidden, key)) return true;
-    }
-    bool found = keep_other_counts(Shape::object, &Shape::member_count);
-    for (const std::string& key : b_.required)
-      found = keep_objects(&Shape::forbidden, key) || found;
-    for (const auto& members : a_.members) {
-      for (const std::string& key : members->names) {
-        if (clash(key) && keep_objects(&Shape::required, key)) return true;
-      }
-    }
-    return found || (b_.members.empty() && b_.keys.empty());
-  }
-
-  const Shape& a_;
-  const Shape& b_;
-  const Contradictory& contradictory_;
-  Budget& budget_;
-  Shapes parts_;
-};
 
 }  // namespace
 
@@ -187,12 +76,28 @@ Terms Shape::member(const std::string& key, Reading reading) const {
     }
     if (!covered && source->others) add_terms(terms, {*source->others});
   }
+  for (const auto& [name, term] : member_terms) {
+    if (name == key) add_terms(terms, {term});
+  }
   return terms;
 }
 
 bool Shape::declares(const std::string& key) const {
   return has(required, key) ||
          std::ranges::any_of(members, [&](auto& source) { return source->named.contains(key); });
+}
+
+std::vector<std::string> Shape::named_keys() const {
+  std::vector<std::string> names;
+  std::set<std::string_view> seen;
+  const auto add = [&](const std::vector<std::string>& more) {
+    for (const std::string& key : more) {
+      if (seen.insert(key).second) names.push_back(key);
+    }
+  };
+  for (const auto& source : members) add(source->names);
+  add(required);
+  return names;
 }
 
 int64_t Shape::weight() const {
@@ -202,6 +107,7 @@ int64_t Shape::weight() const {
       16 * (members.size() + numbers.multiple_of.size() + numbers.not_multiple_of.size()) +
       required.size() * forbidden.size();
   for (const Terms& item : first_items) bytes += 32 + terms(item);
+  for (const auto& [key, term] : member_terms) bytes += 48 + key.size();
   for (const std::string& key : required) bytes += 32 + key.size();
   for (const std::string& key : forbidden) bytes += 32 + key.size();
   return static_cast<int64_t>(bytes);
@@ -220,12 +126,6 @@ Shapes both(const Shapes& a, const Shapes& b, Budget& budget) {
     }
   }
   return result;
-}
-
-std::optional<Shapes> without(const Shape& a, const Shape& b, const Contradictory& contradictory,
-                              Budget& budget) {
-  if (both({a}, {b}, budget).empty()) return Shapes{a};
-  return Difference(a, b, contradictory, budget).find();
 }
 
 }  // namespace lockstep::grammar

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "core/json.h"
@@ -18,6 +18,7 @@ namespace lockstep::grammar {
 struct Term {
   const Json* node;
   bool is_literal = false;
+  bool is_negated = false;  // The value must not.
   auto operator<=>(const Term&) const = default;
 };
 
@@ -71,6 +72,7 @@ struct Shape {
   Count member_count;
   const Json* counts_members = nullptr;  // The subschema with the minimum.
   std::vector<std::shared_ptr<const Members>> members;
+  std::vector<std::pair<std::string, Term>> member_terms;  // More, for keys that are required.
   std::vector<std::string> required;
   std::vector<std::string> forbidden;
   Terms keys;
@@ -79,6 +81,8 @@ struct Shape {
   // A narrow reading has every term that might apply to that key, and a wide one those that must.
   Terms member(const std::string& key, Reading reading) const;
   bool declares(const std::string& key) const;
+  // Those that it declares, each once, in the schema's order.
+  std::vector<std::string> named_keys() const;
   // What a copy costs, in a budget's steps.
   int64_t weight() const;
 };
@@ -88,12 +92,5 @@ using Shapes = std::vector<Shape>;
 
 // Shapes with no type left are dropped.
 Shapes both(const Shapes& a, const Shapes& b, Budget& budget);
-
-// Whether no value satisfies all of some terms. It may say no when in doubt.
-using Contradictory = std::function<bool(const Terms&)>;
-
-// Some or all of the values in `a` that are not in `b`. Nothing, if it cannot tell them apart.
-std::optional<Shapes> without(const Shape& a, const Shape& b, const Contradictory& contradictory,
-                              Budget& budget);
 
 }  // namespace lockstep::grammar

@@ -200,6 +200,7 @@ typedef struct lockstep_sampling {
   bool include_stop_str_in_output;
   bool has_thinking_token_budget;
   int32_t thinking_token_budget; /* 0 is no limit, unless `has_thinking_token_budget`. */
+  const char* grammar;           /* In EBNF. It takes the place of the four forms above. */
 } lockstep_sampling;
 
 /* A conversation. The JSON is that of an OpenAI chat request's fields. */

@@ -30,7 +30,7 @@ enum class CallUse {
   one_or_answer,  ///< One call, or else JSON that fits the last of the schema's `anyOf`.
 };
 
-/// The form that an answer must have. At most one of the first four is set.
+/// The form that an answer must have. At most one of `grammar` and the first four is set.
 struct StructuredOutputs {
   std::string json;          ///< A JSON Schema, as text.
   bool json_object = false;  ///< Any JSON object.
@@ -45,6 +45,7 @@ struct StructuredOutputs {
   /// If set to a format of reasoning, such as "qwen3", the constraint leaves the reasoning free.
   std::string reasoning;
   ReasoningStart reasoning_start = ReasoningStart::undecided;
+  std::string grammar;  ///< In EBNF. Answers start at the rule named `root`.
 };
 
 /// The fields mean what they do in an OpenAI or vLLM request. Start from

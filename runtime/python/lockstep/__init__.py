@@ -1,5 +1,6 @@
 """Language models and attention operators, on the CPU and on CUDA."""
 
+from lockstep._async_llm import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine
 from lockstep._cache import copy_blocks, merge_attention_states, reshape_and_cache, swap_blocks
 from lockstep._core import __version__
 from lockstep._dispatch import check_indices, set_num_threads
@@ -8,14 +9,18 @@ from lockstep._llm import LLM
 from lockstep._paged import paged_attention, paged_attention_v1, paged_attention_v2
 from lockstep.inputs import EmbedsPrompt, TextPrompt, TokensPrompt
 from lockstep.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
-from lockstep.sampling_params import SamplingParams, StructuredOutputsParams
+from lockstep.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
     "CompletionOutput",
     "EmbedsPrompt",
     "Logprob",
     "RequestOutput",
+    "RequestOutputKind",
     "SamplingParams",
     "StructuredOutputsParams",
     "TextPrompt",

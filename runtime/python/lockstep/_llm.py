@@ -21,9 +21,11 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 # vLLM's flags that change no answer here.
 _IGNORED = {
     "disable_custom_all_reduce",
+    "disable_log_requests",
     "disable_log_stats",
     "distributed_executor_backend",
     "enable_chunked_prefill",
+    "enable_log_requests",
     "enable_prompt_embeds",
     "swap_space",
     "trust_remote_code",
@@ -110,7 +112,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Completes all the prompts together, and gives their outputs in the same order."""
         listed = [prompts] if isinstance(prompts, (str, Mapping)) else prompts
-        inputs = [_prompt_fields(prompt) for prompt in listed]
+        inputs = [prompt_fields(prompt) for prompt in listed]
         return self._run(inputs, sampling_params, priority, use_tqdm)
 
     def chat(
@@ -167,7 +169,7 @@ class LLM:
         if len(priorities) != len(inputs):
             raise ValueError(f"there are {len(inputs)} prompts, but priority has {len(priorities)}")
         requests = [
-            {**each._fields(), **fields, "seed": self._seed_for(each), "priority": rank}
+            self._request(fields, each, rank)
             for fields, each, rank in zip(inputs, params, priorities, strict=True)
         ]
         with bars(use_tqdm) as show:
@@ -178,6 +180,11 @@ class LLM:
             self._request_output(request, each, *answer)
             for request, each, answer in zip(requests, params, answers, strict=True)
         ]
+
+    def _request(
+        self, fields: dict[str, object], params: SamplingParams, priority: int
+    ) -> dict[str, object]:
+        return {**params._fields(), **fields, "seed": self._seed_for(params), "priority": priority}
 
     def _seed_for(self, params: SamplingParams) -> int:
         if params.seed is None or params.seed == -1:
@@ -215,7 +222,7 @@ class LLM:
             token_ids=choice["tokens"],
             cumulative_logprob=sum(each[0][1] for each in choice["logprobs"]) if scored else None,
             logprobs=self._named(choice["logprobs"], params) if scored else None,
-            finish_reason=choice["finish_reason"],
+            finish_reason=choice["finish_reason"] or None,
             stop_reason=stop,
             content=choice.get("content"),
             reasoning=choice.get("reasoning") or None,
@@ -244,7 +251,7 @@ def _one_each(given: SamplingParams | Sequence[SamplingParams], count: int) -> l
     return params
 
 
-def _prompt_fields(prompt: object) -> dict[str, object]:
+def prompt_fields(prompt: object) -> dict[str, object]:
     if isinstance(prompt, str):
         return {"prompt": prompt}
     if isinstance(prompt, list):

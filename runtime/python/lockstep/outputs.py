@@ -1,4 +1,4 @@
-"""What `LLM` returns. The names are vLLM's."""
+"""What `LLM` and `AsyncLLM` return. The names are vLLM's."""
 
 from dataclasses import dataclass, field
 
@@ -17,6 +17,8 @@ class ToolCall:
     name: str
     arguments: str
     """A JSON object, unless the answer was cut off."""
+    index: int = 0
+    """Which call of the choice. In a stream of deltas, only its first piece has `id` and `name`."""
 
 
 @dataclass

@@ -3,7 +3,16 @@
 import copy
 import json
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
+
+
+class RequestOutputKind(Enum):
+    """What each output of an `AsyncLLM`'s stream holds."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
 
 
 @dataclass
@@ -15,12 +24,14 @@ class StructuredOutputsParams:
     regex: str | None = None
     choice: list[str] | None = None
     json_object: bool | None = None
+    grammar: str | None = None
+    """In EBNF."""
 
     def __post_init__(self) -> None:
         if sum(value not in (None, False) for value in vars(self).values()) != 1:
-            raise ValueError("set exactly one of json, regex, choice and json_object")
-        if self.json == "" or self.regex == "" or self.choice == []:
-            raise ValueError("json, regex and choice cannot be empty")
+            raise ValueError("set exactly one of json, regex, choice, grammar and json_object")
+        if "" in (self.json, self.regex, self.grammar) or self.choice == []:
+            raise ValueError("json, regex, choice and grammar cannot be empty")
 
 
 @dataclass
@@ -52,6 +63,7 @@ class SamplingParams:
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
     thinking_token_budget: int | None = None
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def clone(self) -> "SamplingParams":
         return copy.deepcopy(self)

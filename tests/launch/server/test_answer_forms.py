@@ -32,7 +32,16 @@ def is_object(text):
     return isinstance(json.loads(text), dict)
 
 
+NESTED = 'root ::= "[" root ("," root)? "]" | [1-9] | "{}" | "[]"'
+
+
+def is_nested(text):
+    return re.fullmatch(r"[][{},1-9]+", text) and json.loads(text) is not None
+
+
 FORMS = [
+    ({"structured_outputs": {"grammar": NESTED}}, is_nested),
+    ({"guided_grammar": NESTED}, is_nested),
     (in_format(SCHEMA), check_schema),
     ({"structured_outputs": {"json": SCHEMA}}, check_schema),
     ({"structured_outputs": {"json": json.dumps(SCHEMA), "regex": None}}, check_schema),
@@ -65,6 +74,9 @@ def test_generate_takes_each_form(tiny_model, tmp_path):
     assert check_schema(generate("--json-schema", json.dumps(SCHEMA)).stdout)
     assert generate("--json-object", "--max-tokens", 9).stdout.lstrip().startswith("{")
     assert re.fullmatch("[0-9]{4}\n", generate("--regex", "[0-9]{4}").stdout)
+    (tmp_path / "nested.ebnf").write_text(NESTED + "\r\n", encoding="utf-16")
+    for given in (NESTED, tmp_path / "nested.ebnf"):
+        assert is_nested(generate("--grammar", given).stdout.strip())
     assert generate("--choice", "a, b", "--choice", "c d").stdout in ("a, b\n", "c d\n")
     assert "--regex" in generate("--regex", "a", "--json-object", status=2).stderr
     assert "--json-schema is not valid" in generate("--json-schema", "{", status=2).stderr

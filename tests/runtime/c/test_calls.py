@@ -146,6 +146,7 @@ def test_structured_outputs(engine):
     assert fits_schema(answer(json_schema=json.dumps(SCHEMA)))
     assert re.fullmatch(r"\d{3}-[a-c]", answer(regex=r"[0-9]{3}-[a-c]"))
     assert answer(choices=["yes", "no"]) in ("yes", "no")
+    assert answer(grammar='root ::= word "!"\nword ::= "yes" | "no"') in ("yes!", "no!")
     (opened,) = generate(engine, {"json_object": True, "max_tokens": 3}, text="a")
     assert text(opened.text).startswith("{")
 

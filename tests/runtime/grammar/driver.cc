@@ -40,6 +40,7 @@ class Driver {
     const auto text = [&](const char* key) { return job.value(key, std::string()); };
     StructuredOutputs form{text("json"), job.contains("json_object"), text("regex")};
     form.choice = job.value("choice", form.choice);
+    form.grammar = text("grammar");
     form.after = text("after");
     form.calls = text("calls");
     form.reasoning = text("reasoning");

@@ -5,7 +5,8 @@ import random
 import re
 
 import pytest
-from jsonschema import Draft4Validator, Draft202012Validator
+from jsonschema import Draft4Validator, Draft7Validator, Draft202012Validator
+from pydantic import BaseModel, Field
 
 from tests.runtime.grammar.driver import Refused, is_valid
 from tests.runtime.grammar.models import EXAMPLES
@@ -46,6 +47,7 @@ VALUES += ["é😀", [], [1], [1, 1], [1, 2], [2, 1, 3], ["a"], [1, "a"], [1, "a
 VALUES += [{}, {"a": 1}, {"a": "a"}, {"b": 1}, {"a": 1, "b": 2}, {"a": 1, "b": "a"}, {"ab": 1}]
 VALUES += [{"a": 1, "b": 2, "c": 3}]
 OPEN = {"type": "object", "additionalProperties": True}
+KEYS = OPEN | {"properties": dict.fromkeys("abc", True)}
 
 
 @pytest.mark.parametrize(
@@ -70,6 +72,18 @@ OPEN = {"type": "object", "additionalProperties": True}
         OPEN | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
         {"type": ["integer", "string", "boolean"], "not": {"enum": [1, 3, "a", True]}},
         {"anyOf": [{"not": {}}, INTEGER]},
+        {"not": {"not": {"enum": [1, "a", [1], {"a": 1}]}}, "type": ["integer", "string"]},
+        {"oneOf": [{"enum": [1, 2, "a"]}, {"not": {"enum": [1, 3]}}], "type": "integer"},
+        {"type": "string", "format": "postcode"},
+        {"if": INTEGER, "then": {"minimum": 2}, "else": {"type": "string"}},
+        {"then": False, "else": False},
+        KEYS | {"not": {"properties": {"a": INTEGER}}},
+        KEYS | {"oneOf": [{"properties": {"a": INTEGER}}, {"properties": {"b": INTEGER}}]},
+        KEYS | {"if": {"properties": {"a": {"const": 1}}}, "then": {"required": ["b"]}},
+        KEYS | {"if": {"required": ["b"]}, "else": {"properties": {"a": INTEGER}}},
+        KEYS | {"dependentRequired": {"a": ["b"], "c": ["a", "b"]}},
+        KEYS | {"dependentSchemas": {"a": {"properties": {"b": INTEGER}}, "c": False}},
+        {"type": "array", "not": {"prefixItems": [INTEGER, INTEGER]}},
         {"type": "array", "prefixItems": [INTEGER, {"type": "string"}], "items": False},
         {"type": "array", "prefixItems": [INTEGER], "minItems": 2, "maxItems": 3},
         {"type": "array", "items": INTEGER, "minItems": 2},
@@ -109,6 +123,31 @@ def test_draft_4_spellings(tiny):
     schema = {"type": "array", "items": [bounded], "additionalItems": {"type": "string"}}
     texts = ["[]", "[1]", "[2]", "[2, 2]", '[2, "a"]']
     assert tiny.offered(texts, schema) == [t for t in texts if is_valid(schema, t, Draft4Validator)]
+
+
+def test_draft_7_dependencies(tiny):
+    schema = KEYS | {"dependencies": {"c": ["a"], "a": {"required": ["b"]}}}
+    texts = [json.dumps(value) for value in [*VALUES, {"c": 1}]]
+    assert tiny.offered(texts, schema) == [t for t in texts if is_valid(schema, t, Draft7Validator)]
+
+
+def test_what_an_older_draft_skips_tells_no_branches_apart(tiny):
+    branches = [{"$ref": "#/definitions/whole", "minimum": 5}, {"maximum": 2}]
+    schema = {"definitions": {"whole": INTEGER}, "type": "number", "oneOf": branches}
+    assert tiny.offered(["1", "1.5"], schema) == ["1", "1.5"]
+    schema["$schema"] = "http://json-schema.org/draft-07/schema#"
+    assert not is_valid(schema, "1", Draft7Validator)
+    assert tiny.offered(["1", "1.5"], schema) == ["1.5"]
+
+
+def test_many_conditions_on_one_tag_stay_few_cases(tiny):
+    def case(n):
+        return {"if": {"properties": {"tag": {"const": n}}}, "then": {"required": [f"key{n}"]}}
+
+    schema = {"type": "object", "properties": {"tag": INTEGER}, "required": ["tag"]}
+    schema["allOf"] = [case(n) for n in range(30)]
+    texts = ['{"tag": 17, "key17": 1}', '{"tag": 99}', '{"tag": 17}', '{"tag": 1, "key17": 1}']
+    assert tiny.offered(texts, schema) == [text for text in texts if is_valid(schema, text)]
 
 
 def test_a_declared_key_cannot_come_again(tiny):
@@ -155,6 +194,38 @@ def test_multiples(tiny, divisor):
     assert all(is_valid(schema, text) for text in answers)
 
 
+@pytest.mark.parametrize("divisor", [0.1, 0.01, 0.05, 0.001, 0.3, 1.1, 0.0001])
+def test_multiples_with_no_bounds(tiny, divisor):
+    schema = {"type": "number", "multipleOf": divisor}
+    rng = random.Random(0)
+    counts = [rng.randrange(-(10**size), 10**size) for size in range(1, 8) for _ in range(200)]
+    texts = [f"{count * divisor:.4f}".rstrip("0").rstrip(".") for count in counts]
+    valid = {text for text in texts if is_valid(schema, text)}
+    offered = set(tiny.offered(texts, schema))
+    assert offered <= valid
+    assert len(offered) > 0.85 * len(valid)
+    assert all(is_valid(schema, text) for text in tiny.answers(schema, walks=300))
+
+
+class Rule(BaseModel):
+    pattern: re.Pattern
+    price: float = Field(multiple_of=0.01)
+
+
+@pytest.mark.filterwarnings("error")
+def test_pydantics_patterns_and_prices(tiny):
+    schema = Rule.model_json_schema()
+    answers = tiny.answers(schema, walks=300)
+    assert len(set(answers)) > 200
+    for text in answers:
+        assert is_valid(schema, text), text
+        Rule.model_validate_json(text)
+    good = [r"^[A-Z]{2}-\d{3,5}$", r"\b(?:ab|(c+?))*\.[^\s@a-f-]", "", "é+"]
+    bad = ["(a", "a**", "[z-a]", "a{5,3}", "\\", "^*"]
+    texts = [json.dumps({"pattern": p, "price": 1234.5}, ensure_ascii=False) for p in good + bad]
+    assert tiny.offered(texts, schema) == texts[: len(good)]
+
+
 @pytest.mark.parametrize("name", ["date", "time", "date-time", "email", "ipv4", "ipv6", "uuid"])
 def test_formats(tiny, name):
     assert name in Draft202012Validator.FORMAT_CHECKER.checkers
@@ -189,9 +260,13 @@ def random_schema(rng, depth):
         keywords |= dict.fromkeys(["items", "additionalProperties", "propertyNames", "not"], sub)
         for keyword in ("anyOf", "allOf", "oneOf", "prefixItems"):
             keywords[keyword] = lambda: [sub(), sub()]
+        keywords |= dict.fromkeys(["if", "then", "else"], sub)
+        keywords["dependentRequired"] = lambda: {key: some(["b", "c"]) for key in some(["a", "b"])}
+        keywords["dependentSchemas"] = lambda: {key: sub() for key in some(["a", "b"])}
         keywords["properties"] = lambda: {key: sub() for key in some(["a", "b", "ab"])}
         keywords["patternProperties"] = lambda: {key: sub() for key in some(["^a", "b$"])}
     chosen = rng.sample(sorted(keywords), rng.randint(0, 2 + 2 * depth))
+    chosen += ["if"] * ("then" in chosen or "else" in chosen)
     return {key: keywords[key]() for key in chosen + ["type"] * (rng.random() < 0.5)}
 
 

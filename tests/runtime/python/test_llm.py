@@ -189,15 +189,18 @@ def test_flags_that_override_the_folder(lockstep, tiny_model, tmp_path):
 def test_structured_outputs(lockstep, llm, params):
     forms = [{"json": SCHEMA}, {"json": json.dumps(SCHEMA)}, {"regex": "[0-9]{3}"}]
     forms += [{"choice": ["yes", "no"]}, {"json_object": True}]
+    forms += [{"grammar": 'root ::= "(" root ")" | [0-9]'}]
     settings = [
         params(max_tokens=100, structured_outputs=lockstep.StructuredOutputsParams(**form))
         for form in forms
     ]
-    texts = [each.outputs[0].text for each in llm.generate(["a"] * 5, settings)]
+    texts = [each.outputs[0].text for each in llm.generate(["a"] * 6, settings)]
     assert all(map(fits_schema, texts[:2]))
     assert re.fullmatch("[0-9]{3}", texts[2])
     assert texts[3] in ("yes", "no")
     assert texts[4].startswith("{")
+    depth = texts[5].count("(")
+    assert re.fullmatch(rf"\({{{depth}}}[0-9]\){{{depth}}}", texts[5])
     for form in ({}, {"regex": "a", "json_object": True}, {"choice": []}):
         with pytest.raises(ValueError, match="choice"):
             lockstep.StructuredOutputsParams(**form)
