@@ -6,12 +6,13 @@ lockstep_part(scheduling
   FOLDERS scheduling SOURCES engine/mask_pool.cc engine/stop_strings.cc
   LINK lockstep_kvcache)
 lockstep_part(models FOLDERS models LINK lockstep_kvcache lockstep_parallel PkgConfig::xxhash)
+add_subdirectory(trials)
 lockstep_part(runtime
   FOLDERS executor inspect runner worker
   SOURCES engine/admission.cc engine/engine.cc engine/engine_core.cc engine/engine_loop.cc
           engine/request_checks.cc engine/request_state.cc engine/text_rules.cc
   LINK lockstep_chat lockstep_check lockstep_cpu lockstep_cuda_loader lockstep_grammar
-       lockstep_models lockstep_monitoring lockstep_scheduling lockstep_text)
+       lockstep_models lockstep_monitoring lockstep_scheduling lockstep_text lockstep_trials)
 
 # The shared library. Its parts are compiled with hidden visibility, so it exports the public API.
 add_library(lockstep SHARED $<TARGET_OBJECTS:lockstep_runtime> $<TARGET_OBJECTS:lockstep_operators>)

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from tests.support.checkpoints import REAL_MODEL, download, write_llama
@@ -7,6 +9,9 @@ pytest.register_assert_rewrite(
     "tests.package.installed", "tests.support.program", "tests.support.oracle"
 )
 collect_ignore = ["extended", *UNLOADABLE]
+# The check at start-up would cost every engine on the emulator seconds, and would meet the faults
+# that tests plant for the engine. `checked` in tests/support/cuda.py turns it on.
+os.environ["LOCKSTEP_GPU_CHECK"] = "0"
 
 
 def pytest_collection_modifyitems(items):

@@ -53,10 +53,11 @@ inline constexpr auto kOperations = [] {
   return std::to_array<OperationInfo>({
       {"16-bit product", {cublaslt, plain}, true},
       {"quantised product", {cublaslt_fp8, cublaslt, own, plain}, true},
-      {"experts", {own}},
-      {"prefill attention", {own}},
-      {"decode attention", {own}},
-      {"small all-reduce", {nccl}},
+      {"experts", {own, plain}},
+      // What comes after one that takes any arguments serves only once the check has put it first.
+      {"prefill attention", {own, plain, cudnn}},
+      {"decode attention", {own, plain}},
+      {"small all-reduce", {nccl, nccl_symmetric}},
   });
 }();
 

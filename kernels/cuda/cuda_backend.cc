@@ -15,7 +15,6 @@
 #include "kernels/state_kernels.h"
 
 namespace lockstep::cuda {
-namespace {
 
 BackendTraits choose_traits(const GpuOptions& options) {
   const DType type = options.weight_type;
@@ -34,8 +33,6 @@ BackendTraits choose_traits(const GpuOptions& options) {
           .needs_warm_up = true};
 }
 
-}  // namespace
-
 CudaBackend::CudaBackend(const GpuOptions& options)
     : traits_(choose_traits(options)),
       use_graphs_(options.graphs),
@@ -44,6 +41,8 @@ CudaBackend::CudaBackend(const GpuOptions& options)
       loader_(queue_, options.weight_type),
       matmul_(queue_, options.log),
       graphs_(queue_),
+      cudnn_(make_cudnn_attention(queue_, require_device(options.device).compute_capability,
+                                  options.log)),
       experts_(make_expert_kernels(*this)),
       states_(make_state_kernels(*this)),
       latents_(make_latent_kernels(*this)) {}
@@ -96,10 +95,13 @@ void CudaBackend::embed(const EmbedArgs& args) {
 
 void CudaBackend::add_norm(const AddNormArgs& args) { cuda::add_norm(args, queue()); }
 void CudaBackend::activate(const ActivateArgs& args) { cuda::activate(args, queue()); }
-void CudaBackend::attend(const AttendArgs& args) { cuda::attend(args, queue()); }
 void CudaBackend::copy_rows(const CopyRowsArgs& args) { cuda::copy_rows(args, queue()); }
 void CudaBackend::copy_blocks(const CopyBlocksArgs& args) { cuda::copy_blocks(args, queue()); }
 void CudaBackend::sample(const SampleArgs& args) { cuda::sample(args, queue()); }
+
+void CudaBackend::attend(const AttendArgs& args) {
+  attend_as_chosen(args, queue(), choices_, cudnn_.get());
+}
 
 void CudaBackend::rotary_angles(const RotaryAnglesArgs& args) {
   cuda::rotary_angles(args, queue());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/cuda/attention/implementations.h"
 #include "kernels/cuda/graphs.h"
 #include "kernels/cuda/matmul.h"
 #include "kernels/cuda/matrix.h"
@@ -7,6 +8,8 @@
 #include "kernels/cuda/quantized/quantized_matmul.h"
 
 namespace lockstep::cuda {
+
+BackendTraits choose_traits(const GpuOptions& options);
 
 /// One GPU and one stream. Each call leaves that GPU as the calling thread's current device.
 class CudaBackend final : public GpuBackend {
@@ -62,6 +65,7 @@ class CudaBackend final : public GpuBackend {
   Matmul matmul_;
   QuantizedMatmul quantized_{queue_, matmul_};
   Graphs graphs_;
+  std::unique_ptr<CudnnAttention> cudnn_;
   std::unique_ptr<ExpertKernels> experts_;
   std::unique_ptr<StateKernels> states_;
   std::unique_ptr<LatentKernels> latents_;

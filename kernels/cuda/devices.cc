@@ -60,7 +60,8 @@ GpuInfo describe(int device) {
   GpuInfo info{.name = properties.name,
                .uuid = format_uuid(properties.uuid),
                .memory_bytes = properties.totalGlobalMem,
-               .compute_capability = properties.major * 10 + properties.minor};
+               .compute_capability = properties.major * 10 + properties.minor,
+               .multiprocessors = properties.multiProcessorCount};
   if (info.compute_capability < kOldestCapability) {
     info.obstacle =
         fmt::format("GPU {} ({}) is sm_{}, but the kernels need sm_{} (Ampere) or later", device,

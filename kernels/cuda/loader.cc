@@ -1,6 +1,7 @@
 #include <dlfcn.h>
 #include <link.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 #include <string_view>
@@ -26,16 +27,14 @@ fs::path own_folder() {
   return fs::canonical(in_library ? object->l_name : "/proc/self/exe", ignored).parent_path();
 }
 
-fs::path find_module() {
+/// Empty if it is in neither `first` nor the folders that this code is installed with.
+std::string find_file(const std::string& name, const fs::path& first) {
   const fs::path folder = own_folder();
-  for (const fs::path& place : {folder, folder.parent_path() / "lib"}) {
+  for (const fs::path& place : {first, folder, folder.parent_path() / "lib"}) {
     std::error_code ignored;
-    if (fs::exists(place / kModuleName, ignored)) return place / kModuleName;
+    if (fs::exists(place / name, ignored)) return place / name;
   }
-  reject(
-      "this build has no CUDA module ({} is not in {}); install the CUDA toolkit and build with "
-      "-DLOCKSTEP_CUDA=ON",
-      kModuleName, folder.string());
+  return {};
 }
 
 void* open_module(const fs::path& path) {
@@ -80,9 +79,36 @@ const KernelModule& load_cuda_kernels(const std::string& path) {
   return *module;
 }
 
-const KernelModule& load_cuda_kernels() {
+const KernelModule& load_cuda_kernels() { return load_cuda_kernels(cuda_module_path()); }
+
+std::string cuda_module_path() {
   const char* named = std::getenv("LOCKSTEP_CUDA_MODULE");
-  return load_cuda_kernels(named != nullptr && *named != '\0' ? named : find_module().string());
+  if (named != nullptr && *named != '\0') return named;
+  if (std::string found = find_file(kModuleName, own_folder()); !found.empty()) return found;
+  reject(
+      "this build has no CUDA module ({} is not in {}); install the CUDA toolkit and build with "
+      "-DLOCKSTEP_CUDA=ON",
+      kModuleName, own_folder().string());
+}
+
+std::string find_companion(const std::string& name) {
+  return find_file(name, fs::absolute(cuda_module_path()).parent_path());
+}
+
+std::vector<std::string> loaded_libraries(const std::vector<std::string>& stems) {
+  std::vector<std::string> paths;
+  const auto note = [](dl_phdr_info* object, size_t, void* to) {
+    std::error_code ignored;
+    static_cast<std::vector<std::string>*>(to)->push_back(
+        fs::canonical(object->dlpi_name, ignored));
+    return 0;
+  };
+  dl_iterate_phdr(note, &paths);
+  std::erase_if(paths, [&](const std::string& path) {
+    const std::string name = fs::path(path).filename();
+    return std::ranges::none_of(stems, [&](const auto& stem) { return name.starts_with(stem); });
+  });
+  return paths;
 }
 
 }  // namespace lockstep

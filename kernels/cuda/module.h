@@ -19,7 +19,8 @@ struct GpuInfo {
   std::string uuid;
   size_t memory_bytes = 0;
   int compute_capability = 0;  ///< 90 for sm_90.
-  std::string obstacle;        ///< Why the kernels do not run on it. Empty if they do.
+  int multiprocessors = 0;
+  std::string obstacle;  ///< Why the kernels do not run on it. Empty if they do.
 };
 
 struct GpuOptions {
@@ -52,6 +53,8 @@ class KernelModule {
   virtual std::string versions() const = 0;
   /// The GPUs that this process can see. Throws, saying what is missing, if there is none.
   virtual std::vector<GpuInfo> devices() const = 0;
+  /// Those of such a back end. This makes no context.
+  virtual BackendTraits traits(const GpuOptions& options) const = 0;
   virtual std::unique_ptr<GpuBackend> make_backend(const GpuOptions& options) const = 0;
   /// For the public operators, which run on their caller's streams.
   virtual std::unique_ptr<OperatorDevice> make_operator_device(int device) const = 0;
@@ -64,10 +67,16 @@ std::vector<int> usable_gpus(const KernelModule& module);
 using CudaEntryPoint = const KernelModule*(const char* version);
 inline constexpr const char* kCudaEntryPoint = "lockstep_cuda_module";
 /// Raise the last number with any change to a type that crosses into the module.
-inline constexpr const char* kCudaInterfaceVersion = LOCKSTEP_VERSION "/3";
+inline constexpr const char* kCudaInterfaceVersion = LOCKSTEP_VERSION "/4";
 
-/// Loads the module that `LOCKSTEP_CUDA_MODULE` names, or else the one installed with this code.
-/// It stays loaded. Throws, saying what is missing.
+/// The file that `LOCKSTEP_CUDA_MODULE` names, or else the module installed with this code.
+std::string cuda_module_path();
+/// A file that is installed beside that module or with this code, or else empty.
+std::string find_companion(const std::string& name);
+/// The files of this process's libraries whose names start with one of `stems`.
+std::vector<std::string> loaded_libraries(const std::vector<std::string>& stems);
+
+/// Loads the module, by default that one. It stays loaded. Throws, saying what is missing.
 const KernelModule& load_cuda_kernels();
 const KernelModule& load_cuda_kernels(const std::string& path);
 

@@ -6,11 +6,12 @@
 
 #include "kernels/cuda/module.h"
 #include "parallel/transport/communicator.h"
+#include "parallel/transport/sum_lane.h"
 
 namespace lockstep {
 
 /// The collectives of GPUs. It makes none until `join` has returned.
-class DeviceCommunicator : public Communicator {
+class DeviceCommunicator : public Communicator, public SumLane {
  public:
   /// On rank 0: where the ranks are to meet.
   virtual std::string make_address() = 0;

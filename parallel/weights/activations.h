@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "core/arithmetic.h"
 #include "core/dtype.h"
 #include "kernels/backend.h"
@@ -15,6 +17,10 @@ class Activations {
         memory_(backend.allocate(capacity * rows_.stride * size_of(type), Memory::device)) {
     rows_.data = memory_.get();
   }
+
+  /// Dense rows, in memory that has room for them.
+  Activations(Buffer memory, DType type, int width)
+      : rows_{memory.get(), type, 0, width, width}, memory_(std::move(memory)) {}
 
   Rows first(int count) const {
     Rows rows = rows_;
@@ -34,6 +40,12 @@ class Activations {
 };
 
 inline size_t pitch_of(const Rows& rows) { return rows.stride * size_of(rows.dtype); }
+
+inline Rows rows_in(Rows rows, Range kept) {
+  rows.data = static_cast<std::byte*>(rows.data) + kept.first * pitch_of(rows);
+  rows.count = kept.count;
+  return rows;
+}
 
 inline Rows columns(Rows rows, int first, int count) {
   rows.data = static_cast<std::byte*>(rows.data) + first * size_of(rows.dtype);

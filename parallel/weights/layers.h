@@ -9,6 +9,7 @@
 
 #include "kernels/backend.h"
 #include "parallel/transport/communicator.h"
+#include "parallel/transport/sum_lane.h"
 #include "parallel/weights/activations.h"
 #include "parallel/weights/weights.h"
 
@@ -18,6 +19,7 @@ namespace lockstep {
 struct RankContext {
   Backend& backend;
   Communicator& ranks;
+  SumLane* lane = nullptr;  ///< Only among GPUs.
 };
 
 /// Adds up every rank's dense `sum`, in place.

@@ -1,8 +1,7 @@
-#include <link.h>
+#include <fmt/ranges.h>
 #include <lockstep/doctor.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <optional>
 
 #include "core/dtype.h"
@@ -19,22 +18,6 @@
 
 namespace lockstep {
 namespace {
-
-/// The files behind the libraries of which a machine often has several copies.
-std::vector<std::string> loaded_libraries() {
-  std::vector<std::string> paths;
-  const auto note = [](dl_phdr_info* object, size_t, void* to) {
-    std::error_code ignored;
-    const std::filesystem::path path = std::filesystem::canonical(object->dlpi_name, ignored);
-    for (const char* stem : {"liblockstep", "libmpi.", "libcuda.", "libcublasLt.", "libnccl."}) {
-      if (!path.filename().string().starts_with(stem)) continue;
-      static_cast<std::vector<std::string>*>(to)->push_back(path);
-    }
-    return 0;
-  };
-  dl_iterate_phdr(note, &paths);
-  return paths;
-}
 
 void check_without_model(EngineOptions options) {
   options.model = "none";
@@ -73,7 +56,10 @@ class Examination {
       examine(nullptr, {DType::float32, DType::bfloat16, DType::float16});
     }
     if (module != nullptr) examine(module, {DType::bfloat16, DType::float16});
-    for (const std::string& path : loaded_libraries()) note("library", path);
+    // A machine often has several copies of these.
+    for (const std::string& path : loaded_libraries(
+             {"liblockstep", "libmpi.", "libcuda.", "libcublasLt.", "libcudnn.", "libnccl."}))
+      note("library", path);
   }
 
   bool needs_gpu() const { return parse_device(options_.device).kind == DeviceName::Kind::cuda; }
@@ -112,7 +98,8 @@ class Examination {
       std::optional<Device> device;
       try {
         device.emplace(options_, links_, module, type,
-                       Logger(first && host_.rank() == 0 ? options_.log : nullptr));
+                       Logger(first && host_.rank() == 0 ? options_.log : nullptr),
+                       first ? std::optional(trials::Rehearsal()) : std::nullopt);
       } catch (const AgreedError& error) {
         diagnosis_.checks.push_back({name, "set-up", error.what()});
         return;
@@ -120,6 +107,7 @@ class Examination {
       const RankContext rank = device->context();
       const Vitals::Stage stage = device->busy();
       if (first) note_ranks(rank.backend);
+      note_choices(device->check_report());
       // These come first, since they are quick, and a broken link ends the examination.
       if (host_.size() > 1) record(name, type, collectives_or_abort(rank));
       // After a kernel has faulted, a GPU runs nothing more.
@@ -142,6 +130,16 @@ class Examination {
     int rank = 0;
     for (const std::string& text : all_gather(host_, own))
       note(fmt::format("rank {}", rank++), text);
+  }
+
+  void note_choices(const trials::CheckReport& report) {
+    if (report.outcomes.empty()) return;
+    diagnosis_.checks.push_back({"cuda", "check at start-up", report.obstacle});
+    for (const trials::Outcome& outcome : report.outcomes) {
+      note(outcome.operation, outcome.choice);
+      diagnosis_.checks.push_back({"cuda", "implementations of " + outcome.operation,
+                                   fmt::format("{}", fmt::join(outcome.dropped, "; "))});
+    }
   }
 
   /// Returns whether all passed on every rank.

@@ -10,10 +10,18 @@ WeightSpec table(const std::string& name, int rows, int width, const Shard& shar
           .role = role};
 }
 
-Workspace make_workspace(Backend& backend, const ModelShard& shard, int max_tokens) {
+Activations make_sum(RankContext rank, int max_tokens, int width) {
+  const DType type = rank.backend.traits().partial_type;
+  const size_t bytes = size_of(type) * max_tokens * width;
+  Buffer memory = rank.lane != nullptr ? rank.lane->allocate_sums(bytes) : nullptr;
+  return {memory ? std::move(memory) : rank.backend.allocate(bytes, Memory::device), type, width};
+}
+
+Workspace make_workspace(RankContext rank, const ModelShard& shard, int max_tokens) {
+  Backend& backend = rank.backend;
   const DType type = backend.traits().activation_type;
   const int hidden = shard.spec.hidden_size;
-  Workspace space{.sum = Activations(backend, backend.traits().partial_type, max_tokens, hidden, 1),
+  Workspace space{.sum = make_sum(rank, max_tokens, hidden),
                   .residual = Activations(backend, DType::float32, max_tokens, hidden),
                   .normed = Activations(backend, type, max_tokens, hidden),
                   .expanded = Activations(backend, type, max_tokens, shard.needs.expanded_width),
@@ -68,7 +76,7 @@ Model::Model(RankContext rank, const ModelSpec& spec, const Shard& shard,
              const WeightLoader& loader)
     : rank_(rank),
       shard_(spec, shard),
-      space_(make_workspace(rank.backend, shard_, shard.max_tokens)),
+      space_(make_workspace(rank, shard_, shard.max_tokens)),
       picked_(rank.backend, rank.backend.traits().activation_type,
               rank.backend.traits().max_logit_rows, shard_.spec.hidden_size),
       vocabulary_(rank, loader, shard_.vocabulary) {
@@ -104,7 +112,7 @@ void Model::run(size_t side, const StackInput& input, EmbeddedRuns given,
          .accumulate = true});
   }
   for (size_t index = 0; index < frequencies_.size(); ++index) compute_angles(index, input);
-  shard_.sides[side].stack.forward({rank_.backend, rank_.ranks, space_, pool, input});
+  shard_.sides[side].stack.forward({rank_.backend, rank_.ranks, space_, pool, input, rank_.lane});
 }
 
 void Model::compute_angles(size_t index, const StackInput& input) const {

@@ -5,6 +5,9 @@
 namespace lockstep {
 namespace {
 
+/// With fewer, the products of half of them would leave part of a GPU idle.
+constexpr int kLeastTokensToOverlap = 1024;
+
 /// Moves the kept tokens' rows to the front. They go by way of memory that is not in use, since a
 /// device may copy rows in any order.
 Rows gather_kept(const BlockStep& step, Rows rows, const Activations& spare) {
@@ -100,7 +103,13 @@ void Stack::forward(const BlockStep& step) const {
   int count = step.input.count;
   size_t joined = 0;
   std::optional<Rows> total;
+  bool summing_halves = false;
   const auto join_up_to = [&](size_t end) {
+    if (std::exchange(summing_halves, false)) {
+      step.lane->finish_oldest();
+      step.lane->finish_oldest();
+      total = space.sum.first(count);
+    }
     const Rows update = total.value_or(space.sum.first(count));
     if (!total) all_reduce({step.backend, step.ranks}, update);
     if (joined == 0 && needs_.token_ids) {
@@ -111,9 +120,15 @@ void Stack::forward(const BlockStep& step) const {
            .first = true,
            .out = {space.carried.get(), space.normed.first(0).dtype, count, width, width}});
     }
-    for (; joined < end; ++joined) apply(step, joined, update);
+    for (; joined < end; ++joined) apply(step, joined, update, {0, count});
   };
   for (const Stage& stage : stages_) {
+    if (can_overlap(step, stage)) {
+      if (!summing_halves || stage.block->needs().all_tokens) join_up_to(stage.joins_before);
+      run_in_halves(step, stage, std::exchange(joined, stage.joins_before));
+      summing_halves = true;
+      continue;
+    }
     const bool beside = stage.joins_before == joined;
     if (!beside) join_up_to(stage.joins_before);
     Rows mixed = stage.block->mix(step, space.normed.first(count));
@@ -132,17 +147,43 @@ void Stack::forward(const BlockStep& step) const {
   join_up_to(joins_.size());
 }
 
-void Stack::apply(const BlockStep& step, size_t index, Rows update) const {
+bool Stack::can_overlap(const BlockStep& step, const Stage& stage) const {
+  const StackInput& input = step.input;
+  if (step.lane == nullptr || input.count < kLeastTokensToOverlap) return false;
+  const bool has_prefill = input.groups.front().batch.max_query_len > 1;
+  const bool has_all_rows = !input.kept || &stage < &stages_[last_whole_];
+  return has_prefill && has_all_rows && model_.residual != Residual::side_by_side &&
+         stage.block->takes_any_rows();
+}
+
+void Stack::run_in_halves(const BlockStep& step, const Stage& stage, size_t joined) const {
+  const Block& block = *stage.block;
+  const int count = step.input.count;
+  const Rows normed = step.space.normed.first(count);
+  const Rows sum = step.space.sum.first(count);
+  const bool whole = block.needs().all_tokens;
+  const Rows mixed = whole ? block.mix(step, normed) : Rows();
+  for (const int index : {0, 1}) {
+    const Range half = deal(count, 128, index, 2);
+    if (joined < stage.joins_before) step.lane->finish_oldest();
+    for (size_t join = joined; join < stage.joins_before; ++join) apply(step, join, sum, half);
+    const Rows own = whole ? rows_in(mixed, half) : block.mix(step, rows_in(normed, half));
+    block.project(step, own, rows_in(sum, half), false);
+    step.lane->begin_beside([&] { all_reduce({step.backend, step.ranks}, rows_in(sum, half)); });
+  }
+}
+
+void Stack::apply(const BlockStep& step, size_t index, Rows update, Range rows) const {
   const Join& join = joins_[index];
-  const int count = update.count;
+  update = rows_in(update, rows);
   if (!join.adds) update.data = nullptr;
   step.backend.add_norm({.update = update,
                          .bias = join.bias.get(),
-                         .residual = step.space.residual.first(count),
+                         .residual = rows_in(step.space.residual.first(0), rows),
                          .first = index == 0,
                          .weight = join.weight.get(),
                          .epsilon = model_.norm.epsilon,
-                         .out = step.space.normed.first(count),
+                         .out = rows_in(step.space.normed.first(0), rows),
                          .centred = model_.norm.centred,
                          .norm_bias = join.norm_bias.get(),
                          .update_weight = join.update_weight.get(),

@@ -51,7 +51,11 @@ class Stack {
 
   void add_join(Join& next, const std::string& norm, bool replaces);
   void load(const WeightLoader& loader, Join& join, float gain) const;
-  void apply(const BlockStep& step, size_t index, Rows update) const;
+  void apply(const BlockStep& step, size_t index, Rows update, Range rows) const;
+  bool can_overlap(const BlockStep& step, const Stage& stage) const;
+  /// Each half of the tokens is summed over the ranks while the other is multiplied, and both sums
+  /// are left unfinished. Any joins from `joined` on are of such sums, and are made here.
+  void run_in_halves(const BlockStep& step, const Stage& stage, size_t joined) const;
 
   const ModelSpec& model_;
   bool decodes_;

@@ -113,7 +113,8 @@ const DeviceModule* choose_module(const EngineOptions& options, const Logger& lo
 }
 
 Device::Device(const EngineOptions& options, const Links& links, const DeviceModule* module,
-               DType weight_type, const Logger& log)
+               DType weight_type, const Logger& log,
+               const std::optional<trials::Rehearsal>& rehearsal)
     : host_(*links.control),
       vitals_(*links.vitals),
       activity_(module ? Activity::waiting : Activity::computing),
@@ -140,15 +141,21 @@ Device::Device(const EngineOptions& options, const Links& links, const DeviceMod
         "GPUs; to have them, start a process for each GPU with mpirun or srun");
   }
   const bool graphs = !options.enforce_eager && !shares_process;
+  GpuOptions chosen{.device = gpu, .weight_type = weight_type, .graphs = graphs, .log = log};
+  if (rehearsal) {
+    const Vitals::Stage stage(vitals_, Activity::idle);  // The check has time limits of its own.
+    check_report_ = trials::check_and_choose(*module, chosen, host,
+                                             {*rehearsal, shares_process, options.step_timeout});
+  }
   std::unique_ptr<DeviceCommunicator> nccl;
   together(host, [&] {
-    backend_ = module->make_backend(
-        {.device = gpu, .weight_type = weight_type, .graphs = graphs, .log = log});
+    backend_ = module->make_backend(chosen);
     if (host.size() > 1) nccl = module->make_communicator(*backend_, host);
   });
   if (!nccl) return;
   join(*nccl, host, time_to_join_);
   nccl_ = nccl.get();
+  if (!chosen.choices.fixed) lane_ = nccl_;
   device_communicator_ = std::move(nccl);
   if (shares_process) {
     device_communicator_ = make_paced_communicator(std::move(device_communicator_), host);

@@ -5,11 +5,13 @@
 #include <chrono>
 #include <functional>
 #include <memory>
+#include <optional>
 
 #include "core/logger.h"
 #include "parallel/transport/device_module.h"
 #include "parallel/weights/layers.h"
 #include "parallel/world/links.h"
+#include "runtime/trials/check.h"
 
 namespace lockstep {
 
@@ -19,11 +21,13 @@ const DeviceModule* choose_module(const EngineOptions& options, const Logger& lo
 /// One rank's back end, joined to those of the others.
 class Device {
  public:
-  /// All ranks construct theirs together, with the same kind of `module`.
+  /// All ranks construct theirs together, with the same kind of `module`. On GPUs they first
+  /// check and choose the implementations for the `rehearsal`. See `CheckRequest` for an empty one.
   Device(const EngineOptions& options, const Links& links, const DeviceModule* module,
-         DType weight_type, const Logger& log);
+         DType weight_type, const Logger& log, const std::optional<trials::Rehearsal>& rehearsal);
 
-  RankContext context() const { return {*backend_, *collectives_}; }
+  RankContext context() const { return {*backend_, *collectives_, lane_}; }
+  const trials::CheckReport& check_report() const { return check_report_; }
   /// What this rank may still take for its cache.
   size_t spare_bytes() const { return backend_->spare_bytes(utilization_); }
 
@@ -43,7 +47,9 @@ class Device {
   Communicator* collectives_;
   double utilization_;
   DeviceCommunicator* nccl_ = nullptr;  ///< Inside `device_communicator_`.
+  SumLane* lane_ = nullptr;
   std::chrono::duration<double> time_to_join_;
+  trials::CheckReport check_report_;
 };
 
 }  // namespace lockstep

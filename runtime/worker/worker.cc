@@ -99,7 +99,15 @@ void Worker::load(const EngineOptions& options, CacheGroups groups, const Folder
   });
   require_same(host, "model", fmt::format("{:016x}", spec_.fingerprint() ^ weights_hash_));
 
-  device_.emplace(options, links_, module, weight_type, log);
+  const auto rehearse = [&](RankContext rank) {
+    const Settings settings = choose_settings(options, spec_, rank.backend, host.size(), groups);
+    ModelRunner runner(rank, rank.ranks, spec_, *weights, settings);
+    runner.pool().resize(runner.warm_up_blocks());
+    runner.warm_up();
+    return trials::StepBounds{settings.cache.block_size, settings.max_model_len,
+                              settings.max_batched_tokens, spec_.hidden_size};
+  };
+  device_.emplace(options, links_, module, weight_type, log, rehearse);
   together(host,
            [&] { settings_ = choose_settings(options, spec_, backend(), host.size(), groups); });
   require_same(host, "set of options", describe(settings_));

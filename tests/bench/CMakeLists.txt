@@ -10,7 +10,7 @@ endif()
 # tests/gpu-check runs this.
 if(TARGET lockstep_cuda)
   add_executable(cuda_kernels_bench cuda_kernels.cc)
-  target_link_libraries(cuda_kernels_bench PRIVATE lockstep_cuda_loader)
+  target_link_libraries(cuda_kernels_bench PRIVATE lockstep_cuda_loader lockstep_exercises)
 endif()
 
 add_executable(scheduler_bench EXCLUDE_FROM_ALL scheduler_bench.cc)

@@ -124,6 +124,7 @@ def trace_request(ranks: int = 1, flags: Sequence[str] = (), prompt: int = PROMP
         env = {
             **os.environ,
             "LOCKSTEP_CUDA_MODULE": str(EMULATED_MODULE),
+            "LOCKSTEP_GPU_CHECK": "0",
             "LOCKSTEP_EMULATOR_MULTIPROCESSORS": "132",
             "LOCKSTEP_EMULATOR_TRACE": str(folder / "trace.jsonl"),
         }

@@ -1,9 +1,9 @@
 // Times the CUDA kernels at the shapes of Llama 3 8B, and prints the results as JSON.
-// Usage: cuda_kernels_bench [--tiny]. The tiny shapes only show that it runs, on the emulator.
+// Usage: cuda_kernels_bench IMPLEMENTATION [--tiny]. Only the cases that this implementation takes
+// are timed. The tiny shapes only show that it runs, on the emulator.
 
 #include <fmt/core.h>
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
@@ -14,11 +14,14 @@
 #include <random>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "core/arithmetic.h"
 #include "core/dtype.h"
 #include "kernels/cuda/module.h"
+#include "runtime/trials/program/exercises.h"
+#include "runtime/trials/program/made_up.h"
 
 namespace lockstep {
 namespace {
@@ -58,7 +61,13 @@ class Case {
   Case(const KernelModule& module, const Sizes& sizes)
       : backend_(module.make_backend({.weight_type = kType})), repeats_(sizes.repeats) {}
 
-  Backend& backend() const { return *backend_; }
+  GpuBackend& backend() const { return *backend_; }
+
+  /// Throws `Declined` if it is none of the operation's.
+  void choose(Operation operation, Implementation which) {
+    if (std::ranges::count(info_of(operation).ranking, which) == 0) throw Declined(operation);
+    backend_->choices().set(operation, {which});
+  }
 
   template <typename T>
   T* put(const std::vector<T>& items) {
@@ -74,17 +83,6 @@ class Case {
 
   Rows rows(int count, int width, DType type, float spread = 1) {
     return {noise(static_cast<size_t>(count) * width, type, spread), type, count, width, width};
-  }
-
-  std::unique_ptr<Matrix> matrix(int outputs, int inputs) {
-    const std::vector<std::byte> pattern = random_bytes(inputs + outputs, kType, 0.02F);
-    const size_t row_bytes = inputs * size_of(kType);
-    return backend_->pack({outputs, inputs, [&](int first, int count, void* to) {
-                             for (int i = 0; i < count; ++i) {
-                               std::memcpy(static_cast<std::byte*>(to) + i * row_bytes,
-                                           &pattern[(first + i) * size_of(kType)], row_bytes);
-                             }
-                           }});
   }
 
   /// The median of five runs of a graph, so that the host's launches do not count.
@@ -126,7 +124,7 @@ class Case {
     return device;
   }
 
-  std::unique_ptr<Backend> backend_;
+  std::unique_ptr<GpuBackend> backend_;
   int repeats_;
   std::vector<Buffer> buffers_;
   std::mt19937 random_{1};
@@ -174,10 +172,13 @@ AttendArgs make_attention(Case& bench, const Sizes& sizes, const AttentionShape&
 /// Each method gives one JSON object. `flops` and `bytes` are the least that the work needs.
 class Suite {
  public:
-  Suite(const KernelModule& module, const Sizes& sizes) : module_(module), sizes_(sizes) {}
+  Suite(const KernelModule& module, const Sizes& sizes, Implementation which)
+      : module_(module), sizes_(sizes), which_(which) {}
 
   std::string attention(std::string_view name, const AttentionShape& shape) const {
     Case bench(module_, sizes_);
+    bench.choose(shape.query_len > 1 ? Operation::prefill_attention : Operation::decode_attention,
+                 which_);
     const AttendArgs args = make_attention(bench, sizes_, shape);
     const double seconds = bench.seconds([&] { bench.backend().attend(args); });
     const double scores = 1.0 * shape.sequences * shape.query_len * sizes_.heads *
@@ -192,18 +193,49 @@ class Suite {
                   fields);
   }
 
-  std::string matmul(std::string_view name, int count, int outputs) const {
+  std::string matmul(std::string_view name, int count, const WeightForm& form, int bits) const {
     Case bench(module_, sizes_);
-    const auto weight = bench.matrix(outputs, sizes_.hidden());
-    const MatmulArgs args{.in = bench.rows(count, sizes_.hidden(), kType),
+    bench.choose(bits == 16 ? Operation::product : Operation::quantized_product, which_);
+    const MatrixSource shape{.outputs = 2 * sizes_.mlp, .inputs = sizes_.hidden(), .form = form};
+    const auto weight = bench.backend().pack(trials::made_up_matrix(shape, 1, kType));
+    const MatmulArgs args{.in = bench.rows(count, shape.inputs, kType),
                           .weight = weight.get(),
-                          .out = bench.rows(count, outputs, kType)};
-    const double weights = 1.0 * outputs * sizes_.hidden();
+                          .out = bench.rows(count, shape.outputs, kType)};
+    const double weights = 1.0 * shape.outputs * shape.inputs;
     return result(name, bench.seconds([&] { bench.backend().matmul(args); }), 2 * weights * count,
-                  weights * size_of(kType));
+                  weights * bits / 8,
+                  fmt::format(R"("product": {{"rows": {}, "inputs": {}, "outputs": {}}}, )", count,
+                              shape.inputs, shape.outputs));
+  }
+
+  /// Every token takes all the experts, so that each has the same rows.
+  std::string experts(std::string_view name, int count) const {
+    constexpr int kActive = 8;
+    Case bench(module_, sizes_);
+    bench.choose(Operation::experts, which_);
+    Workbench tensors(bench.backend());
+    const trials::Problem problem{.operation = Operation::experts,
+                                  .most_rows = count,
+                                  .inputs = sizes_.hidden(),
+                                  .outputs = sizes_.mlp / kActive,
+                                  .unit = 128,
+                                  .out_type = kType,
+                                  .experts = kActive,
+                                  .per_token = kActive,
+                                  .gated = true};
+    const trials::Exercise largest =
+        trials::make_exercises({bench.backend(), tensors, count}, problem).back();
+    const Rows out = bench.rows(count, problem.inputs, kType);
+    const double weights = 3.0 * kActive * problem.inputs * problem.outputs;
+    return result(
+        name, bench.seconds([&] { largest.run(out); }), 2 * weights * count,
+        weights * size_of(kType),
+        fmt::format(R"("experts": {{"count": {}, "rows": {}, "inputs": {}, "width": {}}}, )",
+                    kActive, count, problem.inputs, problem.outputs));
   }
 
   std::string sampling(std::string_view name, const SampleRow& row) const {
+    if (which_ != Implementation::own) return {};
     Case bench(module_, sizes_);
     const int count = sizes_.decodes;
     const Rows logits = bench.rows(count, sizes_.vocabulary, DType::float32, 3);
@@ -227,40 +259,69 @@ class Suite {
 
   const KernelModule& module_;
   const Sizes& sizes_;
+  Implementation which_;
 };
 
-void run(const Sizes& sizes) {
+/// Prints a line for each case as it ends, so that a fault loses only the later ones.
+void run(const Sizes& sizes, Implementation which) {
   const KernelModule& module = load_cuda_kernels();
-  const auto backend = module.make_backend({.weight_type = kType});
-  const DeviceLimits limits = backend->measure_limits([] {});
-  const Suite suite(module, sizes);
-  const std::vector<std::string> cases = {
-      suite.attention("causal prefill", {sizes.prompts, sizes.prompt_len, sizes.prompt_len}),
-      suite.attention("paged decode", {sizes.decodes, 1, sizes.context}),
-      suite.attention("paged decode, FP8", {sizes.decodes, 1, sizes.context, DType::fp8_e4m3}),
-      suite.attention("paged decode, one long sequence", {1, 1, sizes.decodes * sizes.context}),
-      suite.matmul("gate and up, one token", 1, 2 * sizes.mlp),
-      suite.matmul("gate and up, a prompt", sizes.prompt_len, 2 * sizes.mlp),
-      suite.sampling("greedy sampling", {}),
-      suite.sampling("top-p sampling", {.uniform = 0.5, .temperature = 1, .top_p = 0.9F})};
-  fmt::print(
-      "{{\"device\": \"{}\", \"bytes_per_second\": {}, \"flops_per_second\": {}, \"cases\": [\n"
-      "{}\n]}}\n",
-      backend->traits().description, limits.bytes_per_second, limits.flops_per_second,
-      fmt::join(cases, ",\n"));
+  const Suite suite(module, sizes, which);
+  const auto print = [](const auto& measure) {
+    try {
+      std::puts(measure().c_str());
+      std::fflush(stdout);
+    } catch (const Declined&) {  // NOLINT(bugprone-empty-catch): it is another implementation's.
+    }
+  };
+  if (which == Implementation::own) {
+    print([&] {
+      const auto limits = module.make_backend({.weight_type = kType})->measure_limits([] {});
+      return fmt::format(R"({{"bytes_per_second": {}, "flops_per_second": {}}})",
+                         limits.bytes_per_second, limits.flops_per_second);
+    });
+  }
+  const int prompt = sizes.prompt_len;
+  const std::pair<const char*, AttentionShape> attentions[] = {
+      {"causal prefill", {sizes.prompts, prompt, prompt}},
+      {"paged decode", {sizes.decodes, 1, sizes.context}},
+      {"paged decode, FP8", {sizes.decodes, 1, sizes.context, DType::fp8_e4m3}},
+      {"paged decode, one long sequence", {1, 1, sizes.decodes * sizes.context}}};
+  for (const auto& each : attentions)
+    print([&] { return suite.attention(each.first, each.second); });
+  for (const int rows : {1, prompt}) {
+    const std::string size = rows == 1 ? "one token" : "a prompt";
+    print([&] { return suite.matmul("gate and up, " + size, rows, {}, 16); });
+    print([&] {
+      return suite.matmul("FP8 gate and up, " + size, rows,
+                          {Quantization::fp8, ScaleType::float32, 128}, 8);
+    });
+    print([&] {
+      return suite.matmul("int4 gate and up, " + size, rows,
+                          {Quantization::int4, ScaleType::float16, 128}, 4);
+    });
+    print([&] { return suite.experts("experts, " + size, rows); });
+  }
+  print([&] { return suite.sampling("greedy sampling", {}); });
+  print([&] {
+    return suite.sampling("top-p sampling", {.uniform = 0.5, .temperature = 1, .top_p = 0.9F});
+  });
 }
 
 }  // namespace
 }  // namespace lockstep
 
 int main(int argc, char** argv) try {
-  const bool tiny = argc == 2 && std::string_view(argv[1]) == "--tiny";
-  if (argc > 1 && !tiny) {
-    std::fputs("usage: cuda_kernels_bench [--tiny]\n", stderr);
-    return 2;
+  using namespace lockstep;
+  const bool tiny = argc == 3 && std::string_view(argv[2]) == "--tiny";
+  for (const OperationInfo& operation : kOperations) {
+    for (const Implementation which : operation.ranking) {
+      if (argc != (tiny ? 3 : 2) || name_of(which) != argv[1]) continue;
+      run(tiny ? kTiny : Sizes{}, which);
+      return 0;
+    }
   }
-  lockstep::run(tiny ? lockstep::kTiny : lockstep::Sizes{});
-  return 0;
+  std::fputs("usage: cuda_kernels_bench own|cuBLASLt|\"cuBLASLt FP8\"|cuDNN [--tiny]\n", stderr);
+  return 2;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "error: %s\n", error.what());
   return 1;

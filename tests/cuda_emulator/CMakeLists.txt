@@ -14,8 +14,9 @@ find_package(Boost REQUIRED CONFIG COMPONENTS context)
 lockstep_part(cuda_emulator
   SOURCES
     settings.cc trace.cc
-    device/device.cc device/memory.cc device/queue.cc device/stream.cc
-    libraries/cublaslt.cc libraries/fp8_rules.cc libraries/gemm.cc libraries/link.cc libraries/nccl.cc
+    device/device.cc device/memory.cc device/planted.cc device/queue.cc device/stream.cc
+    libraries/cudnn.cc libraries/cudnn_interpreter.cc libraries/fp8_rules.cc
+    libraries/cublaslt.cc libraries/gemm.cc libraries/link.cc libraries/nccl.cc
     libraries/runtime_devices.cc libraries/runtime_memory.cc libraries/runtime_streams.cc
     simt/access.cc simt/instructions.cc simt/multiprocessor.cc simt/race_detector.cc
     simt/signals.cc simt/traffic.cc
@@ -39,6 +40,7 @@ endfunction()
 
 add_library(lockstep_cuda_emulated MODULE ${LOCKSTEP_CUDA_SOURCES})
 emulate_cuda(lockstep_cuda_emulated)
+add_dependencies(lockstep_cuda_emulated lockstep_trials_program)
 # The stand-ins stay private, since the process may hold the real libraries too.
 target_link_options(lockstep_cuda_emulated PRIVATE LINKER:--no-undefined,--exclude-libs,ALL)
 

@@ -107,6 +107,21 @@ SourceLine dropped_wait() {
   return {std::string(file), static_cast<uint32_t>(line)};
 }
 
+std::string_view planted_fault(std::string_view place, int physical_device) {
+  for (std::string_view list = variable("LOCKSTEP_EMULATOR_PLANT"); !list.empty();) {
+    const std::string_view entry = list.substr(0, list.find(','));
+    list.remove_prefix(std::min(entry.size() + 1, list.size()));
+    const size_t colon = entry.find(':');
+    const size_t at = entry.find('@');
+    const bool here = at == entry.npos || parse(entry.substr(at + 1)) == physical_device;
+    if (here && place.ends_with(entry.substr(0, at).substr(colon + 1)))
+      return entry.substr(0, colon);
+  }
+  return {};
+}
+
+size_t cudnn_version() { return number("LOCKSTEP_EMULATOR_CUDNN", 0); }
+
 std::optional<int64_t> operations_before_failure(int rank) {
   const auto [failing, count] = name_and_number("LOCKSTEP_EMULATOR_NCCL_FAILURE");
   return parse(failing) == rank ? std::optional(count) : std::nullopt;

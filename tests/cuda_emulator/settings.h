@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace lockstep::emulator {
@@ -52,6 +53,13 @@ struct SourceLine {
 /// `LOCKSTEP_EMULATOR_DROP=FILE:LINE` plants a fault: the barrier, fence or wait for copies on
 /// that line does nothing, as if it were deleted.
 SourceLine dropped_wait();
+
+/// `LOCKSTEP_EMULATOR_PLANT=FAULT:PLACE[@DEVICE],...`: the fault of the first entry whose place
+/// ends this one, or empty. See device/planted.h.
+std::string_view planted_fault(std::string_view place, int physical_device);
+
+/// `LOCKSTEP_EMULATOR_CUDNN`: the version of cuDNN, such as 91900. By default there is none.
+size_t cudnn_version();
 
 /// `LOCKSTEP_EMULATOR_NCCL_FAILURE=RANK:N`: that rank's link breaks after N operations.
 std::optional<int64_t> operations_before_failure(int rank);

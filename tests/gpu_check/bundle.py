@@ -10,10 +10,16 @@ from pathlib import Path
 from . import programs as files
 from .programs import Failure
 
-NVIDIA = re.compile(r"lib(cuda|cublas|nccl|nvJitLink)")
+NVIDIA = re.compile(r"lib(cuda|cudnn|cublas|nccl|nvJitLink)")
 # NVIDIA's libraries ask for some that our own programs do not.
 GLIBC_PARTS = ["libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1"]
 GLIBC_PARTS += ["libresolv.so.2", "libutil.so.1"]
+
+# The engine starts this program itself, so a script in its place brings in the bundle's loader.
+TRIALS_SCRIPT = """#!/bin/sh
+[ -n "$BUNDLE_LIBRARY_PATH" ] || exec "$0.bin" "$@"
+exec "${0%/*}/../{loader}" --library-path "$BUNDLE_LIBRARY_PATH" "$0.bin" "$@"
+""".replace("{loader}", files.LOADER)
 
 
 def dependencies(binary: Path) -> dict[str, Path]:
@@ -31,7 +37,7 @@ def copy(source: Path, target: Path) -> None:
 def pack(build: Path, folder: Path, emulate: bool) -> int:
     """Returns the bundle's size in bytes."""
     names = [files.LOCKSTEP, files.MODULE, files.PROBES, files.EMULATED_PROBES, files.BENCHMARK]
-    names += [files.LIST_GPUS, files.NCCL_PROCESSES, files.REAL_SIZES]
+    names += [files.LIST_GPUS, files.NCCL_PROCESSES, files.REAL_SIZES, files.TRIALS]
     names += files.SUITES + [files.EMULATED_MODULE] * emulate
     if missing := [name for name in names if not (build / name).exists()]:
         raise Failure(f"{build} lacks {', '.join(missing)}; build with -DLOCKSTEP_TESTS=ON")
@@ -43,6 +49,9 @@ def pack(build: Path, folder: Path, emulate: bool) -> int:
         copy(build / name, folder / name)
         subprocess.run(["strip", "--strip-unneeded", folder / name], check=True)
         libraries.update(dependencies(build / name))
+    trials = folder / files.TRIALS
+    copy(trials, trials.with_suffix(".bin"))
+    trials.write_text(TRIALS_SCRIPT)
     for name, path in libraries.items():
         if name.startswith("ld-linux"):
             copy(path, folder / files.LOADER)

@@ -13,7 +13,7 @@ import textwrap
 import time
 from pathlib import Path
 
-from . import bundle
+from . import bundle, goals
 from .programs import LOADER, Failure, Programs, Skip
 from .steps import STEPS, Machine, Step, find_machine
 
@@ -53,13 +53,18 @@ def run_step(step: Step, machine: Machine) -> tuple[str, str]:
 def check(programs: Programs, skipped: list[str], report: Path) -> int:
     summary: list[str] = []
 
+    def write() -> None:
+        report.write_text("\n".join([*summary, "", "Everything that ran:", *programs.log]))
+
     def say(text: str) -> None:
         print(text, flush=True)
         summary.append(text)
-        report.write_text("\n".join([*summary, "", "Everything that ran:", *programs.log]))
+        write()
 
+    programs.on_output = write
     verdicts = []
     with tempfile.TemporaryDirectory() as scratch:
+        programs.variables = {"LOCKSTEP_GPU_CHECK": "1", "LOCKSTEP_CACHE_ROOT": scratch}
         try:
             machine = find_machine(programs, Path(scratch))
         except Skip as reason:
@@ -68,6 +73,7 @@ def check(programs: Programs, skipped: list[str], report: Path) -> int:
         if programs.emulate:
             say("This run is emulated. It shows nothing about a GPU.")
         say(machine.description)
+        machine.say = lambda line: say(f"  {line}")
         for name, step in STEPS.items():
             start = time.monotonic()
             programs.allow(step.seconds)
@@ -76,6 +82,8 @@ def check(programs: Programs, skipped: list[str], report: Path) -> int:
             verdicts.append(verdict)
             say(f"{name}: {verdict} ({time.monotonic() - start:.0f} s)")
             say(textwrap.indent(details, "    "))
+        say("Goals, which are for an H100:")
+        say(textwrap.indent("\n".join(goals.judge(machine.figures)), "    "))
     counts = [f"{verdicts.count(word)} {word.lower()}" for word in ("passed", "FAILED", "skipped")]
     say(f"{', '.join(counts)}. The report is {report}.")
     return 1 if "FAILED" in verdicts else 0

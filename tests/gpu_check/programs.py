@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 LOCKSTEP = "bin/lockstep"
 MODULE = "lib/liblockstep_cuda.so"
 EMULATED_MODULE = "lib/liblockstep_cuda_emulated.so"
+TRIALS = "lib/lockstep-trials"
 PROBES = "tests/ptx_probes"
 EMULATED_PROBES = "tests/ptx_probes_emulated"
 LIST_GPUS = "tests/list_gpus"
@@ -60,6 +62,8 @@ class Programs:
         self.emulate = emulate
         self.log: list[str] = []
         self.deadline = 0.0
+        self.variables: dict[str, str] = {}
+        self.on_output: Callable[[], None] = lambda: None
         # The emulator is far slower than a GPU, and often shares its cores.
         self.patience = 10 if emulate else 1
         self.is_bundle = (root / LOADER).exists()
@@ -92,7 +96,9 @@ class Programs:
     def environment(self) -> dict[str, str]:
         module = self.root / (EMULATED_MODULE if self.emulate else MODULE)
         ours = {"LD_LIBRARY_PATH": self.library_path, "LOCKSTEP_CUDA_MODULE": str(module)}
-        return {**os.environ, **ours}
+        if loader := self._loader():
+            ours["BUNDLE_LIBRARY_PATH"] = loader[-1]  # See bundle.py.
+        return {**os.environ, **ours, **self.variables}
 
     def run(self, command: Sequence[str], env: dict[str, str] | None = None) -> str:
         """Gives the command's stdout, or raises Failure with the end of what it printed."""
@@ -102,10 +108,21 @@ class Programs:
             raise Failure(f"exit status {status}:\n{last}")
         return stdout
 
+    @contextlib.contextmanager
+    def share(self, runs_left: int) -> Iterator[None]:
+        """Keeps some of the step's time for later runs, so that one that hangs hides none."""
+        deadline = self.deadline
+        self.deadline = time.monotonic() + self._seconds_left() * min(1, 3 / (runs_left + 1))
+        try:
+            yield
+        finally:
+            self.deadline = deadline
+
     def attempt(
         self, command: Sequence[str], env: dict[str, str] | None = None
     ) -> tuple[int, str, str]:
         self.log.append("$ " + " ".join(command))
+        self.on_output()
         with subprocess.Popen(
             command,
             env=env or self.environment(),

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from . import benchmarks, tiny_model
+from . import engine_speed, kernel_speed, tiny_model
 from .programs import (
     EMULATED_PROBES,
     LIST_GPUS,
@@ -25,7 +26,8 @@ from .programs import (
 )
 
 DOCTOR = ["doctor", "--device", "cuda"]
-FINDING_SECONDS = 30
+DOCTOR_FACT = re.compile(r"library|\S+ (product|attention) |experts |small all-reduce ")
+FINDING_SECONDS = 15
 CANNOT_RUN = 77
 
 
@@ -36,6 +38,8 @@ class Machine:
     description: str
     gpus: int
     first_gpu_gib: float | None
+    say: Callable[[str], None] = print  # For a long step's lines, as they come.
+    figures: dict[str, float] = field(default_factory=dict)  # What the goals are judged by.
 
     @property
     def ranks(self) -> int:
@@ -74,7 +78,7 @@ def check_doctor(machine: Machine) -> str:
     lines = stdout.splitlines()
     if status != 0:
         raise Failure("\n".join([*(line for line in lines if "FAILED" in line), stderr.strip()]))
-    return "\n".join([*(line for line in lines if line.startswith("library")), stderr.strip()])
+    return "\n".join([*(line for line in lines if DOCTOR_FACT.match(line)), stderr.strip()])
 
 
 def differing_wrappers(real: str, emulated: str) -> list[str]:
@@ -176,24 +180,33 @@ def check_sanitizer(machine: Machine) -> str:
     tools = ["memcheck", "racecheck", "synccheck"]
     for tool in tools:
         sanitizer = [found[0], "--tool", tool, "--error-exitcode", "1", *only_ours]
-        programs.run([*sanitizer, *programs.command(LOCKSTEP, *DOCTOR)])
+        # The check at start-up would spend the step's time on large shapes.
+        unchecked = {**programs.environment(), "LOCKSTEP_GPU_CHECK": "0"}
+        programs.run([*sanitizer, *programs.command(LOCKSTEP, *DOCTOR)], unchecked)
     return f"{', '.join(tools)} found nothing in our kernels under lockstep doctor"
+
+
+def time_kernels(machine: Machine) -> str:
+    return kernel_speed.measure(machine.programs, machine.figures)
 
 
 def time_engine(machine: Machine) -> str:
     folder = machine.scratch / "benchmark"
-    return benchmarks.time_engine(machine.programs, folder, machine.first_gpu_gib)
+    return engine_speed.measure(
+        machine.programs, folder, machine.first_gpu_gib, machine.figures, machine.say
+    )
 
 
-# With the time for finding the GPUs, the limits add up to under 10 minutes.
+# The most telling first. With the time for finding the GPUs, the limits add up to under 10 minutes,
+# and a step also has what the earlier ones have left.
 STEPS = {
     "ptx": Step(check_ptx, 10),
-    "doctor": Step(check_doctor, 40),
-    "operators": Step(check_operators, 90),
-    "real-sizes": Step(check_real_sizes, 70),
-    "model": Step(check_model, 50),
-    "nccl": Step(check_nccl, 70),
-    "sanitizer": Step(check_sanitizer, 90),
-    "kernel-speed": Step(lambda machine: benchmarks.time_kernels(machine.programs), 60),
-    "engine-speed": Step(time_engine, 50),
+    "doctor": Step(check_doctor, 45),
+    "model": Step(check_model, 45),
+    "kernel-speed": Step(time_kernels, 65),
+    "engine-speed": Step(time_engine, 200),
+    "nccl": Step(check_nccl, 60),
+    "real-sizes": Step(check_real_sizes, 50),
+    "operators": Step(check_operators, 55),
+    "sanitizer": Step(check_sanitizer, 50),
 }

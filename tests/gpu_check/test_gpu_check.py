@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.gpu_check.goals import GOALS, judge
 from tests.gpu_check.programs import (
     BENCHMARK,
     LIST_GPUS,
@@ -84,10 +85,21 @@ def test_the_bundle_is_small_and_needs_none_of_this_machines_libraries(bundle):
 
 @needs_emulator
 def test_every_step_runs_from_the_moved_bundle(bundle, tmp_path):
-    output = gpu_check(bundle / "gpu-check", tmp_path, "--emulate", LOCKSTEP_EMULATOR_DEVICES="2")
+    machine = {"LOCKSTEP_EMULATOR_DEVICES": "2", "LOCKSTEP_EMULATOR_MULTIPROCESSORS": "2"}
+    output = gpu_check(bundle / "gpu-check", tmp_path, "--emulate", **machine)
     assert verdicts(output) == {**dict.fromkeys(STEPS, "passed"), "sanitizer": "skipped"}
     assert "It shows nothing about a GPU" in output
-    assert "x PyTorch's speed" in output
+    for line in (
+        "causal prefill +own",
+        "gate and up, a prompt +cuBLASLt",
+        "experts, a prompt +own",
+    ):
+        assert re.search(rf"{line} .* x PyTorch's speed", output)
+    assert (
+        len(re.findall(r"(dense|FP8|experts), (1 request|128 requests|8k prefill): ", output)) == 9
+    )
+    assert len(re.findall(r"^    (met|NOT MET): ", output, re.MULTILINE)) == len(GOALS)
+    assert "unchecked" not in (tmp_path / "gpu-check.txt").read_text()
     assert (tmp_path / "gpu-check.txt").read_text().startswith(output)
 
 
@@ -113,6 +125,23 @@ def test_nccl_runs_on_a_single_gpu(tmp_path):
 def test_a_gpu_that_is_too_old_is_none(tmp_path):
     flags = ["--build", BUILD, "--emulate"]
     assert "is sm_75" in gpu_check(SCRIPT, tmp_path, *flags, status=77, LOCKSTEP_EMULATOR_ARCH="75")
+
+
+def test_each_goal_is_met_or_not_or_unmeasured():
+    figures = {"dense, 1 request": 180, "deterministic, 1 request": 160, "dense, 8k prefill": 4e4}
+    figures |= {"FP8, 8k prefill": 5.7e4, "prefill TFLOP/s": 599}
+    verdicts = [line.partition(":")[0] for line in judge(figures)]
+    assert verdicts == ["NOT MET", "not measured", "met", "not measured", "met", "NOT MET"]
+
+
+def test_one_engine_run_that_fails_hides_no_other(tmp_path):
+    rates = '{"decode_tokens_per_s": 200, "prefill_tokens_per_s": 3}'
+    script(tmp_path / LIST_GPUS, "exit 1")
+    script(tmp_path / LOCKSTEP, f"case $2 in */FP8) echo broken; exit 1;; esac; echo '{rates}'")
+    output = gpu_check(SCRIPT, tmp_path, "--build", tmp_path, *only("engine-speed"), status=1)
+    assert verdicts(output)["engine-speed"] == "FAILED"
+    assert "experts, 8k prefill: 3.0 tokens/s" in output
+    assert "met: an 8B model in bfloat16" in output
 
 
 def script(path, text):

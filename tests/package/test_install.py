@@ -44,6 +44,7 @@ def test_the_tree_is_whole_and_names_no_folder_that_it_came_from(prefix):
     files = {path.name: path for path in prefix.rglob("*") if path.is_file()}
     wanted = {path.name for path in ROOT.glob("*/include/lockstep/*.h")}
     wanted |= {path.name for path in BUILD.glob("lib/liblockstep_cuda.so")}
+    wanted |= {path.name for path in BUILD.glob("lib/lockstep-trials")}
     wanted |= {"lockstep", "liblockstep.so.1", "grafana.json", "alerts.yml", "XGrammar.txt"}
     assert wanted - files.keys() == set()
     assert all(os.access(files[name], os.X_OK) for name in ("multi-node", "serve.sbatch"))

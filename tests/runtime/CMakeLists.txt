@@ -5,6 +5,7 @@ lockstep_test(engine
   SOURCES engine_test.cc hosting_test.cc runner_test.cc tiny_model.cc
   LINK lockstep prometheus-cpp-core)
 lockstep_test(engine_core SOURCES engine_core_test.cc LINK lockstep_runtime)
+lockstep_test(ranking SOURCES ranking_test.cc LINK lockstep_trials)
 lockstep_test(hang SOURCES hang_test.cc tiny_model.cc LINK lockstep)
 if(TARGET lockstep_cuda_emulated)
   add_dependencies(engine_test lockstep_cuda_emulated)

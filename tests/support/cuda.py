@@ -17,3 +17,8 @@ def emulated(**settings):
     """The environment for running on the emulator. See tests/cuda_emulator/settings.h."""
     variables = {f"LOCKSTEP_EMULATOR_{name.upper()}": str(settings[name]) for name in settings}
     return {"LOCKSTEP_CUDA_MODULE": str(EMULATED_MODULE), **variables}
+
+
+def checked(cache, **settings):
+    """The same with the check at start-up, whose verdicts go to the folder `cache`."""
+    return emulated(**settings) | {"LOCKSTEP_GPU_CHECK": "1", "LOCKSTEP_CACHE_ROOT": str(cache)}

@@ -2,7 +2,9 @@
 
 #include "core/arithmetic.h"
 #include "kernels/cuda/alignment.h"
+#include "kernels/cuda/attention/implementations.h"
 #include "kernels/cuda/attention/params.cuh"
+#include "kernels/cuda/attention/plain.cuh"
 #include "kernels/cuda/numbers.cuh"
 #include "kernels/cuda/operations.h"
 
@@ -55,6 +57,11 @@ bool suits_decode(const AttentionParams& params, const Queue& queue) {
 }  // namespace
 
 void attend(const AttendArgs& args, const Queue& queue) {
+  attend_as_chosen(args, queue, Choices(), nullptr);
+}
+
+void attend_as_chosen(const AttendArgs& args, const Queue& queue, const Choices& choices,
+                      CudnnAttention* cudnn) {
   const SequenceBatch& batch = args.batch;
   if (batch.count == 0 || batch.max_query_len == 0) return;
   if (args.heads.query_heads == 0 || args.heads.head_dim == 0) return;
@@ -62,6 +69,20 @@ void attend(const AttendArgs& args, const Queue& queue) {
   require_cache_type(args.cache.dtype, args.query.dtype);
 
   AttentionParams params = make_params(args);
+  const auto run = [&](Operation operation) {
+    choices.run(operation, 0, [&](Implementation which) {
+      if (which == Implementation::cudnn)
+        return cudnn != nullptr && cudnn->attend(args, params.first_sequence);
+      if (which == Implementation::plain) {
+        attend_plainly(params, queue);
+      } else if (operation == Operation::decode_attention || suits_decode(params, queue)) {
+        attend_decode(params, queue);
+      } else {
+        attend_prefill(params, queue);
+      }
+      return true;
+    });
+  };
   const int decodes = batch.max_query_len == 1 ? batch.count : batch.decode_count;
   // A block goes through its launch's sequences to find its own, and a sparse indexer makes one
   // of every token.
@@ -70,17 +91,13 @@ void attend(const AttendArgs& args, const Queue& queue) {
   for (; params.first_sequence < decodes; params.first_sequence += most) {
     params.sequences = std::min(most, decodes - params.first_sequence);
     params.max_query_len = 1;
-    attend_decode(params, queue);
+    run(Operation::decode_attention);
   }
   if (decodes == batch.count) return;
   params.first_sequence = decodes;
   params.sequences = batch.count - decodes;
   params.max_query_len = batch.max_query_len;
-  if (suits_decode(params, queue)) {
-    attend_decode(params, queue);
-  } else {
-    attend_prefill(params, queue);
-  }
+  run(Operation::prefill_attention);
 }
 
 }  // namespace lockstep::cuda

@@ -6,6 +6,7 @@
 #include "kernels/cuda/check.h"
 #include "kernels/cuda/cuda_backend.h"
 #include "kernels/cuda/experts/operations.h"
+#include "kernels/cuda/experts/plain.h"
 #include "kernels/cuda/quantized/operations.h"
 
 namespace lockstep::cuda {
@@ -97,7 +98,12 @@ class CudaExperts final : public ExpertKernels {
   void route(const RouteArgs& args) override { cuda::route(args, backend_.queue()); }
 
   void run(const ExpertArgs& args) override {
-    run_experts(args, static_cast<const DeviceExperts&>(*args.weights).table, backend_.queue());
+    const ExpertTable& table = static_cast<const DeviceExperts&>(*args.weights).table;
+    backend_.choices().run(Operation::experts, args.in.count, [&](Implementation which) {
+      (which == Implementation::plain ? run_experts_plainly : run_experts)(args, table,
+                                                                           backend_.queue());
+      return true;
+    });
   }
 
  private:

@@ -2,7 +2,7 @@
 // its outputs. The grid has room for any routing, and the blocks of empty tiles leave at once.
 // Where few tiles would leave the device idle, the grid's y splits the inputs.
 
-#include "kernels/cuda/activation.cuh"
+#include "kernels/cuda/experts/activated.cuh"
 #include "kernels/cuda/experts/operations.h"
 #include "kernels/cuda/handover.cuh"
 #include "kernels/cuda/quantized/product.cuh"
@@ -37,14 +37,6 @@ struct SortedTile {
   const int32_t* order = nullptr;
   int per_token = 0;
 };
-
-__device__ __forceinline__ float activated(const ExpertArgs& args, float gate, float up) {
-  const float limit = args.swiglu_limit;
-  if (limit == 0) return apply(args.activation, gate) * up;
-  gate = gate > limit ? limit : gate;
-  up = fabsf(up) > limit ? copysignf(limit, up) : up;
-  return (up + 1) * times_sigmoid(gate, args.swiglu_alpha * gate);
-}
 
 template <typename T>
 __device__ __forceinline__ void write_activated(const GroupedParams& params, const ExpertTile& tile,

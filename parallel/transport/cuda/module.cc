@@ -13,8 +13,11 @@ namespace {
 
 class CudaModule final : public DeviceModule {
  public:
-  std::string versions() const override { return library_versions() + ", " + nccl_version(); }
+  std::string versions() const override {
+    return library_versions() + ", " + cudnn_version() + ", " + nccl_version();
+  }
   std::vector<GpuInfo> devices() const override { return list_devices(); }
+  BackendTraits traits(const GpuOptions& options) const override { return choose_traits(options); }
 
   std::unique_ptr<GpuBackend> make_backend(const GpuOptions& options) const override {
     return std::make_unique<CudaBackend>(options);

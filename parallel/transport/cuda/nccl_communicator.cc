@@ -5,6 +5,7 @@
 #include <array>
 #include <chrono>
 #include <future>
+#include <optional>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -14,6 +15,8 @@
 #include "kernels/cuda/check.h"
 #include "kernels/cuda/stopwatch.h"
 #include "parallel/transport/backoff.h"
+#include "parallel/transport/cuda/side_stream.h"
+#include "parallel/transport/cuda/window.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -88,6 +91,7 @@ class NcclCommunicator final : public DeviceCommunicator {
       give_up(error.what());
     }
     backend_.stop_replaying();
+    if (comm_ != nullptr && window_) window_->leave(comm_);
     // Unless it was used, some peer may never have joined.
     release(used_ ? ncclCommDestroy : ncclCommAbort);
     await_release();
@@ -103,6 +107,7 @@ class NcclCommunicator final : public DeviceCommunicator {
     release(ncclCommAbort);
     await_release();
     used_ = false;
+    if (window_) window_->forget();
     ncclUniqueId id{};
     address.copy(id.internal, sizeof(id.internal));
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
@@ -124,9 +129,36 @@ class NcclCommunicator final : public DeviceCommunicator {
 
   void all_reduce(void* data, size_t count, DType type) override {
     if (count == 0) return;
-    enqueue(sample_.next_weight(backend_.queue().capturing()), [&](cudaStream_t stream) {
+    const int weight = beside_ ? 0 : sample_.next_weight(backend_.queue().capturing());
+    enqueue(weight, [&](cudaStream_t stream) {
+      if (window_ && window_->awaits(data)) finish(window_->enter(comm_));
+      if (beside_) stream = side_->begin();
       finish(ncclAllReduce(data, data, count, nccl_type(type), ncclSum, comm_, stream));
+      if (beside_) side_->end();
     });
+  }
+
+  Buffer allocate_sums(size_t bytes) override {
+    const Ranking& ranking = backend_.choices().ranking(Operation::small_all_reduce, 0);
+    if (ranking[0] != Implementation::nccl_symmetric || !Window::exists(version_code())) return {};
+    select_device(device_);
+    check_nccl(window_.emplace(device_).allocate(bytes), "ncclMemAlloc");
+    return {window_->data(), [](std::byte*) {}};
+  }
+
+  void begin_beside(const std::function<void()>& sum) override {
+    if (!side_) side_.emplace(backend_.queue());
+    beside_ = true;  // If this throws, there are no more collectives.
+    sum();
+    beside_ = false;
+  }
+
+  // Only the time that the other work did not hide counts as the collective's.
+  void finish_oldest() override {
+    select_device(device_);
+    stopwatch_.start();
+    side_->await_oldest();
+    stopwatch_.stop(1);
   }
 
   void gather(const void* from, void* to, size_t bytes) override {
@@ -280,6 +312,9 @@ class NcclCommunicator final : public DeviceCommunicator {
   DeviceStopwatch stopwatch_;
   TimingSample sample_;
   std::array<CudaEvent, 2> milestones_;
+  std::optional<Window> window_;
+  std::optional<SideStream> side_;
+  bool beside_ = false;
   uint64_t queued_ = 0;
   bool used_ = false;
   std::string failure_ = "the GPUs are not connected";

@@ -13,6 +13,8 @@ class AttentionBase : public Block {
     out_.apply_partial(step.backend, mixed, sum, accumulates);
   }
 
+  bool takes_any_rows() const override { return true; }
+
  protected:
   AttentionBase(const AttentionSpec& spec, const BlockSite& site);
 

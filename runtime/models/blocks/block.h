@@ -117,6 +117,9 @@ class Block {
   /// Turns any of those rows into this rank's part of `sum`.
   virtual void project(const BlockStep& step, const Rows& mixed, const Rows& sum,
                        bool accumulates) const = 0;
+  /// Whether `project`, and `mix` unless it needs all tokens, may be given any run of a prefill's
+  /// rows. They then read nothing else that has a row for each token.
+  virtual bool takes_any_rows() const { return false; }
   /// Of a block whose `project` leaves `sum` alone, and adds up the ranks' parts itself.
   virtual std::optional<Rows> total(const BlockStep& /*step*/, int /*count*/) const { return {}; }
   /// Caches what it will need of the encoder's final hidden states.

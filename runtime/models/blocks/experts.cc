@@ -57,6 +57,10 @@ class Experts final : public Block {
     if (shared_) shared_->project(step, shared_->mix(step, normed), sum, true);
   }
 
+  bool takes_any_rows() const override {
+    return spec_.latent_size == 0 && spec_.input_norm.empty() && spec_.router.input_scale.empty();
+  }
+
  private:
   bool has_gate() const { return spec_.shared.width > 0 && !spec_.shared_gate.empty(); }
   bool gated() const { return !spec_.names.up.empty(); }

@@ -77,6 +77,8 @@ class LatentAttention final : public IndexedBlock {
     out_.apply_partial(step.backend, mixed, sum, accumulates);
   }
 
+  bool takes_any_rows() const override { return true; }
+
  private:
   int heads() const { return heads_.query_heads.count; }
   int query_dim() const { return spec_.plain_dim + spec_.rotary_dim; }

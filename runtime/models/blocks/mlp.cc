@@ -35,6 +35,8 @@ class Mlp final : public Block {
     out_.apply_partial(step.backend, mixed, sum, accumulates);
   }
 
+  bool takes_any_rows() const override { return true; }
+
  private:
   const MlpSpec& spec_;
   Linear in_;

@@ -51,6 +51,7 @@ struct BlockStep {
   const Workspace& space;
   const BlockPool& pool;
   const StackInput& input;
+  SumLane* lane = nullptr;
 };
 
 }  // namespace lockstep

@@ -48,6 +48,9 @@ class Device {
   size_t shared_limit(const void* kernel);
   void set_shared_limit(const void* kernel, size_t bytes);
   uint64_t count_launch() { return launches_++; }
+  /// The clock of its events, in ticks. Only they and planted slowness move it, so that whatever is
+  /// chosen by its time is the same on every run.
+  int64_t tick() { return ++ticks_; }
   int64_t count_captured() { return captured_++; }
   /// Of its memory pool. It is only remembered.
   std::atomic<uint64_t>& release_threshold() { return release_threshold_; }
@@ -65,6 +68,7 @@ class Device {
   std::shared_ptr<Stream> legacy_;
   std::atomic<cudaError_t> fault_ = cudaSuccess;
   std::atomic<uint64_t> launches_ = 0;
+  std::atomic<int64_t> ticks_ = 0;
   std::atomic<int64_t> captured_ = 0;
   std::atomic<uint64_t> release_threshold_ = 0;
   std::mutex mutex_;

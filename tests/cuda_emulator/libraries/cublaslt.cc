@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "tests/cuda_emulator/device/memory.h"
+#include "tests/cuda_emulator/device/planted.h"
 #include "tests/cuda_emulator/device/queue.h"
 #include "tests/cuda_emulator/libraries/entry.h"
 #include "tests/cuda_emulator/libraries/fp8_rules.h"
@@ -303,7 +304,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t context, cublasLtMatmulDesc_t des
                        form.a_scales,
                        form.b_scales};
     const auto ranges = checked_operands(gemm, algorithm);
-    Queue::on_current_device(stream)->submit({[=, device = Device::current_ordinal()] {
+    const auto work = [=, device = Device::current_ordinal()] {
       size_t bytes = 0;
       for (const AddressRange& range : ranges) {
         require_live(range.start, range.size);
@@ -313,6 +314,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t context, cublasLtMatmulDesc_t des
       require_live(workspace, workspace_bytes);
       std::fill_n(static_cast<uint8_t*>(workspace), algorithm.workspace_bytes, kPoison);
       multiply(gemm);
-    }});
+    };
+    Queue::on_current_device(stream)->submit(
+        {with_planted_fault("cublasLtMatmul", Device::current(), work)});
   });
 }

@@ -2,13 +2,17 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_runtime_api.h>
 #include <nccl.h>
 
 #include <cstring>
 
+#include "tests/cuda_emulator/device/memory.h"
+#include "tests/cuda_emulator/device/planted.h"
 #include "tests/cuda_emulator/device/queue.h"
 #include "tests/cuda_emulator/libraries/entry.h"
 #include "tests/cuda_emulator/libraries/link.h"
+#include "tests/cuda_emulator/libraries/optional.h"
 #include "tests/cuda_emulator/settings.h"
 
 namespace lockstep::emulator {
@@ -21,6 +25,7 @@ struct Communicator {
   bool blocking = true;
   std::function<bool()> pending;  ///< Says whether it is done.
   int polls = 0;
+  AddressRange window;
   ncclResult_t failure = ncclSuccess;  ///< Of a call, after which it can only be aborted.
 
   ncclResult_t state() const {
@@ -192,7 +197,46 @@ void join(ncclComm_t* comm, int size, const ncclUniqueId& id, int rank, bool blo
   communicator->begin([link] { return link->has_joined(); });
 }
 
+ncclResult_t allocate_for_window(void** data, size_t bytes) {
+  return cudaMalloc(data, bytes) == cudaSuccess ? ncclSuccess : ncclUnhandledCudaError;
+}
+
+ncclResult_t free_window(void* data) {
+  return cudaFree(data) == cudaSuccess ? ncclSuccess : ncclUnhandledCudaError;
+}
+
+ncclResult_t register_window(ncclComm_t comm, void* data, size_t bytes, void** window, int flags) {
+  return call([&] {
+    Queue::refuse_unsafe_call();
+    const auto own = Communicators::get(comm);
+    require(flags == 1 && bytes % 4096 == 0 && own->window.size == 0, ncclInvalidArgument,
+            "only one symmetric window of whole pages is emulated");
+    require_memory(data, bytes, own->link->device().ordinal(), "the window");
+    own->begin([communicator = own.get(), data, bytes, window] {
+      communicator->window = {data, bytes};
+      *window = data;
+      return true;
+    });
+  });
+}
+
+ncclResult_t deregister_window(ncclComm_t comm, void* window) {
+  return call([&] {
+    AddressRange& own = Communicators::get(comm)->window;
+    require(own.start == window, ncclInvalidArgument, "that is not this communicator's window");
+    own = {};
+  });
+}
+
 }  // namespace
+
+void* find_in_nccl(std::string_view name) {
+  if (name == "ncclMemAlloc") return reinterpret_cast<void*>(allocate_for_window);
+  if (name == "ncclMemFree") return reinterpret_cast<void*>(free_window);
+  if (name == "ncclCommWindowRegister") return reinterpret_cast<void*>(register_window);
+  return name == "ncclCommWindowDeregister" ? reinterpret_cast<void*>(deregister_window) : nullptr;
+}
+
 }  // namespace lockstep::emulator
 
 using namespace lockstep::emulator;
@@ -272,11 +316,14 @@ ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataTyp
       transfers.push_back({peer, true, envelope, own});
       transfers.push_back({peer, false, envelope, term(peer)});
     }
-    submit(comm, stream, transfers, [=, rank = link->rank(), size = link->size()] {
+    const auto add_up = [=, rank = link->rank(), size = link->size()] {
       std::memcpy(term(rank).data(), own.data(), bytes);
       std::memcpy(sums.data(), term(0).data(), bytes);
       for (int peer = 1; peer < size; ++peer) element_of(type).add_to(sums, term(peer).data());
-    });
+    };
+    const bool symmetric = Communicators::get(comm)->window.contains(to);
+    submit(comm, stream, transfers,
+           with_planted_fault(symmetric ? "window" : "ncclAllReduce", link->device(), add_up));
   });
 }
 

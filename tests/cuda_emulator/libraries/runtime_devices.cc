@@ -9,6 +9,7 @@
 #include <map>
 #include <mutex>
 
+#include "tests/cuda_emulator/device/planted.h"
 #include "tests/cuda_emulator/device/queue.h"
 #include "tests/cuda_emulator/libraries/entry.h"
 #include "tests/cuda_emulator/simt/multiprocessor.h"
@@ -230,6 +231,8 @@ cudaError_t cudaLaunchKernel(const void* entry, dim3 grid, dim3 block, void** ar
                            .device = device.ordinal(),
                            .dropped_wait = dropped_wait()};
     Queue::on_current_device(stream)->submit(
-        {[launch, &device] { Multiprocessor::run(launch, launch_order(device.count_launch())); }});
+        {with_planted_fault(kernel.launched_at.file_name(), device, [launch, &device] {
+          Multiprocessor::run(launch, launch_order(device.count_launch()));
+        })});
   });
 }

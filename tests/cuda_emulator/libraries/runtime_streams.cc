@@ -11,7 +11,7 @@
 namespace lockstep::emulator {
 namespace {
 
-using Clock = std::chrono::steady_clock;
+constexpr float kMillisecondsInATick = 10;
 
 /// A query lets the stream run, and gives it this long, so that polling costs little.
 constexpr std::chrono::milliseconds kQueryPatience(20);
@@ -21,7 +21,7 @@ struct Event {
   bool timed;
   std::mutex mutex;
   Milestone latest;
-  Clock::time_point time;
+  int64_t time = 0;
   /// Its last record only marked a place in a graph.
   bool captured = false;
   uint64_t records = 0;
@@ -61,7 +61,7 @@ void record(cudaEvent_t handle, cudaStream_t stream, bool external) {
   queue->submit({.run =
                      [event] {
                        const std::lock_guard lock(event->mutex);
-                       event->time = Clock::now();
+                       event->time = event->device.tick();
                        ++event->reached;
                        trace_work(event->device.ordinal(), "event", 0);
                      },
@@ -74,7 +74,7 @@ void record(cudaEvent_t handle, cudaStream_t stream, bool external) {
                      }});
 }
 
-Clock::time_point time_of(Event& event) {
+int64_t time_of(Event& event) {
   require(event.timed, cudaErrorInvalidResourceHandle, "the event has timing disabled");
   require(latest_record(event).stream != nullptr, cudaErrorInvalidResourceHandle,
           "the event has not been recorded");
@@ -104,6 +104,10 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
     *stream = StreamHandles::add(
         std::make_shared<Queue>(Device::current().make_stream(flags == cudaStreamDefault)));
   });
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int /*priority*/) {
+  return cudaStreamCreateWithFlags(stream, flags);
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
@@ -178,7 +182,7 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
   return runtime_call([&] {
     const auto elapsed = time_of(*Events::get(end)) - time_of(*Events::get(start));
-    *milliseconds = std::chrono::duration<float, std::milli>(elapsed).count();
+    *milliseconds = kMillisecondsInATick * static_cast<float>(elapsed);
   });
 }
 

@@ -1,6 +1,6 @@
-"""Times PyTorch's attention on the shapes in a JSON list, and prints each one's seconds.
+"""Times PyTorch on the kernel benchmark's cases, in a JSON list, and prints their seconds by name.
 
-Usage: torch_attention.py cuda|cpu SHAPES. PyTorch gets dense tensors, its best layout.
+Usage: torch_times.py cuda|cpu CASES. PyTorch gets dense 16-bit tensors, its best layout.
 """
 
 from __future__ import annotations
@@ -32,6 +32,28 @@ def make_attention(device: str, shape: dict[str, Any]) -> Callable[[], object]:
     return lambda: sdpa(queries, keys, values, is_causal=True)
 
 
+def make_product(device: str, shape: dict[str, int]) -> Callable[[], object]:
+    rows, weights = (
+        torch.randn(shape[name], shape["inputs"], device=device, dtype=torch.float16)
+        for name in ("rows", "outputs")
+    )
+    return lambda: rows @ weights.T
+
+
+def make_experts(device: str, shape: dict[str, int]) -> Callable[[], object]:
+    def tensor(rows: int, columns: int) -> torch.Tensor:
+        return torch.randn(shape["count"], rows, columns, device=device, dtype=torch.float16) / 16
+
+    rows, width = tensor(shape["rows"], shape["inputs"]), shape["width"]
+    first, down = tensor(2 * width, shape["inputs"]), tensor(shape["inputs"], width)
+
+    def work() -> torch.Tensor:
+        gate, up = (rows @ first.mT).chunk(2, dim=-1)
+        return ((torch.nn.functional.silu(gate) * up) @ down.mT).sum(dim=0)
+
+    return work
+
+
 def seconds(device: str, work: Callable[[], object]) -> float:
     """The median of five runs, in a graph on a GPU, as for our own kernels."""
     repeats = 1
@@ -55,5 +77,11 @@ def seconds(device: str, work: Callable[[], object]) -> float:
 
 
 if __name__ == "__main__":
-    shapes = json.loads(sys.argv[2])
-    print(json.dumps([seconds(sys.argv[1], make_attention(sys.argv[1], each)) for each in shapes]))
+    makers = {"attention": make_attention, "product": make_product, "experts": make_experts}
+    times = {
+        case["name"]: seconds(sys.argv[1], make(sys.argv[1], case[kind]))
+        for case in json.loads(sys.argv[2])
+        for kind, make in makers.items()
+        if kind in case
+    }
+    print(json.dumps(times))
