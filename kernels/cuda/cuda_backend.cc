@@ -4,11 +4,14 @@
 
 #include "core/dtype.h"
 #include "core/fail.h"
+#include "kernels/cuda/attention/operations.h"
 #include "kernels/cuda/check.h"
 #include "kernels/cuda/device_limits.h"
 #include "kernels/cuda/devices.h"
+#include "kernels/cuda/exact_sums.h"
 #include "kernels/cuda/operations.h"
 #include "kernels/cuda/quantized/operations.h"
+#include "kernels/cuda/sampling/operations.h"
 #include "kernels/cuda/support.h"
 #include "kernels/expert_kernels.h"
 #include "kernels/latent_kernels.h"
@@ -22,10 +25,11 @@ BackendTraits choose_traits(const GpuOptions& options) {
   const GpuInfo gpu = require_device(options.device);
   constexpr size_t kLargeGpuBytes = size_t{64} << 30;
   return {.description =
-              fmt::format("cuda:{} ({}, sm_{})", options.device, gpu.name, gpu.compute_capability),
+              fmt::format("cuda:{} ({}, sm_{}{})", options.device, gpu.name, gpu.compute_capability,
+                          options.deterministic ? ", deterministic" : ""),
           .weight_type = type,
           .activation_type = type,
-          .partial_type = type,
+          .partial_type = options.deterministic ? DType::float64 : type,
           .cache_type = type,
           .steps_in_flight = 2,
           .max_logit_rows = 256,
@@ -90,7 +94,9 @@ std::unique_ptr<Matrix> CudaBackend::pack(const MatrixSource& source) {
 }
 
 void CudaBackend::embed(const EmbedArgs& args) {
-  (quantized::weights_of(args.table) ? embed_quantized : cuda::embed)(args, queue());
+  const LookUp look_up = quantized::weights_of(args.table) ? embed_quantized : cuda::embed;
+  if (deterministic()) return embed_exactly(look_up, args, traits_.weight_type, queue());
+  look_up(args, queue());
 }
 
 void CudaBackend::add_norm(const AddNormArgs& args) { cuda::add_norm(args, queue()); }
@@ -100,6 +106,7 @@ void CudaBackend::copy_blocks(const CopyBlocksArgs& args) { cuda::copy_blocks(ar
 void CudaBackend::sample(const SampleArgs& args) { cuda::sample(args, queue()); }
 
 void CudaBackend::attend(const AttendArgs& args) {
+  if (deterministic()) return attend_in_spans(args, queue());
   attend_as_chosen(args, queue(), choices_, cudnn_.get());
 }
 
@@ -107,13 +114,28 @@ void CudaBackend::rotary_angles(const RotaryAnglesArgs& args) {
   cuda::rotary_angles(args, queue());
 }
 
-void CudaBackend::mean_squares(const MeanSquaresArgs& args) { cuda::mean_squares(args, queue()); }
+void CudaBackend::mean_squares(const MeanSquaresArgs& args) {
+  cuda::mean_squares(args, mean_square_type(traits_.partial_type), queue());
+}
 
 void CudaBackend::rotate_and_cache(const RotateAndCacheArgs& args) {
-  cuda::rotate_and_cache(args, queue());
+  cuda::rotate_and_cache(args, mean_square_type(traits_.partial_type), queue());
+}
+
+void CudaBackend::rotate_and_attend(const RotateAndCacheArgs& rotation, const AttendArgs& args) {
+  const Ranking& ranking = choices_.ranking(Operation::decode_attention, 0);
+  const bool own = !deterministic() && ranking[0] == Implementation::own;
+  if (own && attend_rotating(rotation, args, queue())) return;
+  rotate_and_cache(rotation);
+  attend(args);
+}
+
+void CudaBackend::sample_with(const SampleArgs& args, const SampleTables* tables) {
+  cuda::sample_with(args, tables, queue());
 }
 
 void CudaBackend::matmul(const MatmulArgs& args) {
+  if (deterministic()) return matmul_exactly(args, queue());
   select_device(queue_.device());
   if (quantized::weights_of(args.weight)) return quantized_.run(args, choices_);
   matmul_.run(args, choices_);

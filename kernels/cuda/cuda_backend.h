@@ -6,13 +6,14 @@
 #include "kernels/cuda/matrix.h"
 #include "kernels/cuda/module.h"
 #include "kernels/cuda/quantized/quantized_matmul.h"
+#include "kernels/decode_kernels.h"
 
 namespace lockstep::cuda {
 
 BackendTraits choose_traits(const GpuOptions& options);
 
 /// One GPU and one stream. Each call leaves that GPU as the calling thread's current device.
-class CudaBackend final : public GpuBackend {
+class CudaBackend final : public GpuBackend, public DecodeKernels {
  public:
   explicit CudaBackend(const GpuOptions& options);
   ~CudaBackend() override;
@@ -38,6 +39,8 @@ class CudaBackend final : public GpuBackend {
   void copy_rows(const CopyRowsArgs& args) override;
   void copy_blocks(const CopyBlocksArgs& args) override;
   void sample(const SampleArgs& args) override;
+  void rotate_and_attend(const RotateAndCacheArgs& rotation, const AttendArgs& args) override;
+  void sample_with(const SampleArgs& args, const SampleTables* tables) override;
 
   ExpertKernels& experts() override { return *experts_; }
   StateKernels& states() override { return *states_; }
@@ -55,6 +58,7 @@ class CudaBackend final : public GpuBackend {
   const Queue& queue() const;
 
  private:
+  bool deterministic() const { return traits_.partial_type == DType::float64; }
   void copy(const void* from, void* to, size_t bytes, cudaMemcpyKind kind) const;
 
   BackendTraits traits_;

@@ -29,6 +29,9 @@ struct GpuOptions {
   bool graphs = true;
   Logger log;
   Choices choices;
+  /// A value then depends on no other row of its batch, and the partial type is float64, in which
+  /// sums are exact. Products and attention have one implementation each, whatever the choices.
+  bool deterministic = false;
 };
 
 /// A back end whose replays are CUDA graphs.

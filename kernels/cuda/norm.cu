@@ -84,7 +84,9 @@ class NormRow {
 
   __device__ __forceinline__ Values update(int at) const {
     Values values = {};
-    if (args_.update.data != nullptr) {
+    if (args_.update.data != nullptr && args_.update.dtype == DType::float64) {
+      values = load_floats<kWidth>(row_start<double>(args_.update, row_index()) + at);
+    } else if (args_.update.data != nullptr) {
       values = load_floats<kWidth>(row_start<T>(args_.update, row_index()) + at);
     }
     if (args_.bias != nullptr) add_to(values, args_.bias + at);

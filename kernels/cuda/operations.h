@@ -24,8 +24,9 @@ void plain_product(const Rows& in, const void* weights, const Rows& out, bool ac
 void plain_product(const Rows& in, const quantized::Layout& layout, const void* weights,
                    const Rows& out, bool accumulate, const Queue& queue);
 void rotary_angles(const RotaryAnglesArgs& args, const Queue& queue);
-void mean_squares(const MeanSquaresArgs& args, const Queue& queue);
-void rotate_and_cache(const RotateAndCacheArgs& args, const Queue& queue);
+/// These two take the `mean_square_type`.
+void mean_squares(const MeanSquaresArgs& args, DType square_type, const Queue& queue);
+void rotate_and_cache(const RotateAndCacheArgs& args, DType square_type, const Queue& queue);
 void attend(const AttendArgs& args, const Queue& queue);
 void copy_rows(const CopyRowsArgs& args, const Queue& queue);
 void copy_blocks(const CopyBlocksArgs& args, const Queue& queue);

@@ -174,6 +174,8 @@ void add_rank_flags(CLI::App& command, EngineOptions& engine) {
              "A rank with no progress for so long fails the job [300]")
       ->check(CLI::PositiveNumber.description(""));
   flags.toggle("--enforce-eager", engine.enforce_eager, "Use no CUDA graphs");
+  flags.toggle("--deterministic", engine.deterministic,
+               "On GPUs too, the same bits for any batch and rank count");
 }
 
 void add_engine_flags(CLI::App& command, EngineOptions& engine) {

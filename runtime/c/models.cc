@@ -123,6 +123,7 @@ EngineOptions engine_options(const lockstep_options& given) {
   if (given.seed != nullptr) options.seed = *given.seed;
   options.skip_tokenizer_init = given.skip_tokenizer_init;
   options.enforce_eager = given.enforce_eager;
+  options.deterministic = given.deterministic;
   options.enable_prefix_caching = !given.no_prefix_caching;
   options.own_thread = !given.host_steps;
   options.metrics_prefix = text_or(given.metrics_prefix, options.metrics_prefix);

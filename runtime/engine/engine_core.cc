@@ -95,10 +95,19 @@ void EngineCore::step(std::unique_lock<std::mutex>& held) {
     parts_.executor.check();  // A step that hung may end after the host has gone.
     latest_step_ = Clock::now() - start;
     commit(result);
+    if (scheduler_.owes_samples()) settle_samples(held);
   } else if (outputs_.empty()) {
     masks_.await_any();
   }
   deliver();
+}
+
+// The ranks are at that step's layers meanwhile. It comes before the host's code, which may take
+// longer than they may wait.
+void EngineCore::settle_samples(std::unique_lock<std::mutex>& held) {
+  masks_.await_quick(latest_step_ / 2);
+  const StepPlan& settled = scheduler_.settle_samples();
+  unlocked(held, [&] { parts_.executor.submit_samples(settled); });
 }
 
 const StepPlan* EngineCore::plan() {

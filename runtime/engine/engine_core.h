@@ -64,6 +64,7 @@ class EngineCore {
  private:
   SchedulerConfig with_masks(SchedulerConfig config);
   const StepPlan* plan();
+  void settle_samples(std::unique_lock<std::mutex>& held);
   void note_start(const StepPlan& plan);
   void commit(const StepResult& result);
   void end(RequestId request, FinishReason reason, const std::string& error);

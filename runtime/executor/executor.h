@@ -21,6 +21,8 @@ class Executor {
   virtual bool busy() const = 0;
   /// Queues a step. The plan may be changed once this returns.
   virtual void submit(const StepPlan& plan) = 0;
+  /// Completes the latest step, whose plan said `samples_later`. Until then there is no room.
+  virtual void submit_samples(const StepPlan& plan) = 0;
   /// Waits for the oldest step.
   virtual StepResult wait() = 0;
   /// Throws if a rank is known to have failed.

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 #include <xxhash.h>
 
+#include <array>
 #include <bit>
 #include <fstream>
 
@@ -15,6 +16,8 @@
 
 namespace lockstep {
 namespace {
+
+constexpr const char* kDeterministic = "-deterministic";
 
 uint64_t hash_file(const std::filesystem::path& path, uint64_t hash) {
   std::ifstream file(path, std::ios::binary);
@@ -109,7 +112,16 @@ std::vector<std::string> stamps_of(const EngineOptions& options, const Worker& w
   const DType weights = has_dtype ? settings.weights.type : worker.spec().stored_type;
   const DType open_cache = has_dtype && weights == DType::float32 ? DType::float32 : DType::float16;
   const DType cache = options.kv_cache_dtype != "auto" ? settings.cache_type : open_cache;
-  return {spell(worker, weights, cache, language), spell_as_loaded(worker, language)};
+  const std::array plain{spell(worker, weights, cache, language),
+                         spell_as_loaded(worker, language)};
+  // Any run keeps a GPU's deterministic answers, and only the option undoes the others. The
+  // variable does not, since it was once ignored.
+  std::vector<std::string> stamps{plain[0] + kDeterministic, plain[1] + kDeterministic};
+  if (!settings.deterministic || !options.deterministic) {
+    stamps.insert(settings.deterministic ? stamps.end() : stamps.begin(), plain.begin(),
+                  plain.end());
+  }
+  return stamps;
 }
 
 std::string fingerprint_of(const Worker& worker, uint64_t language) {
@@ -117,8 +129,9 @@ std::string fingerprint_of(const Worker& worker, uint64_t language) {
   // One draw stands for them all.
   const uint64_t rest =
       std::bit_cast<uint64_t>(draw_uniform(1, 2, 3)) ^ worker.spec().fingerprint();
-  return fmt::format("{}-{}-{:016x}", spell_as_loaded(worker, language),
-                     instruction_set.empty() ? "cuda" : instruction_set, rest);
+  return fmt::format("{}-{}{}-{:016x}", spell_as_loaded(worker, language),
+                     instruction_set.empty() ? "cuda" : instruction_set,
+                     worker.settings().deterministic ? kDeterministic : "", rest);
 }
 
 }  // namespace lockstep

@@ -94,6 +94,12 @@ void TensorParallelExecutor::submit(const StepPlan& plan) {
   worker_->runner().submit(plan);
 }
 
+// The other ranks sample nothing, so they need no order for this.
+void TensorParallelExecutor::submit_samples(const StepPlan& plan) {
+  const Vitals::Stage stage = worker_->busy();
+  worker_->runner().submit_samples(plan);
+}
+
 StepResult TensorParallelExecutor::wait() {
   const Vitals::Stage stage = worker_->busy();
   const StepResult result = worker_->runner().wait();

@@ -30,6 +30,7 @@ class TensorParallelExecutor final : public Executor {
   bool has_room() const override { return worker_->runner().has_room(); }
   bool busy() const override { return worker_->runner().in_flight() > 0; }
   void submit(const StepPlan& plan) override;
+  void submit_samples(const StepPlan& plan) override;
   StepResult wait() override;
   void check() const override { ranks_.own().vitals->alarm().check(); }
   std::span<const RankFigures> figures() const override { return orders_->figures; }

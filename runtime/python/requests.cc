@@ -57,6 +57,7 @@ EngineOptions read_options(const Arguments& given) {
   options.served_model_name = given.text("served_model_name");
   options.device = given.text("device");
   options.enforce_eager = given.flag("enforce_eager");
+  options.deterministic = given.flag("deterministic");
   options.dtype = given.text("dtype");
   options.kv_cache_dtype = given.text("kv_cache_dtype");
   options.quantization = given.text("quantization");

@@ -60,17 +60,17 @@ void Scheduler::retire_if_idle(Sequence& sequence) {
   sequences_.erase({sequence.task->id, sequence.choice});
 }
 
-// How to choose its next token depends on that one. To plan the others without it would halve its
-// speed.
-bool Scheduler::awaits_constrained_token() const {
-  return !in_flight_.empty() && std::ranges::any_of(queue_.seated(), [](const Sequence* sequence) {
-    return sequence->unsampled > 0 && sequence->task->reads_history();
-  });
+// A recurrent state cannot be rewound, so its token could not be taken back if the mask were late.
+bool Scheduler::awaits_mask_with_state() const {
+  return config_.cache.state_blocks > 0 &&
+         std::ranges::any_of(queue_.seated(), [](const Sequence* sequence) {
+           return sequence->unsampled > 0 && sequence->task->grammar;
+         });
 }
 
 const StepPlan* Scheduler::plan() {
   started_.clear();
-  if (awaits_constrained_token()) return nullptr;
+  if (owes_samples() || awaits_mask_with_state()) return nullptr;
   StepBudget budget(config_, queue_, tables_);
   budget.share_out();
   totals_.preemptions += budget.preemptions;
@@ -159,8 +159,38 @@ void Scheduler::write_samples(Chunk& chunk) {
   if (!chunk.samples) return;
   const int pending = sequence.unsampled > 0 ? sequence.latest_sample : -1;
   ++sequence.unsampled;
+  chunk.awaits_token = pending >= 0 && task.reads_history();
+  plan_.samples_later |= chunk.awaits_token;
   sequence.latest_sample =
-      sample_at(chunk.end - 1, sequence.sampler.row(sequence.tokens, chunk.end, pending, plan_));
+      sample_at(chunk.end - 1,
+                chunk.awaits_token
+                    ? SampleRow{.forced_token = 0, .top_count = task.sampling.logprobs.value_or(-1)}
+                    : sequence.sampler.row(sequence.tokens, chunk.end, pending, plan_));
+}
+
+const StepPlan& Scheduler::settle_samples() {
+  plan_.samples_later = false;
+  for (Chunk& chunk : in_flight_.back().chunks) {
+    Sequence& sequence = *chunk.sequence;
+    if (!chunk.awaits_token || sequence.finished || sequence.starting_over) continue;
+    if (sequence.sampler.prepare_mask(config_.run_mask)) {
+      SampleRow& row = plan_.samples[chunk.first_sample];
+      row = sequence.sampler.row(sequence.tokens, chunk.end, -1, plan_);
+      row.first_top = chunk.first_top;
+    } else {
+      take_back(chunk);
+    }
+  }
+  return plan_;
+}
+
+/// Leaves a chunk of one token as if it had none.
+void Scheduler::take_back(Chunk& chunk) {
+  Sequence& sequence = *chunk.sequence;
+  chunk.end = --sequence.planned;
+  chunk.count = 0;
+  chunk.samples = false;
+  --sequence.unsampled;
 }
 
 std::span<Progress> Scheduler::commit(const StepResult& result) {

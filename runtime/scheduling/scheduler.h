@@ -47,6 +47,11 @@ class Scheduler {
   bool has_work() const { return !in_flight_.empty() || !queue_.seated().empty() || queue_.next(); }
   /// The next step, valid until the next call. Null if nothing can run before a commit or a mask.
   const StepPlan* plan();
+  /// Whether the latest plan said `samples_later`, and has not been settled.
+  bool owes_samples() const { return plan_.samples_later; }
+  /// Completes that plan, once the step before it is committed. A sequence whose mask is late
+  /// samples nothing there, and computes its token again later.
+  const StepPlan& settle_samples();
   /// The requests that the latest call admitted for the first time.
   std::span<const RequestId> started() const { return started_; }
   /// Takes in the oldest step in flight. The result lasts until the next commit.
@@ -68,6 +73,7 @@ class Scheduler {
     int first_top = 0;
     int scored = 0;  ///< How many samples score the prompt. One more may choose a token.
     bool samples = false;
+    bool awaits_token = false;  ///< Its sample cannot be written before the last one is known.
     bool encodes = false;
     BlockTable source;  ///< The recurrent state that it starts from, if it leaves that as it is.
   };
@@ -76,11 +82,12 @@ class Scheduler {
     std::vector<BlockCopy> copies;
   };
 
-  bool awaits_constrained_token() const;
+  bool awaits_mask_with_state() const;
   void note_admission(Sequence& sequence);
   void write_tokens(Chunk& chunk);
   void write_encoder(Chunk& chunk);
   void write_samples(Chunk& chunk);
+  static void take_back(Chunk& chunk);
 
   void commit(const Chunk& chunk, const StepResult& result);
   void start_over(const Chunk& chunk);

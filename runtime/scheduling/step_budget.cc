@@ -37,8 +37,9 @@ int StepBudget::ready(Sequence& sequence) const {
   const Task& task = *sequence.task;
   const int behind = sequence.behind();
   if (behind == 0 || sequence.outgrown()) return 0;
-  if (!task.reads_history() || task.max_tokens == 0) return behind;
-  if (sequence.unsampled > 0) return 0;
+  if (!task.grammar || task.max_tokens == 0) return behind;
+  // Its mask comes while the step runs, but for the case in `Scheduler::awaits_mask_with_state`.
+  if (sequence.unsampled > 0) return config_.cache.state_blocks > 0 ? 0 : behind;
   return sequence.sampler.prepare_mask(config_.run_mask) ? behind : behind - 1;
 }
 

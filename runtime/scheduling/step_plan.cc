@@ -99,6 +99,7 @@ void StepPlan::clear() {
   adjustments.clear();
   masks.clear();
   top_count = 0;
+  samples_later = false;
   logit_targets.clear();
 }
 

@@ -56,6 +56,8 @@ struct StepPlan {
   std::vector<TokenAdjustment> adjustments;
   std::vector<uint32_t> masks;
   int top_count = 0;  ///< The samples' total.
+  /// Some samples depend on the tokens of the step before. See `Scheduler::settle_samples`.
+  bool samples_later = false;
   /// Host memory for each logit row after those. It is filled by the time the plan is submitted.
   std::vector<float*> logit_targets;
 

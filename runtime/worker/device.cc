@@ -13,6 +13,7 @@
 #include "parallel/transport/paced_communicator.h"
 #include "parallel/world/placement.h"
 #include "runtime/worker/device_name.h"
+#include "runtime/worker/settings.h"
 
 namespace lockstep {
 namespace {
@@ -141,7 +142,11 @@ Device::Device(const EngineOptions& options, const Links& links, const DeviceMod
         "GPUs; to have them, start a process for each GPU with mpirun or srun");
   }
   const bool graphs = !options.enforce_eager && !shares_process;
-  GpuOptions chosen{.device = gpu, .weight_type = weight_type, .graphs = graphs, .log = log};
+  GpuOptions chosen{.device = gpu,
+                    .weight_type = weight_type,
+                    .graphs = graphs,
+                    .log = log,
+                    .deterministic = asks_for_same_bits(options)};
   if (rehearsal) {
     const Vitals::Stage stage(vitals_, Activity::idle);  // The check has time limits of its own.
     check_report_ = trials::check_and_choose(*module, chosen, host,

@@ -1,6 +1,7 @@
 #include "runtime/worker/model_runner.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <utility>
 
@@ -9,9 +10,11 @@
 namespace lockstep {
 namespace {
 
-size_t sampling_bytes(size_t rows, size_t adjustments, size_t mask_words) {
-  return StepBuffer::bytes_for<SampleRow>(rows) +
-         StepBuffer::bytes_for<TokenAdjustment>(adjustments) +
+/// It changes no logit, and costs the least.
+constexpr SampleRow kPaddingRow{.forced_token = 0};
+
+size_t table_bytes(size_t adjustments, size_t mask_words) {
+  return StepBuffer::bytes_for<TokenAdjustment>(adjustments) +
          StepBuffer::bytes_for<uint32_t>(mask_words);
 }
 
@@ -22,6 +25,7 @@ int32_t* as_tokens(const Buffer& buffer) { return reinterpret_cast<int32_t*>(buf
 ModelRunner::ModelRunner(RankContext rank, Communicator& host, const ModelSpec& spec,
                          const WeightSource& weights, const Settings& settings)
     : rank_(rank),
+      decode_kernels_(dynamic_cast<DecodeKernels*>(&rank.backend)),
       host_(host),
       settings_(settings),
       vocab_size_(spec.vocab_size),
@@ -33,7 +37,8 @@ ModelRunner::ModelRunner(RankContext rank, Communicator& host, const ModelSpec& 
              {weights, rank.backend, settings.weights}),
       pool_(rank.backend, settings.cache, model_.needs().caches, settings.cache_type),
       inputs_(rank.backend, settings),
-      sampling_(rank.backend),
+      sample_rows_(rank.backend),
+      sample_tables_(rank.backend),
       results_(rank.backend),
       embeddings_(rank.backend) {
   const size_t rows = settings.max_logit_rows();
@@ -46,7 +51,9 @@ ModelRunner::ModelRunner(RankContext rank, Communicator& host, const ModelSpec& 
   }
   if (host.rank() != 0) return;
   if (!model_.needs().experts.empty()) experts_.emplace(rank.backend, model_, host.size());
-  sampling_.reserve(sampling_bytes(rows, size_t{1} << 16, 0));
+  sample_rows_.reserve(StepBuffer::bytes_for<SampleTables>(1) +
+                       StepBuffer::bytes_for<SampleRow>(rows));
+  sample_tables_.reserve(table_bytes(size_t{1} << 16, 0));
   results_.reserve(StepBuffer::bytes_for<ScoredToken>(rows) *
                    (1 + SamplingParams::kMostTopLogprobs));
 }
@@ -77,7 +84,9 @@ std::vector<int> ModelRunner::replay_sizes() const {
   std::vector<int> sizes;
   for (int sequences = settings_.max_sequences; settings_.replay && sequences > 0; --sequences) {
     const int size = rank_.backend.replay_size(sequences, settings_.max_sequences);
-    if (size > 0 && (sizes.empty() || size != sizes.back())) sizes.push_back(size);
+    if (size == 0 || std::ranges::count(sizes, size) > 0) continue;
+    sizes.push_back(size);
+    if (!settings_.hosted) sizes.push_back(-size);
   }
   return sizes;
 }
@@ -86,14 +95,15 @@ std::function<void()> ModelRunner::rehearse(int size) {
   const StepPlan plan = smallest_plan(settings_);
   Flight& flight = flights_[submitted_ % 2];
   flight.start->record();
-  StackInput input = inputs_.stage(plan, submitted_, size).decoder;
-  input.previous_tokens = as_tokens(previous_tokens_);
-  const auto forward = [this, input] { model_.decode(input, {}, pool_); };
-  forward();
+  const StagedPlan staged = stage(plan, std::abs(size));
+  std::function<void()> work = [this, input = staged.decoder] { model_.decode(input, {}, pool_); };
+  if (size < 0)
+    work = [this, head = stage_head(plan, staged.logit_rows, -size)] { run_head(head); };
+  work();
   flight.end->record();
   ++submitted_;
   wait();
-  return forward;
+  return work;
 }
 
 int ModelRunner::replay_size(const StepPlan& plan) const {
@@ -102,14 +112,22 @@ int ModelRunner::replay_size(const StepPlan& plan) const {
   return rank_.backend.replay_size(static_cast<int>(plan.tokens.size()), settings_.max_sequences);
 }
 
+StagedPlan ModelRunner::stage(const StepPlan& plan, int padded_size) {
+  StagedPlan staged = inputs_.stage(plan, submitted_, padded_size);
+  staged.decoder.previous_tokens = staged.encoder.previous_tokens = as_tokens(previous_tokens_);
+  if (!settings_.hosted && plan.tokens.size() == plan.sequences[0].size()) {
+    staged.decoder.decode_kernels = decode_kernels_;
+  }
+  return staged;
+}
+
 void ModelRunner::submit(const StepPlan& plan, bool counted) {
   Flight& flight = flights_[submitted_ % 2];
   flight.start->record();
   flight.counted = counted;
   if (counted) experts_->begin_step();
   const int padded_size = replay_size(plan);
-  StagedPlan staged = inputs_.stage(plan, submitted_, padded_size);
-  staged.decoder.previous_tokens = staged.encoder.previous_tokens = as_tokens(previous_tokens_);
+  StagedPlan staged = stage(plan, padded_size);
   if (padded_size == 0 && Stack::can_keep(plan.logit_rows.size(), plan.tokens.size())) {
     staged.decoder.kept.emplace(std::exchange(staged.logit_rows, nullptr), plan.logit_rows.size());
   }
@@ -122,8 +140,22 @@ void ModelRunner::submit(const StepPlan& plan, bool counted) {
   } else if (staged.decoder.count > 0) {
     forward();
   }
-  flight.result = sample(plan, staged.logit_rows);
-  if (counted) experts_->end_step();
+  unsampled_ = {staged.logit_rows, padded_size};
+  if (!plan.samples_later) submit_samples(plan);
+}
+
+void ModelRunner::submit_samples(const StepPlan& plan) {
+  Flight& flight = flights_[submitted_ % 2];
+  const Unsampled step = *std::exchange(unsampled_, std::nullopt);
+  flight.result = {};
+  if (!plan.logit_rows.empty()) {
+    const bool replays = !settings_.hosted && std::ssize(plan.logit_rows) <= step.padded_size;
+    const Head head = stage_head(plan, step.logit_rows, replays ? step.padded_size : 0);
+    const auto work = [this, &head] { run_head(head); };
+    replays ? rank_.backend.replay(-step.padded_size, work) : work();
+    if (host_.rank() == 0) results_.download();
+  }
+  if (flight.counted) experts_->end_step();
   flight.end->record();
   ++submitted_;
 }
@@ -163,66 +195,70 @@ void ModelRunner::add_embeddings(std::span<const TokenId> tokens, std::span<cons
   }
 }
 
-SampleArgs ModelRunner::stage_sampling(const StepPlan& plan, StepResult& result) {
-  grow(sampling_, sampling_bytes(plan.samples.size(), plan.adjustments.size(), plan.masks.size()));
-  sampling_.begin(submitted_);
-  results_.begin(submitted_);
-  const auto chosen = results_.add<ScoredToken>(plan.samples.size());
+// With a padded size, all that the result points to is in the same place at every step.
+ModelRunner::Head ModelRunner::stage_head(const StepPlan& plan, const int32_t* logit_rows,
+                                          int padded_size) {
+  Head head{logit_rows, std::max(padded_size, static_cast<int>(plan.logit_rows.size()))};
+  if (host_.rank() != 0) return head;
+  grow(sample_tables_, table_bytes(plan.adjustments.size(), plan.masks.size()));
+  for (StepBuffer* buffer : {&sample_rows_, &sample_tables_, &results_}) buffer->begin(submitted_);
+  const int count = std::max(padded_size, static_cast<int>(plan.samples.size()));
+  const auto chosen = results_.add<ScoredToken>(count);
   const auto top = results_.add<ScoredToken>(plan.top_count);
-  result = {.chosen = chosen.host, .top = top.host};
-  const SampleArgs args{.vocabulary = vocab_size_,
-                        .rows = sampling_.add_copy(plan.samples),
-                        .adjustments = sampling_.add_copy(plan.adjustments),
-                        .masks = sampling_.add_copy(plan.masks),
-                        .previous_tokens = as_tokens(previous_tokens_),
-                        .tokens = as_tokens(sampled_tokens_),
-                        .chosen = chosen.device,
-                        .top = top.device};
-  sampling_.upload();
-  return args;
+  flights_[submitted_ % 2].result = {chosen.host.first(plan.samples.size()), top.host};
+  const auto tables = sample_rows_.add<SampleTables>(1);
+  tables.host[0] = {sample_tables_.add_copy(plan.adjustments), sample_tables_.add_copy(plan.masks)};
+  head.args = {.count = count,
+               .vocabulary = vocab_size_,
+               .rows = sample_rows_.add_padded<SampleRow>(plan.samples, count, kPaddingRow),
+               .adjustments = tables.host[0].adjustments,
+               .masks = tables.host[0].masks,
+               .previous_tokens = as_tokens(previous_tokens_),
+               .tokens = as_tokens(sampled_tokens_),
+               .chosen = chosen.device,
+               .top = top.device};
+  head.tables = tables.device;
+  head.targets = plan.logit_targets;
+  sample_rows_.upload();
+  sample_tables_.upload();
+  return head;
 }
 
-StepResult ModelRunner::sample(const StepPlan& plan, const int32_t* logit_rows) {
-  const auto total = static_cast<int>(plan.logit_rows.size());
-  StepResult result;
-  if (total == 0) return result;
+void ModelRunner::run_head(const Head& head) {
   const bool samples = host_.rank() == 0;
-  SampleArgs args = samples ? stage_sampling(plan, result) : SampleArgs();
+  SampleArgs args = head.args;
   // A few rows at a time: the logits of a whole prompt would take gigabytes.
   const int most = rank_.backend.traits().max_logit_rows;
-  const auto drawn = static_cast<int>(plan.samples.size());
-  for (int done = 0; done < total; done += most) {
-    const Rows logits = model_.logits(logit_rows, {done, std::min(total - done, most)});
+  const int drawn = head.args.count;
+  for (int done = 0; done < head.rows; done += most) {
+    const Rows logits = model_.logits(head.logit_rows, {done, std::min(head.rows - done, most)});
     if (!samples) continue;
     args.count = std::clamp(drawn - done, 0, logits.count);
     if (args.count < logits.count) {
-      return_logits(logits, args.count,
-                    std::span(plan.logit_targets).subspan(done + args.count - drawn));
+      return_logits(logits, args.count, head.targets.subspan(done + args.count - drawn));
     }
     if (args.count == 0) continue;
     args.logits = static_cast<float*>(logits.data);
     args.stride = logits.stride;
-    rank_.backend.sample(args);
+    decode_kernels_ != nullptr ? decode_kernels_->sample_with(args, head.tables)
+                               : rank_.backend.sample(args);
     args.rows += args.count;
     args.tokens += args.count;
     args.chosen += args.count;
   }
-  if (samples) results_.download();
 
   // The next plan may be made before the host has seen these tokens, so they stay on the devices.
-  if (rank_.backend.traits().steps_in_flight > 1) {
-    const size_t bytes = total * sizeof(int32_t);
-    if (samples) {
-      rank_.backend.copy_rows({.from = sampled_tokens_.get(),
-                               .from_pitch = bytes,
-                               .to = previous_tokens_.get(),
-                               .to_pitch = bytes,
-                               .count = 1,
-                               .bytes = bytes});
-    }
-    if (host_.size() > 1) rank_.ranks.broadcast(previous_tokens_.get(), bytes);
+  if (rank_.backend.traits().steps_in_flight == 1) return;
+  const size_t bytes = head.rows * sizeof(int32_t);
+  if (samples) {
+    rank_.backend.copy_rows({.from = sampled_tokens_.get(),
+                             .from_pitch = bytes,
+                             .to = previous_tokens_.get(),
+                             .to_pitch = bytes,
+                             .count = 1,
+                             .bytes = bytes});
   }
-  return result;
+  if (host_.size() > 1) rank_.ranks.broadcast(previous_tokens_.get(), bytes);
 }
 
 /// Copies the rows from `first` on to the host, and waits for them.

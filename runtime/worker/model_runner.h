@@ -29,16 +29,21 @@ class ModelRunner {
   /// Runs the largest step once, on all ranks together, and empties the pool that it ran in.
   void warm_up();
   int warm_up_blocks() const;
-  /// Every size that a decode step may be padded to and replayed at, from the largest down.
+  /// The names of all that is replayed. Each size that a decode step may be padded to, from the
+  /// largest down, names the step's layers, and its negative names the head and the sampling.
   std::vector<int> replay_sizes() const;
-  /// Runs a decode step of such a size once, on all ranks together, while the pool holds nothing.
-  /// Returns what the replays of that size do.
+  /// Runs one of those once, on all ranks together, while the pool holds nothing. Returns what its
+  /// replays do.
   std::function<void()> rehearse(int size);
 
-  bool has_room() const { return in_flight() < rank_.backend.traits().steps_in_flight; }
+  bool has_room() const {
+    return !unsampled_ && in_flight() < rank_.backend.traits().steps_in_flight;
+  }
   int in_flight() const { return static_cast<int>(submitted_ - finished_); }
   /// Queues a step. The plan may be changed once this returns.
   void submit(const StepPlan& plan) { submit(plan, experts_.has_value()); }
+  /// Queues the rest of a step whose plan said `samples_later`. Other ranks have queued theirs.
+  void submit_samples(const StepPlan& plan);
   /// Waits for the oldest step. The result is empty on ranks other than 0.
   StepResult wait();
 
@@ -54,7 +59,23 @@ class ModelRunner {
     bool counted = false;
   };
 
+  /// A step whose layers are queued.
+  struct Unsampled {
+    const int32_t* logit_rows = nullptr;
+    int padded_size = 0;
+  };
+
+  /// The work after the layers. Only rank 0 has what it takes to sample.
+  struct Head {
+    const int32_t* logit_rows = nullptr;
+    int rows = 0;
+    SampleArgs args;
+    const SampleTables* tables = nullptr;
+    std::span<float* const> targets;  ///< For the rows after those that are sampled.
+  };
+
   int replay_size(const StepPlan& plan) const;
+  StagedPlan stage(const StepPlan& plan, int padded_size);
   /// A trial at start-up is not `counted` in the experts' figures.
   void submit(const StepPlan& plan, bool counted);
 
@@ -63,12 +84,13 @@ class ModelRunner {
   void add_embeddings(std::span<const TokenId> tokens, std::span<const float> values,
                       std::vector<EmbeddedRun>& runs);
 
-  StepResult sample(const StepPlan& plan, const int32_t* logit_rows);
+  Head stage_head(const StepPlan& plan, const int32_t* logit_rows, int padded_size);
+  void run_head(const Head& head);
   void return_logits(const Rows& logits, int first, std::span<float* const> targets);
-  SampleArgs stage_sampling(const StepPlan& plan, StepResult& result);
   void await(Event& event);
 
   RankContext rank_;
+  DecodeKernels* decode_kernels_;  ///< The back end, if it has them.
   Communicator& host_;
   Settings settings_;
   int vocab_size_;
@@ -77,7 +99,8 @@ class ModelRunner {
   BlockPool pool_;
 
   StepInputs inputs_;
-  StepBuffer sampling_;
+  StepBuffer sample_rows_;
+  StepBuffer sample_tables_;  ///< It grows, so a replay finds it by way of the one before.
   StepBuffer results_;
   Buffer sampled_tokens_;
   Buffer previous_tokens_;
@@ -91,6 +114,7 @@ class ModelRunner {
 
   std::optional<ExpertLoad> experts_;
   std::array<Flight, 2> flights_;
+  std::optional<Unsampled> unsampled_;
   uint64_t submitted_ = 0;
   uint64_t finished_ = 0;
   double step_seconds_ = 0;

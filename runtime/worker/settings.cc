@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <initializer_list>
 #include <ranges>
 
@@ -94,6 +95,7 @@ void check_options(const EngineOptions& options) {
   parse_device(options.device);
   parse_overrides(options.hf_overrides, "--hf-overrides");
   parse_overrides(options.override_generation_config, "--override-generation-config");
+  asks_for_same_bits(options);
   require_one_of("--load-format", options.load_format, {"auto", "safetensors", "dummy"});
   require_one_of("--dtype", options.dtype,
                  {"auto", "bfloat16", "float16", "float32", "half", "float"});
@@ -122,6 +124,13 @@ void check_options(const EngineOptions& options) {
     reject("--gpu-memory-utilization is {}; use a share above 0 and at most 1",
            options.gpu_memory_utilization);
   }
+}
+
+bool asks_for_same_bits(const EngineOptions& options) {
+  const char* variable = std::getenv("VLLM_BATCH_INVARIANT");
+  const std::string_view value = variable != nullptr && *variable != '\0' ? variable : "0";
+  require_one_of("VLLM_BATCH_INVARIANT", value, {"0", "1"});
+  return options.deterministic || value == "1";
 }
 
 Quantization choose_quantization(const EngineOptions& options, const ModelSpec& spec) {
@@ -192,7 +201,9 @@ Settings choose_settings(const EngineOptions& options, const ModelSpec& spec, Ba
           .max_sequences = std::min(or_default(options.max_num_seqs, kDefaultSequences), tokens),
           .max_batched_tokens = tokens,
           .max_encoder_tokens = spec.encoder ? std::max(tokens, length) : 0,
-          .replay = !options.enforce_eager};
+          .replay = !options.enforce_eager,
+          .hosted = groups == CacheGroups::one,
+          .deterministic = traits.instruction_set.empty() && asks_for_same_bits(options)};
 }
 
 int choose_num_blocks(const EngineOptions& options, const CacheLayout& cache, size_t block_bytes,

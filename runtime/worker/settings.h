@@ -27,6 +27,9 @@ struct Settings {
   int max_batched_tokens = 0;
   int max_encoder_tokens = 0;  ///< In one step. An encoder's input is never chunked.
   bool replay = true;
+  /// A host makes the plans. It may ask for logits, and its sequences may read each other's slots.
+  bool hosted = false;
+  bool deterministic = false;  ///< Only a GPU has another mode.
 
   /// In one step. A host may want both the logits of a position and a token drawn from them.
   int max_logit_rows() const { return max_batched_tokens + max_sequences; }
@@ -44,6 +47,9 @@ inline bool has_own_tokenizer(const EngineOptions& options) {
 
 /// Throws if `--quantization` conflicts with the checkpoint.
 Quantization choose_quantization(const EngineOptions& options, const ModelSpec& spec);
+
+/// By the option, or by vLLM's variable. Throws if that has a value that means nothing.
+bool asks_for_same_bits(const EngineOptions& options);
 
 /// The number formats, in words.
 std::string describe_formats(const Settings& settings);

@@ -58,6 +58,14 @@ class StepBuffer {
     return array.device;
   }
 
+  /// A copy that has at least `count` items.
+  template <typename T>
+  const T* add_padded(std::span<const T> values, size_t count, const T& padding = {}) {
+    const Mirrored<T> array = add<T>(std::max(count, values.size()));
+    std::fill(std::ranges::copy(values, array.host.begin()).out, array.host.end(), padding);
+    return array.device;
+  }
+
   void upload() const { backend_.upload(host_, device_.get(), used_); }
   void download() const { backend_.download(device_.get(), host_, used_); }
 

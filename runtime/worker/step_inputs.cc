@@ -20,6 +20,7 @@ StepInputs::StepInputs(Backend& backend, const Settings& settings)
                   StepBuffer::bytes_for<int32_t>(settings.max_table_entries()) +
                   StepBuffer::bytes_for<int32_t>(1) + StepBuffer::bytes_for<StateSpan>(sequences) +
                   StepBuffer::bytes_for<BlockCopy>(sequences * groups_.size()) +
+                  StepBuffer::bytes_for<int32_t>(sequences) +
                   StepBuffer::bytes_for<int32_t>(settings.max_logit_rows()));
 }
 
@@ -37,13 +38,16 @@ StagedPlan StepInputs::stage(const StepPlan& plan, uint64_t step, int padded_siz
     groups_[group].slots = add_slots(plan, plan.sequences[group], decoder.count);
   }
   if (plan.cache.state_blocks > 0) decoder.states = add_states(plan.states, padded_size);
+  const bool pads_rows = std::ssize(plan.logit_rows) <= padded_size;
+  staged.logit_rows = buffer_.add_padded<int32_t>(
+      pads_rows ? std::span(plan.logit_rows) : std::span<const int32_t>(), padded_size);
   const int32_t* tables = buffer_.add_copy(plan.block_tables);
   for (GroupInput& group : groups_) group.batch.block_tables = tables;
   decoder.states.block_tables = tables;
 
   if (!plan.encoder_tokens.empty()) staged.encoder = add_encoder(plan);
   staged.copies = buffer_.add_copy(plan.copies);
-  staged.logit_rows = buffer_.add_copy(plan.logit_rows);
+  if (!pads_rows) staged.logit_rows = buffer_.add_copy(plan.logit_rows);
   buffer_.upload();
   return staged;
 }
@@ -107,9 +111,8 @@ SequenceBatch StepInputs::add_batch(std::span<const SequenceSpan> sequences, int
 }
 
 StateBatch StepInputs::add_states(std::span<const StateSpan> states, int padded_size) {
-  const auto spans = buffer_.add<StateSpan>(std::max<size_t>(padded_size, states.size()));
-  std::fill(std::ranges::copy(states, spans.host.begin()).out, spans.host.end(), StateSpan());
-  StateBatch batch{.spans = spans.device, .count = static_cast<int>(spans.host.size())};
+  StateBatch batch{.spans = buffer_.add_padded(states, padded_size),
+                   .count = std::max(padded_size, static_cast<int>(states.size()))};
   for (const StateSpan& span : states) batch.longest = std::max(batch.longest, span.count);
   return batch;
 }

@@ -20,8 +20,8 @@ class StepInputs {
  public:
   StepInputs(Backend& backend, const Settings& settings);
 
-  /// A `padded_size` above 0 is for a replay: the decoder's input then depends on that alone. The
-  /// result lasts until the next call.
+  /// A `padded_size` above 0 is for a replay: the decoder's input then depends on that alone, and
+  /// so does `logit_rows` if there are no more. The result lasts until the next call.
   StagedPlan stage(const StepPlan& plan, uint64_t step, int padded_size);
 
  private:

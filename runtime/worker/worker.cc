@@ -51,11 +51,13 @@ std::filesystem::path locate_model(const EngineOptions& options, Communicator& h
 
 std::string describe(const Settings& settings) {
   return fmt::format(
-      "{}, --block-size {} --max-model-len {} --max-num-seqs {} --max-num-batched-tokens {}{}, {} "
+      "{}, --block-size {} --max-model-len {} --max-num-seqs {} --max-num-batched-tokens {}{}{}, "
+      "{} "
       "cache group(s)",
       describe_formats(settings), settings.cache.block_size, settings.max_model_len,
       settings.max_sequences, settings.max_batched_tokens,
-      settings.replay ? "" : " --enforce-eager", settings.cache.groups.size());
+      settings.replay ? "" : " --enforce-eager", settings.deterministic ? " --deterministic" : "",
+      settings.cache.groups.size());
 }
 
 }  // namespace

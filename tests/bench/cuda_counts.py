@@ -209,6 +209,7 @@ def main() -> None:
         "1 rank": trace_request(),
         "2 ranks": trace_request(2),
         "int4": trace_request(flags=["--quantization", "int4"]),
+        "deterministic": trace_request(flags=["--deterministic"]),
     }
     steps = {f"{name}, prefill": run.prefill for name, run in runs.items()}
     steps |= {f"{name}, decode": run.decode for name, run in runs.items()}
@@ -225,7 +226,7 @@ def main() -> None:
         (
             row
             for name in steps
-            if re.match(r"(1 rank|int4), (?!first)", name)
+            if re.match(r"(1 rank|int4|deterministic), (?!first)", name)
             for row in traffic_rows(name, steps[name])
         ),
     )

@@ -12,7 +12,7 @@ from tests.support.cuda import needs_module
 pytestmark = needs_module
 
 CHIPS = ["sm_80", "sm_90"]
-ATTENTION = re.compile(r"prefill_kernel|decode_kernel")
+ATTENTION = re.compile(r"prefill_kernel|decode_kernel|spans_kernel")
 # sincosf keeps a small table on the stack for huge angles. The kernel runs once a step.
 NOT_HOT = re.compile(r"angles_kernel")
 
@@ -44,6 +44,7 @@ def test_every_kernel_has_code_for_both_chips_and_ptx_for_later_ones():
     assert {match[0] for name in ptx if (match := ATTENTION.search(name))} == {
         "prefill_kernel",
         "decode_kernel",
+        "spans_kernel",
     }
     for chip in CHIPS:
         assert set(resources(chip)) == ptx
@@ -81,6 +82,7 @@ def test_attention_uses_tensor_cores_and_asynchronous_copies(chip):
     [
         ("quantized_matmul_kernel", "LDS.128"),
         ("expert_product_kernel", "LDS.128"),
+        ("exact_product_kernel", "LDS.128"),
         ("multiply_heads_kernel", "LDSM.16.MT88.4"),
         ("score_keys_kernel", "LDSM.16.M88.4"),
     ],

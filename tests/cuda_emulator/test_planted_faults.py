@@ -23,7 +23,9 @@ WAITS = [
 def suite_tests_for(path):
     """The part of the operator suite that reaches a file's kernels."""
     if "attention/" in path:
-        return ["Attention.MixedBatch"]
+        return ["Attention.MixedBatch", "Attention.RotatingOnTheWay*"]
+    if "exact_sums" in path:
+        return ["SameBits.MatmulAcrossInputShards"]
     if "handover" in path:
         return ["Attention.MixedBatch", "Quantized.Matmul"]
     if "latents/" in path:

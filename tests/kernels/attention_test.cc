@@ -1,6 +1,11 @@
+#include <algorithm>
+#include <cmath>
+#include <iterator>
 #include <random>
 
 #include "kernels/check/attention_check.h"
+#include "kernels/check/workbench.h"
+#include "kernels/decode_kernels.h"
 #include "tests/kernels/devices.h"
 
 namespace lockstep {
@@ -42,7 +47,60 @@ TEST_P(Attention, ShortChunkAfterALongPrefix) {
 TEST_P(Attention, MixedBatch) {
   expect_option_works({.sequences = {{1, 40}, {0, 9}, {1, 90}, {20, 50}, {1, 33}, {3, 3}}});
   expect_passes(check_attention,
-                {{.sequences = {{1, 40}, {5, 20}}, .query_heads = 2, .head_dim = 512}});
+                {{.sequences = {{1, 40}, {19, 20}}, .query_heads = 2, .head_dim = 512}});
+}
+
+/// The outputs and then the cache of two decodes, one of which has its keys split.
+Values rotate_and_attend(Backend& backend, const HeadLayout& heads, int pairs, bool at_once) {
+  constexpr int kBlock = 320;
+  const DType type = backend.traits().activation_type;
+  const int size = heads.head_dim;
+  const int width = (heads.query_heads + 2 * heads.kv_heads) * size;
+  const size_t cached = size_t{4} * heads.kv_heads * kBlock * size;
+  Workbench bench(backend);
+  const Rows qkv = bench.rows(noise(1, 2 * width, type), type, 2, width);
+  const Rows out = bench.rows({}, type, 2, heads.query_heads * size);
+  void* pool = bench.put(noise(2, cached, type), type);
+  const RotateAndCacheArgs rotation{
+      .qkv = qkv,
+      .heads = heads,
+      .angles = bench.rows(noise(3, 4 * pairs, type), DType::float32, 2, 2 * pairs),
+      .slots = bench.put(std::vector<int64_t>{300, kBlock + 21}),
+      .cache = backend.cache_view({type, kBlock, heads.kv_heads, size}, pool, 2),
+      .query_norm = bench.floats(noise(4, size, type)),
+      .key_norm = bench.floats(noise(5, size, type))};
+  const AttendArgs attention{
+      .query = {qkv.data, type, 0, qkv.stride, size},
+      .cache = rotation.cache,
+      .heads = heads,
+      .batch = {bench.put(std::vector<SequenceSpan>{{0, 1, 301, 0, 0}, {1, 1, 22, 0, 1}}),
+                bench.put(std::vector<int32_t>{0, 1}), 2, 2, 2, 1, kBlock},
+      .score = {.scale = 0.1F},
+      .out = {out.data, type, 0, out.stride, size}};
+  if (at_once) {
+    dynamic_cast<DecodeKernels&>(backend).rotate_and_attend(rotation, attention);
+  } else {
+    backend.rotate_and_cache(rotation);
+    backend.attend(attention);
+  }
+  Values all = bench.get(out);
+  std::ranges::copy(bench.get(pool, type, cached), std::back_inserter(all));
+  return all;
+}
+
+TEST_P(Attention, RotatingOnTheWayIsLikeRotatingFirst) {
+  if (on_cpu()) GTEST_SKIP() << "only a GPU does both at once";
+  const std::pair<HeadLayout, int> cases[] = {{{8, 2, 4, 0, 128}, 64},
+                                              {{16, 1, 16, 0, 256}, 32},
+                                              {{4, 2, 3, 1, 40}, 0},
+                                              {{17, 1, 17, 0, 16}, 8}};
+  for (const auto& [heads, pairs] : cases) {
+    const Values apart = rotate_and_attend(*backends[0], heads, pairs, false);
+    const Values at_once = rotate_and_attend(*backends[0], heads, pairs, true);
+    // A compiler may fuse the two differently, which moves a last place.
+    const auto close = [](double a, double b) { return std::abs(a - b) < 0.01; };
+    EXPECT_TRUE(std::ranges::equal(apart, at_once, close)) << heads.head_dim;
+  }
 }
 
 TEST_P(Attention, EmptySequencesAndShares) {
@@ -69,9 +127,9 @@ TEST_P(Attention, HeadSizes) {
 TEST_P(Attention, WideHeads) {
   for (const int head_dim : {257, 320, 512, 576}) {
     SCOPED_TRACE(head_dim);
-    expect_option_works({.sequences = {{1, 70}, {9, 30}}, .query_heads = 3, .head_dim = head_dim});
+    expect_option_works({.sequences = {{1, 70}, {19, 40}}, .query_heads = 3, .head_dim = head_dim});
   }
-  expect_option_works({.sequences = {{1, 400}, {0, 0}, {3, 270}},
+  expect_option_works({.sequences = {{1, 400}, {0, 0}, {17, 70}},
                        .query_heads = 2,
                        .head_dim = 576,
                        .cache_type = DType::fp8_e4m3,

@@ -57,7 +57,7 @@ std::unique_ptr<Backend> DeviceTest::make_backend(DType weight_type, int threads
   if (on_cpu()) return make_cpu_backend({weight_type, threads, GetParam()});
   const KernelModule& module =
       GetParam() == "gpu" ? load_cuda_kernels() : load_cuda_kernels(emulated_module());
-  return module.make_backend({.weight_type = weight_type});
+  return module.make_backend({.weight_type = weight_type, .deterministic = deterministic});
 }
 
 std::unique_ptr<ScopedVariable> DeviceTest::choose_device() const {

@@ -49,6 +49,7 @@ class DeviceTest : public testing::TestWithParam<std::string> {
 
   /// One for each weight type that the device takes.
   std::vector<std::unique_ptr<Backend>> backends;
+  bool deterministic = false;  ///< For a GPU. A fixture may set it before `SetUp`.
 
  private:
   static void report(const CheckResult& result, const Backend& backend, size_t index);

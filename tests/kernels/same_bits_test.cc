@@ -1,17 +1,22 @@
-// On the CPU, a value depends on its inputs, the number formats and the instruction set alone.
+// On the CPU and on a deterministic GPU, a value depends on its inputs, the number formats and the
+// instruction set alone.
 
 #include <algorithm>
 
 #include "kernels/check/attention_check.h"
 #include "kernels/check/layer_checks.h"
 #include "kernels/check/sample_check.h"
+#include "kernels/check/self_check.h"
 #include "tests/kernels/devices.h"
 
 namespace lockstep {
 namespace {
 
-class SameBits : public DeviceTest {};
-INSTANTIATE_TEST_SUITE_P(, SameBits, instruction_sets(), device_name);
+class SameBits : public DeviceTest {
+ protected:
+  SameBits() { deterministic = true; }
+};
+INSTANTIATE_TEST_SUITE_P(, SameBits, all_devices(), device_name);
 
 Values checked(CheckResult result) {
   EXPECT_EQ(result.failure, "") << result.name;
@@ -31,7 +36,19 @@ Values rows(const Values& matrix, int width, int first, int count) {
   return {matrix.begin() + first * width, matrix.begin() + (first + count) * width};
 }
 
+TEST_P(SameBits, TheKernelsForItAreRight) {
+  if (on_cpu()) GTEST_SKIP() << "the CPU has no others";
+  for (const CheckResult& result : check_kernels(*backends.back())) {
+    EXPECT_EQ(result.failure, "") << result.name;
+  }
+  expect_passes(
+      check_attention,
+      {{.sequences = {{1, 0}, {0, 9}, {1, 700}, {1, 3}, {5, 0}, {6, 6}}, .log_sum_exp = true},
+       {.sequences = {{1, 600}}, .query_heads = 70, .group = 70, .head_dim = 8}});
+}
+
 TEST_P(SameBits, AcrossThreads) {
+  if (!on_cpu()) GTEST_SKIP() << "only the CPU has threads";
   const auto run_all = [](Backend& backend) {
     return std::vector{
         checked(check_matmul(backend, {.rows = 40, .inputs = 300, .outputs = 200})),
@@ -150,6 +167,21 @@ TEST_P(SameBits, AttentionAcrossChunksAndBatches) {
                     rows(all, width, first, count))
             << count << " queries from " << first;
       }
+    }
+  }
+}
+
+// On a GPU each size has its own kernel, which shares out a decode's keys and not a prefill's.
+TEST_P(SameBits, AttentionAcrossChunksForEveryHeadSize) {
+  for (const int head_dim : {128, 200, 576}) {
+    AttentionCase shape{
+        .sequences = {{20, 530}}, .query_heads = 2, .head_dim = head_dim, .sinks = 3};
+    const Values all = checked(check_attention(*backends[0], shape));
+    for (const int first : {1, 19}) {
+      shape.sequences = {{1, 511 + first}};
+      EXPECT_TRUE(checked(check_attention(*backends[0], shape)) ==
+                  rows(all, 2 * head_dim, first, 1))
+          << "query " << first << " of size " << head_dim;
     }
   }
 }

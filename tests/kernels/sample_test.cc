@@ -34,6 +34,14 @@ TEST_P(Sampling, WithRandomSettings) {
                  random_sample_case(10, 3, 4), random_sample_case(5, 1, 5), SampleCase()});
 }
 
+// On a GPU, a row this long has longer runs.
+TEST_P(Sampling, OfAVeryLargeVocabulary) {
+  const Values logits = noise(7, 262'208, DType::float32, 9);
+  expect_passes(check_sample,
+                {{.rows = {{logits, {.uniform = 0.9999, .temperature = 1, .top_count = 3}},
+                           {logits, {.uniform = 0.6, .temperature = 0.7F, .top_k = 50}}}}});
+}
+
 TEST_P(Sampling, AmongEqualLogits) {
   const Values logits = {1, 3, 2, 3, 0, 2, 2, -kInfinity, -0.0, 3};
   SampleCase shape{.rows = {{logits, {.top_count = 10}}}};

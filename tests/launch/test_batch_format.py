@@ -116,6 +116,26 @@ def test_only_formats_that_were_asked_for_undo_an_answer(tmp_path, case, flags, 
 
 
 @needs_emulator
+def test_only_the_deterministic_flag_on_a_gpu_undoes_other_answers(tmp_path):
+    job, _ = case_job(tmp_path, "default")
+    job.target.write_text("".join(released_lines("default")))
+    cuda = ("--device", "cuda", "--max-num-batched-tokens", 16, "--max-num-seqs", 1)
+    cuda += ("--num-blocks", 4)
+
+    def kept(*flags, **variables):
+        job.mark()
+        job.run(*flags, env=emulated() | variables)
+        assert len(job.results()) == 2
+        return len(job.kept())
+
+    assert kept("--device", "cpu", "--deterministic") == 2
+    assert kept(*cuda, VLLM_BATCH_INVARIANT="1") == 2
+    assert kept(*cuda, "--deterministic") == 0
+    assert kept(*cuda, "--deterministic") == 2
+    assert kept(*cuda) == 2
+
+
+@needs_emulator
 def test_a_batch_goes_on_on_another_device(tmp_path):
     job, _ = case_job(tmp_path, "default")
     job.target.write_text(released_lines("default")[0])

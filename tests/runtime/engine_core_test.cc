@@ -22,6 +22,8 @@ class Counter final : public Executor {
     most_in_flight = std::max(most_in_flight, steps_.size());
   }
 
+  void submit_samples(const StepPlan& plan) override { steps_.back() = plan; }
+
   StepResult wait() override {
     if (broken) fail("a rank has gone");
     const std::vector<ScoredToken> previous = std::exchange(chosen_, {});

@@ -380,6 +380,28 @@ TEST_P(Scheduling, AMaskThatIsLateDelaysOnlyItsOwnRequest) {
   EXPECT_EQ((simulation.answers[{1, 0}]), answer_alone(constrained, 0));
 }
 
+TEST(PlanningAhead, GoesOnBesideASchemaAndSlowsNobodyEvenIfAMaskIsLate) {
+  for (const bool late : {false, true}) {
+    Simulation simulation(kRoomy, 2);
+    Task constrained = task_of(1, 3, 6);
+    constrained.vocab_size = 5;
+    constrained.grammar = std::make_shared<NoRepeats>();
+    const Task free = task_of(2, 3, 10);
+    add(simulation, constrained);
+    add(simulation, free);
+    simulation.slow_masks = late;
+    for (int step = 1; step <= 6; ++step) {
+      simulation.step();
+      EXPECT_EQ(simulation.in_flight(), 1);
+      EXPECT_EQ((simulation.answers[{1, 0}].size()), late ? 1 : step);
+      EXPECT_EQ((simulation.answers[{2, 0}].size()), step);
+    }
+    simulation.finish_all();
+    EXPECT_EQ((simulation.answers[{1, 0}]), answer_alone(constrained, 0));
+    EXPECT_EQ((simulation.answers[{2, 0}]), answer_alone(free, 0));
+  }
+}
+
 TEST_P(Scheduling, AFullHitStillComputesTheLastTokenAndSaltsKeepTenantsApart) {
   Simulation simulation(kRoomy, GetParam());
   Task task = task_of(1, 12, 1);

@@ -147,8 +147,11 @@ class Simulation {
       if (progress.finish_reason != FinishReason::none) finished.insert(key);
       cached_tokens[key.first] = progress.cached_tokens;
     }
+    if (scheduler.owes_samples()) queue_.back() = scheduler.settle_samples();
     return plan;
   }
+
+  size_t in_flight() const { return queue_.size(); }
 
   void compute_mask() {
     late_masks.front()->compute();
@@ -280,6 +283,7 @@ class Simulation {
   }
 
   std::vector<ScoredToken> run(const StepPlan& plan) {
+    require(!plan.samples_later, "a step's samples were never settled");
     require(std::ssize(plan.tokens) <= config_.max_tokens, "a step is over the token budget");
     require(std::ssize(plan.sequences[0]) <= config_.max_sequences,
             "a step has too many sequences");

@@ -186,6 +186,16 @@ def test_constrained_requests_beside_a_free_one(tiny_model, ranks):
         assert re.fullmatch("[0-9]{2}-[xy]{3}", choice["text"])
 
 
+@needs_emulator
+def test_graphs_follow_penalties_that_outgrow_their_buffer(tmp_path):
+    model = write_llama(tmp_path, vocab_size=40_000, hidden_size=16, num_hidden_layers=1)
+    bias = {str(token): -50 for token in range(39_000)}
+    bodies = [{**GREEDY, "prompt": [5 + n], "max_tokens": 3, "logit_bias": bias} for n in range(2)]
+    flags = ["--max-num-seqs", 2, "--max-num-batched-tokens", 2, "--num-blocks", 4]
+    run_and_check(model, bodies, *flags, settings={"trace": tmp_path / "trace"})
+    assert calls_in(tmp_path / "trace", "cudaGraphLaunch")
+
+
 def calls_in(trace, name, device=0):
     lines = map(json.loads, trace.read_text().splitlines())
     return [i for i, line in enumerate(lines) if line == {"device": device, "call": name}]
@@ -196,7 +206,7 @@ def test_every_graph_is_captured_before_the_first_is_launched(tiny_model, tmp_pa
     bodies = [{**GREEDY, "prompt": prompt(3, seed), "max_tokens": 2 + seed} for seed in range(6)]
     run_and_check(tiny_model, bodies, settings={"trace": tmp_path / "trace"})
     captures = calls_in(tmp_path / "trace", "cudaStreamEndCapture")
-    assert len(captures) == len([1, 2, 4, 6])
+    assert len(captures) == 2 * len([1, 2, 4, 6])  # The layers, and what follows them.
     assert captures[-1] < calls_in(tmp_path / "trace", "cudaGraphLaunch")[0]
 
 

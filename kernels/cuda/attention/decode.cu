@@ -94,10 +94,35 @@ __device__ __forceinline__ void merge_parts(const DecodeParams& params, const Wo
   }
 }
 
-/// Sequences of one part store no result. Each other has at most twice as many parts as it adds to
-/// the count beyond one a sequence, so the results' size need not grow with the batch.
-__device__ __forceinline__ int place_results(int sequences_before, int parts_before) {
-  return min(parts_before, 2 * (parts_before - sequences_before));
+/// Fills the tile with a decode's turned queries. The one part that reads the token's own key and
+/// value puts them in the cache, so no block waits for another.
+template <typename Shape>
+__device__ __forceinline__ void rotate_heads(const RotateParams& rotation, const Work& work,
+                                             Tile<Shape::kDim> queries) {
+  using T = typename Shape::Element;
+  const HeadLayout& all = rotation.args.heads;
+#pragma unroll 1
+  for (int i = thread_index(); i < kMmaSize * queries.kChunks; i += Shape::kThreads) {
+    const int row = i / queries.kChunks;
+    const int chunk = i % queries.kChunks;
+    if (row >= work.heads || chunk * kWide >= all.head_dim) {
+      *reinterpret_cast<uint4*>(queries.chunk(row, chunk)) = {};
+    }
+  }
+  const bool caches = all.kv_heads > 0 && work.keys.contains(work.span.key_len - 1);
+  const int heads = work.heads + (caches ? 2 : 0);
+#pragma unroll 1
+  for (int first = warp_index() * kWarpSize; first < heads << rotation.lanes_log2;
+       first += Shape::kThreads) {
+    const int index = (first + lane_index()) >> rotation.lanes_log2;
+    const int kind = index < heads ? index - work.heads : 2;  // Key, value or none.
+    const int head =
+        kind < 0 ? work.first_head + index : all.query_heads + kind * all.kv_heads + work.kv_head;
+    HeadShare<T, kWide>(rotation, work.span.first_row, head).run([&](int at, const auto& values) {
+      store_floats(reinterpret_cast<T*>(queries.chunk(index, at / kWide)), values);
+    });
+  }
+  __syncthreads();
 }
 
 template <typename Shape>
@@ -124,7 +149,11 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
   const Tile<Shape::kDim> queries{shared_memory() + kWorkBytes};
   const int team = warp_index() / Shape::kTeam;
   std::byte* ring = shared_memory() + Shape::kRingStart + team * kRingBytes<Shape>;
-  copy_queries<kWarpQueries>(params, work, queries, warp_index() * kWarpQueries);
+  if (Shape::kTeam == 1 && decode.rotation.args.qkv.count > 0) {
+    rotate_heads<Shape>(decode.rotation, work, queries);
+  } else {
+    copy_queries<kWarpQueries>(params, work, queries, warp_index() * kWarpQueries);
+  }
   KeyStream<Shape> stream(params, work, ring, team, Shape::kStreams);
   WarpAttention<Shape> attention(params, work, 0);
   attention.run(queries, stream);
@@ -155,7 +184,8 @@ int64_t plan_parts(DecodeParams& decode, int resident_blocks) {
 }
 
 template <typename T, int kDim>
-void launch_decode(const AttentionParams& params, const Queue& queue) {
+void launch_decode(const AttentionParams& params, const Queue& queue,
+                   const RotateParams* rotation) {
   using Shape = DecodeShape<T, kDim>;
   constexpr int kSharedBytes = Shape::kRingStart + Shape::kStreams * kRingBytes<Shape> +
                                WarpAttention<Shape>::kExchangeBytes;
@@ -163,6 +193,7 @@ void launch_decode(const AttentionParams& params, const Queue& queue) {
   DecodeParams decode{.attention = params,
                       .row_tiles = ceil_div(params.max_query_len * params.group.value(), kMmaSize),
                       .result_floats = kResultHeader + round_up(heads.head_dim, 8)};
+  if (rotation != nullptr) decode.rotation = *rotation;
   const int64_t extra_parts =
       plan_parts(decode, queue.resident_blocks(kSharedBytes, Shape::kResidentBlocks));
   const int64_t parts = params.sequences + extra_parts;
@@ -181,13 +212,10 @@ void launch_decode(const AttentionParams& params, const Queue& queue) {
 
 }  // namespace
 
-// Memory sets the pace here, and padding a head reads none, so four sizes serve all.
-void attend_decode(const AttentionParams& params, const Queue& queue) {
-  with_half_type(params.args.query.dtype, [&]<typename T>(T) {
-    if (params.args.heads.head_dim <= 64) return launch_decode<T, 64>(params, queue);
-    if (params.args.heads.head_dim <= 128) return launch_decode<T, 128>(params, queue);
-    if (params.args.heads.head_dim <= 256) return launch_decode<T, 256>(params, queue);
-    launch_decode<T, 576>(params, queue);
+void attend_decode(const AttentionParams& params, const Queue& queue,
+                   const RotateParams* rotation) {
+  with_padded_head(params.args, [&]<typename T>(T, auto size) {
+    launch_decode<T, size()>(params, queue, rotation);
   });
 }
 

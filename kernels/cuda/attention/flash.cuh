@@ -1,6 +1,6 @@
 #pragma once
 
-// The loop at the heart of both attention kernels: online softmax between two tensor-core products.
+// The loop at the heart of the attention kernels: online softmax between two tensor-core products.
 
 #include "kernels/cuda/attention/key_stream.cuh"
 
@@ -20,10 +20,11 @@ struct SoftmaxState {
   /// for the weighted sum of the values.
   __device__ float add_sink(const AttendArgs& args, const Row& row) {
     if (args.score.sinks == nullptr) return 1;
-    const float sink = args.score.sinks[row.head] * kLog2E;
+    // With every rounding spelt out, so that all copies of this agree.
+    const float sink = __fmul_rn(args.score.sinks[row.head], kLog2E);
     const float base = softmax_base(fmaxf(largest, sink));
     const float decay = ptx::exp2(largest - base);
-    *this = {fmaxf(largest, sink), sum * decay + ptx::exp2(sink - base)};
+    *this = {fmaxf(largest, sink), fmaf(sum, decay, ptx::exp2(sink - base))};
     return decay;
   }
 
@@ -59,6 +60,7 @@ class WarpAttention {
   static constexpr int kBands = Shape::kWarpRows / kMmaSize;
   static constexpr int kColumnWarps = Shape::kColumnWarps;
   static constexpr int kOwnColumns = kDim / kColumnWarps;
+  static constexpr int kScoreQuads = kBands * kKeys / 8;
   using Scores = float[kBands][kKeys / 8][4];
   using Weights = uint32_t[kBands][kKeys / kMmaSize][4];
 
@@ -66,34 +68,60 @@ class WarpAttention {
   static constexpr int kSlots = 2 * kBands;
   /// Where warps that share rows add up their parts of the scores. It follows the stream's ring.
   static constexpr int kExchangeBytes =
-      kColumnWarps == 1 ? 0 : kColumnWarps * kWarpSize * sizeof(Scores);
+      kColumnWarps == 1 ? 0 : Shape::kTeam * kWarpSize * sizeof(Scores);
 
   __device__ WarpAttention(const AttentionParams& params, const Work& work, int first_row)
       : params_(params), work_(work), first_row_(first_row) {}
 
   /// The whole block calls this, after `copy_queries` and the making of the stream.
   __device__ __forceinline__ void run(Tile<kDim> queries, KeyStream<Shape>& stream) {
+    await_queries();
+    while (!stream.done()) add_tile(queries, stream);
+  }
+
+  /// The steps of `run`. A warp that is not `busy` only helps with the stream.
+  __device__ __forceinline__ static void await_queries() {
     ptx::wait_copies<2>();
     __syncthreads();
-    while (!stream.done()) {
-      Scores scores = {};
-      Weights weights;
-      multiply_keys(queries, stream.take_keys(), scores);
-      const int first_key = stream.first_key();
-      if constexpr (kColumnWarps == 1) {
+  }
+  __device__ __forceinline__ void add_tile(Tile<kDim> queries, KeyStream<Shape>& stream,
+                                           bool busy = true) {
+    Scores scores = {};
+    Weights weights = {};
+    const Tile<kDim> keys = stream.take_keys();
+    const int first_key = stream.first_key();
+    if constexpr (kColumnWarps == 1) {
+      if (busy) {
+        multiply_keys(queries, keys, scores);
         score(first_key, scores);
         update_softmax(scores, weights);
-        multiply_values(weights, stream.take_values());
-      } else {
-        // The stream's barriers serve the exchange too.
-        auto* exchange = reinterpret_cast<float4*>(stream.ring_end()) + lane_index();
-        give_scores(scores, exchange);
-        const Tile<kDim> values = stream.take_values();
-        gather_scores(exchange, scores);
-        score(first_key, scores);
-        update_softmax(scores, weights);
-        multiply_values(weights, values);
       }
+      const Tile<kDim> values = stream.take_values();
+      if (busy) multiply_values(weights, values);
+    } else {
+      // The stream's barriers serve the exchange too.
+      auto* exchange = reinterpret_cast<float4*>(stream.ring_end()) + lane_index() +
+                       (warp_index() - turn()) * kScoreQuads * kWarpSize;
+      if (busy) {
+        multiply_keys(queries, keys, scores);
+        give_scores(scores, exchange);
+      }
+      const Tile<kDim> values = stream.take_values();
+      if (!busy) return;
+      gather_scores(exchange, scores);
+      score(first_key, scores);
+      update_softmax(scores, weights);
+      multiply_values(weights, values);
+    }
+  }
+
+  /// Forgets the keys so far.
+  __device__ __forceinline__ void restart() {
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      states_[slot] = {};
+#pragma unroll
+      for (int i = 0; i < RowShare<kOwnColumns>::kCount; ++i) output(slot)[i] = 0;
     }
   }
 
@@ -107,7 +135,7 @@ class WarpAttention {
   }
   /// The whole warp calls this.
   __device__ SoftmaxState state(int slot) const {
-    return {states_[slot].largest * unit(), warp_reduce<4>(states_[slot].sum, Sum{})};
+    return {__fmul_rn(states_[slot].largest, unit()), warp_reduce<4>(states_[slot].sum, Sum{})};
   }
 
  private:
@@ -142,10 +170,9 @@ class WarpAttention {
   }
 
   __device__ __forceinline__ static void give_scores(const Scores& scores, float4* exchange) {
-    static_assert(kBands == 1);
 #pragma unroll
-    for (int k = 0; k < kKeys / 8; ++k) {
-      const float (&own)[4] = scores[0][k];
+    for (int k = 0; k < kScoreQuads; ++k) {
+      const float (&own)[4] = scores[k % kBands][k / kBands];
       exchange[(k * kColumnWarps + turn()) * kWarpSize] = {own[0], own[1], own[2], own[3]};
     }
   }
@@ -153,8 +180,8 @@ class WarpAttention {
   /// Every warp adds in the same order, so all of them come to the same weights.
   __device__ __forceinline__ static void gather_scores(const float4* exchange, Scores& scores) {
 #pragma unroll
-    for (int k = 0; k < kKeys / 8; ++k) {
-      float (&sums)[4] = scores[0][k];
+    for (int k = 0; k < kScoreQuads; ++k) {
+      float (&sums)[4] = scores[k % kBands][k / kBands];
       sums[0] = sums[1] = sums[2] = sums[3] = 0;
 #pragma unroll
       for (int warp = 0; warp < kColumnWarps; ++warp) {

@@ -1,6 +1,3 @@
-#include <algorithm>
-
-#include "core/arithmetic.h"
 #include "kernels/cuda/attention/flash.cuh"
 
 namespace lockstep::cuda {
@@ -16,8 +13,14 @@ template <typename T, int kDim, bool kPlain>
 using PrefillShape =
     FlashShape<T, kDim, (kPlain && kDim <= 128 ? 32 : 16), (kDim <= 128 ? 64 : 32), kWarps, kPlain>;
 
+/// The warps share 32 rows, and split the columns. It just fits the 99 KiB of the smaller chips.
+template <typename T>
+struct WideShape : FlashShape<T, kWidestHead, 32, kMmaSize, kWarps, false> {
+  static constexpr int kColumnWarps = kWarps;
+};
+
 template <typename Shape>
-constexpr int kBlockRows = kWarps * Shape::kWarpRows;
+constexpr int kBlockRows = kWarps / Shape::kColumnWarps * Shape::kWarpRows;
 template <typename Shape>
 constexpr int kRingStart = kWorkBytes + kBlockRows<Shape> * Tile<Shape::kDim>::kPitch;
 
@@ -35,12 +38,17 @@ __device__ __forceinline__ void stage_output(const AttentionParams& params, cons
     const auto output = attention.output(slot);
 #pragma unroll
     for (int i = 0; i < output.kCount; i += 2) {
-      reinterpret_cast<uint32_t*>(tile.chunk(attention.row_of(slot), i / 2))[lane_index() % 4] =
+      const int chunk = Shape::kColumnWarps == 1 ? i / 2 : attention.column_of(i) / 8;
+      reinterpret_cast<uint32_t*>(tile.chunk(attention.row_of(slot), chunk))[lane_index() % 4] =
           pack_pair<typename Shape::Element>(output[i] * factor, output[i + 1] * factor);
     }
-    if (row.real && lane_index() % 4 == 0) state.store_log_sum_exp(params.args, work, row);
+    if (row.real && attention.column_of(0) == 0) state.store_log_sum_exp(params.args, work, row);
   }
-  __syncwarp();
+  if constexpr (Shape::kColumnWarps == 1) {
+    __syncwarp();
+  } else {
+    wait_for_team<Shape>();
+  }
 }
 
 template <int kRows, int kDim>
@@ -86,25 +94,24 @@ __global__ void __launch_bounds__(kThreads, 2)
                                     .rows = kRows}));
 
   const Tile<Shape::kDim> queries{shared_memory() + kWorkBytes};
-  const int first_row = warp_index() * Shape::kWarpRows;
-  copy_queries<Shape::kWarpRows>(params, work, queries, first_row);
+  constexpr int kMovedRows = kRows / kWarps;
+  const int first_row = warp_index() * kMovedRows;
+  copy_queries<kMovedRows>(params, work, queries, first_row);
   KeyStream<Shape> stream(params, work, shared_memory() + kRingStart<Shape>, 0, 1);
-  WarpAttention<Shape> attention(params, work, first_row);
+  WarpAttention<Shape> attention(params, work, Shape::kColumnWarps == 1 ? first_row : 0);
   attention.run(queries, stream);
   stage_output(params, work, attention, queries);
-  store_rows<Shape::kWarpRows>(params, work, queries, first_row);
+  store_rows<kMovedRows>(params, work, queries, first_row);
 }
 
 template <typename Shape>
 void launch_prefill(const AttentionParams& params, const Queue& queue) {
-  const int64_t group = params.group.value();
-  const int64_t tiles =
-      std::min(params.sequences * ceil_div(params.max_query_len * group, kBlockRows<Shape>),
-               params.sequences + params.args.batch.total_queries * group / kBlockRows<Shape>);
+  const int64_t tiles = most_row_tiles(params, kBlockRows<Shape>);
   launch(prefill_kernel<Shape>,
          LaunchShape{.grid = dim3(tiles * params.args.heads.kv_heads),
                      .threads = kThreads,
-                     .shared_bytes = kRingStart<Shape> + KeyStream<Shape>::kBytes},
+                     .shared_bytes = kRingStart<Shape> + KeyStream<Shape>::kBytes +
+                                     WarpAttention<Shape>::kExchangeBytes},
          queue.stream(), params);
 }
 
@@ -130,7 +137,9 @@ bool is_plain(const AttentionParams& params) {
 
 void attend_prefill(const AttentionParams& params, const Queue& queue) {
   with_half_type(params.args.query.dtype, [&]<typename T>(T) {
-    if (is_plain(params)) {
+    if (params.args.heads.head_dim > kWidestForOneWarp) {
+      launch_prefill<WideShape<T>>(params, queue);
+    } else if (is_plain(params)) {
       launch_fitting<T, true, 32, 64, 80, 96, 128, 160, 192, 224, 256>(params, queue);
     } else {
       launch_fitting<T, false, 64, 128, 256>(params, queue);

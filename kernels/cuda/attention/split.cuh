@@ -3,6 +3,7 @@
 // How the decode kernel cuts sequences into parts, and how the parts' results merge.
 
 #include "kernels/cuda/attention/flash.cuh"
+#include "kernels/cuda/rotary.cuh"
 
 namespace lockstep::cuda {
 
@@ -25,6 +26,7 @@ struct DecodeParams {
   float* results = nullptr;
   unsigned* arrivals = nullptr;  ///< [parts, tiles]. A sequence uses those of its first part.
   int result_floats = 0;
+  RotateParams rotation;  ///< It has no tokens if the queries and the cache are ready.
 
   __host__ __device__ int64_t part_floats() const {
     return int64_t{attention.max_query_len} * attention.args.heads.query_heads * result_floats;
@@ -35,6 +37,33 @@ struct DecodeParams {
            int64_t{row.query * attention.args.heads.query_heads + row.head} * result_floats;
   }
 };
+
+/// Sequences of one part store no result. Each other has at most twice as many parts as it adds to
+/// the count beyond one a sequence, so the results' size need not grow with the batch.
+__device__ __forceinline__ int place_results(int sequences_before, int parts_before) {
+  return min(parts_before, 2 * (parts_before - sequences_before));
+}
+
+/// Those that some query of the sequence may keep.
+__device__ __forceinline__ KeyRange kept_keys(const AttentionParams& params,
+                                              const SequenceSpan& span) {
+  if (span.query_len == 0) return {};
+  return KeyRange{0, span.key_len} &
+         window_of(params.args.score, span.key_len - span.query_len, span.key_len - 1);
+}
+
+/// Calls `visit` with a value of the 16-bit type, and with the size to pad a head to as a type.
+/// Memory sets the pace of a decode, and padding a head reads none, so four sizes serve all.
+template <typename Visitor>
+void with_padded_head(const AttendArgs& args, Visitor visit) {
+  with_half_type(args.query.dtype, [&](auto element) {
+    const int size = args.heads.head_dim;
+    if (size <= 64) return visit(element, std::integral_constant<int, 64>{});
+    if (size <= 128) return visit(element, std::integral_constant<int, 128>{});
+    if (size <= 256) return visit(element, std::integral_constant<int, 256>{});
+    visit(element, std::integral_constant<int, kWidestHead>{});
+  });
+}
 
 /// Cuts by the batch's real lengths, so that one long sequence among short ones gets most blocks.
 class Splitter {
@@ -47,7 +76,7 @@ class Splitter {
 #pragma unroll 4
     for (int i = lane_index(); i < attention.sequences; i += kWarpSize) {
       const SequenceSpan& span = attention.args.batch.sequences[attention.first_sequence + i];
-      total += tiles_in(kept_keys(span));
+      total += tiles_in(kept_keys(attention, span));
     }
     total = warp_reduce(total, Sum{});
     part_tiles_ = max(divide_up(total, params.even_parts), kLeastPartKeys / kMmaSize);
@@ -56,13 +85,13 @@ class Splitter {
   /// At least 1. Rounding down keeps a batch of equal sequences within one wave of blocks.
   __device__ __forceinline__ int count_parts(const SequenceSpan& span) const {
     if (params_.results == nullptr) return 1;
-    const KeyRange keys = kept_keys(span);
+    const KeyRange keys = kept_keys(params_.attention, span);
     if (params_.part_keys > 0) return max(divide_up(keys.end, params_.part_keys), 1);
     return min(max(tiles_in(keys) / part_tiles_, 1), kMostParts);
   }
 
   __device__ __forceinline__ KeyRange keys_of(const SequenceSpan& span, const Item& part) const {
-    const KeyRange keys = kept_keys(span);
+    const KeyRange keys = kept_keys(params_.attention, span);
     const bool given = params_.part_keys > 0;
     const int length = given ? params_.part_keys : divide_up(tiles_in(keys), part.count) * kMmaSize;
     const int begin = (given ? 0 : keys.begin / kMmaSize * kMmaSize) + part.index * length;
@@ -73,12 +102,6 @@ class Splitter {
   __device__ static int divide_up(int value, int unit) { return (value + unit - 1) / unit; }
   __device__ static int tiles_in(KeyRange keys) {
     return divide_up(keys.end, kMmaSize) - keys.begin / kMmaSize;
-  }
-
-  __device__ __forceinline__ KeyRange kept_keys(const SequenceSpan& span) const {
-    if (span.query_len == 0) return {};
-    return KeyRange{0, span.key_len} &
-           window_of(params_.attention.args.score, span.key_len - span.query_len, span.key_len - 1);
   }
 
   const DecodeParams& params_;

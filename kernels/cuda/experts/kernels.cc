@@ -54,7 +54,8 @@ class CudaExperts final : public ExpertKernels {
     ExpertTable& table = packed->table;
     table = {.count = static_cast<int>(source.widths.size()),
              .widest = std::ranges::max(source.widths),
-             .gated = source.gated};
+             .gated = source.gated,
+             .unit = source.unit};
 
     // Each expert's first projection, and then each one's down projection.
     std::vector<ExpertMatrix> matrices(2 * source.widths.size(), {quantized::Layout({})});

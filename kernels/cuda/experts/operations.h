@@ -26,6 +26,7 @@ struct ExpertTable {
   const ExpertMatrix* down = nullptr;
   int widest = 0;
   bool gated = false;
+  int unit = 0;
   bool wide = true;   ///< Whether every matrix has `has_wide_spans`.
   int most_bits = 0;  ///< Of any matrix's codes, or 16 if one has none.
 };

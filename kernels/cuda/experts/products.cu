@@ -2,6 +2,7 @@
 // its outputs. The grid has room for any routing, and the blocks of empty tiles leave at once.
 // Where few tiles would leave the device idle, the grid's y splits the inputs.
 
+#include "kernels/cuda/exact_sums.h"
 #include "kernels/cuda/experts/activated.cuh"
 #include "kernels/cuda/experts/operations.h"
 #include "kernels/cuda/handover.cuh"
@@ -155,25 +156,22 @@ __global__ void __launch_bounds__(kRowThreads)
 }
 
 template <typename T, int kRows>
-int shared_bytes_for(int bits) {
-  if (bits == 4) return BlockProduct<T, quantized::Codes<4>, kRows>::kSharedBytes;
-  if (bits == 8) return BlockProduct<T, quantized::Codes<8>, kRows>::kSharedBytes;
-  return BlockProduct<T, PlainWeights, kRows>::kSharedBytes;
-}
-
-template <typename T, int kRows>
 void multiply(const ExpertArgs& args, const ExpertTable& table, const Queue& queue) {
   const int choices = args.in.count * args.per_token;
-  const int tiles = std::min(choices, choices / kRows + table.count);
-  sort_choices(args, table, kRows, tiles, queue);
+  const bool exact = args.out.dtype == DType::float64;
+  const int tile_rows = exact ? std::min(kRows, kMostExactRows) : kRows;
+  const int tiles = std::min(choices, choices / tile_rows + table.count);
+  sort_choices(args, table, tile_rows, tiles, queue);
   const int shared_bytes = shared_bytes_for<T, kRows>(table.most_bits);
   for (const bool down : {false, true}) {
+    if (down && exact) return add_experts_exactly(args, table, tile_rows, tiles, queue);
     const int outputs = down ? args.out.width : (table.gated ? 2 : 1) * table.widest;
     const int output_blocks = ceil_div(outputs, kProductOutputs);
     const int blocks = tiles * output_blocks;
     const int stages =
         ceil_div(down ? table.widest : args.in.width, kStageGroups * quantized::kGroup);
-    const int splits = kRows == kFewRows ? count_splits(queue, shared_bytes, blocks, stages) : 1;
+    const int splits =
+        kRows == kFewRows && !exact ? count_splits(queue, shared_bytes, blocks, stages) : 1;
     const size_t joined = splits > 1 ? blocks : 0;
     const Buffer parts = queue.scratch(joined * splits * kRows * kProductOutputs * sizeof(float));
     const Buffer arrivals = queue.counters(joined);
@@ -191,12 +189,15 @@ void multiply(const ExpertArgs& args, const ExpertTable& table, const Queue& que
 
 void run_experts(const ExpertArgs& args, const ExpertTable& table, const Queue& queue) {
   if (is_empty(args.out)) return;
+  const bool exact = args.out.dtype == DType::float64;
+  if (exact && !args.accumulate) clear_sums(args.out, queue);
   if (table.widest > 0) {
     with_half_type(args.in.dtype, [&]<typename T>(T) {
       const bool few = args.in.count * args.per_token <= kFewRows * table.count;
       (few ? multiply<T, kFewRows> : multiply<T, kManyRows>)(args, table, queue);
     });
   }
+  if (exact) return;
   const Rows& out = args.out;
   with_vector_type(out.dtype, are_wide({out, args.results}), [&]<typename T>(T, auto width) {
     launch(join_experts_kernel<T, width()>, row_shape(out.count, out.width / width()),

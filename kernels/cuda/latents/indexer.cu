@@ -177,7 +177,7 @@ __global__ void __launch_bounds__(kThreads, 3)
 /// Lists the keys above a cut, and the first of those at it. Each warp has a run of the keys.
 class KeyLister {
  public:
-  __device__ KeyLister(const Logits& scores, uint32_t cut) : scores_(scores), cut_(cut) {}
+  __device__ KeyLister(const RunsOfLogits& scores, uint32_t cut) : scores_(scores), cut_(cut) {}
 
   /// Calls `visit(key, place)` for each that is chosen. The whole block calls this.
   template <typename Visitor>
@@ -208,7 +208,7 @@ class KeyLister {
   /// Gives each lane a key, and says which lanes' keys are above the cut, and which at it.
   template <typename Visitor>
   __device__ __forceinline__ void for_each(Visitor visit) const {
-    const int run = (scores_.count + kSampleThreads - 1) / kSampleThreads * kWarpSize;
+    const int run = scores_.run_tokens;
     const int end = min((warp_index() + 1) * run, scores_.count);
 #pragma unroll 1
     for (int first = warp_index() * run; first < end; first += kWarpSize) {
@@ -229,7 +229,7 @@ class KeyLister {
     return {static_cast<int>(sum >> 32), static_cast<int>(sum & 0xffffffffU)};
   }
 
-  const Logits& scores_;
+  const RunsOfLogits& scores_;
   uint32_t cut_;
 };
 
@@ -253,9 +253,12 @@ __global__ void __launch_bounds__(kSampleThreads)
     for (int key = thread_index(); key < keys.count; key += kSampleThreads) choose(key, key);
     return;
   }
-  const Logits scores{params.scores(), keys.count};
-  const Cut cut = scores.select([](int, float score) { return Entry{order_key(score), 1}; },
-                                [&](Weight) { return static_cast<Weight>(args.limit); });
+  const RunsOfLogits scores{params.scores(), keys.count,
+                            (keys.count + kSampleThreads - 1) / kSampleThreads * kWarpSize};
+  const auto for_entries = [&](auto add) {
+    scores.for_run(warp_index(), [&](int, float score) { add(Entry{order_key(score), 1}); });
+  };
+  const Cut cut = select_key(for_entries, [&](Weight) { return static_cast<Weight>(args.limit); });
   KeyLister(scores, cut.key).list(args.limit - static_cast<int>(cut.above), choose);
 }
 

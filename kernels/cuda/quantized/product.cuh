@@ -24,6 +24,9 @@ __device__ __forceinline__ float& shared_sum(int row, int output) {
   return reinterpret_cast<float*>(shared_memory())[row * kSumPitch + output];
 }
 
+/// The i-th of the block's rows of which a lane has sums.
+__device__ __forceinline__ int lane_row(int i) { return i / 2 * 8 + lane_index() % 4 * 2 + i % 2; }
+
 /// In place of a quantised format: dense rows of 16-bit weights.
 struct PlainWeights {
   static constexpr int kBits = 16;
@@ -68,6 +71,11 @@ class BlockProduct {
   }
 
   __device__ __forceinline__ void add_stages(int first, int end) {
+    add_stages(first, end, [] {});
+  }
+
+  template <typename AfterGroup>
+  __device__ __forceinline__ void add_stages(int first, int end, AfterGroup after_group) {
     const quantized::Layout& layout = params_.layout;
     const int blocks = panel() < layout.panels ? layout.blocks : 0;
     PanelReader reader(layout, first * kStageGroups);
@@ -98,7 +106,21 @@ class BlockProduct {
           add_group(place_of(stage, i), headers.due);
           headers.advance(layout);
         }
+        after_group();
       }
+    }
+  }
+
+  /// Calls `visit(i, sum)` for the thread's output `i % 4` of `lane_row(i / 4)`, and starts afresh.
+  template <typename Visitor>
+  __device__ __forceinline__ void take_sums(Visitor visit) {
+    Vector<float, 4> scales = {{1, 1, 1, 1}};
+    if constexpr (!kPlain) scales = row_scales_of(params_.layout, params_.weights, panel());
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      float& sum = sums_[i / 8][i / 2 % 2][i % 2 * 2 + i / 4 % 2];
+      visit(i, kPlain ? sum : __fmul_rn(sum, scales.at[i % 4]));
+      sum = 0;
     }
   }
 
@@ -111,7 +133,7 @@ class BlockProduct {
     for (int i = 0; i < kRows / 4; ++i) {
       const auto& sums = sums_[i / 2];
       const int odd = i % 2;
-      const int row = i / 2 * 8 + lane_index() % 4 * 2 + odd;
+      const int row = lane_row(i);
       *reinterpret_cast<float4*>(&shared_sum(row, thread_index() / 4 * 4)) = {
           sums[0][odd] * scales.at[0], sums[0][2 + odd] * scales.at[1], sums[1][odd] * scales.at[2],
           sums[1][2 + odd] * scales.at[3]};
@@ -192,10 +214,11 @@ class BlockProduct {
     const int first = tile_.output_block() * kProductOutputs + thread_index() / 4 * 4;
 #pragma unroll
     for (int i = 0; i < kStageGroups; ++i) {
-      const int input = (stage * kStageGroups + i) * quantized::kGroup + lane_index() % 4 * kWide;
+      const Range span = span_of(layout, stage * kStageGroups + i);
+      const int input = span.first + lane_index() % 4 * kWide;
 #pragma unroll
       for (int row = 0; row < 4; ++row) {
-        const int count = first + row < layout.outputs ? layout.inputs - input : 0;
+        const int count = first + row < layout.outputs ? span.end() - input : 0;
         const int64_t at = count > 0 ? int64_t{first + row} * layout.inputs + input : 0;
         std::byte* to = place_of(stage, i) + block_offset() + word_offset(row);
         fetch(reinterpret_cast<uint16_t*>(to), weights + at, count);
@@ -292,5 +315,13 @@ class BlockProduct {
   int sources_[kOwnRows];  ///< Negative past the last row.
   float sums_[kRows / 8][2][4] = {};
 };
+
+/// For codes of up to so many bits.
+template <typename T, int kRows>
+int shared_bytes_for(int bits) {
+  if (bits == 4) return BlockProduct<T, quantized::Codes<4>, kRows>::kSharedBytes;
+  if (bits == 8) return BlockProduct<T, quantized::Codes<8>, kRows>::kSharedBytes;
+  return BlockProduct<T, PlainWeights, kRows>::kSharedBytes;
+}
 
 }  // namespace lockstep::cuda

@@ -3,8 +3,7 @@
 // What a block can find out about a row of logits, without sorting it. All of the block's threads
 // make each call, and get the same result.
 
-#include "kernels/cuda/numbers.cuh"
-#include "kernels/cuda/reduce.cuh"
+#include "kernels/cuda/sampling/runs.cuh"
 
 namespace lockstep::cuda {
 
@@ -26,6 +25,9 @@ struct Bin {
   uint32_t low = 0;
   uint32_t high = 0;
 
+  __device__ static Bin of(Weight weight) {
+    return {static_cast<uint32_t>(weight), static_cast<uint32_t>(weight >> 32)};
+  }
   __device__ Weight total() const { return Weight{high} << 32 | low; }
   __device__ void add(Weight weight) {
     const auto low_part = static_cast<uint32_t>(weight);
@@ -65,145 +67,137 @@ __device__ __forceinline__ float logit_of(uint32_t key) {
 
 /// A token's part in a selection.
 struct Entry {
-  uint32_t key = 0;  ///< 0 is quicker, for a token that is known to fall below the cut.
+  uint32_t key = 0;
   Weight weight = 0;
 };
 
-struct Best {
-  int token = 0;
-  float logit = -kInfinity;  ///< Plus infinity if any logit is NaN.
-
-  /// Tokens come in order, so the lowest among equals stays.
-  __device__ __forceinline__ void see(int next, float value) {
-    if (!(value <= logit)) *this = {next, value < kInfinity ? value : kInfinity};
-  }
-
-  __device__ __forceinline__ Best of_block() const {
-    const uint64_t packed =
-        across_block(uint64_t{order_key(logit)} << 32 | ~static_cast<uint32_t>(token), Largest{});
-    return {static_cast<int>(~static_cast<uint32_t>(packed)), logit_of(packed >> 32)};
-  }
-
-  /// A logit that the block's `count` best all reach: each thread has one that does.
-  __device__ __forceinline__ float floor_of_block(int count) const {
-    return count > kSampleThreads ? -kInfinity : -across_block(-logit, Largest{});
-  }
+struct RunningSum {
+  Weight own = 0;  ///< Over the threads before this one.
+  Weight total = 0;
 };
 
-struct Logits {
-  float* data = nullptr;
-  int count = 0;
+/// A barrier must follow, before the block next adds anything up.
+__device__ __forceinline__ RunningSum sum_before(Weight value) {
+  Weight* per_warp = sample_shared().per_warp;
+  const Weight through = warp_running_sum(value);
+  if (lane_index() == kWarpSize - 1) per_warp[warp_index()] = through;
+  __syncthreads();
+  const Weight of_warp = per_warp[lane_index()];
+  const Weight earlier_warps = warp_reduce(lane_index() < warp_index() ? of_warp : 0, Sum{});
+  return {earlier_warps + through - value, warp_reduce(of_warp, Sum{})};
+}
 
-  /// Visits this thread's tokens of those that `kThreads` share from `first` to `end`, with several
-  /// loads in flight.
-  template <int kThreads, typename Visitor>
-  __device__ __forceinline__ void for_range(int first, int end, Visitor visit) const {
-    constexpr int kBatch = 8;
+/// Each thread has two neighbouring bins, and thread 0 the highest.
+__device__ __forceinline__ Bin* own_bins() {
+  static_assert(2 * kSampleThreads == 1 << SampleShared::kDigitBits);
+  return sample_shared().bins + 2 * (kSampleThreads - 1 - thread_index());
+}
+
+/// `cut.above` is the weight above this thread's bins.
+__device__ __forceinline__ Cut next_digit(Cut cut, Weight target, int shift) {
+  SampleShared& shared = sample_shared();
+#pragma unroll
+  for (int i = 1; i >= 0; --i) {
+    const Bin* bin = own_bins() + i;
+    if (cut.above < target && cut.above + bin->total() >= target) {
+      const auto digit = static_cast<uint32_t>(bin - shared.bins);
+      shared.cut = {cut.key | digit << shift, cut.above, bin->total()};
+    }
+    cut.above += bin->total();
+  }
+  __syncthreads();
+  return shared.cut;
+}
+
+/// The largest key at which the weight, summed from the largest key down, reaches what `goal`
+/// makes of the total weight: from 1 to the total. It is found a digit at a time.
+/// `for_entries` passes each of this thread's entries to its argument.
+template <typename ForEntries, typename Goal>
+__device__ __forceinline__ Cut select_key(ForEntries for_entries, Goal goal) {
+  SampleShared& shared = sample_shared();
+  Cut cut;
+  Weight target = 0;
 #pragma unroll 1
-    for (int start = first + thread_index() % kThreads; start < end; start += kBatch * kThreads) {
-      float logits[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        logits[i] = start + i * kThreads < end ? data[start + i * kThreads] : 0;
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (start + i * kThreads < end) visit(start + i * kThreads, logits[i]);
-      }
+  for (int unknown = 32; unknown > 0; unknown -= SampleShared::kDigitBits) {
+    const int shift = max(unknown - SampleShared::kDigitBits, 0);
+    const uint32_t known = unknown == 32 ? 0 : ~0U << unknown;
+    Bin* bins = own_bins();
+    bins[0] = bins[1] = {};
+    __syncthreads();
+    for_entries([&](const Entry& entry) {
+      if (entry.weight == 0 || (entry.key & known) != cut.key) return;
+      shared.bins[(entry.key & ~known) >> shift].add(entry.weight);
+    });
+    __syncthreads();
+    const RunningSum before = sum_before(bins[0].total() + bins[1].total());
+    if (unknown == 32) target = goal(before.total);
+    cut.above += before.own;
+    cut = next_digit(cut, target, shift);
+  }
+  return cut;
+}
+
+/// Each thread has one run's summary. Whatever takes a `floor` sees only the logits that reach it,
+/// and reads only the runs that have one.
+struct Logits {
+  RunsOfLogits runs;
+  Run own;
+
+  /// Likely tokens tend to be neighbours, so neighbouring runs go to different warps.
+  __device__ static int own_run() { return lane_index() * kSampleWarps + warp_index(); }
+
+  /// The lanes of a warp visit its runs together.
+  template <typename Visitor>
+  __device__ __forceinline__ void for_runs(float floor, Visitor visit) const {
+    const bool wanted = own_run() * runs.run_tokens < runs.count && own.largest >= floor;
+#pragma unroll 1
+    for (unsigned left = __ballot_sync(kWholeWarp, wanted); left != 0; left &= left - 1) {
+      visit((__ffs(static_cast<int>(left)) - 1) * kSampleWarps + warp_index());
     }
   }
 
   template <typename Visitor>
-  __device__ __forceinline__ void for_each(Visitor visit) const {
-    for_range<kSampleThreads>(0, count, visit);
+  __device__ __forceinline__ void for_each(float floor, Visitor visit) const {
+    for_runs(floor, [&](int run) {
+      runs.for_run(run, [&](int token, float logit) {
+        if (logit >= floor) visit(token, logit);
+      });
+    });
   }
 
   template <typename T, typename Term>
-  __device__ __forceinline__ T sum(Term term) const {
+  __device__ __forceinline__ T sum(float floor, Term term) const {
     T total = 0;
-    for_each([&](int /*token*/, float logit) { total += term(logit); });
+    for_each(floor, [&](int /*token*/, float logit) { total += term(logit); });
     return across_block(total, Sum{});
   }
 
-  /// Of this thread's tokens alone.
-  __device__ __forceinline__ Best own_best() const {
-    Best own;
-    for_each([&](int token, float logit) { own.see(token, logit); });
-    return own;
+  __device__ __forceinline__ float largest() const { return across_block(own.largest, Largest{}); }
+
+  __device__ __forceinline__ int first_to_reach(float floor) const {
+    int first = runs.count;
+    for_each(floor, [&](int token, float /*logit*/) { first = min(first, token); });
+    return -across_block(-first, Largest{});
   }
 
-  /// The largest key at which the weight, summed from the largest key down, reaches what `goal`
-  /// makes of the total weight: from 1 to the total. It is found a digit at a time.
-  template <typename MakeEntry, typename Goal>
-  __device__ __forceinline__ Cut select(MakeEntry make_entry, Goal goal) const {
-    SampleShared& shared = sample_shared();
-    Cut cut;
-    Weight target = 0;
+  /// A logit that the `count` best all reach, since so many runs do. It has 16 bits.
+  __device__ __forceinline__ float floor_of(int count) const {
+    uint32_t key = 0;
 #pragma unroll 1
-    for (int unknown = 32; unknown > 0; unknown -= SampleShared::kDigitBits) {
-      const int shift = max(unknown - SampleShared::kDigitBits, 0);
-      const uint32_t known = unknown == 32 ? 0 : ~0U << unknown;
-      Bin* own = own_bins();
-      own[0] = own[1] = {};
-      __syncthreads();
-      // Additions to one bin take turns, so those that cannot matter are made together.
-      Weight lowest = 0;
-      for_each([&](int token, float logit) {
-        const Entry entry = make_entry(token, logit);
-        if (entry.weight == 0 || (entry.key & known) != cut.key) return;
-        if (entry.key == 0) {
-          lowest += entry.weight;
-        } else {
-          shared.bins[(entry.key & ~known) >> shift].add(entry.weight);
-        }
-      });
-      lowest = warp_reduce(lowest, Sum{});
-      if (lane_index() == 0 && lowest > 0) shared.bins[0].add(lowest);
-      __syncthreads();
-      const RunningSum before = sum_before(own[0].total() + own[1].total());
-      if (unknown == 32) target = goal(before.total);
-      cut.above += before.own;
-      cut = next_digit(cut, target, shift);
+    for (uint32_t bit = 1U << 31; bit >= 1U << 16; bit /= 2) {
+      if (__syncthreads_count(order_key(own.largest) >= (key | bit)) >= count) key |= bit;
     }
-    return cut;
+    // Keys below that of minus infinity are NaN.
+    return fmaxf(logit_of(key), -kInfinity);
   }
 
- private:
-  struct RunningSum {
-    Weight own = 0;  ///< Over the threads before this one.
-    Weight total = 0;
-  };
-
-  /// Each thread has two neighbouring bins, and thread 0 the highest.
-  __device__ static Bin* own_bins() {
-    static_assert(2 * kSampleThreads == 1 << SampleShared::kDigitBits);
-    return sample_shared().bins + 2 * (kSampleThreads - 1 - thread_index());
-  }
-
-  __device__ __forceinline__ static RunningSum sum_before(Weight value) {
-    Weight* per_warp = sample_shared().per_warp;
-    const Weight through = warp_running_sum(value);
-    if (lane_index() == kWarpSize - 1) per_warp[warp_index()] = through;
-    __syncthreads();
-    const Weight of_warp = per_warp[lane_index()];
-    const Weight earlier_warps = warp_reduce(lane_index() < warp_index() ? of_warp : 0, Sum{});
-    return {earlier_warps + through - value, warp_reduce(of_warp, Sum{})};
-  }
-
-  /// `cut.above` is the weight above this thread's bins.
-  __device__ __forceinline__ static Cut next_digit(Cut cut, Weight target, int shift) {
-    SampleShared& shared = sample_shared();
-#pragma unroll
-    for (int i = 1; i >= 0; --i) {
-      const Bin* bin = own_bins() + i;
-      if (cut.above < target && cut.above + bin->total() >= target) {
-        const auto digit = static_cast<uint32_t>(bin - shared.bins);
-        shared.cut = {cut.key | digit << shift, cut.above, bin->total()};
-      }
-      cut.above += bin->total();
-    }
-    __syncthreads();
-    return shared.cut;
+  /// `select_key` over the entries that the tokens make.
+  template <typename MakeEntry, typename Goal>
+  __device__ __forceinline__ Cut select(float floor, MakeEntry make_entry, Goal goal) const {
+    const auto for_entries = [&](auto add) {
+      for_each(floor, [&](int token, float logit) { add(make_entry(token, logit)); });
+    };
+    return select_key(for_entries, goal);
   }
 };
 

@@ -1,117 +1,121 @@
-// A block for each row of logits.
+// A block for each row of logits, which starts from the summaries of the row's runs.
 
 #include <algorithm>
 
+#include "core/arithmetic.h"
 #include "kernels/cuda/operations.h"
+#include "kernels/cuda/sampling/operations.h"
 #include "kernels/cuda/sampling/top_tokens.cuh"
 
 namespace lockstep::cuda {
 namespace {
 
-struct SampleParams {
-  SampleArgs args;
-  int first_row = 0;
-  float* copies = nullptr;  ///< [blocks, vocabulary]
-};
-
-__device__ __forceinline__ float adjusted(float logit, const SampleRow& row,
-                                          const TokenAdjustment& adjustment) {
-  logit += adjustment.bias;
-  if (adjustment.generated > 0 || adjustment.in_prompt != 0) {
-    logit = logit > 0 ? logit / row.repetition_penalty : logit * row.repetition_penalty;
-  }
-  logit -= row.frequency_penalty * static_cast<float>(adjustment.generated);
-  return adjustment.generated > 0 ? logit - row.presence_penalty : logit;
-}
-
-/// Applies the biases and penalties.
-__device__ __forceinline__ void adjust(const SampleParams& params, const SampleRow& row,
-                                       const Logits& logits) {
-  const int pending = row.pending < 0 ? kNoToken : params.args.previous_tokens[row.pending];
-  bool listed = false;
-  for (int i = thread_index(); i < row.adjustment_count; i += kSampleThreads) {
-    TokenAdjustment adjustment = params.args.adjustments[row.first_adjustment + i];
-    if (adjustment.token == pending) {
-      listed = true;
-      ++adjustment.generated;
-    }
-    logits.data[adjustment.token] = adjusted(logits.data[adjustment.token], row, adjustment);
-  }
-  if (__syncthreads_or(listed) == 0 && pending >= 0 && thread_index() == 0) {
-    logits.data[pending] = adjusted(logits.data[pending], row, {.generated = 1});
-  }
-  __syncthreads();
-}
-
 /// The tokens that are still kept, with their likelihoods. Each filter only raises a floor.
 class Candidates {
  public:
-  __device__ Candidates(const Logits& logits, float largest, const SampleRow& row)
-      : logits_(logits),
-        largest_(largest),
-        // Clamped, since 0 times infinity would spoil the best token's weight.
-        coldness_(fminf(1 / row.temperature, 1e38F)),
-        min_p_(row.min_p) {}
+  __device__ Candidates(const Logits& logits, float largest, const RowTask& task)
+      : logits_(logits), largest_(largest), coldness_(task.coldness()), min_p_(task.row.min_p) {
+    // A little low, since `weight` has the last word.
+    if (min_p_ > 0) floor_ = floor_at(0.01F - __logf(min_p_));
+  }
 
-  // min_p and top_k both keep a run from the top, so their order does not matter.
-  __device__ __forceinline__ void keep_top_k(int count, const Best& own_best) {
-    const float floor = own_best.floor_of_block(count);
+  // min_p and top_k both keep the best tokens, so their order does not matter.
+  __device__ __forceinline__ void keep_top_k(int count) {
     const auto entry = [&](int, float logit) {
-      return Entry{logit < floor ? 0 : order_key(logit), weight(logit) > 0 ? 1U : 0U};
+      return Entry{order_key(logit), weight(logit) > 0 ? 1U : 0U};
     };
-    raise_floor(logits_.select(
-        entry, [=](Weight total) { return min(total, static_cast<Weight>(count)); }));
+    raise_floor(logits_.select(fmaxf(floor_, logits_.floor_of(count)), entry,
+                               [=](Weight seen) { return min(seen, static_cast<Weight>(count)); }));
   }
 
   __device__ __forceinline__ void keep_top_p(float share) {
-    // A whole row of these would not make up what is left out, even beside the best token alone.
-    const auto slight =
-        static_cast<Weight>((1 - share) * 0x1p39F / static_cast<float>(logits_.count));
-    const auto entry = [&](int, float logit) {
-      const Weight own = weight(logit);
-      return Entry{own < slight ? 0 : order_key(logit), own};
+    const auto part_of = [=](Weight total) {
+      return max(static_cast<Weight>(ceil(static_cast<double>(total) * share)), Weight{1});
     };
-    raise_floor(logits_.select(entry, [=](Weight total) {
-      const auto goal = static_cast<Weight>(ceil(static_cast<double>(total) * share));
-      return min(max(goal, Weight{1}), total);
+    const Weight goal = filtered() ? 0 : part_of(across_block(own_run_weight(), Sum{}));
+    const auto entry = [&](int, float logit) { return Entry{order_key(logit), weight(logit)}; };
+    raise_floor(logits_.select(goal > 0 ? floor_holding(goal) : floor_, entry, [=](Weight seen) {
+      return min(goal > 0 ? goal : part_of(seen), seen);
     }));
   }
 
-  /// Each round gives each warp a run of the tokens, and goes on into the run that holds the goal.
+  /// Finds the run that holds the goal, and then the token.
   __device__ __forceinline__ int draw(double uniform) const {
-    Weight* per_warp = sample_shared().per_warp;
-    Weight goal = 0;
-    int first = 0;
-#pragma unroll 1
-    for (int count = logits_.count; count > 1;) {
-      const int run = (count + kSampleWarps - 1) / kSampleWarps;
-      const int start = first + warp_index() * run;
-      Weight own = 0;
-      logits_.for_range<kWarpSize>(start, min(start + run, first + count),
-                                   [&](int, float logit) { own += weight(logit); });
-      own = warp_reduce(own, Sum{});
-      if (lane_index() == 0) per_warp[warp_index()] = own;
-      __syncthreads();
-      const Weight of_run = per_warp[lane_index()];
-      __syncthreads();
-      const Weight through = warp_running_sum(of_run);
-      if (count == logits_.count) {
-        const Weight total = __shfl_sync(kWholeWarp, through, kWarpSize - 1);
-        goal = min(static_cast<Weight>(uniform * static_cast<double>(total)), total - 1);
-      }
-      const int chosen = first_lane(through > goal);
-      goal -= __shfl_sync(kWholeWarp, through - of_run, chosen);
-      first += chosen * run;
-      count = min(run, count - chosen * run);
+    SampleShared& shared = sample_shared();
+    shared.bins[Logits::own_run()] = Bin::of(own_run_weight());
+    __syncthreads();
+    const Weight of_run = shared.bins[thread_index()].total();
+    const RunningSum before = sum_before(of_run);
+    const Weight goal =
+        min(static_cast<Weight>(uniform * static_cast<double>(before.total)), before.total - 1);
+    if (goal >= before.own && goal - before.own < of_run) {
+      shared.cut = {.key = static_cast<uint32_t>(thread_index()), .above = goal - before.own};
     }
-    return first;
+    __syncthreads();
+    return draw_in(static_cast<int>(shared.cut.key), shared.cut.above);
   }
 
  private:
+  __device__ bool filtered() const { return floor_ > -kInfinity; }
+  __device__ float likelihood(float logit) const { return __expf((logit - largest_) * coldness_); }
+  /// The logit of a token that is less likely than the best by this power of e.
+  __device__ float floor_at(float gap) const { return largest_ - __fdividef(gap, coldness_); }
+
   /// The best token's is 2^40, which leaves room to add up 2^23 tokens.
   __device__ __forceinline__ Weight weight(float logit) const {
-    const float ratio = __expf((logit - largest_) * coldness_);
+    const float ratio = likelihood(logit);
     return logit >= floor_ && ratio >= min_p_ ? static_cast<Weight>(ratio * 0x1p40F) : 0;
+  }
+
+  /// Until a filter has cut into the runs, their summaries have their weights.
+  __device__ __forceinline__ Weight own_run_weight() const {
+    if (!filtered()) {
+      const Run& run = logits_.own;
+      if (weight(run.largest) == 0) return 0;
+      return static_cast<Weight>(likelihood(run.largest) * run.sum * 0x1p40F);
+    }
+    Weight own = 0;
+    logits_.for_runs(floor_, [&](int run) {
+      Weight sum = 0;
+      logits_.runs.for_run(run, [&](int, float logit) { sum += weight(logit); });
+      sum = warp_reduce(sum, Sum{});
+      if (run == Logits::own_run()) own = sum;
+    });
+    return own;
+  }
+
+  /// A floor with at least this weight above it. Trying a high one reads few runs.
+  __device__ __forceinline__ float floor_holding(Weight goal) const {
+#pragma unroll 1
+    for (int gap = 3; gap <= 24; gap *= 2) {
+      const float floor = floor_at(static_cast<float>(gap));
+      if (logits_.sum<Weight>(floor, [&](float logit) { return weight(logit); }) >= goal) {
+        return floor;
+      }
+    }
+    return floor_;
+  }
+
+  /// Each lane weighs a stretch of the run, and then all walk through the one with the goal.
+  __device__ __forceinline__ int draw_in(int run, Weight goal) const {
+    const RunsOfLogits& runs = logits_.runs;
+    const int stretch = runs.run_tokens / kWarpSize;
+    const int start = run * runs.run_tokens + lane_index() * stretch;
+    Weight own = 0;
+#pragma unroll 4
+    for (int token = start; token < min(start + stretch, runs.count); ++token) {
+      own += weight(runs.data[token]);
+    }
+    const Weight through = warp_running_sum(own);
+    // A summary may be a rounding error above its run's weight.
+    goal = min(goal, __shfl_sync(kWholeWarp, through, kWarpSize - 1) - 1);
+    const int lane = first_lane(through > goal);
+    int token = __shfl_sync(kWholeWarp, start, lane);
+#pragma unroll 1
+    for (Weight sum = __shfl_sync(kWholeWarp, through - own, lane);; ++token) {
+      sum += weight(runs.data[token]);
+      if (sum > goal) return token;
+    }
   }
 
   __device__ void raise_floor(const Cut& cut) { floor_ = logit_of(cut.key); }
@@ -123,16 +127,15 @@ class Candidates {
   float floor_ = -kInfinity;
 };
 
-__device__ __forceinline__ bool is_usable(const Best& best) {
-  return fabsf(best.logit) < kInfinity;
-}
+__device__ __forceinline__ bool is_usable(float largest) { return fabsf(largest) < kInfinity; }
 
-__device__ __forceinline__ int choose(const SampleRow& row, const Logits& logits,
-                                      const Best& own_best, const Best& best) {
-  if (!is_usable(best)) return kNoToken;
-  if (row.temperature == 0) return best.token;
-  Candidates candidates(logits, best.logit, row);
-  if (row.top_k > 0 && row.top_k < logits.count) candidates.keep_top_k(row.top_k, own_best);
+__device__ __forceinline__ int choose(const RowTask& task, const Logits& logits) {
+  const SampleRow& row = task.row;
+  const float largest = logits.largest();
+  if (!is_usable(largest)) return kNoToken;
+  if (row.temperature == 0) return logits.first_to_reach(largest);
+  Candidates candidates(logits, largest, task);
+  if (row.top_k > 0 && row.top_k < logits.runs.count) candidates.keep_top_k(row.top_k);
   if (row.top_p < 1) candidates.keep_top_p(row.top_p);
   return candidates.draw(row.uniform);
 }
@@ -140,72 +143,55 @@ __device__ __forceinline__ int choose(const SampleRow& row, const Logits& logits
 __global__ void __launch_bounds__(kSampleThreads)
     sample_kernel(const __grid_constant__ SampleParams params) {
   const SampleArgs& args = params.args;
-  const int index = params.first_row + static_cast<int>(blockIdx.x);
-  const SampleRow& row = args.rows[index];
-  const Logits logits{args.logits + index * args.stride, args.vocabulary};
+  const RowTask task(params, static_cast<int>(blockIdx.x));
+  const SampleRow& row = task.row;
+  RunSummary own;
+  if (Logits::own_run() < params.runs) own = task.summary(Logits::own_run());
+  const float largest = across_block(own.raw.largest, Largest{});
 
-  const bool chooses = row.forced_token < 0;
-  const bool adjusts = chooses && (row.adjustment_count > 0 || row.pending >= 0);
-  const bool masks = chooses && row.first_mask >= 0;
-
-  // One pass reads the row and masks it: into a copy, if the model's own logits are needed later.
-  const bool copies = row.top_count >= 0 && (masks || adjusts);
-  Logits changed = logits;
-  if (copies) changed.data = params.copies + int64_t{blockIdx.x} * logits.count;
-  Best own_best;
-  Best own_allowed;
-  if (masks || copies) {
-    logits.for_each([&](int token, float logit) {
-      own_best.see(token, logit);
-      const bool allowed =
-          !masks || (__ldg(args.masks + row.first_mask + token / 32) >> token % 32 & 1) != 0;
-      if (allowed) own_allowed.see(token, logit);
-      if (copies || !allowed) changed.data[token] = allowed ? logit : -kInfinity;
-    });
-  } else {
-    own_allowed = own_best = logits.own_best();
-  }
-  const Best best = own_best.of_block();
-
-  ScoredToken chosen{.token = is_usable(best) ? row.forced_token : kNoToken};
-  if (is_usable(best) && chooses) {
-    if (adjusts) {
-      adjust(params, row, changed);
-      own_allowed = changed.own_best();
-    }
-    chosen.token =
-        choose(row, changed, own_allowed, masks || adjusts ? own_allowed.of_block() : best);
+  ScoredToken chosen{.token = is_usable(largest) ? row.forced_token : kNoToken};
+  if (is_usable(largest) && task.chooses()) {
+    chosen.token = choose(task, {task.changed(), own.changed});
   }
   const bool scored = chosen.token != kNoToken && row.top_count >= 0;
   if (scored) {
-    const Normaliser normaliser(logits, best.logit);
-    const float own = logits.data[chosen.token];
-    chosen.logprob = normaliser.logprob(own);
-    chosen.rank = 1 + logits.sum<int>([=](float logit) { return logit > own ? 1 : 0; });
+    const Logits logits{task.raw(), own.raw};
+    const Normaliser normaliser(own.raw, largest);
+    const float logit = logits.runs.data[chosen.token];
+    chosen.logprob = normaliser.logprob(logit);
+    chosen.rank = 1 + logits.sum<int>(logit, [=](float other) { return other > logit ? 1 : 0; });
     if (row.top_count > 0) {
-      TopTokens(args.top + row.first_top, row.top_count).fill(logits, own_best, normaliser);
+      TopTokens(args.top + row.first_top, row.top_count).fill(logits, normaliser);
     }
   }
   if (thread_index() != 0) return;
+  const int index = params.first_row + task.place;
   args.tokens[index] = args.chosen[index].token = chosen.token;
   if (scored) args.chosen[index] = chosen;
 }
 
 }  // namespace
 
-void sample(const SampleArgs& args, const Queue& queue) {
+void sample_with(const SampleArgs& args, const SampleTables* tables, const Queue& queue) {
   if (args.count == 0) return;
-  const size_t row_bytes = std::max(args.vocabulary, 1) * sizeof(float);
+  const int vocabulary = std::max(args.vocabulary, 1);
+  SampleParams params{.args = args, .tables = tables};
+  params.run_tokens = round_up(ceil_div(vocabulary, kSampleThreads), kRunBatch * kWarpSize);
+  params.runs = ceil_div(vocabulary, params.run_tokens);
+  const size_t row_bytes = params.runs * sizeof(RunSummary) + vocabulary * sizeof(float);
   const auto rows_at_once =
       static_cast<int>(std::clamp<size_t>(queue.scratch_bytes() / row_bytes, 1, args.count));
-  const Buffer copies = queue.scratch(rows_at_once * row_bytes);
-  for (int first = 0; first < args.count; first += rows_at_once) {
-    launch(sample_kernel,
-           {.grid = dim3(std::min(rows_at_once, args.count - first)),
-            .threads = kSampleThreads,
-            .shared_bytes = sizeof(SampleShared)},
-           queue.stream(), SampleParams{args, first, reinterpret_cast<float*>(copies.get())});
+  const Buffer scratch = queue.scratch(rows_at_once * row_bytes);
+  params.summaries = reinterpret_cast<RunSummary*>(scratch.get());
+  params.copies = reinterpret_cast<float*>(params.summaries + rows_at_once * params.runs);
+  for (; params.first_row < args.count; params.first_row += rows_at_once) {
+    const int rows = std::min(rows_at_once, args.count - params.first_row);
+    summarise_runs(params, rows, queue.stream());
+    launch(sample_kernel, {dim3(rows), kSampleThreads, sizeof(SampleShared)}, queue.stream(),
+           params);
   }
 }
+
+void sample(const SampleArgs& args, const Queue& queue) { sample_with(args, nullptr, queue); }
 
 }  // namespace lockstep::cuda

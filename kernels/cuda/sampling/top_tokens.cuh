@@ -8,9 +8,10 @@ namespace lockstep::cuda {
 /// Turns a row's logits into log-probabilities.
 class Normaliser {
  public:
-  __device__ __forceinline__ Normaliser(const Logits& logits, float largest)
+  /// From each thread's run.
+  __device__ __forceinline__ Normaliser(const Run& own, float largest)
       : largest_(largest),
-        log_sum_(logf(logits.sum<float>([=](float logit) { return __expf(logit - largest); }))) {}
+        log_sum_(logf(across_block(own.sum * __expf(own.largest - largest), Sum{}))) {}
 
   __device__ float logprob(float logit) const { return logit - largest_ - log_sum_; }
 
@@ -24,9 +25,8 @@ class TopTokens {
  public:
   __device__ TopTokens(ScoredToken* list, int count) : list_(list), count_(count) {}
 
-  __device__ __forceinline__ void fill(const Logits& logits, const Best& own_best,
-                                       const Normaliser& normaliser) const {
-    gather(logits, own_best.floor_of_block(count_));
+  __device__ __forceinline__ void fill(const Logits& logits, const Normaliser& normaliser) const {
+    gather(logits);
     sort();
     for (int i = thread_index(); i < count_; i += kSampleThreads) list_[i].rank = rank_at(i);
     __syncthreads();
@@ -36,24 +36,24 @@ class TopTokens {
   }
 
  private:
-  __device__ __forceinline__ void gather(const Logits& logits, float floor) const {
+  __device__ __forceinline__ void gather(const Logits& logits) const {
     uint32_t& listed = sample_shared().listed;
     if (thread_index() == 0) listed = 0;
     const auto wanted = static_cast<Weight>(count_);
     const Cut cut = logits.select(
-        [=](int, float logit) { return Entry{logit < floor ? 0 : order_key(logit), 1}; },
+        logits.floor_of(count_), [](int, float logit) { return Entry{order_key(logit), 1}; },
         [&](Weight) { return wanted; });
+    const float floor = logit_of(cut.key);
     // Among tokens that tie for the last places, a second selection finds the lowest.
     uint32_t last_tied = ~0U;
     if (cut.above + cut.equal > wanted) {
       const auto tied = [&](int token, float logit) {
         return Entry{~static_cast<uint32_t>(token), order_key(logit) == cut.key ? 1U : 0U};
       };
-      last_tied = ~logits.select(tied, [&](Weight) { return wanted - cut.above; }).key;
+      last_tied = ~logits.select(floor, tied, [&](Weight) { return wanted - cut.above; }).key;
     }
-    logits.for_each([&](int token, float logit) {
-      const uint32_t key = order_key(logit);
-      if (key > cut.key || (key == cut.key && static_cast<uint32_t>(token) <= last_tied)) {
+    logits.for_each(floor, [&](int token, float logit) {
+      if (logit > floor || static_cast<uint32_t>(token) <= last_tied) {
         list_[atomicAdd(&listed, 1U)] = {token, logit, 0};
       }
     });

@@ -92,7 +92,12 @@ __global__ void __launch_bounds__(kRowThreads)
     }
     sum = warp_reduce(sum, Sum());
   }
-  if (lane_index() == 0) row_start<float>(args.squares, row_index())[head_index()] = sum;
+  if (lane_index() != 0) return;
+  if (args.squares.dtype == DType::float64) {
+    row_start<double>(args.squares, row_index())[head_index()] = sum;
+  } else {
+    row_start<float>(args.squares, row_index())[head_index()] = sum;
+  }
 }
 
 template <typename T>
@@ -102,9 +107,12 @@ __global__ void __launch_bounds__(kRowThreads)
   if (head >= args.heads.value_heads) return;
   const int size = args.heads.value_dim;
   const int first = (args.heads.first_head + head) / args.heads_per_norm * args.heads_per_norm;
-  const float* squares = row_start<float>(args.squares, row_index()) + first;
   float sum = 0;
-  for (int other = 0; other < args.heads_per_norm; ++other) sum += squares[other];
+  for (int other = first; other < first + args.heads_per_norm; ++other) {
+    sum += args.squares.dtype == DType::float64
+               ? static_cast<float>(row_start<double>(args.squares, row_index())[other])
+               : row_start<float>(args.squares, row_index())[other];
+  }
   const float scale = rsqrtf(sum / static_cast<float>(args.heads_per_norm * size) + args.epsilon);
   for (int i = head * size + lane_index(); i < (head + 1) * size; i += kWarpSize) {
     row_start<T>(args.out, row_index())[i] =

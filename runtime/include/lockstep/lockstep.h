@@ -136,6 +136,7 @@ typedef struct lockstep_options {
 
   const char* scheduling_policy; /* "fcfs", or "priority" to let that displace running work. */
 
+  bool deterministic;    /* On GPUs too, the same bits for any batch and rank count. */
   const char* tokenizer; /* A folder or hub name, in place of the model's. */
   const char* tokenizer_revision;
   const char* download_dir;

@@ -79,6 +79,9 @@ struct EngineOptions {
   std::string override_generation_config;  ///< A JSON object.
   std::optional<uint64_t>
       seed;  ///< Seeds the requests that have none, in the order that they come.
+
+  /// On GPUs too, the same bits for any batch and rank count. So does `VLLM_BATCH_INVARIANT=1`.
+  bool deterministic = false;
 };
 
 }  // namespace lockstep

@@ -65,7 +65,8 @@ class Attention final : public AttentionBase {
                               .bytes = copied_ * size_of(qkv.dtype)});
     }
     const CacheView keys = site_.in_encoder ? view_in_place(qkv, heads_.layout) : cache(step);
-    if (!site_.in_encoder) rotate_and_cache(step, qkv, keys);
+    std::optional<RotateAndCacheArgs> rotation;
+    if (!site_.in_encoder) rotation = prepare_rotation(step, qkv, keys);
     const Rows attended = attend(step, qkv, keys,
                                  {.scale = spec_.scale,
                                   .softcap = spec_.softcap,
@@ -74,7 +75,8 @@ class Attention final : public AttentionBase {
                                   .bias_radius = spec_.relative_bias.max_distance,
                                   .window_left = spec_.window - 1,
                                   .window_right = site_.in_encoder ? -1 : 0,
-                                  .sinks = sinks_.get()});
+                                  .sinks = sinks_.get()},
+                                 rotation);
     if (spec_.output_gate) {
       step.backend.activate({.activation = Activation::sigmoid,
                              .gate = columns(qkv, qkv.width - attended.width, attended.width),
@@ -122,7 +124,8 @@ class Attention final : public AttentionBase {
     return load_norm(loader, site_.norm, name, normed.outputs, 1, normed.kept);
   }
 
-  void rotate_and_cache(const BlockStep& step, const Rows& qkv, const CacheView& keys) const {
+  RotateAndCacheArgs prepare_rotation(const BlockStep& step, const Rows& qkv,
+                                      const CacheView& keys) const {
     HeadLayout heads = heads_.layout;
     if (spec_.reads_layer) heads.kv_heads = 0;
     const Rows squares = spec_.norms_span_heads ? squares_.first(step, qkv.count) : Rows();
@@ -130,20 +133,19 @@ class Attention final : public AttentionBase {
       step.backend.mean_squares({qkv, heads, spec_.shape.query_heads, squares.data});
       all_reduce({step.backend, step.ranks}, squares);
     }
-    step.backend.rotate_and_cache(
-        {.qkv = qkv,
-         .heads = heads,
-         .angles = spec_.rotary ? step.space.angles[*spec_.rotary].first(qkv.count) : Rows(),
-         .slots = group(step).slots,
-         .cache = keys,
-         .query_norm = query_norm_.get(),
-         .key_norm = key_norm_.get(),
-         .epsilon = site_.norm.epsilon,
-         .mean_squares = squares.data,
-         .value_norm = spec_.value_norm,
-         .query_growth = spec_.query_growth,
-         .growth_period = spec_.growth_period,
-         .positions = step.input.positions});
+    return {.qkv = qkv,
+            .heads = heads,
+            .angles = spec_.rotary ? step.space.angles[*spec_.rotary].first(qkv.count) : Rows(),
+            .slots = group(step).slots,
+            .cache = keys,
+            .query_norm = query_norm_.get(),
+            .key_norm = key_norm_.get(),
+            .epsilon = site_.norm.epsilon,
+            .mean_squares = squares.data,
+            .value_norm = spec_.value_norm,
+            .query_growth = spec_.query_growth,
+            .growth_period = spec_.growth_period,
+            .positions = step.input.positions};
   }
 
   Linear in_;

@@ -56,15 +56,22 @@ CacheView AttentionBase::cache(const BlockStep& step) const {
 }
 
 Rows AttentionBase::attend(const BlockStep& step, const Rows& queries, const CacheView& keys,
-                           const ScoreOptions& score) const {
+                           const ScoreOptions& score,
+                           const std::optional<RotateAndCacheArgs>& rotation) const {
   const HeadLayout& heads = heads_.layout;
   const Rows attended = step.space.mixed.first(queries.count, heads.query_heads * heads.head_dim);
-  step.backend.attend({.query = as_heads(queries, heads.head_dim),
-                       .cache = keys,
-                       .heads = heads,
-                       .batch = group(step).batch,
-                       .score = score,
-                       .out = as_heads(attended, heads.head_dim)});
+  const AttendArgs args{.query = as_heads(queries, heads.head_dim),
+                        .cache = keys,
+                        .heads = heads,
+                        .batch = group(step).batch,
+                        .score = score,
+                        .out = as_heads(attended, heads.head_dim)};
+  if (rotation && step.input.decode_kernels != nullptr) {
+    step.input.decode_kernels->rotate_and_attend(*rotation, args);
+  } else {
+    if (rotation) step.backend.rotate_and_cache(*rotation);
+    step.backend.attend(args);
+  }
   return attended;
 }
 

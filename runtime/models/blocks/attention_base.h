@@ -26,9 +26,10 @@ class AttentionBase : public Block {
   const GroupInput& group(const BlockStep& step) const {
     return step.input.groups[site_.in_encoder ? 0 : step.pool.group_of(site_.cache)];
   }
-  /// `queries` may have more columns after the query heads.
+  /// `queries` may have more columns after the query heads. Any `rotation` comes first.
   Rows attend(const BlockStep& step, const Rows& queries, const CacheView& keys,
-              const ScoreOptions& score) const;
+              const ScoreOptions& score,
+              const std::optional<RotateAndCacheArgs>& rotation = {}) const;
 
   const AttentionSpec& spec_;
   HeadShard heads_;

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "kernels/decode_kernels.h"
 #include "kvcache/block_pool.h"
 #include "parallel/weights/layers.h"
 
@@ -30,6 +31,8 @@ struct StackInput {
   StateBatch states;
   /// If set, only these tokens get final hidden states, side by side. See `Stack::can_keep`.
   std::optional<std::span<const int32_t>> kept;
+  /// Set if the back end has these, and the step is one that they take.
+  DecodeKernels* decode_kernels = nullptr;
 };
 
 /// The activations of one step. An encoder and its decoder take turns in them.

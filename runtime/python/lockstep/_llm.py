@@ -60,6 +60,7 @@ class LLM:
         device: str = "auto",
         threads: int | None = None,
         enforce_eager: bool = False,
+        deterministic: bool = False,
         step_timeout: float | None = None,
         dtype: object = "auto",
         kv_cache_dtype: str = "auto",

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "core/arithmetic.h"
@@ -48,10 +49,13 @@ void store(void* data, cudaDataType type, int64_t index, float value) {
   }
 }
 
-float dot(const float* a, const float* b, int64_t padded_count) {
+/// The chains start at input `first`, and go round.
+float dot(const float* a, const float* b, int64_t padded_count, int64_t first) {
   float chains[kChains] = {};
-  for (int64_t i = 0; i < padded_count; i += kChains) {
-    for (int j = 0; j < kChains; ++j) chains[j] += a[i + j] * b[i + j];
+  for (const auto& [begin, end] : {std::pair(first, padded_count), std::pair(int64_t{0}, first)}) {
+    for (int64_t i = begin; i < end; i += kChains) {
+      for (int j = 0; j < kChains; ++j) chains[j] += a[i + j] * b[i + j];
+    }
   }
   return std::reduce(chains, chains + kChains);
 }
@@ -61,6 +65,9 @@ float dot(const float* a, const float* b, int64_t padded_count) {
 void multiply(const Gemm& gemm) {
   const int64_t depth = gemm.a_layout.rows;
   const int64_t padded = round_up(depth, kChains);
+  // The library picks its order of summation by shape.
+  const int64_t first = (gemm.d_layout.rows / kChains + gemm.d_layout.columns) * kChains %
+                        std::max<int64_t>(padded, 1);
   std::vector<float> a(padded);
   std::vector<float> b(padded * gemm.d_layout.columns);
   for (int64_t n = 0; n < gemm.d_layout.columns; ++n) {
@@ -72,7 +79,7 @@ void multiply(const Gemm& gemm) {
       float c = 0;
       if (gemm.beta != 0) load(gemm.c, gemm.c_layout.type, n * gemm.c_layout.leading + m, 1, &c);
       store(gemm.d, gemm.d_layout.type, n * gemm.d_layout.leading + m,
-            gemm.alpha * dot(a.data(), &b[n * padded], padded) + gemm.beta * c);
+            gemm.alpha * dot(a.data(), &b[n * padded], padded, first) + gemm.beta * c);
     }
   }
 }

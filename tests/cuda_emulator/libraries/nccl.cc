@@ -306,7 +306,8 @@ ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataTyp
     const auto own = buffer(*link, from, envelope);
     const auto sums = buffer(*link, to, envelope);
     if (count == 0) return;
-    // Every rank adds up all the terms in rank order, so that all get the same bits.
+    // As in a ring, each piece's sum starts at another rank. So all ranks get the same bits, but
+    // those depend on the count, and on an element's place.
     const size_t bytes = own.size();
     const auto terms = std::make_shared<std::vector<std::byte>>(bytes * link->size());
     const auto term = [=](int rank) { return std::span(*terms).subspan(rank * bytes, bytes); };
@@ -318,8 +319,15 @@ ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataTyp
     }
     const auto add_up = [=, rank = link->rank(), size = link->size()] {
       std::memcpy(term(rank).data(), own.data(), bytes);
-      std::memcpy(sums.data(), term(0).data(), bytes);
-      for (int peer = 1; peer < size; ++peer) element_of(type).add_to(sums, term(peer).data());
+      const Element element = element_of(type);
+      for (int first = 0; first < size; ++first) {
+        const size_t start = count * first / size * element.bytes;
+        const auto piece = sums.first(count * (first + 1) / size * element.bytes).subspan(start);
+        std::memcpy(piece.data(), term(first).data() + start, piece.size());
+        for (int step = 1; step < size; ++step) {
+          element.add_to(piece, term((first + step) % size).data() + start);
+        }
+      }
     };
     const bool symmetric = Communicators::get(comm)->window.contains(to);
     submit(comm, stream, transfers,

@@ -133,6 +133,7 @@ inline float __int_as_float(int x) { return std::bit_cast<float>(x); }
 
 /// The hardware multiplies by a reciprocal, which is 0 for the largest divisors.
 inline float __fdividef(float x, float y) { return std::abs(y) > 0x1p126F ? x * 0 : x / y; }
+inline float __fmul_rn(float x, float y) { return x * y; }
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 
 template <std::integral T>
