@@ -46,12 +46,12 @@ void Linear::apply_partial(Backend& backend, const Rows& in, const Rows& sum,
 
 VocabParallel::VocabParallel(RankContext rank, const WeightLoader& loader,
                              const VocabularyWeights& weights)
-    : embedding_(loader.matrix(weights.embedding)),
-      head_(weights.head ? loader.matrix(*weights.head) : nullptr),
+    : embedding_(loader.matrices(weights.embedding)),
+      head_(weights.head ? loader.matrices(*weights.head) : std::vector<MatrixPart>()),
       embedding_scale_(weights.embedding_scale),
       head_softcap_(weights.head_softcap),
       vocab_size_(weights.embedding.segments.front().outputs),
-      own_(weights.embedding.segments.front().kept),
+      own_{weights.embedding.segments.front().kept.first, weights.embedding.kept_outputs()},
       widest_(deal(vocab_size_, kVocabularyUnit, 0, rank.ranks.size()).count),
       share_(logit_rows(rank, joins_shares(rank) ? 0 : 1, widest_)),
       gathered_(logit_rows(rank, joins_shares(rank) ? rank.ranks.size() : 0, widest_)),
@@ -62,22 +62,27 @@ VocabParallel::VocabParallel(RankContext rank, const WeightLoader& loader,
 
 void VocabParallel::embed(RankContext rank, const int32_t* tokens, const int32_t* previous_tokens,
                           const Rows& sum) const {
-  rank.backend.embed({.table = embedding_.get(),
-                      .first_token = own_.first,
-                      .tokens = tokens,
-                      .previous_tokens = previous_tokens,
-                      .out = sum,
-                      .scale = embedding_scale_});
+  for (const auto& [matrix, rows] : embedding_) {
+    rank.backend.embed({.table = matrix.get(),
+                        .first_token = own_.first + rows.first,
+                        .tokens = tokens,
+                        .previous_tokens = previous_tokens,
+                        .out = sum,
+                        .scale = embedding_scale_,
+                        .accumulate = rows.first > 0});
+  }
 }
 
 Rows VocabParallel::logits(RankContext rank, const Rows& hidden) const {
   const bool joins = joins_shares(rank);
   const Rows share = columns((joins ? whole_ : share_).first(hidden.count), 0, own_.count);
-  rank.backend.matmul({.in = hidden,
-                       .weight = (head_ ? head_ : embedding_).get(),
-                       .bias = head_bias_.get(),
-                       .out = share,
-                       .softcap = head_softcap_});
+  for (const auto& [matrix, tokens] : head_.empty() ? embedding_ : head_) {
+    rank.backend.matmul({.in = hidden,
+                         .weight = matrix.get(),
+                         .bias = head_bias_.get() ? head_bias_.get() + tokens.first : nullptr,
+                         .out = columns(share, tokens.first, tokens.count),
+                         .softcap = head_softcap_});
+  }
   const int ranks = rank.ranks.size();
   if (ranks == 1) return share;
 

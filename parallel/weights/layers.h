@@ -67,8 +67,8 @@ class VocabParallel {
   Rows logits(RankContext rank, const Rows& hidden) const;
 
  private:
-  std::unique_ptr<Matrix> embedding_;
-  std::unique_ptr<Matrix> head_;
+  std::vector<MatrixPart> embedding_;
+  std::vector<MatrixPart> head_;  ///< Empty if the embedding serves as both.
   DeviceVector head_bias_;
   float embedding_scale_;
   float head_softcap_;

@@ -20,6 +20,11 @@ std::vector<Range> runs_of(const std::vector<Segment>& segments, const FormAt& f
   return runs;
 }
 
+WeightForm form_in(const Segment& segment, WeightForm form) {
+  const bool widens = segment.precise && form == WeightForm{Quantization::int4};
+  return widens ? WeightForm{Quantization::int8} : form;
+}
+
 }  // namespace
 
 WeightForm WeightFormat::form_of_floats(const std::string& /*module*/, Role role) const {
@@ -54,7 +59,8 @@ int WeightSpec::kept_outputs() const {
 uint64_t WeightSpec::kept_bytes(const WeightFormat& format) const {
   std::vector<WeightForm> forms;
   forms.reserve(segments.size());
-  for (const Segment& segment : segments) forms.push_back(format.form_of(segment.name, role));
+  for (const Segment& segment : segments)
+    forms.push_back(form_in(segment, format.form_of(segment.name, role)));
   uint64_t bytes = bias ? kept_outputs() * sizeof(float) : 0;
   for (const Range run : runs_of(segments, [&](int i) { return forms[i]; })) {
     MatrixSource matrix{.inputs = kept_inputs.count,
@@ -126,10 +132,12 @@ std::vector<float> WeightLoader::row(const std::string& name, const std::vector<
 std::vector<MatrixPart> WeightLoader::matrices(const WeightSpec& spec) const {
   std::map<std::string, ModuleReader> readers;  // A tensor may have a segment for each head.
   std::vector<ModuleRows> parts;
-  for (const auto& [name, outputs, kept] : spec.segments) {
+  for (const Segment& segment : spec.segments) {
+    const std::string& name = segment.name;
     if (!readers.contains(name))
-      readers[name] = open({name, outputs, spec.inputs}, spec.role, spec.transposed);
-    parts.push_back({readers[name], kept});
+      readers[name] = open({name, segment.outputs, spec.inputs}, spec.role, spec.transposed);
+    ModuleReader& reader = parts.emplace_back(ModuleRows{readers[name], segment.kept}).reader;
+    reader.form = form_in(segment, reader.form);
   }
   std::vector<MatrixPart> matrices;
   int first = 0;

@@ -16,7 +16,11 @@ struct Segment {
   std::string name;
   int outputs = 0;
   Range kept;
+  bool precise = false;  ///< `--quantization int4` holds it as int8.
 };
+
+/// The share of a model's bytes that `--quantization int4` may add, to stay under 5 bits a weight.
+inline constexpr double kPreciseBudget = 0.48 / 4.5;
 
 /// How matrices are held.
 struct WeightFormat {

@@ -10,6 +10,23 @@ WeightSpec table(const std::string& name, int rows, int width, const Shard& shar
           .role = role};
 }
 
+/// Tokenizers number tokens roughly by how common they are, so the first rows get the extra bits.
+WeightSpec vocabulary_table(const std::string& name, const ModelSpec& spec, const Shard& shard,
+                            Role role) {
+  WeightSpec weight = table(name, spec.vocab_size, spec.hidden_size, shard, role);
+  constexpr double kGrowthToInt8 = 4 / 4.5;
+  const auto units =
+      static_cast<int>(kPreciseBudget / kGrowthToInt8 * spec.vocab_size / kVocabularyUnit);
+  const int end = units * kVocabularyUnit;
+  const Range own = weight.segments.front().kept;
+  weight.segments.front().precise = own.first < end;
+  if (own.first < end && end < own.end()) {
+    weight.segments.front().kept = Range::between(own.first, end);
+    weight.segments.push_back({name, spec.vocab_size, Range::between(end, own.end())});
+  }
+  return weight;
+}
+
 Activations make_sum(RankContext rank, int max_tokens, int width) {
   const DType type = rank.backend.traits().partial_type;
   const size_t bytes = size_of(type) * max_tokens * width;
@@ -48,11 +65,11 @@ ModelShard::Side::Side(const ModelSpec& model, const StackSpec& spec, const Shar
 
 ModelShard::ModelShard(const ModelSpec& spec, const Shard& shard)
     : spec(spec),
-      vocabulary{.embedding = table(spec.embedding.front(), spec.vocab_size, spec.hidden_size,
-                                    shard, Role::embedding),
-                 .embedding_scale = spec.embedding_scale,
-                 .head_bias = spec.head_bias,
-                 .head_softcap = spec.head_softcap},
+      vocabulary{
+          .embedding = vocabulary_table(spec.embedding.front(), spec, shard, Role::embedding),
+          .embedding_scale = spec.embedding_scale,
+          .head_bias = spec.head_bias,
+          .head_softcap = spec.head_softcap},
       flops_per_logit_row(2 * static_cast<double>(vocabulary.embedding.kept_elements())) {
   needs = sides.emplace_back(spec, spec.decoder, shard).stack.needs();
   if (spec.encoder) {
@@ -64,8 +81,7 @@ ModelShard::ModelShard(const ModelSpec& spec, const Shard& shard)
   for (const Side& side : sides) {
     if (side.positions) needs.weight_bytes += side.positions->kept_bytes(shard.format);
   }
-  if (!spec.tied_embeddings)
-    vocabulary.head = table(spec.head, spec.vocab_size, spec.hidden_size, shard, Role::head);
+  if (!spec.tied_embeddings) vocabulary.head = vocabulary_table(spec.head, spec, shard, Role::head);
   const uint64_t table_bytes = vocabulary.embedding.kept_bytes(shard.format);
   const uint64_t head_bytes = vocabulary.head ? vocabulary.head->kept_bytes(shard.format) : 0;
   needs.weight_bytes += table_bytes + head_bytes;

@@ -1,5 +1,6 @@
 #include "runtime/models/stack.h"
 
+#include <numeric>
 #include <utility>
 
 namespace lockstep {
@@ -31,6 +32,37 @@ Rows gather_kept(const BlockStep& step, Rows rows, const Activations& spare) {
   return rows;
 }
 
+/// As many layers as the budget pays for, spread evenly. They are the same on any rank count.
+std::vector<bool> choose_precise_layers(const StackSpec& spec, BlockSite site) {
+  std::vector<bool> chosen(spec.layers.size());
+  if (site.shard.format.quantization != Quantization::int4) return chosen;
+  site.shard = {.format = site.shard.format};
+  const auto bytes_of = [&](const LayerSpec& layer, bool precise) {
+    site.precise = precise;
+    uint64_t bytes = 0;
+    for (const BlockSpec& block : layer.blocks)
+      std::visit([&](const auto& one) { bytes += make_block(one, site)->needs().weight_bytes; },
+                 block);
+    return static_cast<double>(bytes);
+  };
+  std::vector<double> costs;
+  double budget = 0;
+  for (const LayerSpec& layer : spec.layers) {
+    const double bytes = bytes_of(layer, false);
+    costs.push_back(bytes_of(layer, true) - bytes);
+    budget += kPreciseBudget * bytes;
+  }
+  const double total = std::reduce(costs.begin(), costs.end());
+  double passed = 0;
+  double spent = 0;
+  for (size_t i = 0; i < costs.size(); ++i) {
+    chosen[i] = spent * total <= passed * budget && spent + costs[i] <= budget;
+    passed += costs[i];
+    if (chosen[i]) spent += costs[i];
+  }
+  return chosen;
+}
+
 }  // namespace
 
 Stack::Stack(const ModelSpec& model, const StackSpec& spec, const Shard& shard)
@@ -55,8 +87,11 @@ Stack::Stack(const ModelSpec& model, const StackSpec& spec, const Shard& shard)
   };
 
   if (!spec.embedding_norm.empty()) add_join(next, spec.embedding_norm, true);
+  const std::vector<bool> precise = choose_precise_layers(spec, site);
   for (const LayerSpec& layer : spec.layers) {
-    site.prefix = fmt::format("{}.{}.", spec.prefix, &layer - spec.layers.data());
+    const auto number = &layer - spec.layers.data();
+    site.prefix = fmt::format("{}.{}.", spec.prefix, number);
+    site.precise = precise[number];
     for (const BlockSpec& block : layer.blocks) {
       const bool beside = residual == Residual::side_by_side && &block != layer.blocks.data();
       std::visit([&](const auto& block_spec) { add_block(block_spec, beside); }, block);

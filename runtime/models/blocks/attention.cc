@@ -21,7 +21,9 @@ CacheView view_in_place(const Rows& qkv, const HeadLayout& heads) {
 class Attention final : public AttentionBase {
  public:
   Attention(const AttentionSpec& spec, const BlockSite& site) : AttentionBase(spec, site) {
-    in_ = declare(input_weight());
+    WeightSpec input = input_weight();
+    for (Segment& segment : input.segments) segment.precise = site.precise;
+    in_ = declare(std::move(input));
     if (spec.values_are_keys && !spec.reads_layer) copied_ = of_keys(spec.key).kept.count;
     needs_.expanded_width += copied_;
     for (const Projection& normed : {of_queries(spec.query_norm), of_keys(spec.key_norm)}) {

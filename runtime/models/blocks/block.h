@@ -75,6 +75,7 @@ struct BlockSite {
   int cache = 0;             ///< The number of the model's next cache.
   int counter = 0;           ///< And of its next counter.
   size_t scratch_taken = 0;  ///< By a block of which this one is a part.
+  bool precise = false;      ///< What int4 harms most in this layer is to be `Segment::precise`.
 
   std::string full(const std::string& name) const { return name.empty() ? name : prefix + name; }
   /// From the hidden state to this rank's part of each projection, side by side.
