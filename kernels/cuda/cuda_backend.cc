@@ -89,8 +89,9 @@ size_t CudaBackend::spare_bytes(double utilization) {
 }
 
 std::unique_ptr<Matrix> CudaBackend::pack(const MatrixSource& source) {
-  if (source.form.codes != Quantization::none) return quantized_.pack(source, loader_);
-  return loader_.load(source);
+  // The exact products need neither cuBLASLt's layout nor its scratch memory.
+  if (source.form.codes == Quantization::none || deterministic()) return loader_.load(source);
+  return quantized_.pack(source, loader_);
 }
 
 void CudaBackend::embed(const EmbedArgs& args) {

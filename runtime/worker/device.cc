@@ -27,6 +27,16 @@ bool may_have_gpu() {
          access("/dev/dxg", F_OK) == 0;
 }
 
+/// A deterministic back end has only its own kernels, and nothing to fall back on.
+Choices fixed_choices() {
+  Choices choices;
+  for (size_t index = 0; index < kOperations.size(); ++index)
+    choices.set(static_cast<Operation>(index), {Implementation::own});
+  choices.set(Operation::small_all_reduce, {Implementation::nccl});
+  choices.fixed = true;
+  return choices;
+}
+
 int choose_threads(const EngineOptions& options, const Placement& placement, const Logger& log) {
   const int threads = options.threads > 0 ? options.threads : placement.fair_cores;
   const bool launched = options.job && options.job->size() > 1;
@@ -147,6 +157,7 @@ Device::Device(const EngineOptions& options, const Links& links, const DeviceMod
                     .graphs = graphs,
                     .log = log,
                     .deterministic = asks_for_same_bits(options)};
+  if (chosen.deterministic) chosen.choices = fixed_choices();
   if (rehearsal) {
     const Vitals::Stage stage(vitals_, Activity::idle);  // The check has time limits of its own.
     check_report_ = trials::check_and_choose(*module, chosen, host,

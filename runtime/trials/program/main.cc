@@ -60,7 +60,7 @@ void connect(DeviceCommunicator& ranks, const std::string& hexadecimal) {
                      .log = Logger([&](LogLevel, std::string_view text) { warning = text; })};
   const bool fixed = arguments[kFixedArgument] == "1";
   const auto reference = fixed ? module.make_backend(options) : nullptr;
-  options.choices.fixed = fixed;
+  options.deterministic = options.choices.fixed = fixed;
   const auto backend = module.make_backend(options);
   AbsentRanks host(std::stoi(arguments[kRankArgument]), std::stoi(arguments[kRanksArgument]));
   const auto ranks = host.size() > 1 ? module.make_communicator(*backend, host) : nullptr;
