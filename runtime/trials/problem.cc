@@ -13,14 +13,18 @@ namespace {
 template <typename Visitor>
 void visit_fields(Problem& p, Visitor visit) {
   const auto each = [&](auto&... fields) { (visit(fields), ...); };
-  each(p.operation, p.most_rows, p.inputs, p.outputs, p.unit, p.first_input, p.bias, p.out_type,
-       p.softcap, p.experts, p.per_token, p.gated, p.activation, p.swiglu_limit);
+  each(p.operation, p.most_rows, p.inputs, p.outputs, p.unit, p.first_input, p.fp8_activations,
+       p.bias, p.out_type, p.softcap, p.experts, p.per_token, p.gated, p.activation,
+       p.swiglu_limit);
   for (WeightForm* form : {&p.form, &p.down_form})
     each(form->codes, form->scales, form->group, form->zeros);
   HeadLayout& heads = p.heads;
   each(heads.query_heads, heads.kv_heads, heads.group, heads.first_head, heads.head_dim,
        p.cache_type, p.block_size, p.keys_are_values, p.most_keys, p.window_left, p.window_right,
        p.bias_radius, p.alibi, p.sinks);
+  Rotation& turn = p.rotation;
+  each(turn.happens, turn.pairs, turn.caches, turn.norms, turn.norms_span_heads, turn.value_norm,
+       turn.query_growth);
   for (Ranking& ranking : p.candidates) std::ranges::for_each(ranking, visit);
 }
 

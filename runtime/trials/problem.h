@@ -13,6 +13,17 @@
 
 namespace lockstep::trials {
 
+/// What a decode step does to heads on their way to attention. See `RotateAndCacheArgs`.
+struct Rotation {
+  bool happens = false;
+  int pairs = 0;
+  bool caches = false;  ///< False in a layer that reads another's cache.
+  bool norms = false;
+  bool norms_span_heads = false;
+  bool value_norm = false;
+  float query_growth = 0;
+};
+
 /// One shape of one operation. The fields that the operation has no use for stay 0.
 struct Problem {
   Operation operation = Operation::product;
@@ -25,6 +36,7 @@ struct Problem {
   int unit = 0;
   int first_input = 0;
   WeightForm form;
+  bool fp8_activations = false;
   bool bias = false;
   DType out_type = DType::float32;
   float softcap = 0;
@@ -46,6 +58,7 @@ struct Problem {
   int bias_radius = 0;
   bool alibi = false;
   bool sinks = false;
+  Rotation rotation;
 
   /// The candidates of all row classes, once each. The plain one is the reference, and not one.
   std::vector<Implementation> contenders() const;
@@ -58,7 +71,7 @@ Problem parse_problem(const std::string& line);
 /// How one implementation did on one problem.
 struct Finding {
   Implementation which = Implementation::none;
-  std::array<double, kRowClasses> seconds{};  ///< 0 where it did not take the arguments.
+  std::array<double, kRowClasses> seconds{};  ///< A mean. 0 where it took no arguments.
   bool faulty = false;
   std::string reason;  ///< Of the fault, or else of declining.
 };

@@ -32,7 +32,8 @@ Problem product_of(const MatrixSource& source) {
           .outputs = source.outputs,
           .unit = source.unit,
           .first_input = source.first_input,
-          .form = source.form};
+          .form = source.form,
+          .fp8_activations = source.fp8_activations};
 }
 
 class FinishedEvent final : public Event {

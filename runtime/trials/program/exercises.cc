@@ -36,9 +36,14 @@ Values small_numbers(int64_t seed, int count) { return noise(seed, count, DType:
 std::vector<Exercise> products(const ExerciseSite& site, const Problem& problem) {
   Backend& backend = site.backend;
   const std::vector<int> counts = row_counts(site, problem);
-  const std::shared_ptr<Matrix> matrix = backend.pack(made_up_matrix(
-      {problem.outputs, problem.inputs, {}, problem.form, problem.unit, problem.first_input}, 1,
-      backend.traits().weight_type));
+  const std::shared_ptr<Matrix> matrix =
+      backend.pack(made_up_matrix({.outputs = problem.outputs,
+                                   .inputs = problem.inputs,
+                                   .form = problem.form,
+                                   .unit = problem.unit,
+                                   .first_input = problem.first_input,
+                                   .fp8_activations = problem.fp8_activations},
+                                  1, backend.traits().weight_type));
   const MatmulArgs all{
       .in = repeating_rows(site.bench, 1, backend.traits().activation_type, counts.back(),
                            problem.inputs),
