@@ -1,3 +1,4 @@
+#include "core/logger.h"
 #include "kernels/cuda/attention/implementations.h"
 #include "kernels/cuda/cudnn/headers.h"
 

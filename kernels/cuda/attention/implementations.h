@@ -5,9 +5,12 @@
 #include <memory>
 #include <string>
 
-#include "core/logger.h"
 #include "kernels/cuda/choices.h"
 #include "kernels/cuda/queue.h"
+
+namespace lockstep {
+class Logger;  // nvcc cannot read its header.
+}
 
 namespace lockstep::cuda {
 

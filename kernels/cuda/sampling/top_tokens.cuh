@@ -5,13 +5,16 @@
 
 namespace lockstep::cuda {
 
+__device__ __forceinline__ float log_sum_of(const Run& own, float largest) {
+  return logf(across_block(own.sum * __expf(own.largest - largest), Sum{}));
+}
+
 /// Turns a row's logits into log-probabilities.
 class Normaliser {
  public:
   /// From each thread's run.
   __device__ __forceinline__ Normaliser(const Run& own, float largest)
-      : largest_(largest),
-        log_sum_(logf(across_block(own.sum * __expf(own.largest - largest), Sum{}))) {}
+      : largest_(largest), log_sum_(log_sum_of(own, largest)) {}
 
   __device__ float logprob(float logit) const { return logit - largest_ - log_sum_; }
 
