@@ -65,12 +65,11 @@ std::vector<int> random_windows() {
   return windows;
 }
 
+const SchedulerConfig kRoomy{
+    .num_blocks = 64, .cache = layout_of(4), .max_sequences = 8, .max_tokens = 16};
+
 /// The parameter is the number of steps in flight.
-class Scheduling : public testing::TestWithParam<size_t> {
- protected:
-  static inline const SchedulerConfig kRoomy{
-      .num_blocks = 64, .cache = layout_of(4), .max_sequences = 8, .max_tokens = 16};
-};
+class Scheduling : public testing::TestWithParam<size_t> {};
 INSTANTIATE_TEST_SUITE_P(InFlight, Scheduling, testing::Values(1, 2));
 
 TEST_P(Scheduling, EveryRequestGetsItsOwnAnswerAndEveryBlockComesBack) {
