@@ -165,7 +165,8 @@ CheckResult check_embed(Backend& backend, const EmbedCase& shape) {
 CheckResult check_add_norm(Backend& backend, const AddNormCase& shape) {
   const BackendTraits& traits = backend.traits();
   const size_t size = static_cast<size_t>(shape.rows) * shape.width;
-  const Values update = rounded(noise(1, size, DType::float32), traits.partial_type);
+  const DType update_type = shape.narrow_update ? traits.activation_type : traits.partial_type;
+  const Values update = rounded(noise(1, size, DType::float32), update_type);
   Values residual = shape.first ? Values() : noise(2, size, DType::float32, 3);
   for (double& x : residual) x = rounded(x + shape.mean, DType::float32);
   const Values bias = noise(3, shape.width, DType::float32);
@@ -199,20 +200,19 @@ CheckResult check_add_norm(Backend& backend, const AddNormCase& shape) {
   const auto rows = [&](const Values& values, DType type) {
     return bench.rows(values, type, shape.rows, shape.width, shape.gap);
   };
-  AddNormArgs args{
-      .update = rows(update, shape.narrow_update ? traits.activation_type : traits.partial_type),
-      .bias = shape.bias ? bench.floats(bias) : nullptr,
-      .residual = rows(residual, DType::float32),
-      .first = shape.first,
-      .weight = shape.no_norm ? nullptr : bench.floats(weight),
-      .epsilon = kEpsilon,
-      .out = rows({}, traits.activation_type),
-      .centred = shape.centred,
-      .norm_bias = shape.norm_bias ? bench.floats(norm_bias) : nullptr,
-      .update_weight = shape.update_weight ? bench.floats(update_weight) : nullptr,
-      .replace_residual = shape.replace_residual,
-      .update_scale = shape.update_scale,
-      .residual_scale = shape.residual_scale};
+  AddNormArgs args{.update = rows(update, update_type),
+                   .bias = shape.bias ? bench.floats(bias) : nullptr,
+                   .residual = rows(residual, DType::float32),
+                   .first = shape.first,
+                   .weight = shape.no_norm ? nullptr : bench.floats(weight),
+                   .epsilon = kEpsilon,
+                   .out = rows({}, traits.activation_type),
+                   .centred = shape.centred,
+                   .norm_bias = shape.norm_bias ? bench.floats(norm_bias) : nullptr,
+                   .update_weight = shape.update_weight ? bench.floats(update_weight) : nullptr,
+                   .replace_residual = shape.replace_residual,
+                   .update_scale = shape.update_scale,
+                   .residual_scale = shape.residual_scale};
   if (shape.no_update) args.update = {};
   backend.add_norm(args);
   CheckResult result{.name = "add_norm"};

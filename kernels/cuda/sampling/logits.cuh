@@ -188,7 +188,7 @@ struct Logits {
       if (__syncthreads_count(order_key(own.largest) >= (key | bit)) >= count) key |= bit;
     }
     // Keys below that of minus infinity are NaN.
-    return fmaxf(logit_of(key), -kInfinity);
+    return logit_of(max(key, order_key(-kInfinity)));
   }
 
   /// `select_key` over the entries that the tokens make.
