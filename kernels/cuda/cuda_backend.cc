@@ -125,8 +125,8 @@ void CudaBackend::rotate_and_cache(const RotateAndCacheArgs& args) {
 
 void CudaBackend::rotate_and_attend(const RotateAndCacheArgs& rotation, const AttendArgs& args) {
   const Ranking& ranking = choices_.ranking(Operation::decode_attention, 0);
-  const bool own = !deterministic() && ranking[0] == Implementation::own;
-  if (own && attend_rotating(rotation, args, queue())) return;
+  const bool own = deterministic() || ranking[0] == Implementation::own;
+  if (own && attend_rotating(rotation, args, deterministic(), queue())) return;
   rotate_and_cache(rotation);
   attend(args);
 }

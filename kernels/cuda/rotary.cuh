@@ -49,6 +49,7 @@ class HeadWriter {
   float scale_;
 };
 
+/// Every rounding is spelt out, so that all kernels with a copy of this agree.
 template <int kWidth>
 __device__ __forceinline__ void turn(Vector<float, kWidth>& low, Vector<float, kWidth>& high,
                                      const float* cosines, const float* sines) {
@@ -57,8 +58,8 @@ __device__ __forceinline__ void turn(Vector<float, kWidth>& low, Vector<float, k
 #pragma unroll
   for (int i = 0; i < kWidth; ++i) {
     const float x = low.at[i];
-    low.at[i] = x * cosine.at[i] - high.at[i] * sine.at[i];
-    high.at[i] = x * sine.at[i] + high.at[i] * cosine.at[i];
+    low.at[i] = fmaf(x, cosine.at[i], -__fmul_rn(high.at[i], sine.at[i]));
+    high.at[i] = fmaf(x, sine.at[i], __fmul_rn(high.at[i], cosine.at[i]));
   }
 }
 

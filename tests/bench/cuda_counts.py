@@ -59,9 +59,11 @@ class Step:
     def counts(self) -> dict[str, int]:
         launches = self.of_kind(*LAUNCHES)
         norms = [i for i, line in enumerate(launches) if "add_norm" in line.get("name", "")]
+        in_layer = Counter(line["kind"] for line in launches[norms[-3] : norms[-1]])
         counts = {
             "launches": len(launches),
-            "launches in a layer": norms[-1] - norms[-3],
+            "launches in a layer, less collectives": in_layer["kernel"] + in_layer["matmul"],
+            "collectives in a layer": in_layer["collective"],
             "launches outside a graph": sum(not line["in_graph"] for line in launches),
             "host submissions": sum(bool(SUBMITS.search(call)) for call in self.calls),
             "host waits": sum(bool(WAITS.search(call)) for call in self.calls),

@@ -32,8 +32,7 @@ def test_a_decode_step(ranks, flags):
         # Rank 0 joins each other rank's logits to its own, and the tokens go back to all.
         launches += 2 * TIMED_COLLECTIVE + ranks - 1
     if "--deterministic" in flags:
-        # The rotation has a launch of its own, and the embedding is widened.
-        launches += LAYERS + 1
+        launches += 1  # The embedding is widened.
     expected = {
         "launches": launches,
         "launches outside a graph": 0,
@@ -50,5 +49,7 @@ def test_a_decode_step(ranks, flags):
     assert len(step.kernels("decode_kernel") + step.kernels("spans_kernel")) == LAYERS
     (summaries,) = step.kernels("summarise_runs_kernel")
     assert summaries["blocks"] > 1
-    for kernel in step.kernels("decode_kernel") + step.kernels("quantized_matmul_kernel"):
-        assert kernel["bytes"] < 1.1 * kernel["least"], kernel
+    assert counts["launches in a layer, less collectives"] == LAYER
+    for name in ("decode", "spans", "quantized_matmul", "exact_product"):
+        for kernel in step.kernels(f"{name}_kernel"):
+            assert kernel["bytes"] < 1.1 * kernel["least"], kernel

@@ -89,7 +89,9 @@ Values rotate_and_attend(Backend& backend, const HeadLayout& heads, int pairs, b
 }
 
 TEST_P(Attention, RotatingOnTheWayIsLikeRotatingFirst) {
-  if (on_cpu()) GTEST_SKIP() << "only a GPU does both at once";
+  if (on_cpu()) GTEST_SKIP() << "the CPU has no kernel that does both";
+  deterministic = true;
+  const auto exact = make_backend(DType::bfloat16);
   const std::pair<HeadLayout, int> cases[] = {{{8, 2, 4, 0, 128}, 64},
                                               {{16, 1, 16, 0, 256}, 32},
                                               {{4, 2, 3, 1, 40}, 0},
@@ -100,6 +102,9 @@ TEST_P(Attention, RotatingOnTheWayIsLikeRotatingFirst) {
     // A compiler may fuse the two differently, which moves a last place.
     const auto close = [](double a, double b) { return std::abs(a - b) < 0.01; };
     EXPECT_TRUE(std::ranges::equal(apart, at_once, close)) << heads.head_dim;
+    EXPECT_TRUE(rotate_and_attend(*exact, heads, pairs, true) ==
+                rotate_and_attend(*exact, heads, pairs, false))
+        << heads.head_dim;
   }
 }
 

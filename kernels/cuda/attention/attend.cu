@@ -114,18 +114,19 @@ void attend_in_spans(const AttendArgs& args, const Queue& queue) {
   for_each_share(args, [&](const AttentionParams& params) { attend_spans(params, queue); });
 }
 
-bool attend_rotating(const RotateAndCacheArgs& rotation, const AttendArgs& args,
+bool attend_rotating(const RotateAndCacheArgs& rotation, const AttendArgs& args, bool deterministic,
                      const Queue& queue) {
   const HeadLayout& heads = args.heads;
   if (args.batch.max_query_len != 1 || heads.query_heads == 0) return false;
   if (heads.head_dim % kWide != 0 || heads.head_dim > kWidestForOneWarp) return false;
   AttentionParams params = make_params(args);
-  const RotateParams planned = plan_rotation(rotation);
+  RotateParams planned = plan_rotation(rotation);
+  if (deterministic) planned.square_type = DType::float64;
   // With more rows, several blocks would read the new key.
   if (!planned.wide || params.group.value() > kMmaSize) return false;
   params.sequences = args.batch.count;
   params.max_query_len = 1;
-  attend_decode(params, queue, &planned);
+  (deterministic ? attend_spans : attend_decode)(params, queue, &planned);
   return true;
 }
 

@@ -6,7 +6,7 @@ namespace lockstep::cuda {
 
 /// `DecodeKernels::rotate_and_attend` in one launch. False, with nothing queued, for other shapes
 /// than that takes.
-bool attend_rotating(const RotateAndCacheArgs& rotation, const AttendArgs& args,
+bool attend_rotating(const RotateAndCacheArgs& rotation, const AttendArgs& args, bool deterministic,
                      const Queue& queue);
 
 /// `attend` for a deterministic back end. It takes no notice of partitions.

@@ -60,7 +60,9 @@ void attend_prefill(const AttentionParams& params, const Queue& queue);
 /// With a `rotation`, each block first turns its own queries, and caches its own new key.
 void attend_decode(const AttentionParams& params, const Queue& queue,
                    const RotateParams* rotation = nullptr);
-/// For any number of rows, with the same bits for a row whatever else is in the batch.
-void attend_spans(const AttentionParams& params, const Queue& queue);
+/// For any number of rows, with the same bits for a row whatever else is in the batch. A
+/// `rotation` is for decodes, as above.
+void attend_spans(const AttentionParams& params, const Queue& queue,
+                  const RotateParams* rotation = nullptr);
 
 }  // namespace lockstep::cuda

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "core/arithmetic.h"
+#include "kernels/cuda/attention/rotate_heads.cuh"
 #include "kernels/cuda/attention/split.cuh"
 #include "kernels/cuda/handover.cuh"
 
@@ -14,7 +15,6 @@ namespace {
 
 constexpr int kSpanKeys = 256;
 constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kResidentBlocks = 2;
 
 /// A warp holds a span's sums and the total, so it has at most 144 columns.
@@ -24,6 +24,7 @@ template <typename T, int kDim,
                                         : 4)>
 struct SpanShape : FlashShape<T, kDim, kMmaSize, 64 / kSharers, kWarps, false> {
   static constexpr int kColumnWarps = kSharers;
+  static constexpr int kThreads = kWarps * kWarpSize;
   static constexpr int kRows = kWarps / kSharers * kMmaSize;
   static constexpr int kRingStart = kWorkBytes + kRows * Tile<kDim>::kPitch;
 };
@@ -37,6 +38,7 @@ struct SpanParams {
   int result_floats = 0;
   float* results = nullptr;  ///< [spans, heads, result_floats]
   unsigned* arrivals = nullptr;
+  RotateParams rotation;  ///< It has no tokens if the queries and the cache are ready.
 
   __device__ float* result(int span, const Row& row) const {
     return results + (int64_t{span} * attention.args.heads.query_heads + row.head) * result_floats;
@@ -229,7 +231,7 @@ __device__ __forceinline__ void fold_stored(const SpanParams& params, const Work
 }
 
 template <typename Shape>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+__global__ void __launch_bounds__(Shape::kThreads, kResidentBlocks)
     spans_kernel(const __grid_constant__ SpanParams params) {
   const AttentionParams& attention = params.attention;
   const int tiles = attention.args.heads.kv_heads * params.row_tiles;
@@ -256,7 +258,11 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
   constexpr int kWarpQueries = Shape::kRows / kWarps;
   const Tile<Shape::kDim> queries{shared_memory() + kWorkBytes};
-  copy_queries<kWarpQueries>(attention, work, queries, warp_index() * kWarpQueries);
+  if (Shape::kDim <= kWidestForOneWarp && params.rotation.args.qkv.count > 0) {
+    rotate_heads<Shape>(params.rotation, work, queries);
+  } else {
+    copy_queries<kWarpQueries>(attention, work, queries, warp_index() * kWarpQueries);
+  }
   KeyStream<Shape> stream(attention, work, shared_memory() + Shape::kRingStart, 0, 1);
   SpanWalk<Shape>(params, work).run(queries, stream, stores, stored.first - spans.first);
   if (!stores) return;
@@ -271,13 +277,15 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 }
 
 template <typename Shape>
-void launch_spans(const AttentionParams& attention, const Queue& queue) {
+void launch_spans(const AttentionParams& attention, const Queue& queue,
+                  const RotateParams* rotation) {
   constexpr int kSharedBytes =
       Shape::kRingStart + KeyStream<Shape>::kBytes + WarpAttention<Shape>::kExchangeBytes;
   const AttendArgs& args = attention.args;
   SpanParams params{.attention = attention,
                     .decodes = attention.max_query_len == 1,
                     .result_floats = kResultHeader + round_up(args.heads.head_dim, 8)};
+  if (rotation != nullptr) params.rotation = *rotation;
   if (params.decodes) params.row_tiles = ceil_div(attention.group.value(), Shape::kRows);
   const int tiles = args.heads.kv_heads * params.row_tiles;
   const size_t span_bytes = sizeof(float) * args.heads.query_heads * params.result_floats;
@@ -297,15 +305,15 @@ void launch_spans(const AttentionParams& attention, const Queue& queue) {
   params.arrivals = reinterpret_cast<unsigned*>(arrivals.get());
   const int64_t items =
       params.decodes ? attention.sequences + extra_parts : most_row_tiles(attention, Shape::kRows);
-  launch(spans_kernel<Shape>, LaunchShape{dim3(items * tiles), kThreads, kSharedBytes},
+  launch(spans_kernel<Shape>, LaunchShape{dim3(items * tiles), Shape::kThreads, kSharedBytes},
          queue.stream(), params);
 }
 
 }  // namespace
 
-void attend_spans(const AttentionParams& params, const Queue& queue) {
+void attend_spans(const AttentionParams& params, const Queue& queue, const RotateParams* rotation) {
   with_padded_head(params.args, [&]<typename T>(T, auto size) {
-    launch_spans<SpanShape<T, size()>>(params, queue);
+    launch_spans<SpanShape<T, size()>>(params, queue, rotation);
   });
 }
 
