@@ -97,5 +97,28 @@ TEST_P(ExpertBits, AcrossThreadsAndBatches) {
   }
 }
 
+class GpuExpertBits : public DeviceTest {
+ protected:
+  GpuExpertBits() { deterministic = true; }
+};
+INSTANTIATE_TEST_SUITE_P(, GpuExpertBits, testing::Values("emulated", "gpu"), device_name);
+
+// So many tokens take the kernels for many rows, and two tiles of each expert.
+TEST_P(GpuExpertBits, AcrossBatchesInEveryForm) {
+  ExpertsCase shape{.size = 32, .bias = true};
+  shape.forms = {{}, {Quantization::int8}, {Quantization::int4}};
+  for (const NamedForm& named : kStoredForms) shape.forms.push_back(named.form);
+  shape.widths.assign(shape.forms.size(), 136);
+  shape.per_token = static_cast<int>(shape.forms.size());
+  const auto run = [&](int tokens) {
+    shape.tokens = tokens;
+    CheckResult result = check_experts(*backends.back(), shape);
+    EXPECT_EQ(result.failure, "") << tokens << " tokens";
+    result.values.resize(shape.size);
+    return result.values;
+  };
+  EXPECT_EQ(run(1), run(51));
+}
+
 }  // namespace
 }  // namespace lockstep

@@ -113,16 +113,22 @@ TEST_P(GpuProducts, OwnReadsFp8Rows) {
 TEST_P(GpuProducts, OneRow) {
   backends.resize(1);
   StoredCase shape{.rows = {0, 1}, .outputs = {0, 256}, .inputs = {0, 1024}};
-  ExpertsCase experts{.tokens = 1, .size = 512, .widths = {256, 256}, .per_token = 2};
-  experts.forms = {kStoredForms[4].form, kStoredForms[5].form};
+  const auto run_expert = [&](const WeightForm& form) {
+    expect_passes(check_experts, {{.tokens = 1, .size = 512, .widths = {256}, .forms = {form}}});
+  };
   for (const NamedForm& named : kStoredForms) {
     shape.form = named.form;
     expect_passes(check_stored_matmul, {shape});
+    run_expert(named.form);
+  }
+  for (const Quantization type : {Quantization::int8, Quantization::int4}) {
+    expect_passes(check_matmul,
+                  {{.rows = 1, .inputs = 1024, .outputs = 256, .quantization = type}});
+    run_expert({type});
   }
   shape.form = kByGroup;
   shape.fp8_activations = true;
   expect_passes(check_stored_matmul, {shape});
-  expect_passes(check_experts, {experts});
 }
 
 TEST_P(GpuProducts, Fp8) {

@@ -59,8 +59,11 @@ TEST_P(StoredForms, AnFp8NanSpoilsItsOwnOutput) {
   EXPECT_TRUE(std::isfinite(got[0]) && std::isnan(got[1]) && std::isfinite(got[2]));
 }
 
-class StoredBits : public DeviceTest {};
-INSTANTIATE_TEST_SUITE_P(, StoredBits, instruction_sets(), device_name);
+class StoredBits : public DeviceTest {
+ protected:
+  StoredBits() { deterministic = true; }
+};
+INSTANTIATE_TEST_SUITE_P(, StoredBits, all_devices(), device_name);
 
 /// Inputs that rounding to 8 bits does change.
 Values product(Backend& backend, const MatrixSource& source, Range rows) {
@@ -72,7 +75,8 @@ Values product(Backend& backend, const MatrixSource& source, Range rows) {
   Workbench bench(backend);
   const Rows out =
       bench.rows({}, source.unit > 0 ? DType::float64 : DType::float32, rows.count, source.outputs);
-  backend.matmul({.in = bench.rows(in, DType::float32, rows.count, source.inputs),
+  const DType type = backend.traits().activation_type;
+  backend.matmul({.in = bench.rows(in, type, rows.count, source.inputs),
                   .weight = matrix.get(),
                   .unit = source.unit,
                   .out = out});
@@ -84,9 +88,10 @@ TEST_P(StoredBits, AcrossBatches) {
   for (const WeightForm& form : all_forms()) {
     for (const int unit : {0, 64}) {
       const MatrixSource source = StoredMatrix{form, 1, {0, 37}, {0, 224}}.source(unit);
-      const Values all = product(*backend, source, {0, 20});
-      for (const int rows : {1, 2, 4, 7, 12}) {
-        const Values part = product(*backend, source, {20 - rows, rows});
+      // A GPU has one kernel for up to 32 rows, and another for more.
+      const Values all = product(*backend, source, {0, 35});
+      for (const int rows : on_cpu() ? std::vector{1, 2, 4, 7, 12, 20} : std::vector{1, 20}) {
+        const Values part = product(*backend, source, {35 - rows, rows});
         EXPECT_TRUE(std::equal(part.rbegin(), part.rend(), all.rbegin())) << rows << ", " << unit;
       }
     }
@@ -110,6 +115,7 @@ TEST_P(StoredBits, AcrossShardsThatStartInsideGroups) {
 }
 
 TEST_P(StoredBits, InFloat32TheyAreThoseOfTheUnpackedWeights) {
+  if (!on_cpu()) GTEST_SKIP() << "only the CPU has float32 weights";
   const auto backend = make_backend(DType::float32);
   for (const WeightForm& form : all_forms()) {
     // Its two scales round once more than their exact product does.

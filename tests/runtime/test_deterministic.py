@@ -2,39 +2,28 @@
 
 from functools import cache
 
-import numpy as np
 import pytest
 
+from tests.launch.batch_job import Job
 from tests.support import oracle
 from tests.support.checkpoints import write_llama
-from tests.support.cuda import emulated, needs_emulator
+from tests.support.cuda import checked, emulated, needs_emulator
+from tests.support.deterministic import (
+    ALONE,
+    COMMON,
+    CUDA,
+    TOGETHER,
+    check_same_bits,
+    choices,
+    replies,
+    requests,
+)
 from tests.support.families import write_family
-from tests.support.program import batch, command, lockstep, unlike_ranks
+from tests.support.program import batch, batch_line, command, lockstep, unlike_ranks
+from tests.support.quantized_formats import FORMATS, quantize
+from tests.support.server import Server
 
-CUDA = ("--device", "cuda", "--dtype", "bfloat16", "--num-blocks", 64)
-ALONE = ("--max-num-seqs", 1, "--max-num-batched-tokens", 20, "--no-enable-prefix-caching")
-TOGETHER = ("--max-num-seqs", 2, "--max-num-batched-tokens", 7)
-COMMON = {"max_tokens": 2, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
 TOLERANCE = 0.25  # In a log-probability. bfloat16 keeps 8 bits.
-
-
-def requests(longest):
-    """The last one finds its start in the prefix cache."""
-    tokens = np.random.default_rng(1).integers(3, 400, longest + 20).tolist()
-    return [
-        {**COMMON, "prompt": tokens[:longest], "temperature": 0},
-        {**COMMON, "prompt": tokens[-2:], "seed": 1, "top_p": 0.9, "echo": True},
-        {**COMMON, "prompt": tokens[:17] + tokens[-1:], "seed": 3, "logprobs": 2},
-    ]
-
-
-def replies(model, longest, *flags, processes=0, env=None):
-    env = emulated() | (env or {})
-    return batch(model, requests(longest), *CUDA, *flags, processes=processes, env=env)
-
-
-def choices(*arguments, **options):
-    return [reply["choices"] for reply in replies(*arguments, **options)]
 
 
 @cache
@@ -85,8 +74,15 @@ def test_vllms_variable_on_another_size_of_chip(llama):
     "formats", ["--quantization int8 --kv-cache-dtype fp8", "--quantization int4"]
 )
 def test_quantised_weights(llama, formats):
-    flags = ("--deterministic", *formats.split())
-    assert choices(llama, 20, *TOGETHER, *flags, "-tp", 4) == alone(llama, 20, *flags)
+    check_same_bits(llama, 4, *formats.split())
+
+
+@needs_emulator
+@pytest.mark.parametrize(("family", "name"), [("mistral", "fp8 block"), ("mixtral", "awq")])
+def test_published_formats(tmp_path, family, name):
+    original = write_family(tmp_path / "original", family, num_hidden_layers=1)
+    stored, twin = quantize(original, tmp_path, *FORMATS[name])
+    assert oracle.logprob_error(twin, check_same_bits(stored, 4)) < TOLERANCE
 
 
 # Between them: shared, latent and biased experts, norms across heads, sinks, latent attention with
@@ -97,9 +93,66 @@ FAMILIES = ["gpt_oss", "minimax_m2", "deepseek_v32", "qwen3_next", "nemotron_h-m
 @needs_emulator
 @pytest.mark.parametrize("family", FAMILIES)
 def test_other_blocks(tmp_path, family):
-    model = write_family(tmp_path, family)
-    flags = ("--deterministic", "--num-blocks", 200, "--max-model-len", 32)
-    assert choices(model, 20, *TOGETHER, *flags, "-tp", 3) == alone(model, 20, *flags)
+    check_same_bits(write_family(tmp_path, family), 3)
+
+
+@needs_emulator
+def test_a_stream_that_is_preempted_or_resumed_on_other_ranks(llama):
+    body = {**COMMON, "prompt": list(range(5, 19)), "max_tokens": 5, "seed": 2}
+    body["repetition_penalty"] = 1.3
+    flags = (*CUDA, *TOGETHER, "--deterministic", "--max-num-batched-tokens", 28)
+
+    def chunks(server, **more):
+        with server.request("/v1/completions", body | more | {"stream": True}) as response:
+            found = [chunk["choices"][0] for chunk in response.events()]
+        return [(choice["token_ids"], choice["logprobs"]) for choice in found]
+
+    with Server(llama, *flags, "--num-blocks", 2, processes=0, env=emulated()) as server:
+        whole = chunks(server)
+        # Each starts in one block, and needs both to finish.
+        first, second = server.complete(**body | {"prompt": [body["prompt"]] * 2})["choices"]
+        assert server.metric("num_preemptions_total") > 0
+    assert first["logprobs"] == second["logprobs"]
+    assert first["logprobs"]["token_logprobs"] == [
+        value for _, logprobs in whole if logprobs for value in logprobs["token_logprobs"]
+    ]
+    with Server(llama, *flags, "-tp", 2, processes=0, env=emulated()) as successor:
+        had = [token for tokens, _ in whole[:2] for token in tokens]
+        assert chunks(successor, resume_token_ids=had) == whole[2:]
+
+
+@needs_emulator
+def test_a_batch_file_is_finished_on_other_ranks(llama, tmp_path):
+    job = Job(llama, tmp_path)
+    job.write(*(batch_line(i, body) for i, body in enumerate(requests(20))))
+    job.run(*CUDA, *ALONE, "--deterministic", env=emulated())
+    job.target.write_text(job.target.read_text().splitlines(keepends=True)[0])
+    said = job.run(*CUDA, *TOGETHER, "--deterministic", "-tp", 2, env=emulated()).stderr
+    assert "1 of 3 lines are already finished" in said
+    results = sorted(job.results(), key=lambda result: result["custom_id"])
+    got = [result["response"]["body"]["choices"] for result in results]
+    assert got == alone(llama, 20, "--deterministic")
+
+
+@needs_emulator
+def test_the_check_at_start_up_changes_no_bits(tmp_path):
+    model = write_family(tmp_path / "model", "mixtral", num_hidden_layers=1)
+    flags = ("--deterministic", "--max-model-len", 32, *TOGETHER)
+    env = checked(tmp_path, multiprocessors=2)
+    assert choices(model, 20, *flags, "-tp", 2, processes=2, env=env) == choices(model, 20, *flags)
+    assert any((tmp_path / "gpu-verdicts").iterdir())
+
+
+@needs_emulator
+@pytest.mark.parametrize(
+    ("source", "operation"),
+    [("exact_sums.cu", "16-bit product"), ("attention/spans.cu", "prefill attention")],
+)
+def test_a_wrong_kernel_stops_the_start(tiny_model, tmp_path, source, operation):
+    env = checked(tmp_path, multiprocessors=2, plant=f"wrong:{source}")
+    flags = (*CUDA, *TOGETHER, "--deterministic", "--max-model-len", 32)
+    said = lockstep("generate", tiny_model, "-p", "Hello", *flags, env=env, status=1).stderr
+    assert f"no implementation of the {operation} that may be used is right" in said
 
 
 @needs_emulator
