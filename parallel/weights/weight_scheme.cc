@@ -42,7 +42,7 @@ bool WeightScheme::has_codecs() const {
 std::string WeightScheme::name() const {
   std::set<std::string> names;
   for (const Rule& rule : rules) {
-    if (rule.codec && rule.codec->name != methods.front()) names.insert(rule.codec->name);
+    if (rule.codec && !methods.front().ends_with(rule.codec->name)) names.insert(rule.codec->name);
   }
   if (names.empty()) return methods.front();
   return fmt::format("{} {}", methods.front(), fmt::join(names, "+"));

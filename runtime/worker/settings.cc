@@ -102,10 +102,11 @@ void check_options(const EngineOptions& options) {
   require_one_of("--kv-cache-dtype", options.kv_cache_dtype,
                  {"auto", "float32", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2"});
   if (!options.quantization.empty()) {
-    require_one_of("--quantization", options.quantization,
-                   {"int8", "int4", "fp8", "awq", "awq_marlin", "auto_awq", "compressed-tensors",
-                    "compressed_tensors", "gptq", "gptq_marlin", "auto_gptq", "moe_wna16",
-                    "modelopt", "modelopt_fp4", "modelopt_mixed", "mxfp4", "gpt_oss_mxfp4"});
+    require_one_of(
+        "--quantization", options.quantization,
+        {"int8", "int4", "fp8", "awq", "awq_marlin", "auto_awq", "compressed-tensors",
+         "compressed_tensors", "fbgemm_fp8", "gptq", "gptq_marlin", "auto_gptq", "moe_wna16",
+         "modelopt", "modelopt_fp4", "modelopt_mixed", "mxfp4", "gpt_oss_mxfp4"});
   }
   require_one_of("--scheduling-policy", options.scheduling_policy, {"fcfs", "priority"});
   require_at_most("--tensor-parallel-size", options.tensor_parallel_size, 1024);

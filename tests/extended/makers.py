@@ -21,6 +21,7 @@ FOLDER = USER_CACHE / "makers"
 MAKERS = ["compressed-tensors==0.21.0", "autoawq==0.2.9", "gptqmodel==7.7.0"]
 MAKERS += ["nvidia-modelopt==0.49.0", "gpt-oss==0.0.9"]
 NEEDED = ["accelerate", "device-smi", "logbar", "loguru", "pypcre", "threadpoolctl"]
+NEEDED += ["omegaconf", "pulp<4"]
 # These import every model and trainer of their packages, which would need many more.
 HOLLOW = ["awq", "awq.modules.linear", "gptqmodel", "gptqmodel.models", "modelopt.torch"]
 HOLLOW += ["modelopt.torch.quantization", "modelopt.torch.quantization.backends"]
@@ -37,6 +38,7 @@ def install():
     sys.path.append(str(FOLDER))
     for name in HOLLOW:
         sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
+    sys.modules["gptqmodel"].DEBUG_ON = False
 
 
 def typed(tensor):
@@ -86,6 +88,7 @@ def gptq(weights, bits, version):
     }
     if version == 1:
         formats.convert_gptq_v1_to_v2_format_module(packed, bits, torch.int32)
+    torch.compiler.set_stance("force_eager")  # Or it compiles for each shape.
     packed.post_init()
     packed.scales = packed.scales.float()
     return tensors, packed.dequantize_weight().T.numpy()
@@ -100,12 +103,13 @@ def modelopt_nvfp4(weights):
     return {name: typed(each) for name, each in tensors.items()}, values.numpy()
 
 
-def modelopt_fp8(weights):
+def modelopt_fp8(weights, axis=None, block=None):
     from modelopt.torch.quantization.qtensor import FP8QTensor
 
-    codes, scale = FP8QTensor.quantize(torch.from_numpy(weights))
+    sizes = block and {-1: block, -2: block}
+    codes, scale = FP8QTensor.quantize(torch.from_numpy(weights), axis=axis, block_sizes=sizes)
     tensors = {"weight": typed(codes._quantized_data), "weight_scale": typed(scale)}
-    return tensors, codes.dequantize(scale=scale).numpy()
+    return tensors, codes.dequantize(scale=scale, block_sizes=sizes).numpy()
 
 
 def gpt_oss_values(folder, name):

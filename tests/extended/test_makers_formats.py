@@ -66,6 +66,11 @@ def test_the_method_fp8_has_the_same_blocks(llama, tmp_path):
 OTHERS = {
     "awq": (AWQ, makers.awq),
     "modelopt fp8": ({"quant_algo": "FP8"}, makers.modelopt_fp8),
+    "modelopt fp8 by channel": (
+        {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"},
+        partial(makers.modelopt_fp8, axis=0),
+    ),
+    "modelopt fp8 by block": ({"quant_algo": "FP8_PB_WO"}, partial(makers.modelopt_fp8, block=128)),
     "modelopt nvfp4": ({"quant_algo": "NVFP4"}, makers.modelopt_nvfp4),
 } | {
     f"{layout}, {bits} bits": (

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.runtime import test_latent_attention, test_wrappers
+from tests.runtime import test_latent_attention, test_recurrent, test_wrappers
 from tests.runtime.test_memory import PEAK
 from tests.support.checkpoints import TINY_LLAMA, Typed, save_safetensors, write_llama
 from tests.support.program import batch_line, command, lockstep
@@ -82,6 +82,7 @@ def changed(part, change):
         ("fp8 tensor", "weight_scale", None),
         ("int8 channel", "weight", lambda old: Typed("U8", old.array)),
         ("packed 4 with zeros", "weight_zero_point", None),
+        ("packed 4", "weight_zero_point", lambda _: Typed("I32", np.ones((25, 3), np.int32))),
         ("packed 4", "weight_g_idx", lambda _: Typed("I32", np.zeros(72, np.int32))),
         ("awq", "qweight", lambda old: Typed("I32", old.array.T)),
         ("gptq", "g_idx", lambda old: Typed("I32", old.array[::-1])),
@@ -109,6 +110,7 @@ def test_codes_without_their_settings_are_never_cast(tiny_model, tmp_path, name)
     [
         (None, "bfloat16", [], ["awq", "compressed-tensors"]),
         ("fp8 block", "fp8", ["fp8"], ["int8", "modelopt"]),
+        ("fbgemm", "fbgemm_fp8", ["fbgemm_fp8"], ["modelopt"]),
         ("awq", "awq int4", ["awq", "awq_marlin"], ["gptq", "int4"]),
         ("gptq 8", "gptq int8", ["gptq", "gptq_marlin"], ["fp8"]),
         ("nvfp4", "compressed-tensors nvfp4", ["compressed-tensors"], ["modelopt_fp4"]),
@@ -144,6 +146,7 @@ def test_plan_has_the_size_of_gpt_oss_20b(tmp_path):
         "model.embed_tokens",
         "lm_head",
     ]
+    config |= {"torch_dtype": None}  # As published, it names no type.
     model = configured(tmp_path, {"quant_method": "mxfp4", "modules_to_not_convert": left}, config)
     published = 13_761_264_768  # The total in its index.
     assert planned_bytes(model) == pytest.approx(published, rel=2e-3)
@@ -159,6 +162,8 @@ KIMI_NVFP4_FLOATS = ["language_model.lm_head", "language_model.model.layers.0*"]
     for module in ("self_attn", "mlp.shared_experts")
 ]
 KIMI_EXPERTS = 60 * 384 * 3 * 7168 * 2048
+QWEN_DYNAMIC = {"lm_head": {}, "model.language_model.embed_tokens": {}}
+QWEN_DYNAMIC |= {f"-:.*{part}.*": {} for part in ("attn", "shared_expert", "mtp", "visual")}
 V3_MLPS = 3 * 7168 * (58 * 257 * 2048 + 3 * 18432)
 V3_ATTENTION = 61 * (7168 * (1536 + 576 + 128 * 128) + 1536 * 128 * 192)
 
@@ -180,8 +185,14 @@ V3_ATTENTION = 61 * (7168 * (1536 + 576 + 128 * 128) + 1536 * 128 * 192)
             40 * 5120 * (3 * 32768 + 2 * 4096 + 2 * 1024),
             8 + 32 * (2 * 32768 + 6144 + 2 * 5120) / (5120 * (3 * 32768 + 2 * 4096 + 2 * 1024)),
         ),
+        (
+            test_recurrent.PUBLISHED["Qwen3.5-397B-A17B"][0],
+            GPTQ | {"group_size": 128, "dynamic": QWEN_DYNAMIC},
+            60 * 512 * 3 * 4096 * 1024,
+            4 + 24 / 128,
+        ),
     ],
-    ids=["DeepSeek-V3", "Kimi-K2.5", "Kimi-K2.6-NVFP4", "Devstral-Small-2"],
+    ids=["DeepSeek-V3", "Kimi-K2.5", "Kimi-K2.6-NVFP4", "Devstral-Small-2", "Qwen3.5-GPTQ-Int4"],
 )
 def test_plan_of_a_published_checkpoint(tmp_path, config, settings, weights, bits):
     floats = planned_bytes(configured(tmp_path, None, config))
@@ -189,6 +200,22 @@ def test_plan_of_a_published_checkpoint(tmp_path, config, settings, weights, bit
     assert planned_bytes(configured(tmp_path, settings, config)) == pytest.approx(
         expected, rel=1e-4
     )
+
+
+def peak(folder, *flags):
+    (folder / "in").write_text(batch_line(0, {"prompt": [3], "max_tokens": 1}))
+    flags += ("-i", folder / "in", "-o", folder / "out", "--skip-tokenizer-init")
+    flags += ("--max-num-batched-tokens", 16, "--num-blocks", 4, "--max-model-len", 16)
+    program = command("batch", folder, *flags, "--device", "cpu", "--threads", 2)
+    return 1024 * int(subprocess.check_output([sys.executable, "-c", PEAK, *program]))
+
+
+def check_memory(model, tensors, *flags):
+    """The plan and the peak of a run, against the size of the file."""
+    save_safetensors(model / "model.safetensors", tensors, "float16")
+    size = (model / "model.safetensors").stat().st_size
+    assert planned_bytes(model, *flags) == pytest.approx(size, rel=0.03)
+    assert peak(model, *flags) - peak(write_llama(model.parent / "tiny"), *flags) < 1.1 * size
 
 
 MEDIUM = TINY_LLAMA | {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 12}
@@ -226,15 +253,26 @@ def test_weights_stay_packed_and_plan_says_so(tmp_path, name, left_float):
     model = configured(
         tmp_path / "model", settings | left_float, MEDIUM | {"torch_dtype": "float16"}
     )
-    save_safetensors(model / "model.safetensors", tensors, "float16")
-    size = (model / "model.safetensors").stat().st_size
-    assert planned_bytes(model) == pytest.approx(size, rel=0.03)
+    check_memory(model, tensors)
 
-    def peak(folder):
-        (tmp_path / "in").write_text(batch_line(0, {"prompt": [3], "max_tokens": 1}))
-        files = ("-i", tmp_path / "in", "-o", folder / "out", "--skip-tokenizer-init")
-        small = ("--max-num-batched-tokens", 16, "--num-blocks", 1, "--max-model-len", 16)
-        program = command("batch", folder, *files, *small, "--device", "cpu", "--threads", 2)
-        return 1024 * int(subprocess.check_output([sys.executable, "-c", PEAK, *program]))
 
-    assert peak(model) - peak(write_llama(tmp_path / "tiny")) < 1.1 * size
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_stacked_experts_stay_packed(tmp_path, ranks):
+    config = TINY_LLAMA | {"model_type": "gpt_oss", "hidden_size": 960, "intermediate_size": 960}
+    config |= {"num_local_experts": 32, "torch_dtype": "float16", "architectures": None}
+    shapes = {"self_attn.q_proj": (96, 960), "self_attn.o_proj": (960, 96), "mlp.router": (32, 960)}
+    shapes |= {f"self_attn.{part}_proj": (32, 960) for part in "kv"}
+    layer = {f"{norm}_layernorm.weight": np.ones(960) for norm in ("input", "post_attention")}
+    layer["self_attn.sinks"] = np.zeros(6)
+    for module, shape in shapes.items():
+        layer |= {f"{module}.weight": np.zeros(shape), f"{module}.bias": np.zeros(shape[0])}
+    for name, outputs in (("mlp.experts.gate_up_proj", 1920), ("mlp.experts.down_proj", 960)):
+        layer[f"{name}_blocks"] = Typed("U8", np.full((32, outputs, 30, 16), 0x19, np.uint8))
+        layer[f"{name}_scales"] = Typed("U8", np.full((32, outputs, 30), 120, np.uint8))
+        layer[f"{name}_bias"] = np.zeros((32, outputs))
+    tensors = {f"model.layers.{i}.{name}": layer[name] for i in range(4) for name in layer}
+    tensors |= {f"{name}.weight": np.ones((419, 960)) for name in ("model.embed_tokens", "lm_head")}
+    tensors["model.norm.weight"] = np.ones(960)
+    config["num_hidden_layers"] = 4
+    model = configured(tmp_path / "model", {"quant_method": "mxfp4"}, config)
+    check_memory(model, tensors, "-tp", ranks)

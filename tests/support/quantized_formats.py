@@ -165,6 +165,7 @@ FORMATS = {
         {"quant_method": "fp8", "weight_block_size": None},
         partial(fp8, name="weight_scale_inv", dtype="BF16"),
     ),
+    "fbgemm": ({"quant_method": "fbgemm_fp8"}, partial(fp8, rows=1)),
     "float channel": (FLOAT8(strategy="channel"), partial(fp8, rows=1, dtype="BF16")),
     "float block": (
         FLOAT8(strategy="block", block_structure=[128, 64]),
@@ -200,6 +201,11 @@ FORMATS = {
         partial(nvfp4, modelopt=False),
     ),
     "modelopt fp8": ({"quant_algo": "FP8", "exclude_modules": ["lm_head"]}, fp8),
+    "modelopt fp8 channel": ({"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, partial(fp8, rows=1)),
+    "modelopt fp8 block": (
+        {"quant_algo": "FP8_PB_WO", "group_size": 64},
+        partial(fp8, rows=64, columns=64),
+    ),
     "modelopt nvfp4": (
         {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": ["lm_head"]},
         partial(nvfp4, modelopt=True),

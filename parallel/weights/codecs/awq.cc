@@ -1,5 +1,5 @@
-// AWQ: `qweight` [K, N/8] and `qzeros` [K/G, N/8], in words of eight outputs, and `scales` [K/G,
-// N].
+// AWQ: `qweight` [K, N/8] and `qzeros` [K/G, N/8], in words of eight outputs, and
+// `scales` [K/G, N].
 
 #include "core/fail.h"
 #include "parallel/weights/codecs/codecs.h"

@@ -29,6 +29,7 @@ struct SchemeInput {
 
 WeightScheme read_awq(const SchemeInput& input);
 WeightScheme read_compressed_tensors(const SchemeInput& input);
+WeightScheme read_fbgemm_fp8(const SchemeInput& input);
 WeightScheme read_fp8(const SchemeInput& input);
 WeightScheme read_gptq(const SchemeInput& input);
 WeightScheme read_modelopt(const SchemeInput& input);

@@ -22,6 +22,12 @@ ModuleReader open_packed(const WeightCodec& codec, const ModuleTensors& tensors)
           ? tensors.plane("weight_zero_point", {"I32"},
                           {words_for(outputs, bits), ceil_div(tensors.inputs(), codec.form.group)})
           : Plane();
+  // Older symmetric files keep zeros of 0, but never pack them.
+  const StoredTensor* unread = zeros.read ? nullptr : tensors.find("weight_zero_point");
+  if (unread && unread->dtype_name == "I32") {
+    tensors.complain("weight_zero_point",
+                     "holds zeros, but the quantisation settings say symmetric; correct one");
+  }
   refuse_act_order(tensors, "weight_g_idx", codec.form.group);
   return {.form = form_with(codec, scales),
           .read_codes = [=](Range rows, Range inputs, const CodedRows& to) {
@@ -146,8 +152,7 @@ WeightScheme read_compressed_tensors(const SchemeInput& input) {
   WeightScheme::Rule& ignored = scheme.rules.emplace_back();
   for (const std::string& name : settings.texts("ignore"))
     add_name(name, settings["ignore"], ignored);
-  // A whole name comes first, then the regular expressions in the order of their text, then
-  // classes.
+  // Whole names come first, then regular expressions in the order of their text, then classes.
   std::map<std::pair<int, std::string>, WeightScheme::Rule> ordered;
   for (const auto& [name, group] : settings["config_groups"].members()) {
     if (!group.as_object().has("weights")) continue;

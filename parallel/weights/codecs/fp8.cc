@@ -59,4 +59,11 @@ WeightScheme read_fp8(const SchemeInput& input) {
   return scheme;
 }
 
+WeightScheme read_fbgemm_fp8(const SchemeInput& input) {
+  WeightScheme scheme{.methods = {"fbgemm_fp8"}};
+  scheme.leave_float(read_parts(input.settings, {"modules_to_not_convert"}));
+  scheme.add({Role::linear}, fp8(1, kWhole, true));
+  return scheme;
+}
+
 }  // namespace lockstep::codecs

@@ -54,6 +54,10 @@ WeightScheme read_gptq(const SchemeInput& input) {
   const Config settings = input.settings.over(Config::parse(R"({"group_size": 128})", "defaults"));
   const WeightCodec codec = read_codec(settings);
   WeightScheme scheme{.methods = {"gptq", "gptq_marlin", "auto_gptq", "moe_wna16"}};
+  // `dynamic` only adjusts what would be quantised anyway. Qwen 3.5's names both float tables.
+  const bool has_head = settings.flag("lm_head", false);
+  scheme.rules.push_back({.roles = {Role::embedding}});
+  if (!has_head) scheme.rules.back().roles.push_back(Role::head);
   for (const auto& [key, own] : settings["dynamic"].members()) {
     const bool excludes = key.starts_with("-:");
     WeightScheme::Rule& rule = scheme.rules.emplace_back();
@@ -61,7 +65,7 @@ WeightScheme read_gptq(const SchemeInput& input) {
                            settings["dynamic"]);
     if (!excludes) rule.codec = read_codec(own.as_object().over(settings));
   }
-  if (settings.flag("lm_head", false)) scheme.add({Role::head}, codec);
+  if (has_head) scheme.add({Role::head}, codec);
   scheme.add({Role::linear}, codec);
   WeightScheme::Rule& rest = scheme.rules.back();
   for (const Config& batch : settings["modules_in_block_to_quantize"].items()) {

@@ -1,4 +1,4 @@
-// NVIDIA's ModelOpt: FP8 by tensor or NVFP4, for all modules or for each its own.
+// NVIDIA's ModelOpt: FP8 or NVFP4, for all modules or for each its own.
 
 #include <algorithm>
 
@@ -10,8 +10,19 @@ namespace {
 WeightCodec read_codec(const Config& settings) {
   const std::string algorithm = settings.text("quant_algo");
   if (algorithm == "FP8") return fp8(kWhole, kWhole, true);
-  if (algorithm != "NVFP4" && algorithm != "W4A16_NVFP4")
-    settings.refuse("quant_algo", "Lockstep reads FP8, NVFP4, W4A16_NVFP4 and mixtures of them");
+  if (algorithm == "FP8_PER_CHANNEL_PER_TOKEN") return fp8(1, kWhole, true);
+  if (algorithm == "FP8_PB_WO") {
+    // config.json spells the block as compressed-tensors does.
+    const Config weights = settings.section("config_groups").section("group_0").section("weights");
+    if (weights.has("block_structure")) return fp8_by_block(weights, "block_structure", false);
+    const int side = settings.size("group_size", 128);
+    return fp8(side, side, false);
+  }
+  if (algorithm != "NVFP4" && algorithm != "W4A16_NVFP4") {
+    settings.refuse("quant_algo",
+                    "Lockstep reads FP8, FP8_PER_CHANNEL_PER_TOKEN, FP8_PB_WO, NVFP4, W4A16_NVFP4 "
+                    "and mixtures of them");
+  }
   if (settings.size("group_size", 16) != 16)
     settings.refuse("group_size", "NVFP4 has groups of 16");
   return nvfp4_of_modelopt();

@@ -34,6 +34,7 @@ std::shared_ptr<const WeightScheme> read_weight_scheme(const std::filesystem::pa
   static const std::map<std::string, WeightScheme (*)(const codecs::SchemeInput&)> kMethods = {
       {"awq", codecs::read_awq},
       {"compressed-tensors", codecs::read_compressed_tensors},
+      {"fbgemm_fp8", codecs::read_fbgemm_fp8},
       {"fp8", codecs::read_fp8},
       {"gptq", codecs::read_gptq},
       {"modelopt", codecs::read_modelopt},
@@ -47,8 +48,8 @@ std::shared_ptr<const WeightScheme> read_weight_scheme(const std::filesystem::pa
   if (method == kMethods.end()) {
     settings.refuse(
         "quant_method",
-        "Lockstep reads awq, compressed-tensors, fp8, gptq, modelopt and mxfp4; use such "
-        "a checkpoint, or the unquantised one with --quantization int8 or int4");
+        "Lockstep reads awq, compressed-tensors, fbgemm_fp8, fp8, gptq, modelopt and mxfp4; use "
+        "such a checkpoint, or the unquantised one with --quantization int8 or int4");
   }
   auto scheme = std::make_shared<WeightScheme>(method->second({settings, model_type}));
   const std::string json = to_text(settings.json());

@@ -125,9 +125,10 @@ Family find_family(const Config& config, const std::optional<Wrapper>& wrapper) 
                             config.show("architectures"), fmt::join(known, ", ")));
 }
 
-DType read_stored_type(const Config& whole, const Config& text) {
+std::optional<DType> read_stored_type(const Config& whole, const Config& text) {
   std::string name = whole.text("dtype", whole.text("torch_dtype"));
   if (name.empty()) name = text.text("dtype", text.text("torch_dtype"));
+  if (name.empty()) return std::nullopt;
   if (name == "bfloat16") return DType::bfloat16;
   return name == "float16" ? DType::float16 : DType::float32;
 }
@@ -153,8 +154,10 @@ ModelSpec read_model_spec(const std::filesystem::path& folder, int max_model_len
                   "in this family, Lockstep implements only layers that are alike");
   }
   spec.family = family.model_type;
-  spec.stored_type = read_stored_type(whole, config);
-  spec.scheme = read_weight_scheme(folder, whole, config, spec.stored_type);
+  // gpt-oss and MiniMax M2 name no type. What a quantised model leaves float has 16 bits.
+  const std::optional<DType> type = read_stored_type(whole, config);
+  spec.scheme = read_weight_scheme(folder, whole, config, type.value_or(DType::bfloat16));
+  spec.stored_type = type.value_or(spec.is_quantized() ? DType::bfloat16 : DType::float32);
   spec.tied_embeddings = whole.flag("tie_word_embeddings", spec.tied_embeddings);
   const auto by_numbers = std::span(kFamilies).first(kKnownByNumbers);
   if (wrapper || std::ranges::count(by_numbers, family.read, &Family::read) == 0) {
