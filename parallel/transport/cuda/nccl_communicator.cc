@@ -131,7 +131,10 @@ class NcclCommunicator final : public DeviceCommunicator {
     if (count == 0) return;
     const int weight = beside_ ? 0 : sample_.next_weight(backend_.queue().capturing());
     enqueue(weight, [&](cudaStream_t stream) {
-      if (window_ && window_->awaits(data)) finish(window_->enter(comm_));
+      if (window_ && window_->awaits(data)) {
+        finish(window_->enter(comm_));
+        finish(state());  // From 2.28 on, that call claims success while it is in progress.
+      }
       if (beside_) stream = side_->begin();
       finish(ncclAllReduce(data, data, count, nccl_type(type), ncclSum, comm_, stream));
       if (beside_) side_->end();

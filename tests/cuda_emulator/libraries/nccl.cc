@@ -217,6 +217,7 @@ ncclResult_t register_window(ncclComm_t comm, void* data, size_t bytes, void** w
       *window = data;
       return true;
     });
+    Communicator::outcome = ncclSuccess;  // As in NCCL 2.28, though it is still in progress.
   });
 }
 
