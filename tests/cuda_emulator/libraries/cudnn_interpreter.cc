@@ -130,7 +130,13 @@ struct Interpreter {
     size[keys] = whole(step.part(CUDNN_ATTR_OPERATION_PAGED_CACHE_LOAD_SEQUENCE_DESC));
     made.emplace(id_of(out), Cube(size).each([&](Index i, float& value) {
       const int64_t page = extent(pool, 2);
-      value = real(pool, whole(table, i[keys] / page), {i[0], i[keys] % page, i[3 - keys]});
+      const auto at = [&](int64_t key) {
+        return real(pool, whole(table, key / page), {i[0], key % page, i[3 - keys]});
+      };
+      value = at(i[keys]);
+      // Like other kernels that copy whole tiles, it may weigh the values past the end by 0.
+      if (keys == 2 || i[keys] + 1 < size[keys]) return;
+      for (int64_t key = size[keys]; key % 128 != 0; ++key) value += 0 * at(key);
     }));
   }
 
