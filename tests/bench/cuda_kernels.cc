@@ -196,7 +196,10 @@ class Suite {
   std::string matmul(std::string_view name, int count, const WeightForm& form, int bits) const {
     Case bench(module_, sizes_);
     bench.choose(bits == 16 ? Operation::product : Operation::quantized_product, which_);
-    const MatrixSource shape{.outputs = 2 * sizes_.mlp, .inputs = sizes_.hidden(), .form = form};
+    const MatrixSource shape{.outputs = 2 * sizes_.mlp,
+                             .inputs = sizes_.hidden(),
+                             .form = form,
+                             .fp8_activations = form.codes == Quantization::fp8};
     const auto weight = bench.backend().pack(trials::made_up_matrix(shape, 1, kType));
     const MatmulArgs args{.in = bench.rows(count, shape.inputs, kType),
                           .weight = weight.get(),

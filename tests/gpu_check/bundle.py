@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 from . import programs as files
 from .programs import Failure
 
+ARCHIVE = "programs.zip"
 NVIDIA = re.compile(r"lib(cuda|cudnn|cublas|nccl|nvJitLink)")
 # NVIDIA's libraries ask for some that our own programs do not.
 GLIBC_PARTS = ["libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1"]
@@ -34,15 +36,13 @@ def copy(source: Path, target: Path) -> None:
     shutil.copy(source, target)
 
 
-def pack(build: Path, folder: Path, emulate: bool) -> int:
-    """Returns the bundle's size in bytes."""
+def gather(build: Path, folder: Path, emulate: bool) -> None:
+    """Copies the programs, and the libraries that they need."""
     names = [files.LOCKSTEP, files.MODULE, files.PROBES, files.EMULATED_PROBES, files.BENCHMARK]
     names += [files.LIST_GPUS, files.NCCL_PROCESSES, files.REAL_SIZES, files.TRIALS]
     names += files.SUITES + [files.EMULATED_MODULE] * emulate
     if missing := [name for name in names if not (build / name).exists()]:
         raise Failure(f"{build} lacks {', '.join(missing)}; build with -DLOCKSTEP_TESTS=ON")
-    if folder.exists() and any(folder.iterdir()):
-        raise Failure(f"{folder} is not empty; name a new folder for the bundle")
 
     libraries: dict[str, Path] = {}
     for name in names:
@@ -61,8 +61,30 @@ def pack(build: Path, folder: Path, emulate: bool) -> int:
         copy(libraries["libc.so.6"].parent / name, folder / files.GLIBC / name)
     (folder / files.GLIBC / "version").write_text(files.glibc_version())
 
+
+def pack(build: Path, folder: Path, emulate: bool) -> int:
+    """Returns the bundle's size in bytes."""
+    if folder.exists() and any(folder.iterdir()):
+        raise Failure(f"{folder} is not empty; name a new folder for the bundle")
+    with tempfile.TemporaryDirectory() as gathered:
+        gather(build, Path(gathered), emulate)
+        shutil.make_archive(str((folder / ARCHIVE).resolve().with_suffix("")), "zip", gathered)
     package = Path(__file__).resolve().parent
     copy(package.parent / "gpu-check", folder / "gpu-check")
     for source in package.glob("*.py"):
         copy(source, folder / package.name / source.name)
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def unpack(folder: Path) -> Path:
+    """Where the programs of a bundle or a build are. A bundle's are unpacked in it, once."""
+    archive = folder / ARCHIVE
+    if not archive.exists():
+        return folder
+    root, unfinished = archive.with_suffix(""), archive.with_suffix(".part")
+    if not root.exists():
+        shutil.unpack_archive(str(archive), unfinished)
+        for path in unfinished.rglob("*"):
+            path.chmod(0o755)
+        unfinished.rename(root)
+    return root

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from . import bundle, goals
-from .programs import LOADER, Failure, Programs, Skip
+from .programs import Failure, Programs, Skip
 from .steps import STEPS, Machine, Step, find_machine
 
 NO_GPU = 77
@@ -22,7 +22,7 @@ NO_GPU = 77
 
 def default_root() -> Path:
     beside = Path(__file__).resolve().parents[1]
-    if (beside / LOADER).exists():
+    if (beside / bundle.ARCHIVE).exists():
         return beside
     return Path(os.environ.get("LOCKSTEP_BUILD", beside.parent / "build"))
 
@@ -94,7 +94,8 @@ def main() -> int:
     root = arguments.build.resolve()
     try:
         if arguments.bundle is None:
-            return check(Programs(root, arguments.emulate), arguments.skip, arguments.report)
+            programs = Programs(bundle.unpack(root), arguments.emulate)
+            return check(programs, arguments.skip, arguments.report)
         size = bundle.pack(root, arguments.bundle, arguments.emulate)
     except (Failure, OSError) as failure:
         print(f"error: {failure}", file=sys.stderr)

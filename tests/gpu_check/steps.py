@@ -159,8 +159,9 @@ def check_nccl(machine: Machine) -> str:
         lines.append(f"lockstep doctor on {ranks} threads")
     if machine.gpus > 1 and not programs.is_bundle and shutil.which("mpirun"):
         launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-        programs.run([*launcher, "-np", ranks, *programs.command(LOCKSTEP, *DOCTOR)])
+        said = programs.run([*launcher, "-np", ranks, *programs.command(LOCKSTEP, *DOCTOR)])
         lines.append(f"lockstep doctor on {ranks} MPI processes")
+        lines += re.findall(r"^small all-reduce .*", said, re.MULTILINE)
     return "\n".join(lines)
 
 

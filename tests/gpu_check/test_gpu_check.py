@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.gpu_check.bundle import unpack
 from tests.gpu_check.goals import GOALS, judge
 from tests.gpu_check.programs import (
     BENCHMARK,
@@ -71,9 +72,12 @@ def test_only_ex2_may_differ_from_its_twin_and_only_a_little():
 
 @needs_emulator
 def test_the_bundle_is_small_and_needs_none_of_this_machines_libraries(bundle):
-    assert sum(file.stat().st_size for file in bundle.rglob("*") if file.is_file()) < 50e6
-    assert not [file for file in bundle.rglob("*") if re.match("lib(cu[db]|nccl)", file.name)]
-    programs = Programs(bundle, emulate=True)
+    root = unpack(bundle)
+    packed = [file for file in bundle.rglob("*") if not file.is_relative_to(root)]
+    assert root != bundle
+    assert sum(file.stat().st_size for file in packed) < 50e6
+    assert not [file for file in root.rglob("*") if re.match("lib(cu[db]|nccl)", file.name)]
+    programs = Programs(root, emulate=True)
     programs.allow(60)
     for name in [LOCKSTEP, BENCHMARK, LIST_GPUS, NCCL_PROCESSES, REAL_SIZES, *SUITES]:
         loader, *arguments = programs.command(name)
@@ -92,6 +96,8 @@ def test_every_step_runs_from_the_moved_bundle(bundle, tmp_path):
     for line in (
         "causal prefill +own",
         "gate and up, a prompt +cuBLASLt",
+        "FP8 gate and up, a prompt +cuBLASLt FP8",
+        "int4 gate and up, a prompt +cuBLASLt",
         "experts, a prompt +own",
     ):
         assert re.search(rf"{line} .* x PyTorch's speed", output)
