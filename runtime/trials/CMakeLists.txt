@@ -14,5 +14,6 @@ add_executable(lockstep_trials_program program/main.cc program/trial.cc)
 target_link_libraries(lockstep_trials_program PRIVATE
   lockstep_cuda_loader lockstep_exercises lockstep_trial_problems)
 set_target_properties(lockstep_trials_program PROPERTIES
-  OUTPUT_NAME lockstep-trials RUNTIME_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
+  OUTPUT_NAME lockstep-trials RUNTIME_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}
+  INSTALL_RPATH_USE_LINK_PATH ON)
 add_dependencies(lockstep_cuda lockstep_trials_program)

@@ -120,8 +120,10 @@ Outcome rank_operation(Operation operation, const Tasks& tasks, Choices& choices
     if (plain != ranking.end()) std::fill(plain + 1, ranking.end(), Implementation::none);
     if (ranking[0] == Implementation::none || (operation == Operation::small_all_reduce &&
                                                std::ranges::count(ranking, info.ranking[0]) == 0)) {
-      fail("no implementation of the {} that may be used is right on this GPU: {}", info.name,
-           fmt::join(outcome.dropped, "; "));
+      fail("no implementation of the {} that may be used is right on this GPU: {}; {}", info.name,
+           fmt::join(outcome.dropped, "; "),
+           choices.fixed ? "leave out --deterministic to fall back on another"
+                         : "run lockstep doctor on the same ranks");
     }
     classes.push_back(describe(ranking, times));
   }

@@ -36,6 +36,16 @@ Problem product_of(const MatrixSource& source) {
           .fp8_activations = source.fp8_activations};
 }
 
+Rotation rotation_of(const RotateAndCacheArgs& args) {
+  return {.happens = true,
+          .pairs = args.angles.width / 2,
+          .caches = args.heads.kv_heads > 0,
+          .norms = args.query_norm != nullptr,
+          .norms_span_heads = args.mean_squares != nullptr,
+          .value_norm = args.value_norm,
+          .query_growth = args.query_growth};
+}
+
 class FinishedEvent final : public Event {
   void record() override {}
   void wait(const std::function<void()>& /*poll*/) override {}
@@ -113,10 +123,17 @@ class Surveyor final : public Backend, ExpertKernels, StateKernels, LatentKernel
     note(problem, args.in.count);
   }
 
+  // A decode step does this in the launch of the attention that follows.
+  void rotate_and_cache(const RotateAndCacheArgs& args) override {
+    if (args.heads.query_heads > 0) rotation_ = rotation_of(args);
+  }
+
   void attend(const AttendArgs& args) override {
+    const Rotation rotation = std::exchange(rotation_, {});
     if (args.heads.query_heads == 0) return;
     const ScoreOptions& score = args.score;
-    Problem problem{.out_type = args.out.dtype,
+    Problem problem{.operation = Operation::prefill_attention,
+                    .out_type = args.out.dtype,
                     .softcap = score.softcap,
                     .heads = args.heads,
                     .cache_type = args.cache.dtype,
@@ -127,10 +144,10 @@ class Surveyor final : public Backend, ExpertKernels, StateKernels, LatentKernel
                     .alibi = score.alibi_slopes != nullptr,
                     .sinks = score.sinks != nullptr};
     problem.heads.first_head %= problem.heads.group;
-    for (const Operation operation : {Operation::prefill_attention, Operation::decode_attention}) {
-      problem.operation = operation;
-      note(problem, args.batch.total_queries);
-    }
+    note(problem, args.batch.total_queries);
+    problem.operation = Operation::decode_attention;
+    problem.rotation = rotation;
+    note(problem, args.batch.total_queries);
   }
 
   ExpertKernels& experts() override { return *this; }
@@ -147,7 +164,6 @@ class Surveyor final : public Backend, ExpertKernels, StateKernels, LatentKernel
   void activate(const ActivateArgs&) override {}
   void rotary_angles(const RotaryAnglesArgs&) override {}
   void mean_squares(const MeanSquaresArgs&) override {}
-  void rotate_and_cache(const RotateAndCacheArgs&) override {}
   void copy_rows(const CopyRowsArgs&) override {}
   void copy_blocks(const CopyBlocksArgs&) override {}
   void sample(const SampleArgs&) override {}
@@ -164,6 +180,7 @@ class Surveyor final : public Backend, ExpertKernels, StateKernels, LatentKernel
   BackendTraits traits_;
   std::vector<Task> tasks_;
   std::map<std::string, size_t> places_;
+  Rotation rotation_;
 };
 
 Problem sum_of(int rows, int width, DType type) {
@@ -199,11 +216,19 @@ std::vector<Task> typical_tasks(const BackendTraits& traits, int multiprocessors
   std::vector<Task> tasks;
   const auto add = [&](Problem problem) {
     problem.most_rows = rows;
-    problem.out_type = type;
+    problem.out_type = problem.unit > 0 ? traits.partial_type : type;
     tasks.push_back({problem});
   };
-  for (const Quantization codes : {Quantization::none, Quantization::int8, Quantization::int4})
-    add(product_of({.outputs = width, .inputs = width, .form = {codes}}));
+  constexpr int kBlock = 128;
+  for (const WeightForm& form :
+       {WeightForm(), WeightForm{Quantization::int4, ScaleType::float16, kBlock, true},
+        WeightForm{Quantization::fp8, ScaleType::float32, WeightForm::kWholeRow},
+        WeightForm{Quantization::fp8, ScaleType::float32, kBlock}}) {
+    add(product_of({.outputs = width,
+                    .inputs = std::max(width, kBlock),
+                    .form = form,
+                    .fp8_activations = form.codes == Quantization::fp8}));
+  }
   add({.operation = Operation::experts,
        .inputs = width,
        .outputs = width / 4,
@@ -213,14 +238,16 @@ std::vector<Task> typical_tasks(const BackendTraits& traits, int multiprocessors
        .gated = true});
   const int kv_heads = std::max(width / 512, 1);
   const int group = width >= 512 ? 4 : 2;
-  for (const Operation operation : {Operation::prefill_attention, Operation::decode_attention}) {
-    add({.operation = operation,
-         .heads = {group * kv_heads, kv_heads, group, 0, width / (group * kv_heads)},
-         .cache_type = type,
-         .block_size = 16,
-         .most_keys = 8192,
-         .window_left = -1});
-  }
+  Problem attention{.operation = Operation::prefill_attention,
+                    .heads = {group * kv_heads, kv_heads, group, 0, width / (group * kv_heads)},
+                    .cache_type = type,
+                    .block_size = 16,
+                    .most_keys = 8192,
+                    .window_left = -1};
+  add(attention);
+  attention.operation = Operation::decode_attention;
+  attention.rotation = {.happens = true, .pairs = attention.heads.head_dim / 2, .caches = true};
+  add(attention);
   if (ranks > 1) tasks.push_back({sum_of(rows, width, traits.partial_type)});
   return tasks;
 }

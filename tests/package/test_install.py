@@ -20,6 +20,7 @@ from tests.package.installed import (
     run,
     write_model,
 )
+from tests.support.cuda import EMULATED_MODULE, checked, needs_emulator
 from tests.support.program import BUILD, ROOT
 
 
@@ -49,7 +50,11 @@ def test_the_tree_is_whole_and_names_no_folder_that_it_came_from(prefix):
     assert wanted - files.keys() == set()
     assert all(os.access(files[name], os.X_OK) for name in ("multi-node", "serve.sbatch"))
     for name, path in files.items():
-        if name.endswith((".cmake", ".pc")) or name == "lockstep" or ".so" in name:
+        if (
+            name.endswith((".cmake", ".pc"))
+            or name in ("lockstep", "lockstep-trials")
+            or ".so" in name
+        ):
             elf = path.read_bytes().startswith(b"\x7fELF")
             text = run("readelf", "--dynamic", path) if elf else path.read_text()
             assert not any(str(old) in text for old in (ROOT, BUILD, prefix.parent)), path
@@ -60,6 +65,17 @@ def test_the_program_runs_on_its_own_library(prefix, tiny_model):
     assert re.search(rf"liblockstep\.so\.1 => {prefix}/", run("ldd", program))
     flags = ["--prompt", FOX, "--temperature", 0, "--max-tokens", 16]
     assert run(program, "generate", tiny_model, *flags).strip() == answer(tiny_model, FOX).strip()
+
+
+@needs_emulator
+def test_the_library_finds_and_runs_its_check_of_a_gpu(prefix, tiny_model, tmp_path):
+    # Away from the build's own lockstep-trials, which would be found first.
+    module = shutil.copy(EMULATED_MODULE, tmp_path)
+    env = checked(tmp_path, multiprocessors=2) | {"LOCKSTEP_CUDA_MODULE": module}
+    flags = ["--device", "cuda", "--input-len", 3, "--output-len", 1, "--num-blocks", 4]
+    flags += ["--max-model-len", 16, "--max-num-batched-tokens", 8]
+    run(prefix / "bin/lockstep", "bench", tiny_model, *flags, **env)
+    assert list((tmp_path / "gpu-verdicts").iterdir())
 
 
 @pytest.mark.parametrize("check", [check_hello, check_block_tables, check_scheduler])

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 from tests.support import oracle
+from tests.support.checkpoints import write_llama
 from tests.support.cuda import EMULATED_MODULE, checked, emulated, needs_emulator
 from tests.support.families import write_family
-from tests.support.program import BUILD, batch_line, lockstep
+from tests.support.program import BUILD, ROOT, batch_line, lockstep
+from tests.support.quantized_formats import FORMATS, quantize
 
 pytestmark = needs_emulator
 
@@ -31,7 +33,7 @@ needs_cudnn = pytest.mark.skipif(
 def answer(tiny_model, tmp_path):
     """Runs prompts of these lengths, checks the answers, and gives what the program said."""
 
-    def run(env, *flags, model=tiny_model, lengths=(39, 5), base=SMALL, **options):
+    def run(env, *flags, model=tiny_model, twin=None, lengths=(39, 5), base=SMALL, **options):
         source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
         rng = np.random.default_rng(0)
         body = {"temperature": 0, "ignore_eos": True, "logprobs": 1, "return_token_ids": True}
@@ -44,7 +46,7 @@ def answer(tiny_model, tmp_path):
         replies = [json.loads(line)["response"]["body"] for line in target.read_text().splitlines()]
         assert len(replies) == len(lengths)
         for reply in replies:
-            assert oracle.logprob_error(model, reply["choices"][0]) < TOLERANCE
+            assert oracle.logprob_error(twin or model, reply["choices"][0]) < TOLERANCE
         return said
 
     return run
@@ -85,14 +87,67 @@ def test_a_wrong_a_trapping_and_a_hanging_implementation_are_dropped(answer, tmp
     assert CHECKING not in said
 
 
+def test_a_fault_in_turning_heads_on_their_way_to_attention_is_found(answer, tmp_path):
+    source = (ROOT / "kernels/cuda/attention/decode.cu").read_text()
+    barrier = source.index("__syncthreads", source.index("void rotate_heads("))
+    drop = f"attention/decode.cu:{len(source[:barrier].splitlines())}"
+    said = answer(checked(tmp_path, **CHIP, drop=drop))
+    assert "decode attention: own is dropped" in said
+    assert said.count("dropped") == 1
+
+
+@pytest.fixture(scope="module")
+def whole_blocks(tmp_path_factory):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+    return write_llama(tmp_path_factory.mktemp("blocks"), **sizes)
+
+
+@pytest.mark.parametrize(
+    ("name", "arch"),
+    [("fp8 block", 90), ("fp8 tensor", 90), ("fp8 tensor", 89), ("awq", 90), ("nvfp4", 90)],
+)
+def test_a_checkpoints_own_form_is_tried(answer, whole_blocks, tmp_path, name, arch):
+    stored, twin = quantize(whole_blocks, tmp_path, *FORMATS[name])
+    said = answer(checked(tmp_path, **CHIP, arch=arch), model=stored, twin=twin)
+    assert re.search(r"quantised product: .*own.*, then cuBLASLt \(", said)
+    assert ("then cuBLASLt FP8" if "fp8" in name else "cuBLASLt FP8 is not used") in said
+    assert not re.search("dropped|unchecked", said)
+
+
+@pytest.mark.parametrize("name", ["fp8 block", "fp8 tensor"])
+def test_fp8_with_misread_scales_is_dropped(answer, whole_blocks, tmp_path, name):
+    stored, twin = quantize(whole_blocks, tmp_path, *FORMATS[name])
+    env = checked(tmp_path, **CHIP, plant="wrong:activationScales,trap:quantized/operations.cu")
+    said = answer(env, model=stored, twin=twin)
+    assert "quantised product: cuBLASLt FP8 is dropped, since it is wrong" in said
+    assert "quantised product: own is dropped" in said
+    assert "quantised product: cuBLASLt\n" in said
+
+
+def test_deterministic_has_its_own_verdicts_and_stops_at_a_fault(answer, tiny_model, tmp_path):
+    answer(checked(tmp_path, **CHIP))
+    flags = [*SMALL, "--deterministic", "--input-len", 3, "--output-len", 1]
+    env = checked(tmp_path, **CHIP, plant="wrong:exact_sums.cu")
+    said = lockstep("bench", tiny_model, *flags, env=env, status=1).stderr
+    assert re.search("16-bit product .* own is dropped, .* leave out --deterministic", said)
+    # That fault was not kept, and nothing that the mode leaves out is tried or used.
+    plant = "trap:cublasLtMatmul,trap:attention/decode.cu,slow:ncclAllReduce,wrong:window"
+    said = answer(checked(tmp_path, **CHIP, plant=plant), "--deterministic", processes=2)
+    assert "16-bit product: own\n" in said
+    assert not re.search("dropped|unchecked|symmetric", said)
+
+
 def test_experts_that_crash_the_process_are_dropped(answer, tmp_path):
-    model = write_family(tmp_path / "model", "gpt_oss")
+    model = write_family(tmp_path / "model", "qwen3_moe")
     said = answer(checked(tmp_path, **CHIP, plant="crash:experts/products.cu"), model=model)
     assert "experts: own is dropped, since it ends with signal 6" in said
     assert said.count("dropped") == 1
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "t5", "qwen3_next"])
+@pytest.mark.parametrize(
+    "family", ["deepseek_v3", "t5", "qwen3_next", "gpt_oss", "gemma4-edge", "olmo3"]
+)
 def test_other_kinds_of_block_pass(family, tmp_path):
     flags = [*SMALL, "--dtype", "bfloat16", "--quantization", "int4", "--num-blocks", 64]
     flags += ["--kv-cache-dtype", "fp8"] * (family == "t5")
@@ -151,12 +206,17 @@ def test_cudnn_serves_where_it_is_right_and_faster(answer, tmp_path):
 
 @pytest.mark.parametrize(("flags", "processes"), [(["-tp", 2], 0), ([], 2)], ids=["threads", "mpi"])
 def test_a_long_prefill_sums_one_half_beside_the_other(answer, tmp_path, flags, processes):
-    base = ["--device", "cuda", "--dtype", "float16", "--enforce-eager", "--num-blocks", 128]
-    base += ["--max-num-seqs", 24, "--max-num-batched-tokens", 1056, "--max-model-len", 64]
+    sizes = {"hidden_size": 32, "intermediate_size": 256, "num_attention_heads": 2, "head_dim": 16}
+    sizes |= {"num_key_value_heads": 1, "max_position_embeddings": 1040, "sliding_window": 16}
+    family = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
+    model = write_llama(tmp_path / "model", **family, **sizes)
+    base = ["--device", "cuda", "--dtype", "float16", "--enforce-eager", "--num-blocks", 80]
+    base += ["--max-num-seqs", 1, "--max-num-batched-tokens", 1030]
     trace = tmp_path / "trace"
-    answer(emulated(trace=trace), *flags, base=base, lengths=[44] * 24, processes=processes)
+    options = {"model": model, "base": base, "lengths": [1030], "processes": processes}
+    answer(emulated(trace=trace), *flags, **options)
     # Two waits for each half of the first layer's two sums, on each rank, in the warm-up and for
-    # the prompts.
+    # the prompt.
     assert trace.read_text().count("cudaStreamWaitEvent") == 2 * 2 * 2 * 2 * 2
 
 
@@ -179,5 +239,5 @@ def test_doctor_shows_the_choices_and_fails_for_a_dropped_one(tmp_path):
     failures = {check["name"]: check["failure"] for check in report["checks"]}
     assert (facts["experts"], facts["decode attention"]) == ("plain", "own")
     assert failures["implementations of experts"].startswith("own is dropped, since it is wrong")
-    assert failures["implementations of decode attention"] == failures["check at start-up"] == ""
+    assert failures["implementations of decode attention"] == failures["check at start-up"] is None
     assert not list(tmp_path.iterdir())

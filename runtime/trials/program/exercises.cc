@@ -4,8 +4,10 @@
 #include <cmath>
 #include <cstring>
 #include <memory>
+#include <utility>
 
 #include "core/arithmetic.h"
+#include "kernels/decode_kernels.h"
 #include "kernels/expert_kernels.h"
 #include "parallel/weights/activations.h"
 #include "runtime/trials/program/made_up.h"
@@ -13,10 +15,11 @@
 namespace lockstep::trials {
 namespace {
 
-/// For one request, a few, a batch and a prefill, as far as the model has so many rows.
+/// For one request, a few, a batch and a prefill, as far as the model has so many rows. A GPU's
+/// batch is a multiple of 8, as in a graph.
 std::vector<int> row_counts(const ExerciseSite& site, const Problem& problem) {
   const int chip = site.multiprocessors;
-  std::vector<int> counts = {1, 13, std::clamp(chip, 17, 256), std::max(16 * chip, 257)};
+  std::vector<int> counts = {1, 13, std::clamp(chip / 8 * 8, 17, 256), std::max(16 * chip, 257)};
   for (int& count : counts) count = std::min(count, problem.most_rows);
   counts.erase(std::ranges::unique(counts).begin(), counts.end());
   return counts;
@@ -36,27 +39,38 @@ Values small_numbers(int64_t seed, int count) { return noise(seed, count, DType:
 std::vector<Exercise> products(const ExerciseSite& site, const Problem& problem) {
   Backend& backend = site.backend;
   const std::vector<int> counts = row_counts(site, problem);
-  const std::shared_ptr<Matrix> matrix =
-      backend.pack(made_up_matrix({.outputs = problem.outputs,
-                                   .inputs = problem.inputs,
-                                   .form = problem.form,
-                                   .unit = problem.unit,
-                                   .first_input = problem.first_input,
-                                   .fp8_activations = problem.fp8_activations},
-                                  1, backend.traits().weight_type));
+  const MatrixSource shape{.outputs = problem.outputs,
+                           .inputs = problem.inputs,
+                           .form = problem.form,
+                           .unit = problem.unit,
+                           .first_input = problem.first_input,
+                           .fp8_activations = problem.fp8_activations};
   const MatmulArgs all{
       .in = repeating_rows(site.bench, 1, backend.traits().activation_type, counts.back(),
                            problem.inputs),
       .bias = problem.bias ? site.bench.floats(small_numbers(2, problem.outputs)) : nullptr,
       .unit = problem.unit,
       .softcap = problem.softcap};
-  return by_rows(counts, problem.outputs, [&backend, matrix, all](const Rows& out) {
-    MatmulArgs args = all;
-    args.weight = matrix.get();
-    args.in.count = out.count;
-    args.out = out;
-    backend.matmul(args);
-  });
+  const auto multiplier = [&](bool by_row) {
+    const std::shared_ptr<Matrix> matrix =
+        backend.pack(made_up_matrix(shape, 1, backend.traits().weight_type, by_row));
+    return [&backend, matrix, all](const Rows& out) {
+      MatmulArgs args = all;
+      args.weight = matrix.get();
+      args.in.count = out.count;
+      args.out = out;
+      backend.matmul(args);
+    };
+  };
+  std::vector<Exercise> exercises = by_rows(counts, problem.outputs, multiplier(false));
+  // cuBLASLt has another kernel for scales that rows do not share, and only the weights say which.
+  if (problem.fp8_activations && problem.form.group != WeightForm::kWholeRow) {
+    Exercise unshared = exercises.back();
+    unshared.run = multiplier(true);
+    unshared.weight = 0;
+    exercises.push_back(std::move(unshared));
+  }
+  return exercises;
 }
 
 std::shared_ptr<ExpertWeights> make_experts(Backend& backend, const Problem& problem) {
@@ -109,7 +123,7 @@ std::vector<Exercise> experts(const ExerciseSite& site, const Problem& problem) 
       .swiglu_alpha = 1.7F,
       .order = bench.put(std::vector<int32_t>(most)),
       .activated = scratch(type, problem.outputs),
-      .results = scratch(problem.out_type, problem.inputs),
+      .results = scratch(problem.out_type, problem.out_type == DType::float64 ? 0 : problem.inputs),
       .tiles = bench.put(std::vector<ExpertTile>(ExpertTile::most(most, problem.experts)))};
   return by_rows(counts, problem.inputs,
                  [&backend, weights = make_experts(backend, problem), all](const Rows& out) {
@@ -148,6 +162,64 @@ CacheView fill_pool(const ExerciseSite& site, const Problem& problem,
   if (problem.keys_are_values) view.values = view.keys;
   if (element == 1) view.values.scale = 0.5F;
   return view;
+}
+
+using Attend = std::function<void(const AttendArgs&)>;
+
+/// For a batch of decodes, whose queries are followed by their keys and values.
+Attend rotating(const ExerciseSite& site, const Rotation& wanted, const AttendArgs& attention,
+                const std::vector<SequenceSpan>& spans, const std::vector<int32_t>& tables) {
+  Workbench& bench = site.bench;
+  const int count = attention.batch.count;
+  const int block_size = attention.cache.block_size;
+  std::vector<int32_t> positions;
+  std::vector<int64_t> slots;
+  for (const SequenceSpan& span : spans) {
+    const int last = positions.emplace_back(span.key_len - 1);
+    slots.push_back(int64_t{tables[span.table_offset + last / block_size]} * block_size +
+                    last % block_size);
+  }
+  HeadLayout heads = attention.heads;
+  if (!wanted.caches) heads.kv_heads = 0;
+  const int width = (heads.query_heads + 2 * heads.kv_heads) * heads.head_dim;
+  const auto blank_rows = [&, &query = attention.query] {
+    return Rows{bench.blank(size_of(query.dtype) * query.row_stride * count), query.dtype, count,
+                width, query.row_stride};
+  };
+  const auto norm = [&](int64_t seed) {
+    return wanted.norms ? bench.floats(noise(seed, width, DType::float32)) : nullptr;
+  };
+  const DType square_type = mean_square_type(site.backend.traits().partial_type);
+  const RotateAndCacheArgs rotation{
+      .qkv = blank_rows(),
+      .heads = heads,
+      .angles = wanted.pairs > 0
+                    ? bench.rows(noise(7, size_t{2} * count * wanted.pairs, DType::float32),
+                                 DType::float32, count, 2 * wanted.pairs)
+                    : Rows(),
+      .slots = bench.put(slots),
+      .cache = attention.cache,
+      .query_norm = norm(8),
+      .key_norm = norm(9),
+      .epsilon = 1e-6F,
+      .mean_squares = wanted.norms_span_heads
+                          ? bench.put(Values(size_t{2} * count, 0.375), square_type)
+                          : nullptr,
+      .value_norm = wanted.value_norm,
+      .query_growth = wanted.query_growth,
+      .growth_period = 16,
+      .positions = bench.put(positions)};
+  RotateAndCacheArgs spoiling = rotation;
+  spoiling.qkv = blank_rows();
+  return [&backend = site.backend, rotation, spoiling](AttendArgs args) {
+    // An earlier run has filled the new slots, and may have turned the queries in place.
+    backend.rotate_and_cache(spoiling);
+    const Rows& qkv = rotation.qkv;
+    backend.copy_rows({args.query.data, pitch_of(qkv), nullptr, qkv.data, pitch_of(qkv), qkv.count,
+                       pitch_of(qkv)});
+    args.query.data = qkv.data;
+    dynamic_cast<DecodeKernels&>(backend).rotate_and_attend(rotation, args);
+  };
 }
 
 struct Lengths {
@@ -200,15 +272,17 @@ Exercise attention(const ExerciseSite& site, const Problem& problem,
                 .window_left = problem.window_left,
                 .window_right = problem.window_right,
                 .sinks = for_heads(problem.sinks, 1, 4)}};
+  Attend attend = [&backend = site.backend](const AttendArgs& args) { backend.attend(args); };
+  if (problem.rotation.happens) attend = rotating(site, problem.rotation, all, spans, tables);
   return {row_class(batch.total_queries),
           batch.total_queries,
           width,
           batch.total_queries,
           decodes,
-          [&backend = site.backend, all](const Rows& out) {
+          [attend, all](const Rows& out) {
             AttendArgs args = all;
             args.out = {out.data, out.dtype, 0, out.stride, args.heads.head_dim};
-            backend.attend(args);
+            attend(args);
           }};
 }
 
@@ -219,12 +293,19 @@ std::vector<Exercise> prefills(const ExerciseSite& site, const Problem& problem)
           attention(site, problem, {{3, 40 * site.multiprocessors + 1}})};
 }
 
-/// One long sequence, and then a batch.
+/// One long sequence, and then a batch, in whose first sequence the new key counts for much.
 std::vector<Exercise> decodes(const ExerciseSite& site, const Problem& problem) {
   const int chip = site.multiprocessors;
   std::vector<Lengths> batch(std::clamp(chip / 2, 1, problem.most_rows));
-  for (int i = 0; Lengths& lengths : batch) lengths = {1, 1 + 251 * i++ % (16 * chip)};
-  return {attention(site, problem, {{1, 64 * chip + 9}}), attention(site, problem, batch)};
+  for (int i = 0; Lengths& lengths : batch) lengths = {1, 2 + 251 * i++ % (16 * chip)};
+  std::vector exercises = {attention(site, problem, {{1, 64 * chip + 9}}),
+                           attention(site, problem, batch)};
+  if (!problem.rotation.happens) return exercises;
+  // In a step with a prefill, the heads have been turned already.
+  Problem turned = problem;
+  turned.rotation = {};
+  exercises.push_back(attention(site, turned, batch));
+  return exercises;
 }
 
 /// Each rank's rows go to the memory that the implementation sums in, and then to the result.

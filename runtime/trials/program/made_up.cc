@@ -26,7 +26,7 @@ double size_of_code(Quantization codes) {
   return codes == Quantization::int8 || codes == Quantization::fp8 ? 128 : 4;
 }
 
-void give_codes(MatrixSource& source, int64_t seed) {
+void give_codes(MatrixSource& source, int64_t seed, bool by_row) {
   const WeightForm form = source.form;
   const int range = size_of_code(form.codes) > 4 ? 256 : 16;
   const auto pattern = std::make_shared<std::vector<uint8_t>>(kPlaces + source.inputs);
@@ -37,8 +37,8 @@ void give_codes(MatrixSource& source, int64_t seed) {
   // Powers of two, which every type of scale holds.
   const auto least = static_cast<float>(
       std::exp2(-std::round(std::log2(size_of_code(form.codes) * std::sqrt(source.inputs)))));
-  // As in checkpoints, FP8 with groups has a scale for each square block.
-  const bool in_blocks = form.codes == Quantization::fp8 && form.group != WeightForm::kWholeRow;
+  const bool in_blocks =
+      !by_row && form.codes == Quantization::fp8 && form.group != WeightForm::kWholeRow;
   source.read_codes = [=, inputs = source.inputs, groups = source.groups()](int first, int count,
                                                                             CodedRows to) {
     for (int row = first; row < first + count; ++row) {
@@ -59,9 +59,12 @@ void give_codes(MatrixSource& source, int64_t seed) {
 
 Rows repeating_rows(Workbench& bench, int64_t seed, DType type, int count, int width) {
   Values values = noise(seed, size_t{kPeriod} * width, DType::float64);
-  for (double& value : values) {
+  for (int i = 0; double& value : values) {
+    const int row = i / width;
+    const int run = i++ % width / 128;
     const double size = std::abs(value);
     value = std::copysign(size > 0.5 ? 1 : size > 0.25 ? 0.5 : size > 0.1 ? 0.25 : 0, value);
+    value = std::ldexp(value, row % 2 - ((row + run) % 3 == 2 ? 1 : 0));
   }
   const std::vector<std::byte> period = stored(values, type);
   const size_t bytes = size_of(type) * width * count;
@@ -80,9 +83,9 @@ std::vector<std::byte> noise_bytes(int64_t seed, DType type, size_t count) {
   return bytes;
 }
 
-MatrixSource made_up_matrix(MatrixSource shape, int64_t seed, DType type) {
+MatrixSource made_up_matrix(MatrixSource shape, int64_t seed, DType type, bool by_row) {
   if (shape.form.is_stored()) {
-    give_codes(shape, seed);
+    give_codes(shape, seed, by_row);
     return shape;
   }
   const auto pattern = std::make_shared<std::vector<std::byte>>(

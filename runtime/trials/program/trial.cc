@@ -1,6 +1,7 @@
 #include "runtime/trials/program/trial.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <span>
 #include <stdexcept>
@@ -63,6 +64,7 @@ Trial::Trial(const ExerciseSite& site, const Problem& problem, GpuBackend& refer
 Finding Trial::run(Implementation which, const std::function<void()>& progress) {
   site_.backend.choices().set(problem_.operation, {which});
   Finding finding{.which = which};
+  std::array<int, kRowClasses> timed{};
   for (size_t index = 0; index < exercises_.size() && !finding.faulty; ++index) {
     const Exercise& exercise = exercises_[index];
     if (std::ranges::count(problem_.candidates[exercise.row_class], which) == 0) continue;
@@ -72,8 +74,10 @@ Finding Trial::run(Implementation which, const std::function<void()>& progress) 
       const Rows out = blank_result(bench, problem_, exercise.rows, exercise.width);
       exercise.run(out);
       finding.reason = compare(bench, out, answers_[index]);
-      if (finding.reason.empty()) {
-        finding.seconds[exercise.row_class] += exercise.weight * time(exercise, out);
+      if (finding.reason.empty() && exercise.weight > 0) {
+        // A mean, so that declining one of a class's sizes does not pass for speed.
+        double& mean = finding.seconds[exercise.row_class];
+        mean += (exercise.weight * time(exercise, out) - mean) / ++timed[exercise.row_class];
         // What it leaves for its next run, in scratch memory and counters, must be right too.
         finding.reason = compare(bench, out, answers_[index]);
       }

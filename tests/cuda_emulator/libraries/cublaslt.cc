@@ -304,7 +304,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t context, cublasLtMatmulDesc_t des
                        form.a_scales,
                        form.b_scales};
     const auto ranges = checked_operands(gemm, algorithm);
-    const auto work = [=, device = Device::current_ordinal()] {
+    const auto run = [=, device = Device::current_ordinal()](const Gemm& product) {
       size_t bytes = 0;
       for (const AddressRange& range : ranges) {
         require_live(range.start, range.size);
@@ -313,8 +313,12 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t context, cublasLtMatmulDesc_t des
       trace_work(device, "matmul", bytes);
       require_live(workspace, workspace_bytes);
       std::fill_n(static_cast<uint8_t*>(workspace), algorithm.workspace_bytes, kPoison);
-      multiply(gemm);
+      multiply(product);
     };
+    Gemm misread = gemm;
+    misread.b_scales.mode = ScaleMode::scalar;
+    const auto work = with_planted_fault(
+        "activationScales", Device::current(), [=] { run(gemm); }, [=] { run(misread); });
     Queue::on_current_device(stream)->submit(
         {with_planted_fault("cublasLtMatmul", Device::current(), work)});
   });
