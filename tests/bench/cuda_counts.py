@@ -109,7 +109,9 @@ def cut_into_steps(trace: Sequence[Line], device: int) -> list[Step]:
         if line["kind"] == "kernel":
             line["name"] = kernel_names()[line["entry"]]
             if re.search("embed_kernel|look_up_kernel", line["name"]):
-                starts.append((records[len(events) - 1], events[-1]))
+                start = (records[len(events) - 1], events[-1])
+                if start not in starts:  # A table in two forms has two look-ups.
+                    starts.append(start)
     ends = [*starts[1:], (len(calls), len(work))]
     return [Step(calls[a:b], work[c:d]) for (a, c), (b, d) in zip(starts, ends, strict=True)]
 

@@ -33,6 +33,8 @@ def test_a_decode_step(ranks, flags):
         launches += 2 * TIMED_COLLECTIVE + ranks - 1
     if "--deterministic" in flags:
         launches += 1  # The embedding is widened.
+    if "int4" in flags:
+        launches += 2  # Part of the vocabulary is int8, in the embedding and in the head.
     expected = {
         "launches": launches,
         "launches outside a graph": 0,
