@@ -45,7 +45,7 @@ std::vector<ReasoningFormat> all_formats() {
        .signs = {"<seed:think>"},
        .moves = between("<seed:think>", "</seed:think>")},
       {.names = {"qwen3", "nemotron_v3", "glm45", "glm47", "kimi_k2", "deepseek_v3", "deepseek_v4",
-                 "step3p5"},
+                 "step3p5", "ling3", "mimo", "poolside_v1"},
        .signs = {"<think>", "</think>"},
        .moves = between("<think>", "</think>")},
       {.names = {"deepseek_r1", "minimax_m2"},

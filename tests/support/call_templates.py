@@ -137,6 +137,12 @@ FORMATS = {
     "qwen3_coder": Format(
         "qwen3_xml", qwen("tool_call", "\n"), "<tool_call>", "</parameter>", prompt_opens=True
     ),
+    "mimo": Format("mimo", qwen("tool_call", ""), "<tool_call>", "</parameter>"),
+    "internlm": Format(
+        "internlm",
+        each_call("<|action_start|><|plugin|>\n{{ f | tojson }}<|action_end|>"),
+        "<|action_start|>",
+    ),
     "glm45": Format("glm45", glm("\n"), "<tool_call>", "</arg_value>"),
     "glm47": Format("glm47", glm(""), "<tool_call>", "</arg_value>", prompt_opens=True),
     "gemma4": Format(
