@@ -203,9 +203,9 @@ void add_parser_flags(CLI::App& command, ChatParsers& parsers) {
     flags.call<std::string>(usage, set, help);
   };
   add("--tool-call-parser NAME", parsers.tool_call_parser,
-      "hermes or llama3_json [from the chat template]");
+      "hermes, qwen3_coder and so on [from the chat template]");
   add("--reasoning-parser NAME", parsers.reasoning_parser,
-      "qwen3 or deepseek_r1: give reasoning apart");
+      "qwen3, none and so on [from the chat template]");
   add("--default-chat-template-kwargs JSON", parsers.default_chat_template_kwargs,
       "Template variables for chats that do not set them");
   flags.toggle("--trust-special-tokens", parsers.trust_special_tokens,

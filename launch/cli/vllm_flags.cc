@@ -16,7 +16,7 @@ struct Row {
 
 using enum Treatment;
 
-// Those of vLLM 0.33, and older ones that its recipes still use.
+// Those of vLLM 0.36, and older ones that its recipes still use.
 constexpr auto kRows = std::to_array<Row>({
     {works,
      "--config= --model= --revision= --tokenizer= --tokenizer-revision= --download-dir= "
@@ -60,7 +60,7 @@ constexpr auto kRows = std::to_array<Row>({
     {ignored,
      "--enable-expert-parallel,-ep --all2all-backend= --enable-eplb --eplb-config= "
      "--expert-placement-strategy= --enable-ep-weight-filter --enable-dbo --ubatch-size= "
-     "--dbo-decode-token-threshold= --dbo-prefill-token-threshold= --enable-hc-sp "
+     "--dbo-schedule= --dbo-decode-token-threshold= --dbo-prefill-token-threshold= --enable-hc-sp "
      "--enable-batch-sharded-sampling --decode-context-parallel-size,-dcp= --dcp-comm-backend= "
      "--dcp-q-replicate --dcp-kv-cache-interleave-size= --cp-kv-cache-interleave-size= "
      "--disable-custom-all-reduce --enable-shm-tensor-arena --distributed-executor-backend= "
@@ -68,7 +68,8 @@ constexpr auto kRows = std::to_array<Row>({
      "--api-server-count,-asc= --renderer-num-workers=",
      "Lockstep deals heads and experts out to the ranks itself"},
     {ignored,
-     "--distributed-timeout-seconds= --cpu-distributed-timeout-seconds= --watchdog-config=",
+     "--distributed-timeout-seconds= --cpu-distributed-timeout-seconds= --all2all-timeout-seconds= "
+     "--watchdog-config=",
      "`--step-timeout` bounds a rank's silence"},
     {ignored,
      "--max-num-scheduled-tokens= --max-num-active-seqs= --long-prefill-token-threshold= "
@@ -77,20 +78,24 @@ constexpr auto kRows = std::to_array<Row>({
      "--watermark= --prefill-schedule-interval= --stream-interval= --swap-space= "
      "--disable-hybrid-kv-cache-manager --prefix-caching-hash-algo= "
      "--prefix-cache-retention-interval= --prefix-match-unit= --kv-sharing-fast-prefill "
-     "--swa-bounded-replay --enable-cumem-allocator",
+     "--swa-bounded-replay --enable-cumem-allocator --enable-extensible-kv-cache "
+     "--async-scheduling-depth= --cache-aware-admission-window= --cache-aware-admission-threshold= "
+     "--enable-prefill-hold --prefill-hold-max-wait= --prefill-hold-ttft-weight= "
+     "--pp-microbatch-min-tokens= --max-async-kv-loads-per-step= --max-num-inflight-kv-loads=",
      "Lockstep has its own scheduler and cache"},
     {ignored,
-     "--mamba-backend= --mamba-ssu-algorithm= --mamba-cache-dtype= --mamba-ssm-cache-dtype= "
-     "--mamba-block-size= --mamba-cache-mode= --enable-mamba-cache-stochastic-rounding "
-     "--mamba-cache-philox-rounds= --enable-mamba-shared-prefix-checkpoint --use-replayssm "
-     "--replayssm-buffer-len=",
+     "--mamba-backend= --mamba-prefill-backend= --mamba-ssu-algorithm= --mamba-cache-dtype= "
+     "--mamba-ssm-cache-dtype= --mamba-block-size= --mamba-cache-mode= "
+     "--enable-mamba-cache-stochastic-rounding --mamba-cache-philox-rounds= "
+     "--enable-mamba-shared-prefix-checkpoint --use-replayssm --replayssm-buffer-len=",
      "recurrent states are float32, and cached as snapshots"},
     {ignored,
      "--safetensors-load-strategy= --safetensors-prefetch-num-threads= "
      "--safetensors-prefetch-block-size= --model-loader-extra-config= --ignore-patterns... "
-     "--use-tqdm-on-load --pt-load-map-location= --max-parallel-loading-workers= "
-     "--cpu-offload-gb= --cpu-offload-params... --offload-backend= --offload-group-size= "
-     "--offload-num-in-group= --offload-prefetch-step= --offload-params...",
+     "--use-tqdm-on-load --pt-load-map-location= --max-parallel-loading-workers= --cpu-offload-gb= "
+     "--cpu-offload-params... --offload-backend= --offload-group-size= --offload-num-in-group= "
+     "--offload-prefetch-step= --offload-params... --shuffle-safetensors-files "
+     "--release-weight-page-cache --model-share-config=",
      "each rank reads its own share of the weights, which must fit on its device"},
     {ignored,
      "--limit-mm-per-prompt= --allowed-local-media-path= --allowed-media-domains... "
@@ -98,11 +103,12 @@ constexpr auto kRows = std::to_array<Row>({
      "--mm-processor-cache-type= --disable-mm-preprocessor-cache --mm-processor-device= "
      "--mm-hasher-algorithm= --mm-shm-cache-max-object-size-mb= --mm-encoder-tp-mode= "
      "--mm-encoder-attn-backend= --mm-encoder-attn-dtype= --mm-encoder-fp8-scale-path= "
-     "--mm-encoder-fp8-scale-save-path= --mm-encoder-fp8-scale-save-margin= --mm-tensor-ipc= "
-     "--mm-ipc-gpu-memory-gb= --mm-device-do-normalize --interleave-mm-strings "
-     "--skip-mm-profiling --disable-chunked-mm-input --video-pruning-rate= "
-     "--video-pruning-method= --enable-mm-embeds --enable-prompt-embeds "
-     "--trust-request-mm-kwargs --trust-request-chat-template",
+     "--mm-encoder-fp8-scale-save-path= --mm-encoder-fp8-scale-save-margin= "
+     "--mm-encoder-fp8-scale-save-every-wrap --mm-shm-cache-buffer-name= --mm-tensor-refs-config= "
+     "--encoder-cache-size= --mm-tensor-ipc= --mm-ipc-gpu-memory-gb= --mm-device-do-normalize "
+     "--interleave-mm-strings --skip-mm-profiling --disable-chunked-mm-input --video-pruning-rate= "
+     "--video-pruning-method= --enable-mm-embeds --enable-prompt-embeds --trust-request-mm-kwargs "
+     "--trust-request-chat-template",
      "a request with media, embeddings or its own template gets a 400"},
     {ignored,
      "--disable-log-requests --enable-log-requests --enable-log-outputs --enable-log-deltas "
@@ -118,7 +124,8 @@ constexpr auto kRows = std::to_array<Row>({
      "there are no traces, and the metrics are fixed"},
     {ignored,
      "--disable-fastapi-docs --enable-offline-docs --disable-frontend-multiprocessing "
-     "--h11-max-incomplete-event-size= --h11-max-header-count= --enable-flash-late-interaction",
+     "--h11-max-incomplete-event-size= --h11-max-header-count= --enable-flash-late-interaction "
+     "--endpoint-plugin-stop-timeout=",
      "Lockstep has its own HTTP server"},
 
     {refused, "--pipeline-parallel-size,-pp=1 --prefill-context-parallel-size,-pcp=1",
@@ -130,10 +137,13 @@ constexpr auto kRows = std::to_array<Row>({
      "--data-parallel-external-lb,-dpe --data-parallel-multi-port-external-lb,-dpm "
      "--data-parallel-supervisor-port= --dp-supervisor-probe-interval-s= "
      "--dp-supervisor-probe-timeout-s= --dp-supervisor-probe-failure-threshold= "
-     "--dp-sync-interval= --disable-nccl-for-dp-synchronization --enable-elastic-ep "
-     "--elastic-ep-max-dp-size= --enable-fault-tolerance --fault-tolerance-config=",
+     "--dp-sync-interval= --data-parallel-coordinator-startup-timeout-seconds= "
+     "--disable-nccl-for-dp-synchronization --enable-elastic-ep --elastic-ep-max-dp-size= "
+     "--enable-fault-tolerance --fault-tolerance-config=",
      "a job is one replica; start one for each, behind a load balancer"},
-    {refused, "--nnodes,-n=1 --node-rank,-r=0 --master-addr= --master-port= --headless",
+    {refused,
+     "--nnodes,-n=1 --node-rank,-r=0 --master-addr= --master-port= --headless "
+     "--headless-client-handshake-address=",
      "start a job on several hosts with mpirun or srun"},
     {refused,
      "--speculative-config,-sc= --spec-method= --spec-model= --spec-tokens= "
@@ -143,17 +153,20 @@ constexpr auto kRows = std::to_array<Row>({
      "--enable-lora --lora-modules... --max-loras= --max-lora-rank= --lora-dtype= --max-cpu-loras= "
      "--fully-sharded-loras --lora-target-modules... --default-mm-loras= --specialize-active-lora "
      "--enable-tower-connector-lora --enable-mixed-moe-lora-format --enable-moe-shared-loras "
-     "--max-lora-cls-labels=",
+     "--max-lora-cls-labels= --max-expert-lora-rank= --enable-lora-embedding-modules "
+     "--lora-split-k-reduction=",
      "there are no adapters; merge one into the weights"},
     {refused,
      "--kv-transfer-config= --kv-events-config= --kv-offloading-size= --kv-offloading-backend= "
-     "--ec-transfer-config= --ec-manager-config= --enable-scale-out --tokens-only",
+     "--ec-transfer-config= --ec-manager-config= --ec-events-config= --enable-prompt-token-ids "
+     "--enable-scale-out --tokens-only",
      "the cache stays on a job's own devices; leave it out"},
     {refused,
      "--enable-sleep-mode --sleep-mode-backend= --sleep-mode-offload-cudagraph "
-     "--sleep-preserve-parameter-names... --enable-nccl-comm-suspend --weight-transfer-config= "
-     "--logprobs-mode=raw_logprobs --enable-return-routed-experts --return-sampling-mask "
-     "--enable-trace-replay --aux-output-config=",
+     "--sleep-preserve-parameter-names... --enable-nccl-comm-suspend "
+     "--checkpoint-prepare-on-startup --weight-transfer-config= --logprobs-mode=raw_logprobs "
+     "--enable-return-routed-experts --return-sampling-mask --enable-trace-replay "
+     "--aux-output-config=",
      "what trainers need of a server is not implemented; leave it out"},
     {refused,
      "--runner=auto|generate --task=auto|generate --convert=auto|none --pooler-config= --omni "
@@ -180,12 +193,12 @@ constexpr auto kRows = std::to_array<Row>({
     {refused,
      "--enable-force-include-usage --return-tokens-as-token-ids "
      "--exclude-tools-when-tool-choice-none --tool-strict-level=auto --reasoning-effort-map= "
-     "--anthropic-disabled-thinking-effort=auto",
+     "--anthropic-disabled-thinking-effort=auto --masked-token-ids...",
      "have each request say what it wants"},
     {refused,
-     "--response-role=assistant --max-logprobs=20 --enable-per-request-metrics "
-     "--fingerprint-mode=none --fingerprint-value= --sse-keep-alive-interval=0 --watermark-config= "
-     "--cohere-is-reasoning-model --cohere-format=",
+     "--response-role=assistant --max-logprobs=20 --max-tokenize-tokens= "
+     "--enable-per-request-metrics --fingerprint-mode=none --fingerprint-value= "
+     "--sse-keep-alive-interval=0 --watermark-config= --cohere-is-reasoning-model --cohere-format=",
      "replies have no such setting; leave it out"},
     {refused,
      "--uds= --root-path= --grpc --grpc-port= --enable-ssl-refresh --allow-credentials "
