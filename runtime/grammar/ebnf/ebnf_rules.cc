@@ -12,6 +12,7 @@
 #include "runtime/grammar/ebnf/ebnf_parser.h"
 #include "runtime/grammar/regex/regex.h"
 #include "runtime/grammar/regex/spelling.h"
+#include "runtime/grammar/schema/notation.h"
 
 namespace lockstep::grammar {
 namespace {
@@ -105,7 +106,7 @@ class RuleMaker {
         if (nullable_[rule]) call = Regex::repeated(std::move(call), {.max = 1});
       });
       Dfa texts = matching(body, budget_);
-      if (!rules.empty()) drop_empty_text(texts);
+      if (!rules.empty()) texts = without_empty(texts, budget_);
       rules.push_back({.leaf = as_utf8(texts, budget_), .followers = {""}});
     }
     rules[0].followers.clear();
@@ -149,18 +150,6 @@ class RuleMaker {
     if (regex.kind == Kind::sequence) return std::ranges::all_of(regex.parts, part_does);
     return (regex.kind == Kind::repeat && regex.count.min == 0) ||
            std::ranges::any_of(regex.parts, part_does);
-  }
-
-  // The start moves to the end, and a copy that is not final takes its place.
-  static void drop_empty_text(Dfa& texts) {
-    if (texts.empty() || !texts.states[0].final) return;
-    for (Dfa::State& state : texts.states) {
-      for (Dfa::Edge& edge : state.edges) {
-        if (edge.to == 0) edge.to = static_cast<int>(texts.states.size());
-      }
-    }
-    texts.states.push_back(texts.states[0]);
-    texts.states[0].final = false;
   }
 
   // Such as that of `r ::= "(" r ")"`, which has no text.

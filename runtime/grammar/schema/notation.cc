@@ -60,7 +60,18 @@ Dfa bytes_avoiding(std::string_view regex, Budget& budget) {
 }
 
 Dfa without_empty(const Dfa& texts, Budget& budget) {
-  return without(texts, Dfa{{{.final = true}}}, budget);
+  if (texts.empty() || !texts.states[0].final) return texts;
+  // `without` would drop a grammar's calls. So the start moves to the end, and a copy that is not
+  // final takes its place.
+  Dfa result = texts;
+  for (Dfa::State& state : result.states) {
+    for (Dfa::Edge& edge : state.edges) {
+      if (edge.to == 0) edge.to = static_cast<int>(texts.states.size());
+    }
+  }
+  result.states.push_back(result.states[0]);
+  result.states[0].final = false;
+  return reduced(std::move(result), budget);
 }
 
 Dfa enclosed(std::string_view open, const Dfa& bytes, std::string_view close, Budget& budget) {

@@ -69,11 +69,20 @@ def random_body(rng, depth):
     return f"({first}){sign}", repeated
 
 
-def test_random_grammars_offer_exactly_their_texts(tiny):
-    rng = random.Random(0)
+@pytest.mark.parametrize(
+    ("count", "form", "frame"),
+    [
+        (120, {}, "{}"),
+        (30, {"reasoning": "qwen3", "thinking": True}, "b</think>{}"),
+        (15, {"reasoning": "granite"}, "<think></think><response>{}</response>"),
+    ],
+    ids=["alone", "after reasoning", "before a closing tag"],
+)
+def test_random_grammars_offer_exactly_their_texts(tiny, count, form, frame):
+    rng = random.Random(frame)
     texts = ["".join(t) for size in range(5) for t in itertools.product("abé", repeat=size)]
     offering = 0
-    for _ in range(150):
+    for _ in range(count):
         rules = {name: [random_body(rng, 2) for _ in range(2)] for name in ("root", "x", "y")}
         grammar = "".join(f"{name} ::= {a[0]} | {b[0]}\n" for name, (a, b) in rules.items())
         known, grown = None, dict.fromkeys(rules, frozenset())
@@ -82,14 +91,14 @@ def test_random_grammars_offer_exactly_their_texts(tiny):
             grown = {name: a[1](known) | b[1](known) for name, (a, b) in rules.items()}
         offered = []
         try:
-            offered = tiny.offered(texts, grammar=grammar)
-            tiny.answers(grammar=grammar, walks=2, steps=6, audits=1)
+            offered = tiny.offered(list(map(frame.format, texts)), grammar=grammar, **form)
+            tiny.answers(grammar=grammar, walks=2, steps=6, audits=1, **form)
         except Refused as error:
             if "no answer can be found" not in str(error):
                 raise
-        assert offered == [text for text in texts if text in known["root"]], grammar
+        assert offered == [frame.format(text) for text in texts if text in known["root"]], grammar
         offering += len(offered) > 3
-    assert offering > 50
+    assert offering >= count / 4
 
 
 @pytest.mark.parametrize(
@@ -118,6 +127,11 @@ def test_the_manuals_grammar_gives_sql(tiny):
 def test_a_grammar_waits_for_a_marker(real):
     texts = ["hm</think>(1)", "(1)", "</think>)"]
     assert real.offered(texts, grammar=SUMS, after="</think>") == texts[:1]
+    # Some of these tokens hold the end of a marker and a part of the answer.
+    texts = ["<think>hm</think>((1) + v_a)", "(1)", "<think>(1)", "<think></think>\n1"]
+    assert real.offered(texts, grammar=SUMS, reasoning="qwen3") == texts[:2]
+    texts = [f"<think></think><response>{text}</response>" for text in ('["a"]', "(1)", "[1")]
+    assert real.offered(texts, grammar=JSON, reasoning="granite") == texts[:1]
 
 
 def test_long_chains_and_many_uses_of_a_rule(tiny):
