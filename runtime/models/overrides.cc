@@ -10,11 +10,12 @@ namespace {
 void respell_rope(Json& config, const Json& overrides) {
   const auto parameters = config.find("rope_parameters");
   if (parameters != config.end() && parameters->is_object()) {
-    Json& own =
-        parameters->contains("full_attention") ? (*parameters)["full_attention"] : *parameters;
+    const bool by_layer = parameters->contains("full_attention");
+    Json& own = by_layer ? (*parameters)["full_attention"] : *parameters;
     Json hoisted = Json::object();
-    for (const char* key : {"rope_theta", "partial_rotary_factor"}) {
-      if (!own.contains(key)) continue;
+    for (const std::string key : {"rope_theta", "partial_rotary_factor"}) {
+      // At the top, the full layers' share would hold for the windowed ones too.
+      if (!own.contains(key) || (by_layer && key != "rope_theta")) continue;
       hoisted[key] = own[key];
       own.erase(key);
     }

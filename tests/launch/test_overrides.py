@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from tests.support.checkpoints import TINY_LLAMA, write_llama, write_tokenizer
+from tests.support.families import write_family
 from tests.support.mock_hub import MODEL, MockHub
 from tests.support.program import batch, batch_line, lockstep
 
@@ -45,6 +46,17 @@ def test_hf_overrides(tmp_path, stored, overrides, edited):
     answer = generate(model, "--hf-overrides", json.dumps(overrides), "-tp", 2).stdout
     assert answer == generate(write_llama(tmp_path / "edited", **edited)).stdout
     assert answer != generate(model).stdout
+
+
+def test_a_new_base_leaves_the_windowed_layers_alone(tmp_path):
+    def write(name, base):
+        full = {"rope_type": "proportional", "rope_theta": base, "partial_rotary_factor": 0.25}
+        layers = {"full_attention": full, "sliding_attention": BASE}
+        return write_family(tmp_path / name, "gemma4", rope_parameters=layers)
+
+    model = write("stored", 1e6)
+    answer = generate(model, "--hf-overrides.rope_theta", 9).stdout
+    assert answer == generate(write("edited", 9)).stdout != generate(model).stdout
 
 
 def test_a_nested_config_is_merged(tmp_path):
