@@ -73,7 +73,7 @@ class AsyncLLM:
         return self._stream(fields, sampling_params, request_id, priority)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """Their streams end with the finish reason "abort". An id that is not running is ignored."""
+        """Their streams end with the finish reason "abort". Unknown ids are ignored."""
         self._abort([request_id] if isinstance(request_id, str) else request_id)
 
     def shutdown(self) -> None:

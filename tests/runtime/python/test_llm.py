@@ -280,7 +280,10 @@ def test_mistakes_are_named_and_leave_nothing_running(lockstep, llm, params, mod
     ]:
         with pytest.raises(kind, match=named):
             call()
-    assert re.findall(r"(?m)^lockstep_num_requests_\w+\S* (\d+)$", llm.metrics()) == ["0", "0"]
+    counts = re.findall(
+        r"(?m)^lockstep_num_requests_(?:running|waiting)\{\S* (\d+)$", llm.metrics()
+    )
+    assert counts == ["0", "0"]
 
 
 def test_threads_share_it(llm, params, model):
@@ -311,7 +314,7 @@ try:
     llm.generate(["a"] * 1000, SamplingParams(max_tokens=None, ignore_eos=True))
 except KeyboardInterrupt:
     print(len(llm.generate("a", SamplingParams(ignore_eos=True))[0].outputs[0].token_ids))
-print(count("num_requests_waiting"), count('request_success_total.finished_reason="abort"') > 900)
+print(count("num_requests_waiting"), count('request_success_total.*finished_reason="abort"') > 900)
 """
     assert run_python(script).split() == ["16", "0", "True"]
 
