@@ -9,7 +9,9 @@ import importlib.util
 import shutil
 import subprocess
 import sys
+from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -146,6 +148,7 @@ def compressed_tensors(original, folder, preset, **changes):
     from compressed_tensors import ModelCompressor
     from compressed_tensors import quantization as library
     from compressed_tensors.compressors import decompress_module
+    from compressed_tensors.compressors.nvfp4 import base as fp4
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(original, dtype=torch.bfloat16)
@@ -163,10 +166,13 @@ def compressed_tensors(original, folder, preset, **changes):
     stored = {name: each.contiguous() for name, each in model.state_dict().items()}
     if "lm_head.weight" not in twin:
         del stored["lm_head.weight"]
+    # In float32, so that the products are not rounded.
+    unpack = partial(fp4.unpack_fp4_from_uint8, dtype=torch.float32)
     for name, layer in layers.items():
-        if layer.weight_scale.dtype == torch.bfloat16:  # So that the products are not rounded.
+        if layer.weight_scale.dtype == torch.bfloat16:
             layer.weight_scale.data = layer.weight_scale.data.float()
-        decompress_module(layer)
+        with mock.patch.object(fp4, "unpack_fp4_from_uint8", unpack):
+            decompress_module(layer)
         twin[f"{name}.weight"] = layer.weight.data
     twin = {name: each.float().contiguous() for name, each in twin.items()}
     for name, tensors in (("stored", stored), ("twin", twin)):

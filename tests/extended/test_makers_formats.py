@@ -36,21 +36,21 @@ def error(stored, twin):
 
 
 @pytest.mark.parametrize(
-    ("preset", "changes", "allowed"),
+    ("preset", "changes"),
     [
-        ("FP8", {}, 1e-3),
-        ("FP8_DYNAMIC", {}, 1e-3),
-        ("FP8_BLOCK", {}, 1e-3),
-        ("W8A8", {}, 1e-3),
-        ("W8A16", {"group_size": 64}, 1e-3),
-        ("W4A16", {"group_size": 32}, 1e-3),
-        ("W4A16_ASYM", {"group_size": 64}, 1e-3),
-        ("MXFP4A16", {}, 1e-3),
-        ("NVFP4", {}, 0.05),  # The library unpacks it to bfloat16.
+        ("FP8", {}),
+        ("FP8_DYNAMIC", {}),
+        ("FP8_BLOCK", {}),
+        ("W8A8", {}),
+        ("W8A16", {"group_size": 64}),
+        ("W4A16", {"group_size": 32}),
+        ("W4A16_ASYM", {"group_size": 64}),
+        ("MXFP4A16", {}),
+        ("NVFP4", {}),
     ],
 )
-def test_compressed_tensors(llama, tmp_path, preset, changes, allowed):
-    assert error(*makers.compressed_tensors(llama, tmp_path, preset, **changes)) < allowed
+def test_compressed_tensors(llama, tmp_path, preset, changes):
+    assert error(*makers.compressed_tensors(llama, tmp_path, preset, **changes)) < 1e-3
 
 
 def test_the_method_fp8_has_the_same_blocks(llama, tmp_path):

@@ -133,6 +133,16 @@ def test_modules_that_differ(tmp_path, case):
     check(*quantize(write_family(tmp_path / "original", family), tmp_path, settings, writers))
 
 
+@needs_emulator
+@pytest.mark.parametrize("case", ["GPTQ's dynamic", "ModelOpt's MIXED_PRECISION"])
+def test_experts_that_differ_on_cuda(tmp_path, case):
+    """All experts are chosen, so that no rounding can change a choice."""
+    family, settings, writers = MIXTURES[case]
+    original = write_family(tmp_path / "original", family, num_experts=4, num_experts_per_tok=4)
+    stored, twin = quantize(original, tmp_path, settings, writers)
+    assert oracle.logprob_error(twin, choice(stored, "-tp", 3, device="cuda", env=emulated())) < 0.1
+
+
 def stacked(stored, twin, name, writer, turn=False):
     """Quantises each matrix of a tensor of experts, and gives the stacks of what is stored."""
     del stored[name]
@@ -198,6 +208,13 @@ def test_fp8_while_loading(llama, tmp_path):
     _, twin = quantize(llama, tmp_path, {}, {".*": partial(formats.fp8, rows=1, columns=128)})
     flags = ("--quantization", "fp8", "--dtype", "float32")
     assert choice(llama, *flags, "-tp", 3) == choice(llama, *flags) == choice(twin)
+
+
+@needs_emulator
+def test_fp8_while_loading_on_cuda(llama, tmp_path):
+    _, twin = quantize(llama, tmp_path, {}, {".*": partial(formats.fp8, rows=1, columns=128)})
+    ours = choice(llama, "--quantization", "fp8", "-tp", 2, device="cuda", env=emulated())
+    assert oracle.logprob_error(twin, ours) < 0.2
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_vl_moe", "gemma4-edge"])
