@@ -220,7 +220,9 @@ Value item_of(const Value& value, const Value& key, Budget& budget) {
   value.require_defined();
   budget.spend(key.cost());
   if (value.is(Kind::dict)) {
-    if (const Value* found = value.dict().find(key)) return *found;
+    // Under what cannot be a key, such as a list, Jinja finds nothing.
+    const bool may_be_key = key.is_text() || key.kind() <= Kind::real;
+    if (const Value* found = may_be_key ? value.dict().find(key) : nullptr) return *found;
   } else if (key.is_integer() && (value.is_list() || value.is_text())) {
     const auto size = static_cast<int64_t>(length_of(value, budget));
     const int64_t index = key.integer() + (key.integer() < 0 ? size : 0);

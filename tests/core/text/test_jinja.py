@@ -33,6 +33,7 @@ nothing == nothing ; nothing == none ; {'a': 1, 'b': 2} == {'b': 2, 'a': 1} ; xs
 '\n\t\x41\u00e9\U0001F9EA\101\q\\\'' ; '}}' ; None ; True
 xs[0] ; xs[-1] ; xs[9] ; xs.1 ; d.a.0 ; d['é'].k ; d.no ; d.no.more ; d['items'] ; none.a ; s[3]
 d.items is callable ; xs['a'] ; nothing[0] ; s[-4] ; s[99] ; xs[nothing] ; d[none] ; s.nothing
+d[xs] ; d[d] ; d[(1,)] ; d[xs] is defined ; xs in d ; d.get(xs)
 xs[1:] ; xs[:-1] ; xs[::-1] ; xs[3:0:-2] ; xs[-9:9] ; xs[2:1] ; xs[::0] ; s[2:7] ; s[::-2]
 s[-6:] ; xs[none:2] ; xs[::9] ; [][::-1] ; (1, 2)[:1] ; ''[1:]
 range(3) | list ; range(5, 0, -2) | list ; range(2, 2) | list ; range(200000) ; range(1, 2, 0)
