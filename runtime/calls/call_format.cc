@@ -7,6 +7,7 @@ namespace {
 
 using Kind = Part::Kind;
 using Ids = CallFormat::Ids;
+using Values = CallFormat::Values;
 using Slot = Part::Slot;
 
 constexpr Slot kLine{Kind::gap, "\n"};
@@ -70,7 +71,7 @@ Pattern harmony() {
   return {either({{"<|channel|>commentary to=functions.", kName, body},
                   {"<|channel|>analysis to=functions.", kName, body},
                   {" to=functions.", kName, kBlank, channel, body}}),
-          unoffered({kBlank, "<|call|>"})};
+          unoffered({"<|call|>"})};
 }
 
 Pattern mistral() {
@@ -83,7 +84,7 @@ Pattern mistral() {
 /// Where several would read a template's calls, the first is taken.
 std::vector<CallFormat> all_formats() {
   return {
-      {.names = {"hermes", "granite4"},
+      {.names = {"hermes", "granite4", "qwen3_json"},
        .pattern = {calls({"<tool_call>", kLine, kObject, kDone, kLine, "</tool_call>"}, {kLine})}},
       {.names = {"llama3_json", "llama4_json"},
        .pattern = {calls({either({{kObject}, {"<|python_tag|>", kLine, kObject}})},
@@ -97,10 +98,11 @@ std::vector<CallFormat> all_formats() {
       {.names = {"mimo"},
        .pattern = qwen_xml("<tool_call>", kValue, "</tool_call>"),
        .ends_reasoning = true},
-      {.names = {"qwen3_coder", "qwen3_xml", "step3p5"},
+      {.names = {"qwen3_coder", "qwen3_xml", "step3p5", "step5"},
        .pattern = qwen_xml("<tool_call>", kValueOnLines, "</tool_call>"),
        .signs = {"<tool_call>\n<function="},
-       .ends_reasoning = true},
+       .ends_reasoning = true,
+       .values = Values::python_words},
       {.names = {"glm45", "glm47", "ling3", "poolside_v1"},
        .pattern = {calls({"<tool_call>", kBlank, kName, kLine,
                           parameters({"<arg_key>", kKey, "</arg_key>", kLine, "<arg_value>", kValue,
@@ -165,7 +167,8 @@ std::vector<CallFormat> all_formats() {
        .signs = {"<|tool_call|>", "available_tools<|end_of_role|>"}},
       {.names = {"seed_oss"},
        .pattern = qwen_xml("<seed:tool_call>", kValue, "</seed:tool_call>"),
-       .signs = {"<seed:tool_call>"}},
+       .signs = {"<seed:tool_call>"},
+       .values = Values::python},
       {.names = {"xlam"}, .pattern = {either({{list_of_objects()}, {kObject}})}},
   };
 }

@@ -17,6 +17,13 @@ struct CallFormat {
     counted,  ///< `functions.NAME:INDEX`, with the index counted over the conversation.
   };
 
+  /// How a `kValue` that is no string is spelt.
+  enum class Values {
+    json,
+    python_words,  ///< JSON, but for `True`, `False` and `None` on their own.
+    python,
+  };
+
   std::vector<std::string_view> names;  ///< As --tool-call-parser takes them.
   Pattern pattern;                      ///< One or more calls in a row.
   /// One of these in a prompt shows the format, where the template renders no calls.
@@ -28,6 +35,7 @@ struct CallFormat {
   bool ends_reasoning = false;  ///< A call ends reasoning that is still open.
   std::string_view reasoning;   ///< A format of reasoning that it cannot do without.
   Ids ids = Ids::any;
+  Values values = Values::json;
 
   Graph graph = graph_of(pattern);
 

@@ -45,10 +45,10 @@ std::vector<ReasoningFormat> all_formats() {
        .signs = {"<seed:think>"},
        .moves = between("<seed:think>", "</seed:think>")},
       {.names = {"qwen3", "nemotron_v3", "glm45", "glm47", "kimi_k2", "deepseek_v3", "deepseek_v4",
-                 "step3p5", "ling3", "mimo", "poolside_v1"},
+                 "step3p5", "ling3", "mimo", "poolside_v1", "olmo3"},
        .signs = {"<think>", "</think>"},
        .moves = between("<think>", "</think>")},
-      {.names = {"deepseek_r1", "minimax_m2"},
+      {.names = {"deepseek_r1", "minimax_m2", "step5"},
        .moves = between("<think>", "</think>"),
        .usual_start = ReasoningStart::thinking},
   };

@@ -157,7 +157,7 @@ void CallParser::arrive(ChatDelta& out) {
     const unsigned types = step.kind == Kind::value          ? (*tools_)[at.tool].types.of(key_)
                            : step.kind == Kind::string_value ? string
                                                              : ParameterTypes::any & ~string;
-    value_ = ValueReader(types, /*on_lines=*/!step.text.empty());
+    value_ = ValueReader(types, format_->values, /*on_lines=*/!step.text.empty());
     key_.clear();
     slot_end_ = MarkerFinder(step_at(step.next[0]).text);
     cursors_ = {at};

@@ -23,6 +23,18 @@ unsigned types_from(char first) {
   return first == '-' || (first >= '0' && first <= '9') ? integer | fraction : 0;
 }
 
+/// Empty unless the text is one list or dict.
+std::string json_of_python(std::string_view text) {
+  JsonScanner scanner;
+  std::string json;
+  auto step = JsonScanner::Step::more;
+  for (const char c : text) {
+    if (step != JsonScanner::Step::more) return {};
+    step = scanner.push(c, json);
+  }
+  return step == JsonScanner::Step::end ? json : std::string();
+}
+
 }  // namespace
 
 void ValueReader::push(char c, std::string& json) {
@@ -66,7 +78,10 @@ std::string ValueReader::held_as_other() const {
   std::string text = held_.substr(0, held_.find_last_not_of(" \t\r\n") + 1);
   if (may_be_string() && text != held_) return {};
   const std::string_view word = json_word(text);
-  if (!word.empty() && (on_lines_ || !may_be_string())) return std::string(word);
+  if (!word.empty() && (spelling_ != Values::json || !may_be_string())) return std::string(word);
+  if (spelling_ == Values::python && (text.starts_with('{') || text.starts_with('['))) {
+    text = json_of_python(text);
+  }
   if (!Json::accept(text)) return {};
   const bool is_fraction =
       (types_from(text.front()) & fraction) && text.find_first_of(".Ee") != std::string::npos;

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "runtime/calls/call_format.h"
 #include "runtime/calls/parameter_types.h"
 #include "runtime/chat/json_scanner.h"
 
@@ -11,10 +12,12 @@ namespace lockstep::chat {
 /// string or something else, it is the other thing.
 class ValueReader {
  public:
-  /// `on_lines` is Qwen's way: a line break at each end is not the value's, and a text that could
-  /// be a string is read as one of Python's words all the same.
-  explicit ValueReader(unsigned types = ParameterTypes::any, bool on_lines = false)
-      : types_(types), on_lines_(on_lines) {}
+  using Values = CallFormat::Values;
+
+  ValueReader() = default;
+  /// With `on_lines`, a line break at each end is not the value's.
+  ValueReader(unsigned types, Values spelling, bool on_lines)
+      : types_(types), spelling_(spelling), on_lines_(on_lines) {}
 
   void push(char c, std::string& json);
   void finish(std::string& json);
@@ -29,8 +32,9 @@ class ValueReader {
   std::string held_as_other() const;
   void begin_string(std::string& json);
 
-  unsigned types_;
-  bool on_lines_;
+  unsigned types_ = ParameterTypes::any;
+  Values spelling_ = Values::json;
+  bool on_lines_ = false;
   bool is_first_ = true;
   bool holds_line_break_ = false;
   Place place_ = Place::undecided;

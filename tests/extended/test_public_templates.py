@@ -4,6 +4,7 @@ Public ones are in `models/templates` of llama.cpp, `examples` of vLLM, and TRL'
 The tests print what became of each chat; `-s` shows it.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -68,15 +69,21 @@ def weights(tmp_path_factory):
     return write_llama(tmp_path_factory.mktemp("weights"), vocab_size=1024)
 
 
+@contextlib.contextmanager
+def serving(template, weights, folder):
+    """The server, and its tokenizer, to which each tag in the template is a special token."""
+    shutil.copytree(weights, folder, dirs_exist_ok=True)
+    oracle = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    oracle.add_special_tokens(sorted(set(TAG.findall(template.read_text()))))
+    oracle.save(str(folder / "tokenizer.json"))
+    with Server(folder, "--chat-template", template, processes=0) as server:
+        yield server, oracle
+
+
 @pytest.fixture(scope="module", params=TEMPLATES, ids=lambda path: path.stem)
 def served(request, weights, tmp_path_factory):
-    """The server, and its tokenizer, to which each tag in the template is a special token."""
-    folder = shutil.copytree(weights, tmp_path_factory.mktemp("model"), dirs_exist_ok=True)
-    oracle = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    oracle.add_special_tokens(sorted(set(TAG.findall(request.param.read_text()))))
-    oracle.save(str(folder / "tokenizer.json"))
-    with Server(folder, "--chat-template", request.param, processes=0) as server:
-        yield server, oracle
+    with serving(request.param, weights, tmp_path_factory.mktemp("model")) as both:
+        yield both
 
 
 def tokenize(server, messages, **fields):

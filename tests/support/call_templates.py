@@ -62,7 +62,7 @@ class Format:
 def qwen(tag, pad):
     printed = "{{ value | tojson if value is iterable and value is not string else value }}"
     arguments = each_argument(
-        f"<parameter={{{{ key }}}}>{pad}{printed if pad else RAW}{pad}</parameter>\n"
+        f"<parameter={{{{ key }}}}>{pad}{printed if pad else '{{ value }}'}{pad}</parameter>\n"
     )
     return each_call(
         f"<{tag}>\n<function={{{{ f.name }}}}>\n{arguments}</function>\n</{tag}>", "\n"

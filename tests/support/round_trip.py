@@ -129,9 +129,10 @@ class Reader:
     def __exit__(self, *_):
         lib.lockstep_runner_destroy(self._runner)
 
-    def read(self, pieces, tools, finish=lib.LOCKSTEP_FINISH_STOP, messages=QUESTION):
+    def read(self, pieces, tools, finish=lib.LOCKSTEP_FINISH_STOP, messages=QUESTION, **variables):
         """What the pieces join to. The arguments are text."""
-        chat = new("chat", messages_json=json.dumps(messages), tools_json=json.dumps(tools))
+        texts = {"messages_json": messages, "tools_json": tools, "variables_json": variables}
+        chat = new("chat", **{field: json.dumps(value) for field, value in texts.items()})
         said = {"content": "", "reasoning": "", "calls": [], "ids": []}
         place = ffi.new("lockstep_output**")
         with contextlib.ExitStack() as stack:

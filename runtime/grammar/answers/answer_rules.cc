@@ -168,6 +168,8 @@ class Framer {
     // answer.
     const bool is_json = !outputs_.json.empty() || outputs_.json_object;
     const int past_gap = is_json && !is_framed_ ? root_.blank(at(Place::gap)) : at(Place::gap);
+    // MiniMax leaves two lines empty before its calls.
+    if (format_ && !is_framed_) root_.join(root_.text(at(Place::gap), "\n\n\n"), past_gap);
     add_moves(Place::gap, past_gap);
     if (!is_framed_) {
       root_.join(at(Place::start), at(Place::answer));

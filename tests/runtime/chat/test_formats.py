@@ -182,6 +182,7 @@ def test_the_schema_says_what_a_raw_value_is(reader, schema, written, value):
 
 
 ANALYSIS = "<|channel|>analysis<|message|>Hmm.<|end|><|start|>assistant"
+RECIPIENT_FIRST = " to=functions.f<|channel|>commentary<|message|>{}"
 
 
 @pytest.mark.parametrize(
@@ -196,6 +197,7 @@ ANALYSIS = "<|channel|>analysis<|message|>Hmm.<|end|><|start|>assistant"
         ),
         ("harmony", "<|channel|>analysis to=functions.f<|message|>{}", "", "", 1),
         ("harmony", ANALYSIS + " to=functions.f<|channel|>analysis<|message|>{}", "Hmm.", "", 1),
+        ("harmony", "<|end|><|start|>assistant".join([RECIPIENT_FIRST] * 3), "", "", 3),
         ("harmony", ANALYSIS + "<|channel|>fin", "Hmm.", "", 0),
         ("granite", "Here's my thought process:Hmm.Here's my response:So.", "Hmm.", "So.", 0),
         ("granite", "<think>Hmm.</think>\n<response>So.</response>", "Hmm.", "So.", 0),
