@@ -7,8 +7,15 @@
 #include <utility>
 
 namespace lockstep::dialects {
+namespace {
 
 using Kind = Block::Kind;
+
+/// Not the chat's. Kimi's ids repeat once a client shortens its history, and have characters that
+/// Anthropic's may not. A model gets the ids that it knows when the calls are sent back.
+std::string new_call_id() { return "call_" + openai::new_request_id().substr(0, 24); }
+
+}  // namespace
 
 BlockWriter::BlockWriter(const openai::ParsedRequest& request)
     : streams_(request.stream),
@@ -60,7 +67,7 @@ void BlockWriter::add(const Output& output) {
   add_text(Kind::text, delta.content);
   for (; call != delta.tool_calls.end(); ++call) {
     if (calls_.try_emplace(call->index, blocks_.size()).second) {
-      open({.kind = Kind::call, .call_id = call->id, .name = call->name});
+      open({.kind = Kind::call, .call_id = new_call_id(), .name = call->name});
     }
     grow(calls_[call->index], call->arguments);
   }

@@ -1,9 +1,29 @@
 #include "launch/dialects/conversation.h"
 
+#include <algorithm>
+#include <map>
+
 namespace lockstep::dialects {
 namespace {
 
 constexpr std::string_view kBetweenMessages = "\n\n";
+
+/// These APIs pair a result with its call by id, and most templates by order.
+void put_results_in_order(Json::array_t& messages) {
+  const auto is_result = [](const Json& message) { return message["role"] == "tool"; };
+  for (auto next = messages.begin(); next != messages.end();) {
+    const Json& message = *next++;
+    if (!message.contains("tool_calls")) continue;
+    std::map<Json, size_t> places;
+    for (const Json& call : message["tool_calls"]) places.emplace(call["id"], places.size());
+    const auto place_of = [&](const Json& result) {
+      const auto found = places.find(result["tool_call_id"]);
+      return found == places.end() ? places.size() : found->second;
+    };
+    std::stable_sort(next, std::find_if_not(next, messages.end(), is_result),
+                     [&](const Json& a, const Json& b) { return place_of(a) < place_of(b); });
+  }
+}
 
 }  // namespace
 
@@ -63,6 +83,7 @@ void Conversation::add_call(const std::string& id, const std::string& name, cons
 
 Json Conversation::take() {
   if (!pending_.empty()) add_user({});
+  put_results_in_order(messages_.get_ref<Json::array_t&>());
   return std::move(messages_);
 }
 

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -27,6 +28,12 @@ const char* error_type(int status) {
     default:
       return status < 500 ? "invalid_request_error" : "api_error";
   }
+}
+
+/// A reply may become a line of a batch file. Valid JSON breaks lines only between its tokens.
+std::string on_one_line(std::string json) {
+  std::ranges::replace_if(json, [](char c) { return c == '\n' || c == '\r'; }, ' ');
+  return json;
 }
 
 class MessagesWriter final : public BlockWriter {
@@ -59,7 +66,7 @@ class MessagesWriter final : public BlockWriter {
       return out.members({{"type", "thinking"}, {"thinking", block.text}, {"signature", id_}});
     }
     out.members({{"type", "tool_use"}, {"id", block.call_id}, {"name", block.name}});
-    out.key("input").verbatim(block.cut || block.text.empty() ? "{}" : block.text);
+    out.key("input").verbatim(block.cut || block.text.empty() ? "{}" : on_one_line(block.text));
   }
 
   void on_start() override {

@@ -201,15 +201,17 @@ class MessagesReader final : public Translation {
     const Fields thinking = body().section("thinking");
     if (!thinking) return;
     const std::string type = thinking.text("type");
+    // By the second name, clients turn it off for the models of Anthropic's that refuse the first.
+    const bool off = type == "disabled" || type == "between_tools";
     if (type == "enabled") {
       const Fields budget = thinking["budget_tokens"];
       restate("thinking_token_budget", budget.as_count(), budget.name());
-    } else if (type == "disabled") {
+    } else if (off) {
       chat()["include_reasoning"] = false;  // Some models reason all the same.
-    } else if (type != "adaptive" && type != "between_tools") {
+    } else if (type != "adaptive") {
       thinking["type"].must_be(R"("enabled", "adaptive", "between_tools" or "disabled")");
     }
-    set_thinking(type != "disabled");
+    set_thinking(!off);
   }
 
   void read_output_config() {

@@ -79,7 +79,9 @@ class ResponsesReader final : public Translation {
     }
     read_tool_choice();
     read_format();
-    read_reasoning();
+    if (const Fields effort = body.section("reasoning")["effort"]) {
+      restate("reasoning_effort", effort.as_text(), effort.name());
+    }
     for (const Fields& item : body["include"].items()) {
       if (item.as_text() == "message.output_text.logprobs")
         item.unsupported("/v1/chat/completions");
@@ -163,13 +165,6 @@ class ResponsesReader final : public Translation {
     if (!format || format["type"].json() == "text") return;
     if (format["type"].json() == "json_schema") return set_schema(format);
     restate("response_format", format.json(), format.name());
-  }
-
-  void read_reasoning() {
-    const Fields effort = body().section("reasoning")["effort"];
-    if (!effort) return;
-    restate("reasoning_effort", effort.as_text(), effort.name());
-    set_thinking(effort.json() != "none");
   }
 
   Json with_instructions() const {

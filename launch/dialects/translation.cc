@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/fail.h"
+#include "launch/openai/thinking.h"
 
 namespace lockstep::dialects {
 namespace {
@@ -65,12 +66,8 @@ void Translation::set_schema(const Fields& format) {
 }
 
 void Translation::set_thinking(bool on) {
-  const Fields given = body_.section("chat_template_kwargs");
-  if (given.has("enable_thinking") || given.has("thinking")) return;
-  Json& variables = chat_["chat_template_kwargs"] = given.json();
-  // Templates know the switch by one of two names.
-  variables["enable_thinking"] = on;
-  variables["thinking"] = on;
+  Json& variables = chat_["chat_template_kwargs"] = body_.section("chat_template_kwargs").json();
+  openai::switch_thinking(variables, on);
 }
 
 openai::ParsedRequest Translation::parse_chat(const openai::Model& model,
@@ -78,8 +75,9 @@ openai::ParsedRequest Translation::parse_chat(const openai::Model& model,
   try {
     openai::ParsedRequest request = parse_request(model, openai::Route::chat, fields());
     const int room = model.room_to_answer(request.prompts.front().tokens.size());
-    if (max_tokens)
+    if (max_tokens) {
       request.sampling.max_tokens = room > 0 ? std::min(*max_tokens, room) : max_tokens;
+    }
     return request;
   } catch (const openai::Refusal&) {
     throw;

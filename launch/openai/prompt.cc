@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/fail.h"
+#include "launch/openai/thinking.h"
 
 namespace lockstep::openai {
 namespace {
@@ -26,7 +27,10 @@ Chat read_chat(const Fields& body) {
   Chat chat{.messages_json = to_text(body.required("messages").json())};
   const Fields given = body.section("chat_template_kwargs");
   Json variables = given ? given.json() : Json::object();
-  if (const Fields effort = body["reasoning_effort"]) variables[effort.name()] = effort.as_text();
+  if (const Fields effort = body["reasoning_effort"]) {
+    variables["reasoning_effort"] = effort.as_text();
+    switch_thinking(variables, effort.json() != "none");
+  }
   if (!variables.empty()) chat.variables_json = to_text(variables);
   chat.continue_final_message = body.flag("continue_final_message", false);
   chat.add_generation_prompt = body.flag("add_generation_prompt", !chat.continue_final_message);

@@ -14,7 +14,7 @@ QUESTION = "How is the sky in Zürich?"
 ARGUMENTS = '{"city": "Zürich"}'
 ANSWER = '{"sky": "sunny"}'
 CALL = ['\n{"name": "wea', 'ther", "arguments": {"ci', 'ty": "Zürich"}}\n']
-PATCH = ['<tool_call>\n{"name": "files__patch", ', '"arguments": {"input": "a\\nb"}}\n</tool_call>']
+PATCH = ['<tool_call>\n{"name": "files__patch", "arguments": {\n', '"input": "a\\nb"}}</tool_call>']
 
 # The prompt ends with a cue, and each token decides the next.
 SCRIPTS = {

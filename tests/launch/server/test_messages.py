@@ -125,9 +125,11 @@ def test_each_reason_to_stop(messages):
 def test_thinking_can_be_bounded_or_turned_off(forecaster, messages):
     bounded = create(messages, **ASKING, thinking={"type": "enabled", "budget_tokens": 1})
     assert (bounded.content[0].thinking, bounded.stop_reason) == ("Hmm", "tool_use")
-    off = PLAIN | {"thinking": {"type": "disabled"}}
-    assert [block.type for block in create(messages, **off).content] == ["text"]
-    check_prompt(forecaster, MESSAGES, off, [USER], enable_thinking=False)
+    for kind in ("disabled", "between_tools"):
+        off = PLAIN | {"thinking": {"type": kind}, "output_config": {"effort": "low"}}
+        assert [block.type for block in create(messages, **off).content] == ["text"]
+        variables = {"enable_thinking": False, "reasoning_effort": "low"}
+        check_prompt(forecaster, MESSAGES, off, [USER], **variables)
 
 
 def test_a_schema_and_a_choice_of_tool_are_enforced(messages):
@@ -187,6 +189,25 @@ def test_what_claude_code_sends(forecaster):
     ]
     path = MESSAGES + "?beta=true"
     check_prompt(forecaster, path, body, chat, tools=[WEATHER], reasoning_effort="high")
+
+
+def test_results_are_put_in_the_order_of_their_calls(forecaster):
+    ids = ["call_b", "call_c", "call_a"]
+    chat = [USER, {"role": "assistant", "tool_calls": [called(arguments={"x": x}) for x in ids]}]
+    chat += [{"role": "tool", "content": f"For {each}"} for each in ids]
+    uses = [{"type": "tool_use", "id": x, "name": "weather", "input": {"x": x}} for x in ids]
+    results = [
+        {"type": "tool_result", "tool_use_id": x, "content": f"For {x}"} for x in sorted(ids)
+    ]
+    turns = [USER, {"role": "assistant", "content": uses}, {"role": "user", "content": results}]
+    check_prompt(forecaster, MESSAGES, PLAIN | {"messages": turns}, chat)
+
+    call = {"type": "function_call", "name": "weather"}
+    items = [call | {"call_id": x, "arguments": json.dumps({"x": x})} for x in ids]
+    items += [
+        {"type": "function_call_output", "call_id": x, "output": f"For {x}"} for x in sorted(ids)
+    ]
+    check_prompt(forecaster, "/v1/responses", {"input": [USER, *items]}, chat)
 
 
 def saying(role, *blocks):
@@ -270,6 +291,7 @@ def test_a_batch_takes_both_apis(forecaster, tmp_path):
         (MESSAGES, ASKING),
         ("/v1/responses", {"input": QUESTION}),
         (MESSAGES, PLAIN | {"stream": True}),
+        (MESSAGES, PLAIN | {"tools": [TOOL | {"name": "files__patch"}]}),  # It breaks a line.
     ]
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     lines = [{"custom_id": i, "url": url, "body": body} for i, (url, body) in enumerate(requests)]
@@ -282,3 +304,4 @@ def test_a_batch_takes_both_apis(forecaster, tmp_path):
     assert (response["output"][-1]["content"][0]["text"], response["store"]) == (ANSWER, False)
     assert "cannot stream" in ErrorResponse.model_validate(refusal).error.message
     assert results[2]["error"]["line"] == 3
+    assert results[3]["response"]["body"]["content"][0]["input"] == {"input": "a\nb"}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.launch.server.bodies import CHAT, COMPLETIONS, EXACT, HELLO, gist
-from tests.launch.server.forecaster import KEY, WEATHER
+from tests.launch.server.forecaster import KEY, WEATHER, expected_prompt
 from tests.support import oracle
 
 PROMPT = "The quick brown fox jumps over the lazy dog"
@@ -111,6 +111,19 @@ def test_reasoning_ends_with_its_budget(forecaster, budget, reasoning):
             "Well.",
             "tool_calls",
         )
+
+
+@pytest.mark.parametrize(
+    ("effort", "given", "thinks"),
+    [("none", None, False), ("low", None, True), ("none", True, True), ("low", False, False)],
+)
+def test_an_effort_switches_thinking_unless_that_is_given(forecaster, effort, given, thinks):
+    variables = {"chat_template_kwargs": {"enable_thinking": given}}
+    expected = expected_prompt(forecaster, HELLO, reasoning_effort=effort, enable_thinking=thinks)
+    body = {"messages": HELLO, "reasoning_effort": effort, **variables}
+    assert forecaster.json("/tokenize", body, KEY)["tokens"] == expected
+    body = {"input": HELLO, "reasoning": {"effort": effort}, **variables}
+    assert forecaster.json("/v1/responses", body, KEY)["usage"]["input_tokens"] == len(expected)
 
 
 def test_a_budget_holds_for_a_prompt_that_opens_reasoning(server, tokenizer):
