@@ -88,9 +88,9 @@ def test_a_wrong_a_trapping_and_a_hanging_implementation_are_dropped(answer, tmp
 
 
 def test_a_fault_in_turning_heads_on_their_way_to_attention_is_found(answer, tmp_path):
-    source = (ROOT / "kernels/cuda/attention/decode.cu").read_text()
-    barrier = source.index("__syncthreads", source.index("void rotate_heads("))
-    drop = f"attention/decode.cu:{len(source[:barrier].splitlines())}"
+    source = (ROOT / "kernels/cuda/attention/rotate_heads.cuh").read_text()
+    barrier = source.index("__syncthreads")
+    drop = f"attention/rotate_heads.cuh:{len(source[:barrier].splitlines())}"
     said = answer(checked(tmp_path, **CHIP, drop=drop))
     assert "decode attention: own is dropped" in said
     assert said.count("dropped") == 1

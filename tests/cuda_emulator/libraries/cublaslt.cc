@@ -68,7 +68,7 @@ template <typename T>
 void set(T& field, const void* value, size_t bytes) {
   require(value != nullptr && bytes == sizeof(T), kInvalid, "the attribute has {} bytes, not {}",
           sizeof(T), bytes);
-  std::memcpy(&field, value, bytes);
+  std::memcpy(static_cast<void*>(&field), value, bytes);
 }
 
 PerMatrix<MatrixLayout> checked_problem(cublasLtHandle_t context, cublasLtMatmulDesc_t description,
