@@ -69,6 +69,9 @@ std::vector<ConfigEntry> read_config_file(const std::string& file) {
       entries.push_back({item.first.as<std::string>(), values_of(item.second, cost)});
     }
     return entries;
+  } catch (const YAML::ParserException& error) {
+    reject("{}, line {}: {}; write each flag as in `port: 8000`, with plain spaces and no tabs",
+           file, error.mark.line + 1, error.msg);
   } catch (const YAML::Exception& error) {
     reject("{}, line {}: {}", file, error.mark.line + 1, error.msg);
   }

@@ -145,6 +145,7 @@ def test_the_command_line_wins(tiny_model, config):
     ("text", "message"),
     [
         ("dtype: auto\nblock-size: [", "flags.yaml, line 2"),
+        ("hf-overrides:\n\ta: 1", "no tabs"),
         ("- dtype", "must map flags to values"),
         ("dtpye: auto", "flags.yaml sets dtpye"),
         ("config: other.yaml", "flags.yaml sets config"),
