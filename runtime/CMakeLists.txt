@@ -29,6 +29,8 @@ target_include_directories(lockstep PUBLIC
 set(exports ${CMAKE_CURRENT_BINARY_DIR}/exports.map)
 configure_file(exports.map.in ${exports} @ONLY)
 target_link_options(lockstep PRIVATE LINKER:--no-undefined LINKER:--version-script=${exports})
+# Bindings close the library at exit, while an engine's threads may still run its code.
+target_link_options(lockstep PRIVATE LINKER:-z,nodelete)
 set_target_properties(lockstep PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION 1 LINK_DEPENDS ${exports})
 

@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -23,7 +25,7 @@ from tests.support.c_api import (
     tokens_of,
 )
 from tests.support.greedy import greedy_tokens
-from tests.support.program import lockstep
+from tests.support.program import ROOT, lockstep
 
 CHAT = json.dumps([{"role": "user", "content": "Hello"}])
 STRUCTS = [ffi.typeof(name) for name in sorted(ffi.list_types()[0])]
@@ -267,3 +269,14 @@ def test_no_struct_that_may_grow_ends_in_padding():
         _, last = kind.fields[-1]
         if kind.fields[0][0] == "size":
             assert last.offset + ffi.sizeof(last.type) == ffi.sizeof(kind), kind
+
+
+def test_closing_the_library_leaves_a_live_engine_its_code(tiny_model):
+    """As a binding's host does when it exits."""
+    script = f"""
+from tests.support.c_api import call, ffi, lib, new
+call("engine_create", new("options", model="{tiny_model}", device="cpu", threads=1))
+ffi.dlclose(lib)
+assert "liblockstep.so" in open("/proc/self/maps").read()
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, timeout=300)
