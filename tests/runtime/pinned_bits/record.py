@@ -1,9 +1,9 @@
 """Records the tokens and log-probabilities of each family's seeded tiny model.
 
-    python -m tests.runtime.pinned_bits.record            pins the cases that have no pin yet
-    python -m tests.runtime.pinned_bits.record --change   starts a new revision of all the pins
+    python -m tests.runtime.pinned_bits.record [--change [FORMAT...]]
 
-It covers the instruction sets that this machine runs. A new revision drops the pins of the others.
+It pins the cases that have no pin yet, for the instruction sets that this machine runs. --change
+first starts a new revision, which drops every set's pins of those formats, or of all.
 """
 
 import hashlib
@@ -87,10 +87,12 @@ def write_pins(instruction_set, pins):
 
 
 def main():
-    if sys.argv[1:] == ["--change"]:
+    changed = set(sys.argv[2:] or FORMATS)
+    if sys.argv[1:2] == ["--change"] and changed <= set(FORMATS):
         REVISION.write_text(f"{int(REVISION.read_text()) + 1}\n")
         for path in FOLDER.glob("*.json"):
-            path.unlink()
+            pins = read_pins(path.stem).items()
+            write_pins(path.stem, {k: pin for k, pin in pins if k.split()[-1] not in changed})
     elif sys.argv[1:]:
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as folder:

@@ -10,6 +10,10 @@ from tests.support.program import ROOT
 PINNED = [name for name in record.INSTRUCTION_SETS if record.read_pins(name)]
 
 
+def formats_of(pins):
+    return sorted({case.split()[-1] for case in pins})
+
+
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     return cache(lambda family: record.write_model(tmp_path_factory.mktemp(family), family))
@@ -21,7 +25,7 @@ def test_the_bits_are_unchanged(checkpoint, family, instruction_set):
     if not record.runs_here(instruction_set):
         pytest.skip(f"this chip has no {instruction_set}")
     pins = record.read_pins(instruction_set)
-    for formats in record.FORMATS:
+    for formats in formats_of(pins):
         pin = pins[f"{family} {formats}"]
         got = record.measure(checkpoint(family), family, instruction_set, formats)
         assert got["weights"] == pin["weights"], "the test's model has changed, not the engine"
@@ -29,7 +33,8 @@ def test_the_bits_are_unchanged(checkpoint, family, instruction_set):
 
 
 def test_the_sets_of_most_machines_are_pinned():
-    assert {"portable", "avx2"} <= set(PINNED)
+    for instruction_set in ("portable", "avx2"):
+        assert formats_of(record.read_pins(instruction_set)) == sorted(record.FORMATS)
 
 
 def test_each_change_of_the_bits_is_in_the_changelog():
