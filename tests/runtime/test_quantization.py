@@ -21,8 +21,9 @@ FORMATS = {
     "int4 and fp8": ("--quantization", "int4", "--kv-cache-dtype", "fp8"),
 }
 SIZE_LIMITS = {"int8": 0.55, "int4": 0.33}
+VOCABULARY = 600  # Of so many tokens, int4 holds the first 64 as int8.
 SCORED = {
-    "prompt": list(range(5, 40)),
+    "prompt": list(range(45, 80)),
     "max_tokens": 4,
     "temperature": 0,
     "echo": True,
@@ -35,7 +36,9 @@ SCORED = {
 @pytest.fixture(scope="module")
 def wide_heads(tmp_path_factory):
     """Each head is a group of 32 and one of 8."""
-    return write_llama(tmp_path_factory.mktemp("wide"), head_dim=40, mlp_bias=True)
+    return write_llama(
+        tmp_path_factory.mktemp("wide"), head_dim=40, mlp_bias=True, vocab_size=VOCABULARY
+    )
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 5])
@@ -66,6 +69,7 @@ def lossless(request, tmp_path_factory):
     folder = write_llama(
         tmp_path_factory.mktemp(request.param),
         head_dim=40,
+        vocab_size=VOCABULARY,
         dtype="float16",
         edit=lambda tensors: put_on_a_grid(tensors, request.param),
     )
@@ -101,6 +105,11 @@ def test_planned_size(real_model, quantization, ranks):
     quantized = planned_bytes(real_model, "-tp", ranks, *FORMATS[quantization])
     share = quantized / planned_bytes(real_model, "-tp", ranks)
     assert int(quantization[3:]) / 16 < share <= SIZE_LIMITS[quantization]
+
+
+def test_int4_spends_nearly_five_bits_a_weight(real_model):
+    share = planned_bytes(real_model, *FORMATS["int4"]) / planned_bytes(real_model)
+    assert 4.9 < 16 * share <= 5
 
 
 def test_no_unquantised_copy_is_ever_resident(tmp_path, real_model):
