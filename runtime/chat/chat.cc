@@ -143,6 +143,10 @@ struct Model {
         variables(default_variables(parsers)) {
     if (!parsers.tool_call_parser.empty()) traits.calls = calls_named(parsers.tool_call_parser);
     calls = traits.calls ? traits.calls : &chat::bare_format();
+    // A model that was never taught calls repeats one with tags without end, but does close a list.
+    const bool is_untaught = calls == &chat::hermes_format() && !traits.shows_tools &&
+                             !traits.shows_calls && parsers.tool_call_parser.empty();
+    required_calls = is_untaught ? &chat::bare_format() : calls;
     call_tokens = chat::special_tokens_in(calls->markers(), *tokenizer);
     if (!calls->stop.empty() && is_token(calls->stop)) stop_tokens = encode(calls->stop);
 
@@ -172,6 +176,7 @@ struct Model {
   const text::ControlTokens* controls;  ///< Null if a chat may spell them.
   Json variables;                       ///< The template's, where a request gives none.
   const CallFormat* calls = nullptr;
+  const CallFormat* required_calls = nullptr;
   const ReasoningFormat* reasoning = nullptr;
   bool can_reason = false;
   std::vector<TokenId> call_tokens;
@@ -189,9 +194,10 @@ chat::CallParser Model::expect_calls(const Tools& tools, int earlier,
                  "tool_choice to \"required\" or a function, or use --tool-call-parser or "
                  "--chat-template");
   }
-  chat::CallParser::Settings settings = constrain(tools, *calls, form);
+  const CallFormat& format = tools.choice() == Tools::Choice::required ? *required_calls : *calls;
+  chat::CallParser::Settings settings = constrain(tools, format, form);
   settings.earlier_calls = earlier;
-  sampling.tool_call_parser = calls->names[0];
+  sampling.tool_call_parser = format.names[0];
   append(sampling.shown_tokens, call_tokens);
   if (!sampling.ignore_eos) append(sampling.stop_token_ids, stop_tokens);
   // Clients stop at a call's closing tag, which is no reason to cut short a call that must be made.
@@ -200,7 +206,7 @@ chat::CallParser Model::expect_calls(const Tools& tools, int earlier,
       if (marker.starts_with('<')) std::erase(sampling.stop, marker);
     }
   }
-  return {*calls, tools.callables(*calls), settings};
+  return {format, tools.callables(format), settings};
 }
 
 chat::ReasoningParser Model::expect_reasoning(std::optional<Start> settled,
@@ -271,9 +277,8 @@ PreparedChat ChatFormat::prepare(const ChatRequest& request, SamplingParams samp
   chat::Conversation conversation{
       .messages = chat::read_messages(request.chat.messages_json, model.traits),
       .tools = tools.given(),
-      .variables =
-          with_defaults(read_variables(request.chat.variables_json, "chat_template_kwargs"),
-                        model.variables)};
+      .variables = with_defaults(
+          read_variables(request.chat.variables_json, "chat_template_kwargs"), model.variables)};
   const std::string last_text = chat::text_of(conversation.messages.back());
   const int earlier_calls = count_calls(conversation.messages);
   chat::Prompt prompt = chat::write_prompt({.tokenizer = *model.tokenizer,

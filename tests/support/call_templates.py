@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 THINK = ("<think>", "</think>")
 RAW = "{{ value if value is string else value | tojson }}"
+WORDS = "{{ value | tojson if value is iterable and value is not string else value }}"
 JSON = "{{ f.arguments | tojson }}"
 NINE = "{{ raise_exception('An id has nine letters or digits') if call.id | length != 9 }}"
 GEMMA_VALUE = (
@@ -59,11 +60,8 @@ class Format:
         return self.whole or turns(answer, opening if self.prompt_opens else "")
 
 
-def qwen(tag, pad):
-    printed = "{{ value | tojson if value is iterable and value is not string else value }}"
-    arguments = each_argument(
-        f"<parameter={{{{ key }}}}>{pad}{printed if pad else '{{ value }}'}{pad}</parameter>\n"
-    )
+def qwen(tag, pad, printed=RAW):
+    arguments = each_argument(f"<parameter={{{{ key }}}}>{pad}{printed}{pad}</parameter>\n")
     return each_call(
         f"<{tag}>\n<function={{{{ f.name }}}}>\n{arguments}</function>\n</{tag}>", "\n"
     )
@@ -135,7 +133,11 @@ FORMATS = {
         "<|python_tag|>",
     ),
     "qwen3_coder": Format(
-        "qwen3_xml", qwen("tool_call", "\n"), "<tool_call>", "</parameter>", prompt_opens=True
+        "qwen3_xml",
+        qwen("tool_call", "\n", WORDS),
+        "<tool_call>",
+        "</parameter>",
+        prompt_opens=True,
     ),
     "mimo": Format("mimo", qwen("tool_call", ""), "<tool_call>", "</parameter>"),
     "internlm": Format(
@@ -205,7 +207,7 @@ FORMATS = {
     ),
     "seed_oss": Format(
         "seed_oss",
-        qwen("seed:tool_call", ""),
+        qwen("seed:tool_call", "", "{{ value }}"),
         "<seed:tool_call>",
         "</parameter>",
         ("<seed:think>", "</seed:think>"),

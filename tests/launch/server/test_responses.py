@@ -214,6 +214,14 @@ def test_the_store_is_bounded_and_apart_for_each_key(forecaster):
     assert has("second", theirs)
 
 
+def test_references_cannot_multiply_what_is_stored_without_end(forecaster):
+    item = forecaster.json(RESPONSES, {"input": "Hi"}, KEY)["output"][-1]
+    references = [{"id": item["id"]}] * (2**24 // len(json.dumps(item, separators=",:")) + 1)
+    error = forecaster.json(RESPONSES, {"input": references}, KEY, status=400)["error"]
+    assert f"limit of {2**24} bytes" in error["message"]
+    assert error["param"].startswith("input[")
+
+
 def test_truncation_drops_whole_turns_from_the_start(forecaster):
     turns = [
         {"role": role, "content": f"{index} " + "!" * 150}
