@@ -38,8 +38,10 @@ Json repaired(Json messages, const TemplateTraits& traits, const Repairs& repair
                             !result.empty() && result.back()["role"] == "user";
     const bool joins_system = repairs.merge_systems && result.size() == 1 &&
                               is_system(result.back()) && is_system(message);
+    const bool joins_result = repairs.users_to_results && message["role"] == "user" &&
+                              !result.empty() && result.back()["role"] == "tool";
     joins_next_user = is_moved;
-    if (joins_user || joins_system) {
+    if (joins_user || joins_system || joins_result) {
       text_in(result.back()) += "\n\n" + text_of(message);
       continue;
     }
@@ -69,13 +71,11 @@ void fit_content(Json& message, const TemplateTraits& traits) {
   const Json reasoning = message.value("reasoning_content", Json());
   const bool has_reasoning =
       reasoning.is_string() && !reasoning.get_ref<const std::string&>().empty();
-  if (has_reasoning && traits.thinking_key && !message.contains("thinking")) {
-    // Harmony takes the text beside a call for reasoning, and refuses to have both.
-    if (message.contains("tool_calls") && !text_of(message).empty()) {
-      text_in(message).insert(0, reasoning.get<std::string>() + "\n\n");
-    } else {
-      message["thinking"] = reasoning;
-    }
+  // Harmony takes the text beside a call for reasoning, and refuses to have both.
+  if (has_reasoning && traits.thinking_or_text && message.contains("tool_calls") &&
+      !text_of(message).empty()) {
+    text_in(message).insert(0, reasoning.get<std::string>() + "\n\n");
+    for (const char* key : {"reasoning", "reasoning_content", "thinking"}) message.erase(key);
   }
   Json parts = Json::array();
   if (has_reasoning && traits.thinking_parts) {

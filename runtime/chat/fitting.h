@@ -14,6 +14,7 @@ struct Repairs {
   bool complete_tools = false;  ///< Each tool gets the keys that OpenAI lets it leave out.
   bool join_parts = false;
   bool merge_systems = false;     ///< The system messages at the start become one.
+  bool users_to_results = false;  ///< A user's message right after a result joins it.
   bool calls_as_text = false;     ///< And results too.
   std::set<size_t> to_user;       ///< System messages that join a user's.
   std::set<size_t> before_calls;  ///< Messages whose text and calls are not both shown.

@@ -164,10 +164,19 @@ class Writer {
     }
   }
 
+  bool has_user_after_result() const {
+    const auto is_such = [](const Json& first, const Json& second) {
+      return first["role"] == "tool" && second["role"] == "user";
+    };
+    const Json& messages = given_.messages;
+    return std::adjacent_find(messages.begin(), messages.end(), is_such) != messages.end();
+  }
+
   void repair_refusal() {
     if (!given_.tools.empty() && !std::exchange(repairs_.complete_tools, true)) return;
     if (merge_systems()) return;
     // A template may insist that the roles alternate.
+    if (has_user_after_result() && !std::exchange(repairs_.users_to_results, true)) return;
     if (!repairs_.before_calls.empty()) repairs_.calls_as_text = true;
   }
 

@@ -213,19 +213,20 @@ class Prober {
     traits_ = best;
   }
 
-  /// Finds where it looks for the reasoning that led to a call, if not in the usual keys.
+  /// Finds how it takes the reasoning that led to a call.
   void probe_reasoning() {
-    const auto shows = [&](std::string_view members, std::string_view before = "") {
-      const std::string message = fmt::format(R"({{"role": "assistant", {}, "tool_calls": [{}]}})",
-                                              members, sample_call("probe_argument"));
-      return holds(render(question() + "," + message), {fmt::format("{}probe_thought", before)});
+    const auto with = [&](std::string_view members) {
+      return render(fmt::format(R"({}, {{"role": "assistant", {}, "tool_calls": [{}]}})",
+                                question(), members, sample_call("probe_argument")));
     };
-    if (shows(R"("content": "", "reasoning_content": "probe_thought")")) return;
-    traits_.thinking_key = shows(R"("content": "", "thinking": "probe_thought")");
+    traits_.thinking_or_text = with(R"("content": "Wait")") &&
+                               !with(R"("content": "Wait", "reasoning_content": "probe_thought")");
+    if (holds(with(R"("content": "", "reasoning_content": "probe_thought")"), {"probe_thought"})) {
+      return;
+    }
     traits_.thinking_parts =
-        !traits_.thinking_key &&
-        shows(R"("content": [{"type": "thinking", "thinking": "probe_thought"}])",
-              traits_.reasoning->open());
+        holds(with(R"("content": [{"type": "thinking", "thinking": "probe_thought"}])"),
+              {fmt::format("{}probe_thought", traits_.reasoning->open())});
   }
 
   const Tokenizer& tokenizer_;

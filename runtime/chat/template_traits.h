@@ -29,11 +29,11 @@ struct TemplateTraits {
   bool shows_tools = false;
   bool shows_calls = false;
   bool shows_results = false;
-  bool text_arguments = false;  ///< It takes a call's arguments as a string, and not an object.
-  bool short_ids = false;       ///< It insists on ids of `kShortId` characters.
-  bool single_calls = false;    ///< It refuses or drops a message's second call.
-  bool thinking_key = false;    ///< It reads an earlier answer's reasoning from `thinking`,
-  bool thinking_parts = false;  ///< or from a part of its content of that type.
+  bool text_arguments = false;    ///< It takes a call's arguments as a string, and not an object.
+  bool short_ids = false;         ///< It insists on ids of `kShortId` characters.
+  bool single_calls = false;      ///< It refuses or drops a message's second call.
+  bool thinking_or_text = false;  ///< It refuses a call that has both beside it.
+  bool thinking_parts = false;    ///< It reads reasoning from a part of the content, of that type.
   /// Null if it writes calls in a form that we cannot read.
   const CallFormat* calls = &hermes_format();
   const ReasoningFormat* reasoning = nullptr;  ///< Null if it has no sign of any.

@@ -32,11 +32,11 @@ def says(role, content="TEXT", **more):
     return {"role": role, "content": content, **more}
 
 
-def calls(*arguments, content=None):
+def calls(*arguments, content=None, **more):
     ids = [f"call_{index:012}" for index in range(len(arguments))]
     made = [{"id": id, **tool("light", arguments=a)} for id, a in zip(ids, arguments, strict=True)]
     results = [says("tool", tool_call_id=id, name="light") for id in ids]
-    return [says("assistant", content, tool_calls=made), *results]
+    return [says("assistant", content, tool_calls=made, **more), *results]
 
 
 USER, SYSTEM, ASSISTANT = says("user"), says("system"), says("assistant")
@@ -58,10 +58,13 @@ CHATS = {
     "call": [USER, *calls(HALL)],
     "two calls": [SYSTEM, USER, *calls(HALL, HALL), ASSISTANT, USER],
     "text and call": [USER, *calls(HALL, content="TEXT"), ASSISTANT, USER],
+    "thought, text and call": [USER, *calls(HALL, content="TEXT", reasoning="Hmm")],
+    "user after call": [USER, *calls(HALL), USER],
     "broken calls": [USER, *calls('{"room": "ha', "null", "[]", " ")],
 }
 # A chat that is taken, and one that must then be taken too.
-ALIKE = {"system": "developer", "turns": "parts", "call": "broken calls"}
+ALIKE = [("system", "developer"), ("turns", "parts"), ("text and call", "thought, text and call")]
+ALIKE += [("call", "broken calls"), ("call", "user after call")]
 
 
 @pytest.fixture(scope="module")
@@ -119,7 +122,7 @@ def test_every_text_is_rendered_or_refused(served):
             taken.add(name)
             prompt = oracle.decode(ids, skip_special_tokens=False)
             assert [text for text in texts if text not in prompt] == [], name
-    assert [name for first, name in ALIKE.items() if first in taken and name not in taken] == []
+    assert [name for first, name in ALIKE if first in taken and name not in taken] == []
 
 
 def test_a_tool_needs_only_a_name(served):

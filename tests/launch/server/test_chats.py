@@ -41,6 +41,14 @@ OWN = {
         "{{ m.content }}{% for c in m.tool_calls or [] if not m.content %}"
         "<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
     ),
+    "thought or text": turns(
+        "{{ raise_exception('Not both') if m.tool_calls and m.content and m.thinking }}"
+        "<think>{{ m.thinking }}</think>{{ m.content }}{% for c in m.tool_calls or [] %}"
+        "<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
+    ),
+    "alternating": "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+    "{{ raise_exception('Alternate') if m.role != loop.cycle('user', 'assistant') }}{% endfor %}"
+    + calls("<tool_call>{{ f | tojson }}</tool_call>"),
     "a list": calls("[{{ f | tojson }}]"),
     "other tags": calls("<call>{{ f | tojson }}</call>"),
     "bare": turns(
@@ -149,6 +157,22 @@ def test_a_call_beside_text_is_kept_in_the_same_turn(prompt):
     assert re.search(
         r"assistant:Let me look\s*<tool_call>[^<]*Bern[^<]*</tool_call></s>tool:", text
     )
+
+
+@pytest.mark.parametrize("key", ["reasoning", "reasoning_content"])
+def test_reasoning_joins_the_text_beside_a_call_where_only_one_is_taken(prompt, key):
+    messages = history("{}")
+    messages[1][key] = "Hmm"
+    assert "<think>Hmm</think><tool_call>" in prompt("thought or text", messages)
+    messages[1]["content"] = "Well"
+    assert "<think></think>Hmm\n\nWell<tool_call>" in prompt("thought or text", messages)
+
+
+def test_a_user_joins_the_result_before_it_only_where_roles_must_alternate(prompt):
+    messages = [*history("{}"), *chat("user:Hurry", "assistant:Fine", "user:Thanks")]
+    end = "Hurry</s>assistant:Fine</s>user:Thanks</s>"
+    assert prompt("alternating", messages).endswith(f"tool:Sunny\n\n{end}")
+    assert prompt("text or calls", messages).endswith(f"tool:Sunny</s>user:{end}")
 
 
 def test_content_comes_in_the_form_that_the_template_reads(prompt):
