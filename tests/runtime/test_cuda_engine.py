@@ -188,7 +188,7 @@ def test_constrained_requests_beside_a_free_one(tiny_model, ranks):
 
 @needs_emulator
 def test_graphs_follow_penalties_that_outgrow_their_buffer(tmp_path):
-    model = write_llama(tmp_path, vocab_size=40_000, hidden_size=16, num_hidden_layers=1)
+    model = write_llama(tmp_path, vocab_size=40_000, hidden_size=24, num_hidden_layers=1)
     bias = {str(token): -50 for token in range(39_000)}
     bodies = [{**GREEDY, "prompt": [5 + n], "max_tokens": 3, "logit_bias": bias} for n in range(2)]
     flags = ["--max-num-seqs", 2, "--max-num-batched-tokens", 2, "--num-blocks", 4]
