@@ -10,7 +10,7 @@ from tests.support.quantized_formats import FORMATS, quantize
 
 pytestmark = needs_emulator
 
-RANKS = [2, 4, 8]
+RANKS = [2, 4, 3]  # Most of the tiny models have six heads.
 
 
 @pytest.mark.parametrize("family", CONFIGS)
@@ -27,3 +27,9 @@ def test_every_format(tmp_path, name):
     sizes = {"hidden_size": 168, "intermediate_size": 304, "head_dim": 40, "num_hidden_layers": 1}
     stored, _ = quantize(write_llama(tmp_path / "original", **sizes), tmp_path, *FORMATS[name])
     check_same_bits(stored, 4)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "minimax_m2", "deepseek_v32"])
+def test_experts_on_eight_ranks(tmp_path, family):
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 8 if "deepseek" in family else 2}
+    check_same_bits(write_family(tmp_path, family, **heads), 8)
