@@ -37,7 +37,7 @@ SUBFOLDERS = {
     "runtime/grammar": ["regex", "schema", "ebnf", "answers", "masks"],
     "runtime/trials": ["program"],
     "runtime/models": ["blocks", "families"],
-    "launch": ["openai", "dialects", "load", "batch", "server", "cli"],
+    "launch": ["openai", "dialects", "load", "batch", "server", "front", "cli"],
 }
 SUFFIXES = (".h", ".cc", ".cu", ".cuh")
 SOURCES = [

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "launch/cli/session.h"
+#include "launch/front/front.h"
 #include "launch/load/load.h"
 #include "launch/server/serve.h"
 
@@ -53,7 +54,9 @@ struct BatchOptions {
 };
 void batch(Session& session, const EngineOptions& engine, const BatchOptions& options);
 
-void serve(Session& session, const EngineOptions& engine, ServeOptions options);
+void serve(Session& session, EngineOptions engine, ServeOptions options, front::FrontOptions front);
+void route(Session& session, const EngineOptions& engine, ServeOptions options,
+           front::FrontOptions front);
 
 struct BenchOptions {
   int input_len = 512;

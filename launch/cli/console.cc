@@ -50,6 +50,7 @@ size_t terminal_width() {
 
 Console::Console(int rank) : rank_(rank), terminal_(::isatty(STDERR_FILENO) != 0) {
   set_level(LogLevel::info);
+  if (rank != 0) set_label(fmt::format("rank {}", rank));
 }
 
 void Console::set_level(LogLevel level) {
@@ -62,15 +63,19 @@ void Console::stamp_times() {
   stamped_ = true;
 }
 
+void Console::set_label(const std::string& label) {
+  const std::scoped_lock lock(mutex_);
+  label_ = fmt::format("[{}] ", label);
+}
+
 void Console::log(LogLevel level, std::string_view message) {
   constexpr std::string_view kLabels[] = {"debug: ", "", "warning: ", "error: "};
   const std::scoped_lock lock(mutex_);
   if (level < level_) return;
   const std::string_view erase = bar_.empty() ? "" : kEraseLine;
   if (level == LogLevel::error) bar_.clear();
-  write_stderr(fmt::format(
-      "{}{}{}{}{}\n{}", erase, stamped_ ? time_stamp() : "", kLabels[static_cast<int>(level)],
-      rank_ == 0 ? "" : fmt::format("[rank {}] ", rank_), escaped(message), bar_));
+  write_stderr(fmt::format("{}{}{}{}{}\n{}", erase, stamped_ ? time_stamp() : "",
+                           kLabels[static_cast<int>(level)], label_, escaped(message), bar_));
 }
 
 void Console::progress(double fraction, std::string_view text) {

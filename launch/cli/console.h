@@ -19,6 +19,8 @@ class Console {
   void set_level(LogLevel level);
   /// Starts each line with the time, for a command that runs for days.
   void stamp_times();
+  /// Starts each message with this in brackets, for one of several that share stderr.
+  void set_label(const std::string& label);
 
   /// Writes one line, with control characters escaped.
   void log(LogLevel level, std::string_view message);
@@ -32,6 +34,7 @@ class Console {
   const bool terminal_;
   LogLevel level_ = LogLevel::info;
   bool stamped_ = false;
+  std::string label_;
   std::string bar_;  ///< What stands on the terminal's last line.
   std::chrono::steady_clock::time_point next_draw_;
 };

@@ -93,6 +93,21 @@ void add_server_flags(CLI::App& command, ServeOptions& serve) {
   tls.value("--ssl-ciphers LIST", serve.tls.ciphers, "For TLS 1.2, in OpenSSL's notation");
 }
 
+void add_front_flags(const Flags& flags, front::FrontOptions& front) {
+  flags
+      .value("--max-resumptions N", front.max_resumptions,
+             "Of a request, with no new token in between [3]")
+      ->check(CLI::Range(0, INT_MAX - 1).description(""));
+  flags
+      .value("--max-replica-wait SECONDS", front.wait_seconds,
+             "How long a request waits while none is up [60]")
+      ->check(CLI::Range(0.0, 1e9).description(""));
+  flags
+      .value("--health-check-timeout-secs N", front.probe_seconds,
+             "A replica that is silent for so long hangs [5]")
+      ->check(CLI::Range(0.001, 1e6).description(""));
+}
+
 class CommandLine {
  public:
   explicit CommandLine(Session& session) : session_(session) {
@@ -105,6 +120,7 @@ class CommandLine {
     add_chat();
     add_batch();
     add_serve();
+    add_route();
     add_bench();
     add_plan();
     add_doctor();
@@ -116,6 +132,7 @@ class CommandLine {
   void run(std::vector<std::string> arguments) {
     const std::string name = arguments.empty() ? "" : arguments.front();
     const auto command = commands_.find(name);
+    front_.arguments = arguments;
     std::vector<std::string> ignored;
     if (command != commands_.end()) {
       ignored = respell(*app_.get_subcommand(name), arguments);
@@ -240,11 +257,29 @@ class CommandLine {
 
   void add_serve() {
     CLI::App& command = add_command("serve", "Serve the OpenAI routes and metrics",
-                                    [this] { serve(session_, engine(), serve_); });
+                                    [this] { serve(session_, engine(), serve_, front_); });
     add_server_flags(command, serve_);
+    const Flags replicas(command, "Replicas");
+    replicas.count("--data-parallel-size N", front_.replicas,
+                   "Or -dp N. Copies of the model, behind this one port [1]");
+    add_front_flags(replicas, front_);
     add_seed_flag(command, engine_);
     add_parser_flags(command, serve_.parsers);
     add_engine_flags(command, engine_);
+  }
+
+  void add_route() {
+    CLI::App& command = add_command("route", "Serve from replicas that something else has started",
+                                    [this] { route(session_, engine_, serve_, front_); });
+    const Flags flags(command, "Replicas");
+    flags.value("--worker-urls URL...", front_.worker_urls, "Each is a `lockstep serve`")
+        ->take_all()
+        ->required();
+    add_front_flags(flags, front_);
+    add_server_flags(command, serve_);
+    add_seed_flag(command, engine_);
+    Flags(command).value("--metrics-prefix TEXT", engine_.metrics_prefix,
+                         "Of the front's own metrics [lockstep_]");
   }
 
   void run_bench(const CLI::App& command) {
@@ -303,6 +338,7 @@ class CommandLine {
   ChatOptions chat_;
   BatchOptions batch_;
   ServeOptions serve_;
+  front::FrontOptions front_;
   BenchOptions bench_;
   load::LoadOptions load_;
   std::vector<const CLI::Option*> local_bench_flags_;

@@ -1,15 +1,26 @@
 #include "launch/server/serve.h"
 
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cctype>
+#include <climits>
 #include <cstdlib>
 #include <optional>
+#include <set>
+#include <span>
 
 #include "core/fail.h"
 #include "launch/cli/commands.h"
+#include "launch/front/children.h"
 #include "launch/server/stop_signals.h"
 
 namespace lockstep::cli {
+namespace {
 
-void serve(Session& session, const EngineOptions& engine, ServeOptions options) {
+constexpr int kMostReplicas = 1024;
+
+void settle_keys(ServeOptions& options) {
   if (options.api_keys.empty()) {
     for (const char* name : {"LOCKSTEP_API_KEY", "VLLM_API_KEY"}) {
       if (const char* key = std::getenv(name); key && *key) options.api_keys.emplace_back(key);
@@ -18,12 +29,116 @@ void serve(Session& session, const EngineOptions& engine, ServeOptions options) 
   for (const std::string& key : options.api_keys) {
     if (key.empty()) reject("--api-key is empty; give a key, or leave the flag out");
   }
+}
+
+/// The `--device` of one replica. A list of GPUs is dealt out.
+std::string device_of(int replica, int replicas, const EngineOptions& engine) {
+  const size_t colon = engine.device.find(':');
+  if (colon == std::string::npos) return engine.device;
+  std::vector<std::string> gpus(1);
+  for (const char c : engine.device.substr(colon + 1)) {
+    if (c == ',') {
+      gpus.emplace_back();
+    } else {
+      gpus.back() += c;
+    }
+  }
+  const size_t each = std::max(engine.tensor_parallel_size, 1);
+  if (gpus.size() < each * replicas) {
+    reject("--device names {} GPU(s), but {} replicas of {} rank(s) need {}; name more",
+           gpus.size(), replicas, each, each * replicas);
+  }
+  return fmt::format("{}{}", engine.device.substr(0, colon + 1),
+                     fmt::join(std::span(gpus).subspan(each * replica, each), ","));
+}
+
+/// It is reached only through its front, which has seen to access and logs the requests.
+void serve_as_replica(Session& session, const EngineOptions& engine, ServeOptions options,
+                      const front::Seat& seat) {
+  session.console().set_label(fmt::format("replica {}", seat.index));
+  options.host = "127.0.0.1";
+  options.port = 0;
+  options.tls = {};
+  options.api_keys = {seat.key};
+  // The front's own limit holds. Its idle connections must not count against a request.
+  options.max_connections += std::min(64, INT_MAX - options.max_connections);
+  const Logger log([sink = session.log_sink()](LogLevel level, std::string_view message) {
+    sink(level == LogLevel::info ? LogLevel::debug : level, message);
+  });
+  std::optional<Server> server;
+  const auto listen = [&] {
+    front::Seat::report(server.emplace(engine.model, options, log).url());
+  };
+  session.run(engine, {.prepare = listen,
+                       .work = [&](Engine& loaded) { server->run(loaded); },
+                       .bounded_queue = true});
+}
+
+void run_front(Session& session, const EngineOptions& engine, const ServeOptions& options,
+               front::FrontOptions front) {
+  const auto fits = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == ':'; };
+  const std::string& prefix = engine.metrics_prefix;
+  if (!std::ranges::all_of(prefix, fits) || prefix.find_first_of("0123456789") == 0) {
+    reject("--metrics-prefix is '{}', but must be letters, digits, _ and :, with no digit first",
+           prefix);
+  }
+  front.metrics_prefix = prefix;
+  front.seed = engine.seed;
+  if (engine.step_timeout > 0) front.hung_seconds = engine.step_timeout;
+  front::run_front(options, front, session.log());
+}
+
+/// Without a closing slash or `/v1`.
+std::string checked_url(std::string url) {
+  if (url.ends_with('/')) url.pop_back();
+  if (url.ends_with("/v1")) url.resize(url.size() - 3);
+  const bool plain = url.starts_with("http://") && url.size() > 7;
+  const bool secure = url.starts_with("https://") && url.size() > 8;
+  if ((!plain && !secure) || url.find_first_of(" ,?#@\t\r\n") != std::string::npos) {
+    reject("--worker-urls has '{}'; give each URL as a word of its own, such as http://node1:8000",
+           url);
+  }
+  return url;
+}
+
+}  // namespace
+
+void serve(Session& session, EngineOptions engine, ServeOptions options,
+           front::FrontOptions front) {
+  settle_keys(options);
   session.console().stamp_times();
+  if (front.replicas > 1) {
+    if (front.replicas > kMostReplicas) {
+      reject("--data-parallel-size is {}, but the limit is {}", front.replicas, kMostReplicas);
+    }
+    if (session.processes() > 1) {
+      reject(
+          "--data-parallel-size starts its own processes, so it cannot run under a launcher; use "
+          "-tp for each replica's ranks, or start a job for each behind `lockstep route`");
+    }
+    const std::optional<front::Seat> seat = front::Seat::read();
+    engine.device = device_of(seat ? seat->index : 0, front.replicas, engine);
+    if (seat) return serve_as_replica(session, engine, std::move(options), *seat);
+    return run_front(session, engine, options, std::move(front));
+  }
   if (!session.leads()) ignore_stop_signals();
   std::optional<Server> server;
   session.run(engine, {.prepare = [&] { server.emplace(engine.model, options, session.log()); },
                        .work = [&](Engine& loaded) { server->run(loaded); },
                        .bounded_queue = true});
+}
+
+void route(Session& session, const EngineOptions& engine, ServeOptions options,
+           front::FrontOptions front) {
+  if (session.processes() > 1) reject("`lockstep route` is one process; start it with no launcher");
+  settle_keys(options);
+  std::set<std::string> seen;
+  for (std::string& url : front.worker_urls) {
+    url = checked_url(std::move(url));
+    if (!seen.insert(url).second) reject("--worker-urls has {} twice; give it once", url);
+  }
+  session.console().stamp_times();
+  run_front(session, engine, options, std::move(front));
 }
 
 }  // namespace lockstep::cli

@@ -28,6 +28,8 @@ constexpr auto kRows = std::to_array<Row>({
      "--api-key... --allowed-origins= --ssl-certfile= --ssl-keyfile= --ssl-ca-certs= "
      "--ssl-cert-reqs= --ssl-ciphers= --default-chat-template-kwargs=",
      "as in vLLM"},
+    {works, "--data-parallel-size,-dp=1",
+     "each replica has all the experts, and a request outlives its replica"},
     {works, "--host=", "the default is 127.0.0.1"},
     {works, "--seed=", "without it, a request that has no seed gets a random one"},
     {works, "--shutdown-timeout=", "without it, a drain waits for every open request"},
@@ -131,7 +133,7 @@ constexpr auto kRows = std::to_array<Row>({
     {refused, "--pipeline-parallel-size,-pp=1 --prefill-context-parallel-size,-pcp=1",
      "only tensor parallelism is implemented; give all the ranks to -tp"},
     {refused,
-     "--data-parallel-size,-dp=1 --data-parallel-size-local,-dpl=1 --data-parallel-rank,-dpn= "
+     "--data-parallel-size-local,-dpl=1 --data-parallel-rank,-dpn= "
      "--data-parallel-start-rank,-dpr= --data-parallel-address,-dpa= "
      "--data-parallel-rpc-port,-dpp= --data-parallel-backend,-dpb= --data-parallel-hybrid-lb,-dph "
      "--data-parallel-external-lb,-dpe --data-parallel-multi-port-external-lb,-dpm "
@@ -140,7 +142,7 @@ constexpr auto kRows = std::to_array<Row>({
      "--dp-sync-interval= --data-parallel-coordinator-startup-timeout-seconds= "
      "--disable-nccl-for-dp-synchronization --enable-elastic-ep --elastic-ep-max-dp-size= "
      "--enable-fault-tolerance --fault-tolerance-config=",
-     "a job is one replica; start one for each, behind a load balancer"},
+     "replicas on one host need only -dp; for more, start a job for each behind `lockstep route`"},
     {refused,
      "--nnodes,-n=1 --node-rank,-r=0 --master-addr= --master-port= --headless "
      "--headless-client-handshake-address=",

@@ -20,6 +20,7 @@ std::string new_call_id() { return "call_" + openai::new_request_id().substr(0, 
 BlockWriter::BlockWriter(const openai::ParsedRequest& request)
     : streams_(request.stream),
       shows_reasoning_(request.include_reasoning),
+      stamps_(request.stamps),
       parser_(request.parser),
       usage_{.prompt_tokens = static_cast<int>(request.prompts.front().tokens.size())} {}
 
@@ -67,7 +68,7 @@ void BlockWriter::add(const Output& output) {
   add_text(Kind::text, delta.content);
   for (; call != delta.tool_calls.end(); ++call) {
     if (calls_.try_emplace(call->index, blocks_.size()).second) {
-      open({.kind = Kind::call, .call_id = new_call_id(), .name = call->name});
+      open({.kind = Kind::call, .call_id = stamp(stamps_, new_call_id()), .name = call->name});
     }
     grow(calls_[call->index], call->arguments);
   }

@@ -62,6 +62,7 @@ class BlockWriter : public openai::Writer {
 
   const bool streams_;
   const bool shows_reasoning_;
+  openai::Stamps* const stamps_;
   ChatParser parser_;
   openai::Usage usage_;
   std::vector<Block> blocks_;

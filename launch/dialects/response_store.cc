@@ -42,6 +42,12 @@ std::shared_ptr<const StoredResponse> ResponseStore::find(Key key, const std::st
   return *found->second;
 }
 
+std::shared_ptr<const StoredResponse> ResponseStore::latest(Key key) {
+  const std::scoped_lock lock(mutex_);
+  const Order& order = parts_[key].order;
+  return order.empty() ? nullptr : order.back();
+}
+
 void ResponseStore::erase(Key key, const std::string& id) {
   const std::scoped_lock lock(mutex_);
   Part& part = parts_[key];

@@ -30,6 +30,8 @@ class ResponseStore {
   void put(Key key, StoredResponse response);
   /// Null if that key has none.
   std::shared_ptr<const StoredResponse> find(Key key, const std::string& id);
+  /// The one that the key has put or found last, or null.
+  std::shared_ptr<const StoredResponse> latest(Key key);
   void erase(Key key, const std::string& id);
 
  private:

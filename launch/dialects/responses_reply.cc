@@ -35,7 +35,7 @@ std::string input_of(const Block& call) {
 class ResponsesWriter final : public BlockWriter {
  public:
   ResponsesWriter(const openai::ParsedRequest& request, ResponseSetting setting)
-      : BlockWriter(request), setting_(std::move(setting)) {}
+      : BlockWriter(request), setting_(std::move(setting)), created_(stamp_time(request.stamps)) {}
 
   bool repeats_much() const override { return setting_.echo.size() > size_t{1} << 20; }
 
@@ -216,7 +216,7 @@ class ResponsesWriter final : public BlockWriter {
   }
 
   ResponseSetting setting_;
-  const int64_t created_ = std::time(nullptr);
+  const int64_t created_;
   int sequence_number_ = 0;
 };
 

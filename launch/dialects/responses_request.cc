@@ -115,7 +115,8 @@ class ResponsesReader final : public Translation {
                                          const openai::ParsedRequest& request,
                                          const std::string& request_id) override {
     // A client may choose its request's id, and must not choose where its response is stored.
-    setting_.id = "resp_" + (has_store_ ? openai::new_request_id() : request_id);
+    setting_.id =
+        "resp_" + stamp(request.stamps, has_store_ ? openai::new_request_id() : request_id);
     const std::string echo = to_text(echo_of(model, request.sampling));
     setting_.echo = echo.substr(1, echo.size() - 2);
     if (setting_.shelf.store) setting_.history = to_text(history_);

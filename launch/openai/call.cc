@@ -26,13 +26,6 @@ std::optional<Delivery> take_from(OutputCollector& collector) {
   return delivery;
 }
 
-/// Hashed to keep within the engine's limit, which is left to refuse a salt that is past it.
-std::string salt_under(std::optional<size_t> key, const std::string& salt) {
-  if (!key || salt.size() > Request::kLongestCacheSalt) return salt;
-  const XXH128_hash_t hash = XXH3_128bits(salt.data(), salt.size());
-  return fmt::format("{}:{:016x}{:016x}", *key, hash.high64, hash.low64);
-}
-
 std::vector<Request> engine_requests(const ParsedRequest& parsed, const CallOptions& options,
                                      const std::shared_ptr<OutputCollector>& collector) {
   std::vector<Request> requests;
@@ -46,6 +39,7 @@ std::vector<Request> engine_requests(const ParsedRequest& parsed, const CallOpti
                         .cache_salt = salt,
                         .resume = parsed.prompts[i].resume,
                         .abandoned = options.abandoned});
+    if (parsed.prompts[i].seed) requests.back().sampling.seed = parsed.prompts[i].seed;
     requests.back().on_output = [collector, i](Output output) {
       collector->put(i, std::move(output));
     };
@@ -54,6 +48,19 @@ std::vector<Request> engine_requests(const ParsedRequest& parsed, const CallOpti
 }
 
 }  // namespace
+
+// Hashed to keep within the engine's limit, which is left to refuse a salt that is past it.
+std::string salt_under(std::optional<size_t> key, const std::string& salt) {
+  if (!key || salt.size() > Request::kLongestCacheSalt) return salt;
+  const XXH128_hash_t hash = XXH3_128bits(salt.data(), salt.size());
+  return fmt::format("{}:{:016x}{:016x}", *key, hash.high64, hash.low64);
+}
+
+std::string describe_usage(const Usage& usage) {
+  if (usage.prompt_tokens == 0) return {};
+  return fmt::format("; tokens: {} prompt, {} cached, {} generated", usage.prompt_tokens,
+                     usage.cached_tokens, usage.completion_tokens);
+}
 
 Model model_of(const Engine& engine, const ChatParsers& parsers) {
   Model model{.info = engine.info(), .tokenizer = engine.tokenizer()};

@@ -19,6 +19,12 @@ namespace lockstep::openai {
 /// The engine must outlive the result.
 Model model_of(const Engine& engine, const ChatParsers& parsers);
 
+/// A salt that no request with another API key can have.
+std::string salt_under(std::optional<size_t> key, const std::string& salt);
+
+/// For the end of a request's line in the log.
+std::string describe_usage(const Usage& usage);
+
 struct CallOptions {
   Dialect dialect;
   std::string request_id;     ///< The reply's `id` ends with this.

@@ -15,6 +15,7 @@ struct Prompt {
   std::vector<ResumedChoice> resume;     ///< If not empty, only these choices run.
   bool finished = false;                 ///< The client has all of its choices already.
   bool has_special_tokens = false;       ///< The tokenizer has put its own around the text.
+  std::optional<uint64_t> seed;          ///< In place of the request's.
 };
 
 /// Reads and tokenizes `prompt`: a string, token ids, or a list of either.

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <ctime>
 #include <nlohmann/json.hpp>
 
 #include "core/utf8_bytes.h"
@@ -143,7 +142,7 @@ ReplyWriter::ReplyWriter(const Model& model, const ParsedRequest& request,
       model_(model.info.name),
       encoder_decoder_(model.info.encoder_decoder),
       id_((request.route == Route::chat ? "chatcmpl-" : "cmpl-") + request_id),
-      created_(std::time(nullptr)) {}
+      created_(stamp_time(request.stamps)) {}
 
 std::string ReplyWriter::whole(std::span<const Delivery> choices, size_t expected_bytes) {
   return write(choices, expected_bytes, true);

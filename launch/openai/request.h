@@ -7,6 +7,7 @@
 
 #include "core/fields.h"
 #include "launch/openai/prompt.h"
+#include "launch/openai/stamps.h"
 
 namespace lockstep::openai {
 
@@ -31,6 +32,7 @@ struct ParsedRequest {
   bool tokens_as_ids = false;  ///< Log-probabilities spell each token as "token_id:42".
   /// The field of this name. `sampling` may ask for more, on behalf of `echo`.
   std::optional<int> prompt_logprobs;
+  Stamps* stamps = nullptr;  ///< For a reply that may move to another server.
 
   bool constrained() const;
 };

@@ -14,6 +14,8 @@
 #include "launch/openai/queries.h"
 #include "launch/openai/request.h"
 #include "launch/server/exchanges.h"
+#include "launch/server/relay.h"
+#include "launch/server/relay_wire.h"
 
 namespace lockstep {
 namespace {
@@ -31,32 +33,20 @@ struct Endpoint {
   }
 };
 
-/// A model's name follows it.
-constexpr std::string_view kOneModel = "/v1/models/";
-/// And a response's id this.
-constexpr std::string_view kOneResponse = "/v1/responses/";
 constexpr std::string_view kCountTokens = "/v1/messages/count_tokens";
 
 constexpr auto kEndpoints = std::to_array<Endpoint>({
-    {"POST", "/v1/completions"},
-    {"POST", "/v1/chat/completions"},
-    {"POST", "/v1/responses"},
-    {"GET", kOneResponse},
-    {"DELETE", kOneResponse},
-    {"POST", "/v1/messages"},
-    {"POST", kCountTokens},
-    {"POST", "/tokenize"},
-    {"POST", "/detokenize"},
-    {"GET", "/v1/models"},
-    {"GET", kOneModel},
-    {"GET", "/tokenizer_info"},
-    {"GET", "/version"},
-    {"GET", "/health", true},
-    {"GET", "/ping", true},
-    {"POST", "/ping", true},  // As SageMaker may.
-    {"GET", "/load", true},
-    {"GET", "/metrics", true},
-    {"GET", "/dashboard", true},
+    {"POST", "/v1/completions"}, {"POST", "/v1/chat/completions"},
+    {"POST", "/v1/responses"},   {"GET", kOneResponse},
+    {"DELETE", kOneResponse},    {"POST", "/v1/messages"},
+    {"POST", kCountTokens},      {"POST", "/tokenize"},
+    {"POST", "/detokenize"},     {"GET", "/v1/models"},
+    {"GET", kOneModel},          {"GET", "/tokenizer_info"},
+    {"GET", "/version"},         {"GET", "/health", true},
+    {"GET", "/ping", true},      {"POST", "/ping", true},  // As SageMaker may.
+    {"GET", "/load", true},      {"GET", "/metrics", true},
+    {"GET", "/dashboard", true}, {"POST", relay::kPath},
+    {"GET", relay::kPath, true},
 });
 
 const Endpoint& endpoint_of(const HttpRequest& request) {
@@ -99,7 +89,8 @@ std::string unescaped(std::string_view text) {
 }  // namespace
 
 Api::Api(ApiOptions options)
-    : options_(std::move(options)),
+    : GuardedService(options.access, options.log),
+      options_(std::move(options)),
       replies_{"replies", "--max-total-reply-bytes", options_.max_total_reply_bytes},
       responses_(options_.max_stored_response_bytes),
       started_(std::time(nullptr)) {}
@@ -109,9 +100,9 @@ void Api::attach(Engine& engine) {
   engine_ = &engine;
 }
 
-std::optional<HttpReply> Api::screen(const HttpRequest& request) {
+std::optional<HttpReply> GuardedService::screen(const HttpRequest& request) {
   try {
-    options_.access.check_origin(request);
+    access_.check_origin(request);
     if (request.method == "OPTIONS" && !common_headers(request).empty()) return HttpReply{};
     admit(request);
     return std::nullopt;
@@ -125,19 +116,18 @@ std::optional<HttpReply> Api::screen(const HttpRequest& request) {
   }
 }
 
-std::string Api::common_headers(const HttpRequest& request) const {
-  const std::string headers = options_.access.cors_headers(request);
+std::string GuardedService::common_headers(const HttpRequest& request) const {
+  const std::string headers = access_.cors_headers(request);
   // Anthropic's clients look for the id under this name.
   const bool names_id = request.method == "POST" && dialects::is_anthropics(request.path);
   return names_id ? fmt::format("{}Request-Id: {}\r\n", headers, request.id) : headers;
 }
 
-void Api::log_refusal(const HttpRequest& request, const HttpReply& reply) const {
-  options_.log.info("request {}: {:.200} {} {}", request.id, request.path, reply.status,
-                    reply.reason);
+void GuardedService::log_refusal(const HttpRequest& request, const HttpReply& reply) const {
+  log_.info("request {}: {:.200} {} {}", request.id, request.path, reply.status, reply.reason);
 }
 
-void Api::admit(const HttpRequest& request) const {
+void GuardedService::admit(const HttpRequest& request) const {
   const Endpoint& endpoint = endpoint_of(request);
   if (request.method != endpoint.method) {
     throw Refusal(405, "method_not_allowed",
@@ -145,13 +135,17 @@ void Api::admit(const HttpRequest& request) const {
                               request.method));
   }
   if (endpoint.probe) return;
-  options_.access.check_key(request);
+  access_.check_key(request);
   if (request.over_connection_limit) {
     throw Refusal(503, "too_many_connections",
                   "the server has as many connections as --max-connections allows; try again");
   }
   // Probes ask for the models, to learn whether to send work.
   if (request.method == "POST" || request.path.starts_with("/v1/models")) check_accepting();
+}
+
+std::optional<size_t> GuardedService::key_of(const HttpRequest& request) const {
+  return endpoint_of(request).probe ? std::nullopt : access_.check_key(request);
 }
 
 void Api::check_accepting() const {
@@ -171,19 +165,21 @@ const openai::Model& Api::model() const {
 }
 
 dialects::Shelf Api::shelf_of(const HttpRequest& request) const {
-  if (endpoint_of(request).probe) return {};
-  return {&responses_, options_.access.check_key(request)};
+  return {&responses_, key_of(request)};
 }
 
 std::unique_ptr<Exchange> Api::open(HttpRequest request, std::function<void()> wake) {
-  if (const auto dialect = dialects::dialect_at(request.path, shelf_of(request))) {
-    openai::CallOptions call{.dialect = *dialect,
+  const bool relayed = request.path == relay::kPath && request.method == "POST";
+  if (const auto dialect = dialects::dialect_at(request.path, shelf_of(request));
+      dialect || relayed) {
+    openai::CallOptions call{.dialect = dialect.value_or(openai::Dialect()),
                              .request_id = request.id,
                              .allow_stream = true,
                              .on_ready = std::move(wake),
-                             .key = options_.access.check_key(request),
+                             .key = key_of(request),
                              .replies = &replies_,
                              .abandoned = request.client_gone};
+    if (relayed) relay::accept_order(request, call);
     auto exchange =
         call_exchange(engine(), model(), std::move(request), std::move(call), options_.log);
     exchange->tally.emplace(load_);
@@ -205,6 +201,10 @@ std::unique_ptr<Exchange> Api::open(HttpRequest request, std::function<void()> w
 HttpReply Api::answer(const HttpRequest& request) const {
   const std::string& path = request.path;
   if (path == "/health" || path == "/ping") return health();
+  if (path == relay::kPath) {
+    std::ignore = health();
+    return {.content_type = "text/plain", .body = relay::identity_of(model())};
+  }
   if (path == "/load") return {.body = fmt::format(R"({{"server_load":{}}})", load_.load())};
   if (path == "/metrics") return metrics_reply(engine());
   if (path == "/dashboard") return dashboard_reply();

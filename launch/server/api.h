@@ -24,8 +24,35 @@ struct ApiOptions {
   Logger log;
 };
 
-/// The routes of `lockstep serve`, and who may use them when.
-class Api final : public HttpService {
+/// A model's name follows it.
+inline constexpr std::string_view kOneModel = "/v1/models/";
+/// And a response's id this.
+inline constexpr std::string_view kOneResponse = "/v1/responses/";
+
+/// The routes that a server and a front both have, and who may use them when.
+class GuardedService : public HttpService {
+ public:
+  std::optional<HttpReply> screen(const HttpRequest& request) override;
+  std::string common_headers(const HttpRequest& request) const final;
+
+ protected:
+  GuardedService(Access access, Logger log) : access_(std::move(access)), log_(std::move(log)) {}
+
+  /// Throws a 503 if no new work is wanted.
+  virtual void check_accepting() const = 0;
+  /// Of a request that has passed `screen`. Nothing for a probe.
+  std::optional<size_t> key_of(const HttpRequest& request) const;
+  void log_refusal(const HttpRequest& request, const HttpReply& reply) const;
+
+ private:
+  void admit(const HttpRequest& request) const;
+
+  const Access access_;
+  const Logger log_;
+};
+
+/// What `lockstep serve` answers.
+class Api final : public GuardedService {
  public:
   explicit Api(ApiOptions options);
 
@@ -34,14 +61,10 @@ class Api final : public HttpService {
   /// Fails `/health` and refuses new work. What has passed `screen` is still served.
   void drain() { draining_ = true; }
 
-  std::optional<HttpReply> screen(const HttpRequest& request) override;
-  std::string common_headers(const HttpRequest& request) const override;
   std::unique_ptr<Exchange> open(HttpRequest request, std::function<void()> wake) override;
 
  private:
-  void admit(const HttpRequest& request) const;
-  void log_refusal(const HttpRequest& request, const HttpReply& reply) const;
-  void check_accepting() const;
+  void check_accepting() const override;
   dialects::Shelf shelf_of(const HttpRequest& request) const;
   HttpReply health() const;
   HttpReply answer(const HttpRequest& request) const;

@@ -16,6 +16,7 @@
 
 #include "launch/openai/call.h"
 #include "launch/openai/reply.h"
+#include "launch/server/relay_wire.h"
 
 namespace lockstep {
 namespace {
@@ -28,7 +29,9 @@ using boost::system::error_code;
 using Parser = http::request_parser<http::string_body>;
 
 constexpr size_t kMaxHeaderBytes = size_t{32} << 10;
-constexpr size_t kMaxBodyBytes = size_t{16} << 20;
+/// A front sends a client's body, and much else with it.
+constexpr size_t kMaxOrderBytes =
+    2 * kMaxBodyBytes + relay::kMaxJournalBytes + relay::kMaxRecalledBytes;
 constexpr size_t kSlowestBytesPerSecond = 8192;
 constexpr size_t kMaxIdLength = 256;
 constexpr size_t kHeaderReadBytes = 4096;
@@ -154,13 +157,17 @@ class Connection : public std::enable_shared_from_this<Connection> {
     framing_ = {};
     Parser parser;
     parser.header_limit(kMaxHeaderBytes);
-    parser.body_limit(kMaxBodyBytes);
+    parser.body_limit(kMaxOrderBytes);
     // One deadline for the whole header, so that a byte at a time cannot hold a connection.
     set_deadline(idle_timeout_);
     while (!parser.is_header_done()) {
       if (!parse(parser)) co_await receive(kHeaderReadBytes);
     }
     HttpRequest request = take_header(parser);
+    if (request.path != relay::kPath || request.method != "POST") {
+      if (parser.content_length().value_or(0) > kMaxBodyBytes) refuse(http::error::body_limit);
+      parser.body_limit(kMaxBodyBytes);
+    }
 
     // Counted first: a drain that begins after `screen` must find this request open.
     const Tally open(all_.open_requests);

@@ -28,12 +28,6 @@ class SimpleExchange final : public Exchange {
   std::function<HttpReply()> make_;
 };
 
-std::string describe(const openai::Usage& usage) {
-  if (usage.prompt_tokens == 0) return {};
-  return fmt::format("; tokens: {} prompt, {} cached, {} generated", usage.prompt_tokens,
-                     usage.cached_tokens, usage.completion_tokens);
-}
-
 class CallExchange final : public Exchange {
  public:
   CallExchange(Engine& engine, const openai::Model& model, HttpRequest request,
@@ -47,7 +41,7 @@ class CallExchange final : public Exchange {
   ~CallExchange() override {
     const std::chrono::duration<double> elapsed = Clock::now() - arrival_;
     log_.info("request {}: {} {} in {:.3f} s{}", request_.id, request_.path, outcome_,
-              elapsed.count(), describe(call_ ? call_->usage() : openai::Usage()));
+              elapsed.count(), describe_usage(call_ ? call_->usage() : openai::Usage()));
   }
 
   bool ready() const override { return !submitted_ || call_->ready(); }
@@ -96,10 +90,7 @@ class CallExchange final : public Exchange {
     submitted_ = true;
     body_ = nullptr;
     if (!call_->streams()) return std::nullopt;
-    // The second header keeps nginx from holding events back.
-    return HttpReply{.content_type = "text/event-stream; charset=utf-8",
-                     .headers = "Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n",
-                     .more = true};
+    return event_stream_head();
   }
 
   Engine& engine_;
@@ -127,7 +118,7 @@ std::unique_ptr<Exchange> call_exchange(Engine& engine, const openai::Model& mod
 }
 
 HttpReply metrics_reply(const Engine& engine) {
-  return {.content_type = "text/plain; version=0.0.4; charset=utf-8", .body = engine.metrics()};
+  return {.content_type = kMetricsType, .body = engine.metrics()};
 }
 
 HttpReply dashboard_reply() {

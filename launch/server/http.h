@@ -15,6 +15,8 @@
 // What the HTTP server and the services behind it say to each other.
 namespace lockstep {
 
+inline constexpr size_t kMaxBodyBytes = size_t{16} << 20;
+
 struct HttpRequest {
   std::string method;  ///< A HEAD request comes as GET, and the server drops the reply's body.
   std::string path;    ///< Without the query.
@@ -39,6 +41,15 @@ struct HttpReply {
   bool more = false;
   std::string reason;  ///< Of an error, for the log.
 };
+
+inline constexpr std::string_view kMetricsType = "text/plain; version=0.0.4; charset=utf-8";
+
+/// The first part of a stream. The second header keeps nginx from holding events back.
+inline HttpReply event_stream_head() {
+  return {.content_type = "text/event-stream; charset=utf-8",
+          .headers = "Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n",
+          .more = true};
+}
 
 /// With the headers that its status calls for.
 HttpReply http_reply(openai::Reply reply);
@@ -94,6 +105,7 @@ class HttpService {
   /// Header lines for whichever reply the request gets.
   virtual std::string common_headers(const HttpRequest& /*request*/) const { return {}; }
   /// Takes a request that passed `screen`. Any thread may call `wake`, while the exchange lives.
+  /// A `Refusal` that this throws is the reply, and ends the connection.
   virtual std::unique_ptr<Exchange> open(HttpRequest request, std::function<void()> wake) = 0;
 };
 

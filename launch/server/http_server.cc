@@ -24,12 +24,12 @@ using asio::ip::tcp;
 
 /// Raises the limit on open files, and returns how many connections may be served under it. The
 /// rest is for the engine, and for answering those over the limit.
-int make_room_for(int connections, const Logger& log) {
+int make_room_for(int connections, int files_each, const Logger& log) {
   rlimit limit{};
   if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return connections;
   const rlimit raised{limit.rlim_max, limit.rlim_max};
   if (setrlimit(RLIMIT_NOFILE, &raised) == 0) limit = raised;
-  const rlim_t room = limit.rlim_cur - limit.rlim_cur / 4;
+  const rlim_t room = (limit.rlim_cur - limit.rlim_cur / 4) / files_each;
   if (room >= static_cast<rlim_t>(connections)) return connections;
   log.warn("serving {} connections at most, since only {} files may be open; raise `ulimit -n`",
            room, limit.rlim_cur);
@@ -67,14 +67,15 @@ class HttpServer::Impl {
         url_(url_of(acceptor_.local_endpoint(), options.tls.certfile.has_value())),
         workers_(options.workers),
         bulk_workers_(options.bulk_workers),
-        connections_{.service = service,
-                     .workers = workers_,
-                     .bulk_workers = bulk_workers_,
-                     .idle_limit = std::chrono::duration_cast<std::chrono::milliseconds>(
-                         std::chrono::duration<double>(options.idle_seconds)),
-                     .limit = make_room_for(options.max_connections, log_),
-                     .bodies = {"bodies", "--max-total-body-bytes", options.max_total_body_bytes},
-                     .tls = load_tls(options.tls)} {
+        connections_{
+            .service = service,
+            .workers = workers_,
+            .bulk_workers = bulk_workers_,
+            .idle_limit = std::chrono::duration_cast<std::chrono::milliseconds>(
+                std::chrono::duration<double>(options.idle_seconds)),
+            .limit = make_room_for(options.max_connections, options.files_per_connection, log_),
+            .bodies = {"bodies", "--max-total-body-bytes", options.max_total_body_bytes},
+            .tls = load_tls(options.tls)} {
     spawn(accept());
     thread_ = std::thread([this] { io_.run(); });
   }

@@ -20,6 +20,7 @@ struct HttpOptions {
   int bulk_workers = 1;  ///< and for `Pace::bulk`.
   Logger log;
   TlsOptions tls;
+  int files_per_connection = 1;
 };
 
 /// HTTP/1.1 with keep-alive and streamed replies. One thread serves all the sockets.

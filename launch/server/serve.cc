@@ -21,6 +21,8 @@ void wait_until(Condition done) {
   while (!done()) std::this_thread::sleep_for(50ms);
 }
 
+}  // namespace
+
 HttpOptions http_options(const ServeOptions& options, const Logger& log) {
   const auto cores = static_cast<int>(std::thread::hardware_concurrency());
   return {.host = options.host,
@@ -33,8 +35,6 @@ HttpOptions http_options(const ServeOptions& options, const Logger& log) {
           .log = log,
           .tls = options.tls};
 }
-
-}  // namespace
 
 Server::Server(const std::string& model, const ServeOptions& options, Logger log)
     : log_(std::move(log)),
@@ -51,6 +51,8 @@ Server::Server(const std::string& model, const ServeOptions& options, Logger log
 }
 
 Server::~Server() = default;
+
+const std::string& Server::url() const { return http_->url(); }
 
 void Server::run(Engine& engine) {
   // Its requests use the engine, so it must end here, however this function does.

@@ -16,6 +16,7 @@ namespace lockstep {
 
 class Api;
 class HttpServer;
+struct HttpOptions;
 
 struct ServeOptions {
   std::string host = "127.0.0.1";
@@ -32,6 +33,8 @@ struct ServeOptions {
   std::optional<double> shutdown_seconds;  ///< The longest drain.
 };
 
+HttpOptions http_options(const ServeOptions& options, const Logger& log);
+
 /// The life of rank 0's server: loading, serving, draining.
 class Server {
  public:
@@ -39,6 +42,9 @@ class Server {
   /// while it does. `model` is its folder or hub name.
   Server(const std::string& model, const ServeOptions& options, Logger log);
   ~Server();
+
+  /// Until `run`.
+  const std::string& url() const;
 
   /// Serves until a signal has come and the open requests are answered or out of time, and then
   /// lets go of the engine. Throws if the engine fails, or a second signal cuts requests off.

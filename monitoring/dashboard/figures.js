@@ -79,21 +79,25 @@ class Interval {
 }
 
 function rankFigures(interval) {
-  const ranks = interval.after.series("rank_kv_cache_bytes").map(({ labels: { rank }, value }) => ({
-    rank: Number(rank),
+  // A front's replicas have their ranks numbered through.
+  const order = ({ labels: a }, { labels: b }) => a.engine - b.engine || a.rank - b.rank;
+  const ranks = interval.after.series("rank_kv_cache_bytes").sort(order);
+  return ranks.map(({ labels: { engine, rank }, value }, place) => ({
+    rank: place,
     cacheBytes: value,
-    compute: interval.rate("rank_compute_seconds_total", { rank }),
-    collective: interval.rate("rank_collective_seconds_total", { rank }),
+    compute: interval.rate("rank_compute_seconds_total", { engine, rank }),
+    collective: interval.rate("rank_collective_seconds_total", { engine, rank }),
   }));
-  return ranks.sort((a, b) => a.rank - b.rank);
 }
 
 function figuresBetween(before, after) {
   const interval = new Interval(before, after);
   const ranks = rankFigures(interval);
   const compute = ranks.map((rank) => rank.compute);
+  const pools = after.series("cache_config_info").map(({ labels }) => labels);
+  const blocks = pools.reduce((sum, pool) => sum + Number(pool.num_gpu_blocks), 0);
   return {
-    config: after.series("cache_config_info")[0].labels,
+    config: { ...pools[0], num_gpu_blocks: String(blocks) },
     running: after.value("num_requests_running"),
     waiting: after.value("num_requests_waiting"),
     generated: interval.rate("generation_tokens_total"),
@@ -102,7 +106,7 @@ function figuresBetween(before, after) {
     firstToken: interval.percentiles("time_to_first_token_seconds"),
     betweenTokens: interval.percentiles("inter_token_latency_seconds"),
     wholeRequest: interval.percentiles("e2e_request_latency_seconds"),
-    usage: after.value("kv_cache_usage_perc"),
+    usage: after.value("kv_cache_usage_perc") / pools.length,
     blocks: ["used", "cached", "free"].map((state) => after.value("kv_cache_blocks", { state })),
     hits: interval.rate("prefix_cache_hits_total"),
     hitRate: interval.increase("prefix_cache_hits_total") /

@@ -2,6 +2,7 @@
 
 #include <lockstep/mpi.h>
 
+#include <cstdlib>
 #include <utility>
 
 namespace lockstep {
@@ -22,6 +23,16 @@ class ProcessJob final : public Job {
   Neighbours neighbours_;
 };
 
+/// `lockstep serve -dp N` starts each of its replicas with LOCKSTEP_REPLICA=INDEX/N.
+Neighbours fellow_replicas() {
+  const char* place = std::getenv("LOCKSTEP_REPLICA");
+  if (!place) return {};
+  char* end = nullptr;
+  const auto index = static_cast<int>(std::strtol(place, &end, 10));
+  const auto count = *end == '/' ? static_cast<int>(std::strtol(end + 1, nullptr, 10)) : 0;
+  return index >= 0 && index < count ? Neighbours{.count = count, .index = index} : Neighbours();
+}
+
 }  // namespace
 
 Launch Launch::read() {
@@ -31,7 +42,8 @@ Launch Launch::read() {
 }
 
 std::shared_ptr<Job> Job::join() {
-  return std::make_shared<ProcessJob>(launched_process_count() > 1 ? join_processes() : nullptr);
+  return std::make_shared<ProcessJob>(launched_process_count() > 1 ? join_processes() : nullptr,
+                                      fellow_replicas());
 }
 
 std::shared_ptr<Job> job_from_mpi(const void* comm, size_t bytes) {

@@ -49,3 +49,7 @@ def test_a_minute_of_each_fuzzer():
 
 def test_a_long_soak():
     assert status_of(sys.executable, "-m", "tests.bench.soak") == 0
+
+
+def test_a_soak_through_the_front():
+    assert status_of(sys.executable, "-m", "tests.bench.front", "soak") == 0

@@ -8,7 +8,7 @@ import pytest
 from tests.support.checkpoints import TINY_LLAMA
 from tests.support.program import ROOT, lockstep
 
-COMMANDS = ["generate", "chat", "batch", "serve", "bench", "plan", "doctor"]
+COMMANDS = ["generate", "chat", "batch", "serve", "route", "bench", "plan", "doctor"]
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +37,7 @@ def test_every_flag_is_in_the_manual(name):
         return set(re.findall(r"--[a-z][a-z-]*", text))
 
     flags = flags_in(lockstep(name, "--help").stdout)
-    assert "--tensor-parallel-size" in flags
+    assert ("--worker-urls" if name == "route" else "--tensor-parallel-size") in flags
     assert flags <= flags_in("".join(page.read_text() for page in ROOT.glob("docs/*.md")))
 
 

@@ -71,10 +71,12 @@ class Server:
     With `ready=False` the block begins once the port is bound, while the model may be loading.
     """
 
-    def __init__(self, model, *flags, processes=2, threads=1, env=None, ready=True, wrapper=()):
+    def __init__(
+        self, model, *flags, processes=2, threads=1, env=None, ready=True, wrapper=(), words=()
+    ):
         flags = ("--port", 0, *(("--threads", threads) if threads else ()), *flags)
         self.process = subprocess.Popen(
-            [*wrapper, *command("serve", model, *flags, processes=processes)],
+            [*wrapper, *command(*(words or ("serve", model)), *flags, processes=processes)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
