@@ -97,8 +97,9 @@ def test_sizes(config_only, size, value):
 
 
 def test_plan_shares_everything_out(config_only):
-    ranks = plan(config_only, processes=4)["ranks"]
-    assert ranks == plan(config_only, "-tp", 4)["ranks"]
+    pool = ["--kv-cache-memory-bytes", "1G"]  # The default follows the memory that is free.
+    ranks = plan(config_only, *pool, processes=4)["ranks"]
+    assert ranks == plan(config_only, *pool, "-tp", 4)["ranks"]
     assert sorted(rank["query_heads"] for rank in ranks) == [1, 1, 2, 2]
     assert sum(rank["mlp_width"] for rank in ranks) == TINY_LLAMA["intermediate_size"]
     assert sum(rank["vocab_rows"] for rank in ranks) == TINY_LLAMA["vocab_size"]
