@@ -24,7 +24,8 @@ Json scalar_of(const YAML::Node& node) {
 }
 
 Json json_of(const YAML::Node& node, int depth, int& cost) {
-  if ((cost += depth) > kMostCost) {
+  cost += depth;
+  if (cost > kMostCost) {
     throw YAML::Exception(node.Mark(), "this value is too large or too deep");
   }
   if (node.IsScalar()) return scalar_of(node);
