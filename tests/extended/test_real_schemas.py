@@ -44,7 +44,7 @@ def outcome(driver, path):
         return "refused", str(refusal)
     try:
         fault = first_fault(schema, answers)
-    except (re.error, Unresolvable) as error:
+    except (re.error, Unresolvable, AttributeError) as error:  # The last for a malformed `id`.
         return "unjudged", f"the validator cannot read it: {error}"
     if not answers:
         return "unjudged", "no walk ended"
