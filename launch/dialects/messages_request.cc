@@ -163,7 +163,7 @@ class MessagesReader final : public Translation {
     Json messages = read_messages(body());
     const bool prefills = !messages.empty() && messages.back()["role"] == "assistant" &&
                           !messages.back().contains("tool_calls");
-    if (prefills && messages.back()["content"] == "") {
+    if (prefills && messages.back()["content"].get_ref<const std::string&>().empty()) {
       messages.erase(messages.size() - 1);
     } else if (prefills) {
       chat()["continue_final_message"] = true;

@@ -124,7 +124,8 @@ class HistoryReader {
   }
 
   void count(size_t bytes, const Fields& field) {
-    if ((recalled_bytes_ += bytes) <= kMaxRecalledBytes) return;
+    recalled_bytes_ += bytes;
+    if (recalled_bytes_ <= kMaxRecalledBytes) return;
     field.complain(
         fmt::format("takes the stored text past the limit of {} bytes; send a shorter "
                     "conversation in input",
