@@ -225,7 +225,7 @@ std::string Passage::failure_events(const openai::Refusal& error) const {
   Json details = parse_json(body, "an error reply")["error"];
   details["type"] = "error";
   details["sequence_number"] = events_;
-  const std::string event = fmt::format("event: error\ndata: {}\n\n", to_text(details));
+  std::string event = fmt::format("event: error\ndata: {}\n\n", to_text(details));
   const size_t start = std::min(first_event_.find('{'), first_event_.size());
   Json failed = Json::parse(first_event_.substr(start), nullptr, /*allow_exceptions=*/false);
   if (!member(failed, "response").is_object()) return event;

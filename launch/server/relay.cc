@@ -195,6 +195,7 @@ class FrameWriter final : public openai::Writer {
 
   std::string last_events() override {
     std::vector<Delivery> choices;
+    choices.reserve(growing_.size());
     for (auto& [place, whole] : growing_) choices.push_back({place.first, std::move(whole)});
     Packer out;
     out.number(kEnd);

@@ -65,6 +65,8 @@ def wired(server):
 @pytest.fixture
 def links(wired, server):
     yield wired[1]
+    if any(link.port != server.port for link in wired[1]):
+        rewire(*wired, server)
     for link in wired[1]:
         link.gate.set()
         link.mend(server)
@@ -82,6 +84,7 @@ def settle(front, up):
 
 
 def rewire(front, links, replica):
+    """The front learns of another model as it would after a restart."""
     for link in links:
         link.health = DRAINING
     settle(front, up=0)
@@ -410,11 +413,15 @@ def test_a_slow_reader_gets_all_of_a_large_stream(server):
     with Front([server.url], *PATIENT) as front, socket.socket() as connection:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
         connection.connect(("127.0.0.1", front.port))
+        counts = [server.metric("generation_tokens_total")]
         connection.sendall(http_bytes("POST", CHAT, body))
-        before = server.metric("generation_tokens_total")
         response = Response(connection)
-        # That is 7 MB, which is more than the sockets hold.
-        wait_for(lambda: server.metric("generation_tokens_total") - before > 4800)
+
+        def at_rest():  # The reply is larger than the sockets' buffers.
+            counts.append(server.metric("generation_tokens_total"))
+            return counts[0] < counts[-1] and counts[-10:] == [counts[-1]] * 10
+
+        wait_for(at_rest)
         assert response.read().count(b'"top_logprobs"') == 32 * 200
         assert front.metric("resumptions_total") == 0
 
@@ -429,7 +436,7 @@ def test_a_request_that_fails_everywhere_gets_its_own_error(tmp_path):
 
 def interrupt(front, server, sent, reason):
     """Signals a replica in the midst of a stream, and gives its process."""
-    body = ENDLESS | {"max_tokens": 400, "stream": True, "return_token_ids": True}
+    body = ENDLESS | {"max_tokens": 1000, "stream": True, "return_token_ids": True}
     expected = [chunk["choices"] for chunk in server.request(COMPLETIONS, body).events()]
     before = front.metric("resumptions_total", reason=reason)
     for _ in range(30):  # The answer may be finished before the signal comes.
@@ -438,6 +445,7 @@ def interrupt(front, server, sent, reason):
         front.json(COMPLETIONS, ENDLESS, {"X-Request-Id": name})
         last = int(front.wait_for_log(rf"request {name}: .*replica (\d)")[1])
         victim = front.replica(1 - last)  # With no prefix to go by, they take turns.
+        restarts = front.metric("replica_restarts_total")
         events = front.request(COMPLETIONS, body).events()
         chunks = [next(events)]
         victim.send_signal(sent)
@@ -446,17 +454,17 @@ def interrupt(front, server, sent, reason):
             return victim
         with contextlib.suppress(psutil.NoSuchProcess):
             victim.kill()
-        wait_for(lambda victim=victim: not alive(victim))
+        wait_for(lambda restarts=restarts: front.metric("replica_restarts_total") > restarts)
     raise AssertionError("no stream was interrupted")
 
 
 def test_replicas_are_killed_and_stopped_and_come_back(server, tiny_model):
-    flags = ["-dp", 2, "--dtype", "float32", "--served-model-name", "tiny", "--step-timeout", 4]
+    flags = ["-dp", 2, "--dtype", "float32", "--served-model-name", "tiny", "--step-timeout", 8]
     flags += ["--health-check-timeout-secs", 2, "--max-resumptions", 9]
     with Front(tiny_model, *flags) as front:
         for sent, reason in [(signal.SIGKILL, "died"), (signal.SIGSTOP, "hung")]:
             victim = interrupt(front, server, sent, reason)
-            wait_for(lambda victim=victim: not alive(victim))
+            wait_for(lambda victim=victim: not victim.is_running())
         settle(front, up=2)
         assert front.metric("replica_restarts_total") >= 2
         replicas = [front.replica(index) for index in range(2)]
