@@ -402,6 +402,14 @@ def test_a_replica_refuses_a_spoilt_order(server, front, links):
     assert statuses == {200, 400, 503}  # Another text is valid, and another model is a 503.
 
 
+def test_the_largest_body_is_resumed(server, front, links):
+    body = ENDLESS | {"max_tokens": 2, "cache_salt": "large", "padding": ""}
+    body["padding"] = "x" * ((16 << 20) - len(json.dumps(body)))
+    break_after(links, 1)
+    assert reply_of(front, COMPLETIONS, body) == reply_of(server, COMPLETIONS, body)
+    assert [len(order) > 16 << 20 for link in links for order in link.orders] == [True] * 2
+
+
 def test_a_replica_that_wants_a_key_is_named(forecaster):
     with Front([forecaster.url + "/v1/"], *PATIENT) as front:
         assert "--api-key" in front.json(COMPLETIONS, ENDLESS, status=502)["error"]["message"]
