@@ -32,6 +32,26 @@ std::string text_of(const Fields& content, bool is_result = false) {
   return text;
 }
 
+// A stored response may have come in a front's order, which any client can write.
+
+/// Throws unless it has what `Conversation` takes for granted.
+void check_stored_messages(const Fields& messages) {
+  if (!messages.is_list()) messages.must_be("a list");
+  for (const Fields& message : messages.items()) {
+    message.as_object()["content"].as_text();
+    if (message["role"].as_text() == "tool") message.required("tool_call_id");
+    for (const Fields& call : message["tool_calls"].items()) call.as_object().required("id");
+  }
+}
+
+/// Throws unless each has an id, and none refers to another.
+void check_stored_items(const Fields& items) {
+  for (const Fields& item : items.items()) {
+    item.as_object()["id"].as_text();
+    if (item["type"].as_text() == "item_reference") item["type"].must_be("that of an output");
+  }
+}
+
 class HistoryReader {
  public:
   explicit HistoryReader(const Shelf& shelf) : shelf_(shelf) {}
@@ -46,6 +66,7 @@ class HistoryReader {
           id.name());
     }
     Json history = recall(previous->history, id);
+    check_stored_messages(Fields::of(history["messages"], id.name()));
     conversation_ = Conversation(std::move(history["messages"]));
     tools_ = std::move(history["tools"]);
     for (const Json& item : output_of(*previous, id)) add(Fields(item, id.name()));
@@ -114,7 +135,9 @@ class HistoryReader {
 
   const Json& output_of(const StoredResponse& response, const Fields& field) {
     Json& output = outputs_[response.id];
-    if (output.is_null()) output = std::move(recall(response.body, field)["output"]);
+    if (!output.is_null()) return output;
+    output = std::move(recall(response.body, field)["output"]);
+    check_stored_items(Fields::of(output, field.name()));
     return output;
   }
 

@@ -172,6 +172,7 @@ void run_front(const ServeOptions& serve, const FrontOptions& options, const Log
                                                    : serve.api_keys.front();
   Commons commons{.replies = {"replies", "--max-total-reply-bytes", serve.max_total_reply_bytes},
                   .responses = dialects::ResponseStore(serve.max_stored_response_bytes),
+                  .api_keys = serve.api_keys,
                   .seed = options.seed.value_or(random_seed())};
   // The replicas stop after the dispatcher has let go of their requests.
   std::optional<Children> children;

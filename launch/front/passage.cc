@@ -32,9 +32,7 @@ std::string prompt_text(const Json& body) {
   return text;
 }
 
-uint64_t hash_of(const std::string& response_id) {
-  return XXH3_64bits(response_id.data(), response_id.size());
-}
+uint64_t hash_of(const std::string& text) { return XXH3_64bits(text.data(), text.size()); }
 
 std::vector<std::shared_ptr<const dialects::StoredResponse>> recall(const Json& body,
                                                                     const dialects::Shelf& shelf) {
@@ -121,7 +119,9 @@ void Passage::read_order(const std::string& body) {
       fmt::format("{} {}", key_ ? *key_ + 1 : 0, text_in(member(fields, "cache_salt")));
   prefixes_ = hash_prefixes(prompt_text(fields), salt);
 
-  relay::Order order{.path = path_, .key = key_, .seed = commons_.seed, .body = body};
+  relay::Order order{.path = path_, .seed = commons_.seed, .body = body};
+  // Not the key's place in the list, which another front's key has too, and a client could guess.
+  if (key_) order.key = hash_of(commons_.api_keys[*key_]) >> 1;
   if (member(fields, "seed").is_null()) {
     const Json& prompt = member(fields, "prompt");
     const bool several = prompt.is_array() && !prompt.empty() && !prompt.front().is_number();

@@ -37,6 +37,7 @@ class Outbox {
 struct Commons {
   openai::ByteBudget replies;
   dialects::ResponseStore responses;
+  const std::vector<std::string>& api_keys;
   const uint64_t seed;
   std::atomic<uint64_t> seeds_given = 0;
 };

@@ -179,7 +179,6 @@ std::unique_ptr<Exchange> Api::open(HttpRequest request, std::function<void()> w
                              .key = key_of(request),
                              .replies = &replies_,
                              .abandoned = request.client_gone};
-    if (relayed) relay::accept_order(request, call);
     auto exchange =
         call_exchange(engine(), model(), std::move(request), std::move(call), options_.log);
     exchange->tally.emplace(load_);

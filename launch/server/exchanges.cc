@@ -3,6 +3,8 @@
 #include <chrono>
 #include <nlohmann/json.hpp>
 
+#include "launch/server/relay.h"
+#include "launch/server/relay_wire.h"
 #include "monitoring/dashboard.h"
 
 namespace lockstep {
@@ -75,6 +77,8 @@ class CallExchange final : public Exchange {
   std::optional<HttpReply> start() {
     try {
       if (!call_) {
+        // Here, since an order may be far larger than the body in it.
+        if (request_.path == relay::kPath) relay::accept_order(request_, options_);
         body_ = parse_request_body(std::exchange(request_.body, {}));
         call_.emplace(engine_, model_, body_, std::move(options_));
         if (call_->constrained()) return std::nullopt;

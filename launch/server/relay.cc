@@ -24,6 +24,10 @@ using openai::Route;
 
 /// How much longer or shorter a chat's prompt may become with the date in its template.
 constexpr size_t kDateTokens = 32;
+/// An id or a date. Many events repeat one.
+constexpr size_t kLongestStamp = 64;
+/// What a token may add to a text beyond its own: a space, or marks for a broken character.
+constexpr size_t kSpareTokenBytes = 16;
 
 enum Record : uint8_t { kOpening, kStamp, kOutput };
 
@@ -71,14 +75,23 @@ class JournalReader {
                             "the answer was begun with another model, release or number format");
     }
     chat_prompt = tokens();
+    for (const openai::Prompt& prompt : request.prompts) {
+      // A writer takes the journal before the engine has judged the prompts.
+      if (prompt.tokens.empty()) refuse_message();
+      for (const ResumedChoice& choice : prompt.resume) allow_text_of(choice.tokens);
+    }
   }
 
   std::optional<Delivery> next() {
     while (!in_.rest.empty()) {
       const uint64_t record = in_.number(kOutput);
       if (record == kOutput) return delivery();
-      if (record != kStamp) refuse_message();
-      stamps.emplace_back(in_.text());
+      const std::string_view stamp = in_.text();
+      // A reply has two, and one for each call.
+      if (record != kStamp || stamp.size() > kLongestStamp || stamps.size() > longest() + 2) {
+        refuse_message();
+      }
+      stamps.emplace_back(stamp);
     }
     return std::nullopt;
   }
@@ -97,6 +110,21 @@ class JournalReader {
   }
 
   size_t longest() const { return model_.info.max_model_len; }
+
+  void allow_text_of(std::span<const TokenId> tokens) {
+    if (!model_.tokenizer) return;
+    for (const TokenId& token : tokens) {
+      text_room_ += model_.tokenizer->decode({&token, 1}, false).size() + kSpareTokenBytes;
+    }
+  }
+
+  /// A writer may keep a text and repeat it, so it is no longer than the tokens so far could give.
+  std::string_view text() {
+    const std::string_view text = in_.text();
+    if (text.size() > text_room_) refuse_message();
+    text_room_ -= text.size();
+    return text;
+  }
 
   TokenLogprob logprob() {
     return {token(), std::bit_cast<float>(static_cast<uint32_t>(in_.number(UINT32_MAX))),
@@ -119,14 +147,18 @@ class JournalReader {
     Output& output = delivery.output;
     output.choice = count(request_.sampling.n - 1);
     output.tokens = tokens();
-    output.text = in_.text();
-    output.resumed_text = in_.text();
+    allow_text_of(output.tokens);
+    output.text = text();
+    output.resumed_text = text();
     output.cached_tokens = count(longest());
     output.reasoning_tokens = count(output.tokens.size());
     output.finish_reason =
         static_cast<FinishReason>(count(static_cast<size_t>(FinishReason::length)));
     if (const int stop = count(INT_MAX); stop > 0) output.stop_token = stop - 1;
-    if (count(1) == 1) output.stop_string = in_.text();
+    if (count(1) == 1) {
+      output.stop_string = in_.text();
+      if (std::ranges::count(request_.sampling.stop, *output.stop_string) == 0) refuse_message();
+    }
     if (request_.stream) return delivery;
     output.logprobs = logprobs(output.tokens.size());
     output.prompt_logprobs = logprobs(longest());
@@ -136,6 +168,7 @@ class JournalReader {
   Unpacker in_;
   const openai::Model& model_;
   const ParsedRequest& request_;
+  size_t text_room_ = 0;
 };
 
 std::string frame(const Packer& content) { return std::move(Packer().text(content.bytes).bytes); }

@@ -82,7 +82,7 @@ struct Unpacker {
 /// A client's request. The journal so far follows it.
 struct Order {
   std::string_view path;
-  std::optional<size_t> key;  ///< Which of the front's API keys it came with.
+  std::optional<size_t> key;  ///< Stands for the API key that it came with.
   /// Without a seed of its own, its prompts get those of an engine with this `--seed`, from this
   /// place in their sequence.
   uint64_t seed = 0;

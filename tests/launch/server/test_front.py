@@ -353,6 +353,16 @@ def test_keys_share_no_cache_though_the_replicas_see_one(front):
     assert [cached(key) for key in (*KEYS, *KEYS)] == [False, False, True, True]
 
 
+def test_nor_do_the_keys_of_two_fronts(server):
+    def cached(key):
+        with Front([server.url], *PATIENT, "--api-key", key) as front:
+            body = ENDLESS | {"prompt": f"Fronts {CORPUS[:200]}"}
+            usage = front.json(COMPLETIONS, body, {"x-api-key": key})["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"] > 0
+
+    assert [cached(key) for key in (*KEYS, KEYS[0])] == [False, False, True]
+
+
 def test_other_routes_and_refusals_are_the_servers(forecaster, front, links):
     rewire(front, links, forecaster)
     for path, body, headers in [
