@@ -45,8 +45,9 @@ cublasLtMatrixLayout_t make_layout(DType type, int width, int count, int64_t str
 template <typename T>
 void set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t name,
          std::type_identity_t<T> value) {
-  check_blas(cublasLtMatmulDescSetAttribute(operation, name, &value, sizeof(T)),
-             "cublasLtMatmulDescSetAttribute");
+  check_blas(
+      cublasLtMatmulDescSetAttribute(operation, name, static_cast<const void*>(&value), sizeof(T)),
+      "cublasLtMatmulDescSetAttribute");
 }
 
 void set_scales(cublasLtMatmulDesc_t operation, const LibraryProduct& product) {

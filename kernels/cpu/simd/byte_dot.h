@@ -4,11 +4,21 @@
 // are exact, so the choice between them changes no bits. Highway has none of these instructions.
 
 #include <cstring>
+#include <type_traits>
 
 #include "kernels/cpu/simd/dequantize.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::LOCKSTEP_ISA {
+
+/// E2M1 numbers are multiplied as the integers `2 value + kZero`.
+struct Fp4 : quantized::Codes<4> {
+  static constexpr int kZero = 12;
+};
+
+/// The runs of a group whose products are added up and scaled apart. NVFP4 has a scale for each.
+template <typename Format>
+inline constexpr int kParts = std::is_same_v<Format, Fp4> ? 2 : 1;
 
 /// What turns the products of a group of activations with some weights' codes into a float.
 struct InputTerms {
@@ -16,6 +26,7 @@ struct InputTerms {
   // The sum of the group's codes, in the forms that take each format's zero off a dot product.
   int32_t int8_start;
   float quarter_sum;
+  float first_half_quarter_sum;
 };
 
 /// One group of one row of activations, each of which is near `scale * code`.
@@ -124,6 +135,10 @@ struct PlainDot<quantized::Int4> {
   }
   static HWY_INLINE Ints total(Ints sums) { return {join_pairs(sums.raw)}; }
 };
+
+/// So do half of a part's: 8 * 24 * 127.
+template <>
+struct PlainDot<Fp4> : PlainDot<quantized::Int4> {};
 
 #else
 

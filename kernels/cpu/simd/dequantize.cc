@@ -40,8 +40,8 @@ void stage(const Weights& weights, int output, Range inputs, float* to) {
   }
 }
 
-/// `sums` are [rows, kPanel].
-template <Quantization kCodes, int kRows>
+/// Of FP8. `sums` are [rows, kPanel].
+template <int kRows>
 HWY_INLINE void add_block(const Layout& layout, const QuantizedBlock& block, const float* in,
                           int64_t stride, float* sums) {
   // Each sum waits for its last step, so one row takes more of them.
@@ -55,11 +55,10 @@ HWY_INLINE void add_block(const Layout& layout, const QuantizedBlock& block, con
     LOCKSTEP_UNROLL
     for (int i = 0; i < kRows * kVectors; ++i)
       held[i / kVectors][i % kVectors] = load(sums + place(i));
-    for_each_weight<kCodes, kVectors>(
+    for_each_weight<Quantization::fp8, kVectors>(
         layout, block, column, [&](int input, int v, Floats values) LOCKSTEP_INLINE_LAMBDA {
-          constexpr int kInputBytes = kPanel * quantized::code_bits(kCodes) / 8;
-          if (v == 0 && input % (kCacheLine / kInputBytes) == 0)
-            prefetch(block.codes + kPrefetchBytes + input * kInputBytes);
+          if (v == 0 && input % (kCacheLine / kPanel) == 0)
+            prefetch(block.codes + kPrefetchBytes + input * kPanel);
           LOCKSTEP_UNROLL
           for (int row = 0; row < kRows; ++row)
             add_product(splat(in[row * stride + input]), values, held[row][v]);
@@ -70,7 +69,7 @@ HWY_INLINE void add_block(const Layout& layout, const QuantizedBlock& block, con
   }
 }
 
-template <Quantization kCodes, int kRows>
+template <int kRows>
 void stream_panel(const MatmulArgs& args, int index) {
   const auto& weights = static_cast<const Weights&>(*args.weight);
   const Layout layout = weights.layout;
@@ -81,8 +80,8 @@ void stream_panel(const MatmulArgs& args, int index) {
   for (int block = 0, unit_end = layout.unit_blocks; block < layout.blocks; at.advance(layout)) {
     prefetch(panel + at.header + kPrefetchBytes);
     prefetch(panel + at.header + kPrefetchBytes + kCacheLine);
-    add_block<kCodes, kRows>(layout, {panel, at}, row_of<float>(args.in, 0) + block * kGroup,
-                             args.in.stride, sums);
+    add_block<kRows>(layout, {panel, at}, row_of<float>(args.in, 0) + block * kGroup,
+                     args.in.stride, sums);
     if ((++block < unit_end && block < layout.blocks) || args.unit == 0) continue;
     unit_end += layout.unit_blocks;
     move_to_grid(sums, kRows * kPanel, totals);
@@ -95,9 +94,8 @@ void stream_panel(const MatmulArgs& args, int index) {
   }
 }
 
-template <Quantization kCodes>
 constexpr auto kStreams = []<int... kRow>(std::integer_sequence<int, kRow...>) {
-  return std::array{stream_panel<kCodes, kRow + 1>...};
+  return std::array{stream_panel<kRow + 1>...};
 }(std::make_integer_sequence<int, kMostStreamedRows>());
 
 }  // namespace
@@ -105,8 +103,7 @@ constexpr auto kStreams = []<int... kRow>(std::integer_sequence<int, kRow...>) {
 std::unique_ptr<Matrix> pack_quantized(Context& context, const MatrixSource& source, DType type) {
   auto weights = std::make_unique<Weights>(source);
   const Layout& layout = weights->layout;
-  const Quantization codes = layout.form.codes;
-  weights->takes_integers = (codes == Quantization::int8 || codes == Quantization::int4) &&
+  weights->takes_integers = layout.form.codes != Quantization::fp8 &&
                             !(layout.form.is_stored() && type == DType::float32);
   if (layout.bytes() == 0) return weights;
   weights->data = context.weights.take(layout.bytes());
@@ -128,12 +125,11 @@ void stage_quantized(const Weights& weights, int output, Range inputs, float* to
 }
 
 bool try_dequantizing_matmul(Context& context, const MatmulArgs& args) {
-  using enum Quantization;
   const Layout& layout = static_cast<const Weights&>(*args.weight).layout;
-  const Quantization codes = layout.form.codes;
   const int rows = args.in.count;
-  if (rows > kMostStreamedRows || !layout.is_full() || (codes != fp8 && codes != fp4)) return false;
-  const auto stream = (codes == fp8 ? kStreams<fp8> : kStreams<fp4>)[rows - 1];
+  if (rows > kMostStreamedRows || !layout.is_full() || layout.form.codes != Quantization::fp8)
+    return false;
+  const auto stream = kStreams[rows - 1];
   const int64_t least = ceil_div(kLeastThreadProducts, int64_t{rows} * layout.inputs * kPanel);
   PanelQueue queue({1, layout.panels, least}, context.pool.size());
   context.pool.run(queue.threads(), [&](int /*task*/, int /*thread*/) {

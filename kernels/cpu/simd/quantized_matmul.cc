@@ -35,6 +35,7 @@ HWY_INLINE void quantize_group(const float* from, int count, InputGroup& to) {
   const auto largest = std::bit_cast<float>(hn::GetLane(hn::MaxOfLanes(kInts, magnitudes)));
   const Floats inverse = splat(127 / std::max(largest, 1e-30F));
   Ints sums = hn::Zero(kInts);
+  Ints first_half = sums;
   LOCKSTEP_UNROLL
   for (int i = 0; i < kVectors; ++i) {
     // Adding this rounds to an integer, and leaves that in the low bits.
@@ -44,14 +45,19 @@ HWY_INLINE void quantize_group(const float* from, int count, InputGroup& to) {
     hn::StoreU(hn::DemoteTo(SameLanes<int8_t>(), codes), SameLanes<int8_t>(),
                to.codes + i * kLanes);
     sums += codes;
+    if (2 * (i + 1) == kVectors) first_half = sums;
   }
   const int32_t sum = hn::GetLane(hn::SumOfLanes(kInts, sums));
   to.scale = largest * (1.0F / 127) + largest * 0;
   to.int8_start = -quantized::Int8::kZero * sum;
   to.quarter_sum = static_cast<float>(sum) / 4;
+  to.first_half_quarter_sum =
+      static_cast<float>(hn::GetLane(hn::SumOfLanes(kInts, first_half))) / 4;
 }
 
 const QuantizedMethod& method_for(Quantization type, bool has_vnni, int rows) {
+  if (type == Quantization::fp4)
+    return has_vnni ? kTiles<Fp4, VnniDot<Fp4>> : kTiles<Fp4, PlainDot<Fp4>>;
   return *quantized::with_format(type, [&]<typename Format>(Format) {
     if (has_vnni) return &kTiles<Format, VnniDot<Format>>;
     return rows > 2 * kQuantizedRows ? &kSweep<Format> : &kTiles<Format, PlainDot<Format>>;

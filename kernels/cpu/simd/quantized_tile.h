@@ -53,7 +53,21 @@ template <typename Format>
 HWY_INLINE Ints codes_of(const int32_t* words, int input) {
   Ints codes = hn::LoadU(kInts, words + Format::word_of(input) * kPanel);
   if (Format::shift_of(input) > 0) codes = hn::ShiftRight<4>(codes);
-  return Format::kBits == 4 ? codes & hn::Set(kInts, 0x0f0f0f0f) : codes;
+  if (Format::kBits == 4) codes = codes & hn::Set(kInts, 0x0f0f0f0f);
+  if constexpr (std::is_same_v<Format, Fp4>) {
+    alignas(16) static constexpr uint8_t kIntegers[] = {12, 13, 14, 15, 16, 18, 20, 24,
+                                                        12, 11, 10, 9,  8,  6,  4,  0};
+#if HWY_TARGET == HWY_SCALAR
+    int32_t word = 0;
+    for (int shift = 0; shift < 32; shift += 8) word |= kIntegers[codes.raw >> shift & 15] << shift;
+    return hn::Set(kInts, word);
+#else
+    const hn::ScalableTag<uint8_t> bytes;
+    return hn::BitCast(
+        kInts, hn::TableLookupBytes(hn::LoadDup128(bytes, kIntegers), hn::BitCast(bytes, codes)));
+#endif
+  }
+  return codes;
 }
 
 /// The scales and zeros of a vector of a block's rows.
@@ -62,11 +76,13 @@ class Headers {
  public:
   Headers() = default;
 
-  HWY_INLINE Headers(const quantized::Layout& layout, const QuantizedBlock& block, int column)
-      : has_zeros_(layout.form.zeros) {
-    const Scaling scaling(layout, block, column);
-    scales_ = scaling.scales;
-    zeros_ = hn::ConvertTo(kFloats, scaling.quarters);
+  HWY_INLINE Headers(const quantized::Layout& layout, const QuantizedBlock& block, int column,
+                     int part = 0)
+      : has_zeros_(layout.form.zeros), part_(part) {
+    constexpr bool kFp4 = std::is_same_v<Format, Fp4>;
+    const Scaling scaling(layout, block, column, part * (layout.halves - 1));
+    scales_ = kFp4 ? scaling.scales * splat(0.5F) : scaling.scales;
+    zeros_ = kFp4 ? splat(4 * Fp4::kZero) : hn::ConvertTo(kFloats, scaling.quarters);
   }
 
   /// Scales the dot products with each row's group, and adds them to its sums.
@@ -76,7 +92,7 @@ class Headers {
       LOCKSTEP_UNROLL
       for (int row = 0; row < kRows; ++row) {
         Floats dot = hn::ConvertTo(kFloats, dots[row]);
-        if (takes_off) dot = hn::NegMulAdd(zeros, splat(in[row].quarter_sum), dot);
+        if (takes_off) dot = hn::NegMulAdd(zeros, splat(quarter_sum(in[row])), dot);
         float* to = sums + row * kPanel;
         store(hn::MulAdd(dot, scales_ * splat(in[row].scale), load(to)), to);
       }
@@ -88,17 +104,27 @@ class Headers {
   }
 
  private:
+  HWY_INLINE float quarter_sum(const InputTerms& in) const {
+    if (kParts<Format> == 1) return in.quarter_sum;
+    return part_ == 0 ? in.first_half_quarter_sum : in.quarter_sum - in.first_half_quarter_sum;
+  }
+
   Floats scales_;
   Floats zeros_;  ///< In quarters.
   bool has_zeros_;
+  int part_;
 };
 
-/// Adds one group's products to `kVectors` of each row's sums, from `column` on.
+/// Adds the products of one part of a group to `kVectors` of each row's sums, from `column` on.
 template <typename Format, typename Dot, int kRows, int kVectors, bool kStreams>
-HWY_INLINE void add_block(const quantized::Layout& layout, const QuantizedBlock& block, int column,
-                          const typename Dot::Input* in, float* sums, StreamLeads leads) {
-  if (kStreams) leads.prefetch_after(block.header);
-  if (kStreams && layout.header_bytes > kCacheLine) leads.prefetch_after(block.header + kCacheLine);
+HWY_INLINE void add_part(const quantized::Layout& layout, const QuantizedBlock& block, int part,
+                         int column, const typename Dot::Input* in, float* sums,
+                         StreamLeads leads) {
+  constexpr int kInputs = kGroup / kParts<Format>;
+  if (kStreams && part == 0) {
+    leads.prefetch_after(block.header);
+    if (layout.header_bytes > kCacheLine) leads.prefetch_after(block.header + kCacheLine);
+  }
   Ints dots[kRows][kVectors];
   LOCKSTEP_UNROLL
   for (int i = 0; i < kRows * kVectors; ++i) {
@@ -106,7 +132,8 @@ HWY_INLINE void add_block(const quantized::Layout& layout, const QuantizedBlock&
         hn::Set(kInts, Format::kBits == 8 ? in[i / kVectors].int8_start : 0);
   }
   LOCKSTEP_UNROLL
-  for (int input = 0; input < kGroup; input += 4) {
+  for (int step = 0; step < kInputs; step += 4) {
+    const int input = part * kInputs + step;
     LOCKSTEP_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const int32_t* words = block.words() + column + v * kLanes;
@@ -126,7 +153,8 @@ HWY_INLINE void add_block(const quantized::Layout& layout, const QuantizedBlock&
     Ints totals[kRows];
     LOCKSTEP_UNROLL
     for (int row = 0; row < kRows; ++row) totals[row] = Dot::total(dots[row][v]);
-    Headers<Format>(layout, block, column + v * kLanes).add(totals, in, sums + column + v * kLanes);
+    Headers<Format>(layout, block, column + v * kLanes, part)
+        .add(totals, in, sums + column + v * kLanes);
   }
 }
 
@@ -165,8 +193,11 @@ void multiply_quantized_tile(const QuantizedTileArgs& given) {
       for (int column = 0; column < kPanel; column += kVectors * kLanes) {
         forget_origin(in);
         forget_origin(block.codes);
-        add_block<Format, Dot, kRows, kVectors, kStreams>(
-            args.layout, block, column, in, args.sums + panel * kRows * kPanel, args.leads);
+        LOCKSTEP_UNROLL
+        for (int part = 0; part < kParts<Format>; ++part) {
+          add_part<Format, Dot, kRows, kVectors, kStreams>(
+              args.layout, block, part, column, in, args.sums + panel * kRows * kPanel, args.leads);
+        }
       }
     }
   });
