@@ -47,10 +47,10 @@ struct OperationInfo {
   bool by_rows = false;
 };
 
-/// In the order of `Operation`.
+/// In the order of `Operation`. CUDA 12.2 cannot evaluate `std::to_array`.
 inline constexpr auto kOperations = [] {
   using enum Implementation;
-  return std::to_array<OperationInfo>({
+  return std::array<OperationInfo, 6>{{
       {"16-bit product", {cublaslt, plain}, true},
       {"quantised product", {cublaslt_fp8, cublaslt, own, plain}, true},
       {"experts", {own, plain}},
@@ -58,7 +58,7 @@ inline constexpr auto kOperations = [] {
       {"prefill attention", {own, plain, cudnn}},
       {"decode attention", {own, plain}},
       {"small all-reduce", {nccl, nccl_symmetric}},
-  });
+  }};
 }();
 
 constexpr const OperationInfo& info_of(Operation operation) {
@@ -66,8 +66,8 @@ constexpr const OperationInfo& info_of(Operation operation) {
 }
 
 constexpr std::string_view name_of(Implementation implementation) {
-  constexpr auto kNames = std::to_array<std::string_view>(
-      {"none", "plain", "own", "cuBLASLt", "cuBLASLt FP8", "cuDNN", "NCCL", "NCCL symmetric"});
+  constexpr std::array kNames = {"none",         "plain", "own",  "cuBLASLt",
+                                 "cuBLASLt FP8", "cuDNN", "NCCL", "NCCL symmetric"};
   return kNames[static_cast<size_t>(implementation)];
 }
 
