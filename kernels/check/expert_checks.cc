@@ -165,7 +165,7 @@ Values rounding_of(const Values& activated, Quantization codes, const BackendTra
   const DType type = traits.rounds_matmul_inputs ? traits.weight_type : traits.activation_type;
   Values errors;
   for (const double value : activated) errors.push_back(rounding_error(value, type) + kSlack / 8);
-  const bool integers = codes == Quantization::int8 || codes == Quantization::int4;
+  const bool integers = codes != Quantization::none && codes != Quantization::fp8;
   if (!integers || traits.activation_type != DType::float32) return errors;
   // The CPU rounds them to int8, in groups.
   for (size_t first = 0; first < errors.size(); first += quantized::kGroup) {

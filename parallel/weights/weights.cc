@@ -96,7 +96,7 @@ std::optional<ModuleReader> WeightLoader::open_coded(const Module& module, Role 
     return reader;
   }
   static const WeightScheme kNoScheme;
-  const auto reader = (format_.scheme ? *format_.scheme : kNoScheme).open({source_, module}, role);
+  auto reader = (format_.scheme ? *format_.scheme : kNoScheme).open({source_, module}, role);
   if (reader && role == Role::plain) return dequantized(*reader, format_.type);
   return reader;
 }

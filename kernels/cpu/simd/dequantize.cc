@@ -82,7 +82,8 @@ void stream_panel(const MatmulArgs& args, int index) {
     prefetch(panel + at.header + kPrefetchBytes + kCacheLine);
     add_block<kRows>(layout, {panel, at}, row_of<float>(args.in, 0) + block * kGroup,
                      args.in.stride, sums);
-    if ((++block < unit_end && block < layout.blocks) || args.unit == 0) continue;
+    ++block;
+    if ((block < unit_end && block < layout.blocks) || args.unit == 0) continue;
     unit_end += layout.unit_blocks;
     move_to_grid(sums, kRows * kPanel, totals);
   }
@@ -104,7 +105,7 @@ std::unique_ptr<Matrix> pack_quantized(Context& context, const MatrixSource& sou
   auto weights = std::make_unique<Weights>(source);
   const Layout& layout = weights->layout;
   weights->takes_integers = layout.form.codes != Quantization::fp8 &&
-                            !(layout.form.is_stored() && type == DType::float32);
+                            (!layout.form.is_stored() || type != DType::float32);
   if (layout.bytes() == 0) return weights;
   weights->data = context.weights.take(layout.bytes());
   const int tasks = std::min(layout.panels, kPackingTasksPerThread * context.pool.size());

@@ -44,7 +44,8 @@ bool fits_fp8_rows(const MatrixSource& source) {
          (source.first_input | source.inputs | source.unit) % quantized::kGroup == 0;
 }
 
-std::unique_ptr<quantized::Weights> load_fp8_rows(const MatrixSource& source, MatrixLoader& loader) {
+std::unique_ptr<quantized::Weights> load_fp8_rows(const MatrixSource& source,
+                                                  MatrixLoader& loader) {
   MatrixSource widened = source;
   widened.form.scales = ScaleType::float32;
   auto weights = std::make_unique<quantized::Weights>(widened);
@@ -53,8 +54,10 @@ std::unique_ptr<quantized::Weights> load_fp8_rows(const MatrixSource& source, Ma
   const int outputs = source.outputs;
   const size_t inputs = source.inputs;
   std::vector<float> scales(static_cast<size_t>(groups) * outputs);
-  const size_t most_shared = rows.has_groups() ? ceil_div(outputs, kFp8Block) * round_up(groups, 4) : 0;
-  weights->data = loader.allocate(rows.scale_at(0, 0) + sizeof(float) * (scales.size() + most_shared));
+  const size_t most_shared =
+      rows.has_groups() ? ceil_div(outputs, kFp8Block) * round_up(groups, 4) : 0;
+  weights->data =
+      loader.allocate(rows.scale_at(0, 0) + sizeof(float) * (scales.size() + most_shared));
 
   const auto write = [&](int first, int count, std::byte* to) {
     auto* codes = reinterpret_cast<uint8_t*>(to);

@@ -41,9 +41,10 @@ __global__ void __launch_bounds__(kRowThreads)
       for (int word = 0; word < Own::kLaneWords; ++word)
         words[word] = *reinterpret_cast<const typename Own::Words*>(codes + Own::offset_of(word));
     }
-    unpacker.read_header(params.weights + (unpacker.is_in_rows()
-                                               ? Fp8Rows{layout}.scale_at(panel * kPanel, span.first)
-                                               : panel * layout.panel_bytes + layout.header_at(block)));
+    unpacker.read_header(params.weights +
+                         (unpacker.is_in_rows()
+                              ? Fp8Rows{layout}.scale_at(panel * kPanel, span.first)
+                              : panel * layout.panel_bytes + layout.header_at(block)));
     LanePairs pairs;
     unpacker.unpack(words, pairs);
     if (unpacker.leaves_scales() || layout.lead_bytes > 0) {
@@ -93,7 +94,8 @@ __device__ __forceinline__ float write_codes(const RoundParams& params, int item
   Vector<uint32_t, 2> words = {};
 #pragma unroll
   for (int i = 0; i < kWide; ++i) words.at[i / 4] |= e4m3_code(values.at[i] * factor) << i % 4 * 8;
-  reinterpret_cast<Vector<uint32_t, 2>*>(row_start<uint8_t>(params.codes, row_index()))[item] = words;
+  reinterpret_cast<Vector<uint32_t, 2>*>(row_start<uint8_t>(params.codes, row_index()))[item] =
+      words;
   return __uint_as_float(largest) * (1 / kLargestE4m3);
 }
 
@@ -104,7 +106,8 @@ __global__ void __launch_bounds__(kRowThreads)
   const int items = params.in.width / kWide;
   for_own_items(round_up(items, int{kWarpSize}), [&](int item) {
     Vector<float, kWide> values = {};
-    if (item < items) values = load_floats<kWide>(row_start<T>(params.in, row_index()) + item * kWide);
+    if (item < items)
+      values = load_floats<kWide>(row_start<T>(params.in, row_index()) + item * kWide);
     const uint32_t largest = warp_reduce<kLanes>(largest_of(values), Largest());
     if (item >= items) return;
     const float scale = write_codes(params, item, values, largest);
@@ -153,8 +156,8 @@ void unpack_rows(const quantized::Weights& weights, int first_output, const Rows
   with_half_type(to.dtype, [&]<typename T>(T) {
     with_code_width(layout.form.codes, [&]<typename Format>(Format) {
       launch(unpack_kernel<T, Format>,
-             row_shape(ceil_div(to.count, kPanel), int64_t{layout.blocks} * kWarpSize), queue.stream(),
-             UnpackParams{layout, weights.data.get(), first_output / kPanel, to});
+             row_shape(ceil_div(to.count, kPanel), int64_t{layout.blocks} * kWarpSize),
+             queue.stream(), UnpackParams{layout, weights.data.get(), first_output / kPanel, to});
     });
   });
 }
@@ -164,7 +167,8 @@ void round_to_fp8(const Rows& in, bool by_group, const Rows& codes, float* scale
   const RoundParams params{in, codes, scales};
   with_half_type(in.dtype, [&]<typename T>(T) {
     if (by_group)
-      return launch(round_groups_kernel<T>, row_shape(in.count, in.width / kWide), queue.stream(), params);
+      return launch(round_groups_kernel<T>, row_shape(in.count, in.width / kWide), queue.stream(),
+                    params);
     launch(round_rows_kernel<T>,
            LaunchShape{dim3(in.count), kRowThreads, sizeof(uint32_t) * kRowThreads / kWarpSize},
            queue.stream(), params);
@@ -173,7 +177,8 @@ void round_to_fp8(const Rows& in, bool by_group, const Rows& codes, float* scale
 
 void rescale(const RescaleArgs& args, const Queue& queue) {
   with_half_type(args.out.dtype, [&]<typename T>(T) {
-    launch(rescale_kernel<T>, row_shape(args.out.count, args.out.width / kWide), queue.stream(), args);
+    launch(rescale_kernel<T>, row_shape(args.out.count, args.out.width / kWide), queue.stream(),
+           args);
   });
 }
 

@@ -46,13 +46,14 @@ MatmulArgs for_rows(MatmulArgs args, Range kept) {
 }  // namespace
 
 std::unique_ptr<Matrix> QuantizedMatmul::pack(const MatrixSource& source, MatrixLoader& loader) {
-  const bool in_rows = fits_fp8_rows(source) &&
-                       library_.has_fp8(source.form.group == kFp8Block ? Fp8Scales::by_group
-                                                                       : Fp8Scales::none);
+  const bool in_rows =
+      fits_fp8_rows(source) &&
+      library_.has_fp8(source.form.group == kFp8Block ? Fp8Scales::by_group : Fp8Scales::none);
   const quantized::Layout layout(source);
   const size_t unpacked = sizeof(uint16_t) * layout.panels * quantized::kPanel * layout.inputs;
-  const size_t bytes = std::min(std::max(unpacked, in_rows ? kMostFp8Rows * fp8_row_bytes(layout) : 0),
-                                kScratchPerMultiprocessor * queue_.multiprocessors());
+  const size_t bytes =
+      std::min(std::max(unpacked, in_rows ? kMostFp8Rows * fp8_row_bytes(layout) : 0),
+               kScratchPerMultiprocessor * queue_.multiprocessors());
   if (bytes > scratch_bytes_) {
     scratch_.reset();
     scratch_bytes_ = 0;
@@ -89,7 +90,8 @@ bool QuantizedMatmul::multiply_unpacked(const MatmulArgs& args) {
   if (most_panels == 0) return false;
   // Equal pieces, each a whole number of the library's largest tiles if there is room.
   const int pieces = ceil_div(weights.layout.panels, most_panels);
-  const int piece = std::min(round_up(ceil_div(weights.layout.panels, pieces), 8), most_panels) * quantized::kPanel;
+  const int piece = std::min(round_up(ceil_div(weights.layout.panels, pieces), 8), most_panels) *
+                    quantized::kPanel;
   const auto out_from = [&](int first) {
     return part_of(args.out, {0, args.out.count}, {first, std::min(piece, args.out.width - first)});
   };
@@ -97,7 +99,8 @@ bool QuantizedMatmul::multiply_unpacked(const MatmulArgs& args) {
   with_bias_and_cap(args, queue_, [&](bool adds) {
     for (int first = 0; first < args.out.width; first += piece) {
       const Rows out = out_from(first);
-      unpack_rows(weights, first, {scratch_.get(), args.in.dtype, out.width, inputs, inputs}, queue_);
+      unpack_rows(weights, first, {scratch_.get(), args.in.dtype, out.width, inputs, inputs},
+                  queue_);
       library_.multiply(args.in, scratch_.get(), out, adds);
     }
   });
@@ -107,7 +110,9 @@ bool QuantizedMatmul::multiply_unpacked(const MatmulArgs& args) {
 bool QuantizedMatmul::multiply_fp8(const MatmulArgs& args, const Choices& choices) {
   const quantized::Weights& weights = weights_in(args);
   const quantized::Layout& layout = weights.layout;
-  const auto aligned = [](const Rows& rows) { return is_aligned(16, rows.data, rows.dtype, {rows.stride}); };
+  const auto aligned = [](const Rows& rows) {
+    return is_aligned(16, rows.data, rows.dtype, {rows.stride});
+  };
   if (layout.fp8_rows == 0 || !aligned(args.in) || !aligned(args.out)) return false;
   const Fp8Rows stored{layout};
   const bool grouped = stored.has_groups();
@@ -123,7 +128,9 @@ bool QuantizedMatmul::multiply_fp8(const MatmulArgs& args, const Choices& choice
       .in = {scratch_.get(), DType::fp8_e4m3, count, layout.inputs, layout.inputs},
       .weights = weights.data.get(),
       .out = head.out,
-      .scales = by_block ? Fp8Scales::by_block : grouped ? Fp8Scales::by_group : Fp8Scales::by_row,
+      .scales = by_block  ? Fp8Scales::by_block
+                : grouped ? Fp8Scales::by_group
+                          : Fp8Scales::by_row,
       .in_scales = in_scales,
       .weight_scales = reinterpret_cast<const float*>(
           weights.data.get() + (by_block ? stored.block_scales_at() : stored.scale_at(0, 0)))};
