@@ -30,7 +30,7 @@ endif()
 # Naming these files, and not their parts, spares the build of everything that runs a model.
 set(root ${PROJECT_SOURCE_DIR})
 get_target_property(readers lockstep_models SOURCES)
-list(FILTER readers INCLUDE REGEX "/models/(families/.*|generation_config|model_spec|rotary)\\.cc$")
+list(FILTER readers INCLUDE REGEX "/models/(families/.*|generation_config|model_spec|overrides|rotary)\\.cc$")
 set(bodies answer_form.cc dialect.cc model.cc prompt.cc queries.cc reply.cc reply_budget.cc
            reply_writer.cc request.cc text_offsets.cc)
 list(TRANSFORM bodies PREPEND ${root}/launch/openai/)
