@@ -1,7 +1,8 @@
 # Communicators on host memory, what ranks agree on through them, and the watchdog.
 lockstep_part(host_ranks
   SOURCES transport/agreement.cc transport/device_module.cc transport/paced_communicator.cc
-          transport/shared_memory.cc world/links.cc world/placement.cc world/processes.cc
+          transport/ring.cc transport/shared_memory.cc
+          world/links.cc world/placement.cc world/processes.cc
           world/watch/pulse_history.cc world/watch/shared_lifeline.cc world/watch/vitals.cc
           world/watch/watchdog.cc
   LINK lockstep_core lockstep_host)
@@ -11,7 +12,8 @@ set_source_files_properties(transport/shared_memory.cc PROPERTIES COMPILE_OPTION
 if(LOCKSTEP_MPI)
   find_package(MPI REQUIRED COMPONENTS C)
   target_sources(lockstep_host_ranks PRIVATE
-    transport/mpi_communicator.cc world/mpi_lifeline.cc world/mpi_processes.cc)
+    transport/mpi_communicator.cc transport/mpi_ring.cc
+    world/mpi_lifeline.cc world/mpi_processes.cc)
   target_compile_definitions(lockstep_host_ranks PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
   target_link_libraries(lockstep_host_ranks PRIVATE MPI::MPI_C)
 else()

@@ -76,6 +76,10 @@ struct DoctorOptions {
 void doctor(Session& session, const EngineOptions& engine, const DoctorOptions& options);
 
 struct PlanOptions {
+  /// With a size of GPU, the layout is chosen, for at most so many hosts and GPUs on each.
+  uint64_t gpu_memory = 0;
+  int hosts = 1;
+  int gpus_per_host = 8;
   bool json = false;
 };
 void plan(Session& session, EngineOptions engine, const PlanOptions& options);

@@ -43,7 +43,8 @@ std::string device_of(int replica, int replicas, const EngineOptions& engine) {
       gpus.back() += c;
     }
   }
-  const size_t each = std::max(engine.tensor_parallel_size, 1);
+  const size_t each = size_t{1} * std::max(engine.tensor_parallel_size, 1) *
+                      std::max(engine.pipeline_parallel_size, 1);
   if (gpus.size() < each * replicas) {
     reject("--device names {} GPU(s), but {} replicas of {} rank(s) need {}; name more",
            gpus.size(), replicas, each, each * replicas);

@@ -167,6 +167,8 @@ void add_rank_flags(CLI::App& command, EngineOptions& engine) {
   const Flags flags(command, "Ranks");
   flags.count("--tensor-parallel-size N", engine.tensor_parallel_size,
               "Or -tp N. Ranks in this process; under mpirun, its -np [1]");
+  flags.count("--pipeline-parallel-size N", engine.pipeline_parallel_size,
+              "Or -pp N. Stages of layers, each on -tp ranks [1]");
   flags.value("--device DEVICE", engine.device, "cpu or cuda; auto takes a GPU if it can [auto]");
   flags.count("--threads N", engine.threads, "CPU threads a rank [its share of the cores]");
   flags

@@ -21,7 +21,8 @@ constexpr auto kRows = std::to_array<Row>({
     {works,
      "--config= --model= --revision= --tokenizer= --tokenizer-revision= --download-dir= "
      "--hf-overrides= --generation-config= --override-generation-config= --skip-tokenizer-init "
-     "--served-model-name... --tensor-parallel-size,-tp= --device= --dtype= --kv-cache-dtype= "
+     "--served-model-name... --tensor-parallel-size,-tp= --pipeline-parallel-size,-pp= "
+     "--device= --dtype= --kv-cache-dtype= "
      "--max-model-len= --max-num-seqs= --max-num-batched-tokens= --num-gpu-blocks-override= "
      "--kv-cache-memory-bytes= --gpu-memory-utilization= --device-memory-utilization= "
      "--enable-prefix-caching --scheduling-policy= --enforce-eager --log-level= --port= "
@@ -130,8 +131,8 @@ constexpr auto kRows = std::to_array<Row>({
      "--endpoint-plugin-stop-timeout=",
      "Lockstep has its own HTTP server"},
 
-    {refused, "--pipeline-parallel-size,-pp=1 --prefill-context-parallel-size,-pcp=1",
-     "only tensor parallelism is implemented; give all the ranks to -tp"},
+    {refused, "--prefill-context-parallel-size,-pcp=1",
+     "only tensor and pipeline parallelism are implemented; give the ranks to -tp and -pp"},
     {refused,
      "--data-parallel-size-local,-dpl=1 --data-parallel-rank,-dpn= "
      "--data-parallel-start-rank,-dpr= --data-parallel-address,-dpa= "

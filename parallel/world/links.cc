@@ -13,6 +13,7 @@ std::string Links::abort(const std::exception& error) const {
   const std::string& reason = vitals->alarm().raise(own);
   control->abort(reason);
   data->abort(reason);
+  if (stage_control) stage_control->abort(reason);
   return reason;
 }
 

@@ -11,6 +11,7 @@
 #include "parallel/transport/agreement.h"
 #include "parallel/transport/mpi_calls.h"
 #include "parallel/transport/mpi_communicator.h"
+#include "parallel/transport/mpi_ring.h"
 #include "parallel/transport/shared_memory.h"
 #include "parallel/world/mpi_lifeline.h"
 #include "parallel/world/processes.h"
@@ -45,6 +46,25 @@ std::shared_ptr<void> share_region(Communicator& mpi, size_t bytes) {
   return missing == 0 ? region : nullptr;
 }
 
+std::unique_ptr<Communicator> connect_all(MPI_Comm comm, std::function<void()> poll) {
+  auto mpi = make_mpi_communicator(comm, poll);
+  auto region = share_region(*mpi, shared_region_bytes(mpi->size()));
+  if (!region) return mpi;
+  return make_shared_memory_communicator(std::move(region), mpi->rank(), mpi->size(),
+                                         std::move(poll));
+}
+
+/// The ranks of `parent` that give the same `group`, in their order.
+struct Subgroup {
+  Subgroup(const OwnComm& parent, int group) {
+    check_mpi(MPI_Comm_split(parent.get(), group, parent.rank(), &comm), "MPI_Comm_split");
+  }
+  Subgroup(const Subgroup&) = delete;
+  ~Subgroup() { MPI_Comm_free(&comm); }
+
+  MPI_Comm comm = MPI_COMM_NULL;
+};
+
 int thread_level() {
   int level = MPI_THREAD_SINGLE;
   MPI_Query_thread(&level);
@@ -75,10 +95,18 @@ class MpiProcesses : public Processes {
 
   std::unique_ptr<Communicator> connect(std::function<void()> poll) override {
     require_usable_mpi();
-    auto mpi = make_mpi_communicator(comm_->get(), poll);
-    auto region = share_region(*mpi, shared_region_bytes(size()));
-    if (!region) return mpi;
-    return make_shared_memory_communicator(std::move(region), rank(), size(), std::move(poll));
+    return connect_all(comm_->get(), std::move(poll));
+  }
+
+  std::unique_ptr<Communicator> connect_stage(Mesh mesh, std::function<void()> poll) override {
+    require_usable_mpi();
+    return connect_all(Subgroup(*comm_, mesh.stage_of(rank())).comm, std::move(poll));
+  }
+
+  std::unique_ptr<Ring> connect_ring(Mesh mesh, std::function<void()> poll) override {
+    require_usable_mpi();
+    const Subgroup alike(*comm_, mesh.leads(rank()) ? 0 : 1);
+    return mesh.leads(rank()) ? make_mpi_ring(alike.comm, std::move(poll)) : nullptr;
   }
 
   std::unique_ptr<Lifeline> connect_lifeline() override {

@@ -5,6 +5,8 @@
 #include <memory>
 
 #include "parallel/transport/communicator.h"
+#include "parallel/transport/ring.h"
+#include "parallel/world/mesh.h"
 #include "parallel/world/watch/lifeline.h"
 
 namespace lockstep {
@@ -16,10 +18,14 @@ class Processes {
   virtual int rank() const = 0;
   virtual int size() const = 0;
 
-  // All call these two together, and what they return must not outlive this.
+  // All call these four together, and what they return must not outlive this.
 
   /// A new host communicator among them. A long wait calls `poll`, which may throw.
   virtual std::unique_ptr<Communicator> connect(std::function<void()> poll) = 0;
+  /// The same among those of this one's stage.
+  virtual std::unique_ptr<Communicator> connect_stage(Mesh mesh, std::function<void()> poll) = 0;
+  /// From each stage's first rank to the next's, and from the last to the first. Null on the rest.
+  virtual std::unique_ptr<Ring> connect_ring(Mesh mesh, std::function<void()> poll) = 0;
   /// Null if they share no memory, and MPI lets no second thread call it.
   virtual std::unique_ptr<Lifeline> connect_lifeline() = 0;
 

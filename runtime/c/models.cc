@@ -2,6 +2,7 @@
 
 #include <lockstep/capacity.h>
 #include <lockstep/mpi.h>
+#include <algorithm>
 
 #include "core/fail.h"
 #include "runtime/c/requests.h"
@@ -101,6 +102,8 @@ EngineOptions engine_options(const lockstep_options& given) {
   options.kv_cache_dtype = text_or(given.kv_cache_dtype, options.kv_cache_dtype);
   options.quantization = text_or(given.quantization);
   options.tensor_parallel_size = given.tensor_parallel_size;
+  options.pipeline_parallel_size =
+      static_cast<int>(std::clamp<int64_t>(given.pipeline_parallel_size, INT32_MIN, INT32_MAX));
   options.threads = given.threads;
   options.step_timeout = given.step_timeout;
   options.block_size = given.block_size;

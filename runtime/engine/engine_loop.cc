@@ -71,7 +71,8 @@ void Engine::Impl::start(const EngineOptions& options) {
                                .keys_per_token =
                                    options.max_num_batched_tokens > 0
                                        ? 0
-                                       : work.layer_flops_per_token / work.attention_flops_per_key},
+                                       : work.layer_flops_per_token / work.attention_flops_per_key,
+                               .stages = worker.links().mesh.stages},
                EngineCore::Parts{.executor = executor,
                                  .metrics = *metrics,
                                  .output_queue = outputs,

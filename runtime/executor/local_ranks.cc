@@ -25,6 +25,44 @@ double timeout_of(const EngineOptions& options) {
   reject("--step-timeout is {}; use {} seconds or more", options.step_timeout, kShortest);
 }
 
+Mesh mesh_of_processes(const EngineOptions& options, int processes) {
+  const int stages = std::max(options.pipeline_parallel_size, 1);
+  const int wanted = options.tensor_parallel_size;
+  if (stages == 1 && wanted > 0 && wanted != processes) {
+    reject(
+        "-tp is {}, but the job has {} processes, which are the ranks; leave it out, or set "
+        "LOCKSTEP_STANDALONE=1 for each to run alone",
+        wanted, processes);
+  }
+  if (processes % stages != 0) {
+    reject("-pp is {}, but the job has {} processes, which are the ranks; start a multiple of {}",
+           stages, processes, stages);
+  }
+  if (wanted > 0 && wanted != processes / stages) {
+    reject("-pp {} with -tp {} is {} ranks, but the job has {} processes; leave -tp out", stages,
+           wanted, int64_t{stages} * wanted, processes);
+  }
+  return {stages, processes / stages};
+}
+
+/// Gives each stage its own communicators, and joins their first ranks.
+void connect_stages(std::vector<Links>& all) {
+  const Mesh mesh = all.front().mesh;
+  const auto poll = [&all](int rank) { all[rank].control->check(); };
+  auto ring = make_thread_ring(mesh.stages, [=](int place) { poll(place * mesh.width); });
+  for (int first = 0; first < mesh.ranks(); first += mesh.width) {
+    const auto poll_own = [=](int rank) { poll(first + rank); };
+    auto control = make_thread_communicators(mesh.width, poll_own);
+    auto data = make_thread_communicators(mesh.width, poll_own);
+    all[first].ring = std::move(ring[first / mesh.width]);
+    for (int rank = 0; rank < mesh.width; ++rank) {
+      Links& links = all[first + rank];
+      links.stage_control = watched(std::move(control[rank]), *links.vitals);
+      links.data = watched(std::move(data[rank]), *links.vitals);
+    }
+  }
+}
+
 }  // namespace
 
 /// What a stuck thread may still use when it wakes.
@@ -58,18 +96,22 @@ void LocalRanks::join_processes(const EngineOptions& options) {
     return watched(processes.connect([&vitals] { vitals.poll(); }), vitals);
   };
   links.control = connect();
-  links.data = connect();
 
   together(*links.control, [&] {
     processes.check_thread_level(options.own_thread);
     timeout_ = timeout_of(options);
-    if (const int wanted = options.tensor_parallel_size; wanted > 0 && wanted != processes.size()) {
-      reject(
-          "-tp is {}, but the job has {} processes, which are the ranks; leave it out, or set "
-          "LOCKSTEP_STANDALONE=1 for each to run alone",
-          wanted, processes.size());
-    }
+    links.mesh = mesh_of_processes(options, processes.size());
   });
+  require_same(*links.control, "-pp", std::to_string(links.mesh.stages));
+  if (links.mesh.stages == 1) {
+    links.data = connect();
+  } else {
+    // A failure in another stage shows only on the communicator of the whole job.
+    const auto poll = [&control = *links.control] { control.check(); };
+    links.stage_control = watched(processes.connect_stage(links.mesh, poll), vitals);
+    links.data = watched(processes.connect_stage(links.mesh, poll), vitals);
+    links.ring = processes.connect_ring(links.mesh, poll);
+  }
   // A rank beats at a pace that suits the timeout, so all need the same one.
   links.control->broadcast(&timeout_, sizeof(timeout_));
 
@@ -83,7 +125,9 @@ void LocalRanks::join_processes(const EngineOptions& options) {
 void LocalRanks::start_threads(const EngineOptions& options,
                                const std::function<void(const Links&)>& run) {
   timeout_ = timeout_of(options);
-  const int count = std::max(options.tensor_parallel_size, 1);
+  const Mesh mesh{std::max(options.pipeline_parallel_size, 1),
+                  std::max(options.tensor_parallel_size, 1)};
+  const int count = mesh.ranks();
   std::vector<Links>& all = shared_->links;
   const auto poll = [&all](int rank) { all[rank].vitals->poll(); };
   auto control = make_thread_communicators(count, poll);
@@ -95,10 +139,12 @@ void LocalRanks::start_threads(const EngineOptions& options,
     links.vitals = std::make_unique<Vitals>(shared_->alarm);
     links.control = watched(std::move(control[rank]), *links.vitals);
     links.data = watched(std::move(data[rank]), *links.vitals);
+    links.mesh = mesh;
     links.ranks_are_threads = true;
     links.neighbours = neighbours_of(options.job.get());
     config.ranks.push_back(links.vitals.get());
   }
+  if (mesh.stages > 1) connect_stages(all);
   try {
     for (int rank = 1; rank < count; ++rank) {
       spawn([run, rank, &links = all[rank]] {

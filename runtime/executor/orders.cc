@@ -8,9 +8,9 @@
 namespace lockstep {
 
 OrderChannel::OrderChannel(const Worker& worker)
-    : figures(worker.links().control->size()),
+    : figures(worker.links().stage().size()),
       worker_(worker),
-      host_(*worker.links().control),
+      host_(worker.links().stage()),
       header_(2 + 2 * host_.size()),
       plan_(worker.settings().cache) {
   if (host_.size() == 1) return;
@@ -25,7 +25,7 @@ OrderChannel::OrderChannel(const Worker& worker)
 
 OrderChannel::~OrderChannel() {
   try {
-    if (host_.rank() == 0) {
+    if (worker_.links().control->rank() == 0) {
       const Vitals::Stage stage = worker_.busy();
       send(Shutdown());
     } else if (!released_) {
@@ -58,6 +58,7 @@ size_t OrderChannel::exchange(size_t kind) {
 }
 
 void OrderChannel::send(const Order& order) {
+  released_ = std::holds_alternative<Shutdown>(order);
   if (host_.size() == 1) return;
   message_.clear();
   if (const auto* step = std::get_if<ExecuteModel>(&order)) step->plan->write(message_);

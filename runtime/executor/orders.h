@@ -18,7 +18,8 @@ struct MeasureLimits {};
 /// All that rank 0 can ask of the others, once the model is loaded.
 using Order = std::variant<Shutdown, ExecuteModel, MeasureLimits>;
 
-/// Carries rank 0's orders to the other ranks, and their figures back.
+/// Carries rank 0's orders to the other ranks, and their figures back. In a pipeline each stage has
+/// one, whose rank 0 is the stage's first.
 class OrderChannel {
  public:
   explicit OrderChannel(const Worker& worker);
@@ -29,6 +30,9 @@ class OrderChannel {
   void send(const Order& order);
   /// On the other ranks: obeys until `Shutdown`. Throws if any rank fails.
   void follow();
+
+  /// Whether `Shutdown` has passed.
+  bool released() const { return released_; }
 
   /// Each rank's totals, as of the latest order.
   std::vector<RankFigures> figures;

@@ -53,7 +53,8 @@ TensorParallelExecutor::TensorParallelExecutor(const EngineOptions& options, Cac
     : ranks_(checked(options),
              [options, groups](const Links& links) {
                const Worker worker(options, links, groups);
-               OrderChannel(worker).follow();
+               OrderChannel orders(worker);
+               follow_orders(worker, orders);
              }),
       worker_(std::make_unique<Worker>(options, ranks_.own(), groups,
                                        [&](const std::filesystem::path& folder) {
@@ -61,6 +62,8 @@ TensorParallelExecutor::TensorParallelExecutor(const EngineOptions& options, Cac
                                        })),
       orders_(std::in_place, *worker_),
       info_(describe(options)) {
+  const Mesh mesh = ranks_.own().mesh;
+  if (leads() && mesh.stages > 1) pipeline_.emplace(*worker_, *orders_);
   finish_loading([&] { fit_to_model(language_.generation, info_); });
   if (!leads()) return;
   info_.end_tokens = language_.generation.end_tokens;
@@ -68,8 +71,9 @@ TensorParallelExecutor::TensorParallelExecutor(const EngineOptions& options, Cac
   info_.end_tokens.erase(std::ranges::unique(info_.end_tokens).begin(), info_.end_tokens.end());
   if (info_.encoder_decoder) info_.decoder_start_token = *language_.generation.decoder_start;
   Logger(options.log)
-      .info("{} on {} rank{} of {}: {} of {} blocks ({} tokens)", worker_->spec().family,
+      .info("{} on {} rank{} of {}{}: {} of {} blocks ({} tokens)", worker_->spec().family,
             info_.ranks, info_.ranks == 1 ? "" : "s", info_.device,
+            mesh.stages > 1 ? fmt::format(" in {} stages", mesh.stages) : "",
             describe_formats(worker_->settings()), info_.num_blocks,
             int64_t{info_.num_blocks} * info_.block_size);
   if (options.max_model_len == -1) {
@@ -90,6 +94,7 @@ TensorParallelExecutor::~TensorParallelExecutor() {
 
 void TensorParallelExecutor::submit(const StepPlan& plan) {
   const Vitals::Stage stage = worker_->busy();
+  if (pipeline_) return pipeline_->submit(plan);
   orders_->send(ExecuteModel{&plan});
   worker_->runner().submit(plan);
 }
@@ -102,6 +107,7 @@ void TensorParallelExecutor::submit_samples(const StepPlan& plan) {
 
 StepResult TensorParallelExecutor::wait() {
   const Vitals::Stage stage = worker_->busy();
+  if (pipeline_) return pipeline_->wait();
   const StepResult result = worker_->runner().wait();
   orders_->figures[0] = worker_->runner().figures();
   return result;
@@ -109,11 +115,13 @@ StepResult TensorParallelExecutor::wait() {
 
 DeviceLimits TensorParallelExecutor::measure_limits() {
   const Vitals::Stage stage = worker_->busy();
+  if (pipeline_) pipeline_->announce(MeasureLimits());
   orders_->send(MeasureLimits());
   return worker_->measure_limits();
 }
 
 void TensorParallelExecutor::dismiss() {
+  pipeline_.reset();
   orders_.reset();
   ranks_.stop_watching();
 }
@@ -160,7 +168,7 @@ void TensorParallelExecutor::finish_loading(const std::function<void()>& work) {
 
 void TensorParallelExecutor::follow() {
   if (leads()) reject("rank 0 takes requests; only the other ranks call follow()");
-  orders_->follow();
+  follow_orders(*worker_, *orders_);
   ranks_.stop_watching();
 }
 

@@ -9,6 +9,7 @@
 #include "runtime/executor/executor.h"
 #include "runtime/executor/local_ranks.h"
 #include "runtime/executor/orders.h"
+#include "runtime/executor/pipeline.h"
 #include "runtime/models/generation_config.h"
 
 namespace lockstep {
@@ -27,15 +28,21 @@ class TensorParallelExecutor final : public Executor {
   TensorParallelExecutor(const EngineOptions& options, CacheGroups groups);
   ~TensorParallelExecutor() override;
 
-  bool has_room() const override { return worker_->runner().has_room(); }
-  bool busy() const override { return worker_->runner().in_flight() > 0; }
+  bool has_room() const override {
+    return pipeline_ ? pipeline_->has_room() : worker_->runner().has_room();
+  }
+  bool busy() const override {
+    return pipeline_ ? pipeline_->busy() : worker_->runner().in_flight() > 0;
+  }
   void submit(const StepPlan& plan) override;
   void submit_samples(const StepPlan& plan) override;
   StepResult wait() override;
   void check() const override { ranks_.own().vitals->alarm().check(); }
-  std::span<const RankFigures> figures() const override { return orders_->figures; }
+  std::span<const RankFigures> figures() const override {
+    return pipeline_ ? pipeline_->figures() : orders_->figures;
+  }
   const ExpertFigures* expert_figures() const override {
-    return worker_->runner().expert_figures();
+    return pipeline_ ? pipeline_->expert_figures() : worker_->runner().expert_figures();
   }
   /// Summed over the ranks.
   DeviceLimits measure_limits();
@@ -61,6 +68,7 @@ class TensorParallelExecutor final : public Executor {
   LocalRanks ranks_;
   std::unique_ptr<Worker> worker_;
   std::optional<OrderChannel> orders_;
+  std::optional<Pipeline> pipeline_;  ///< On rank 0, if there are several stages.
   ModelInfo info_;
 };
 

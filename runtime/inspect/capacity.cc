@@ -13,12 +13,10 @@
 namespace lockstep {
 namespace {
 
-/// An allowance for a GPU's activations, libraries and graphs, which only loading can measure.
-constexpr uint64_t kGpuWorkingBytes = uint64_t{2} << 30;
-
-int rank_count(const EngineOptions& options) {
-  if (options.tensor_parallel_size > 0) return options.tensor_parallel_size;
-  return options.job ? options.job->size() : 1;
+Mesh mesh_of(const EngineOptions& options) {
+  const int stages = std::max(options.pipeline_parallel_size, 1);
+  if (options.tensor_parallel_size > 0) return {stages, options.tensor_parallel_size};
+  return {stages, std::max((options.job ? options.job->size() : 1) / stages, 1)};
 }
 
 }  // namespace
@@ -38,8 +36,14 @@ Capacity plan_capacity(const EngineOptions& options) {
   const DType weight_type = choose_weight_type(options, spec, gpu != nullptr, log);
   const std::unique_ptr<Backend> backend = gpu ? gpu->make_backend({.weight_type = weight_type})
                                                : make_cpu_backend({.weight_type = weight_type});
-  const int ranks = rank_count(options);
-  const Settings settings = choose_settings(options, spec, *backend, ranks, CacheGroups::by_window);
+  const Mesh mesh = mesh_of(options);
+  const int ranks = mesh.ranks();
+  std::vector<Settings> stages(mesh.stages);
+  for (int stage = 0; stage < mesh.stages; ++stage) {
+    stages[stage] =
+        choose_settings(options, spec, *backend, mesh.width, CacheGroups::by_window, stage);
+  }
+  const Settings& settings = stages.back();
   const CacheLayout& cache = settings.cache;
   const uint64_t spare = backend->spare_bytes(options.gpu_memory_utilization / (gpu ? 1 : ranks));
 
@@ -49,10 +53,16 @@ Capacity plan_capacity(const EngineOptions& options) {
                     .block_size = cache.block_size,
                     .num_blocks = std::numeric_limits<int>::max()};
   for (int rank = 0; rank < ranks; ++rank) {
-    const ModelShard shard(spec, {rank, ranks, settings.weights});
+    const int stage = mesh.stage_of(rank);
+    const Range layers = stages[stage].layers;
+    const ModelShard shard(spec,
+                           {.rank = rank % mesh.width,
+                            .ranks = mesh.width,
+                            .format = settings.weights,
+                            .layers = mesh.stages > 1 ? std::optional(layers) : std::nullopt});
     const Needs& needs = shard.needs;
     const size_t block_bytes =
-        BlockPool(*backend, cache, needs.caches, settings.cache_type).block_bytes();
+        BlockPool(*backend, stages[stage].cache, needs.caches, settings.cache_type).block_bytes();
     const uint64_t taken = gpu ? std::min(spare, needs.weight_bytes + kGpuWorkingBytes) : 0;
     capacity.num_blocks = std::min(capacity.num_blocks,
                                    choose_num_blocks(options, cache, block_bytes, spare - taken));
@@ -62,10 +72,14 @@ Capacity plan_capacity(const EngineOptions& options) {
          .first_kv_head = needs.kv_heads.first,
          .kv_heads = needs.kv_heads.count,
          .mlp_width = needs.mlp_width,
-         .vocab_rows = shard.vocabulary.embedding.kept_outputs(),
+         .vocab_rows =
+             shard.embeds || shard.predicts ? shard.vocabulary.embedding.kept_outputs() : 0,
          .weight_bytes = needs.weight_bytes,
          .cache_bytes_per_token = block_bytes * cache.decoder_groups() / cache.block_size,
-         .state_bytes = block_bytes * cache.state_blocks});
+         .state_bytes = block_bytes * cache.state_blocks,
+         .stage = stage,
+         .first_layer = layers.first,
+         .layers = layers.count});
   }
   const int length = capacity.max_model_len = fit_model_len(options, settings, capacity.num_blocks);
   for (RankCapacity& rank : capacity.ranks) {

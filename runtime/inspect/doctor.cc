@@ -173,6 +173,16 @@ class Examination {
 }  // namespace
 
 Diagnosis diagnose(const EngineOptions& options) {
+  if (options.pipeline_parallel_size > 1) {
+    // It checks all of the job's ranks together, whatever their stages.
+    EngineOptions flat = options;
+    flat.pipeline_parallel_size = 0;
+    const int least = processes_of(options.job.get()) == nullptr ? 1 : 0;
+    flat.tensor_parallel_size = static_cast<int>(std::min<int64_t>(
+        int64_t{options.pipeline_parallel_size} * std::max(options.tensor_parallel_size, least),
+        INT32_MAX));
+    return diagnose(flat);
+  }
   // Processes check theirs once they are joined, so that one's mistake does not strand the others.
   if (processes_of(options.job.get()) == nullptr) check_without_model(options);
   const auto examine = [options](const Links& links) { return Examination(options, links).run(); };

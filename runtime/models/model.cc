@@ -58,13 +58,15 @@ Workspace make_workspace(RankContext rank, const ModelShard& shard, int max_toke
 
 ModelShard::Side::Side(const ModelSpec& model, const StackSpec& spec, const Shard& shard)
     : stack(model, spec, shard) {
-  if (spec.positions.empty()) return;
+  if (spec.positions.empty() || shard.layers.value_or(Range()).first > 0) return;
   positions = table(spec.positions, model.context + model.position_offset, model.hidden_size, shard,
                     Role::plain);
 }
 
 ModelShard::ModelShard(const ModelSpec& spec, const Shard& shard)
     : spec(spec),
+      embeds(!shard.layers || shard.layers->first == 0),
+      predicts(!shard.layers || shard.layers->end() == std::ssize(spec.decoder.layers)),
       vocabulary{
           .embedding = vocabulary_table(spec.embedding.front(), spec, shard, Role::embedding),
           .embedding_scale = spec.embedding_scale,
@@ -81,11 +83,18 @@ ModelShard::ModelShard(const ModelSpec& spec, const Shard& shard)
   for (const Side& side : sides) {
     if (side.positions) needs.weight_bytes += side.positions->kept_bytes(shard.format);
   }
-  if (!spec.tied_embeddings) vocabulary.head = vocabulary_table(spec.head, spec, shard, Role::head);
+  if (!embeds && !predicts) return;
+  if (!predicts) vocabulary.head_bias.clear();
+  if (predicts && !spec.tied_embeddings) {
+    const WeightSpec head = vocabulary_table(spec.head, spec, shard, Role::head);
+    // A stage that embeds nothing holds only the head, as if the two were tied.
+    (embeds ? vocabulary.head.emplace() : vocabulary.embedding) = head;
+  }
   const uint64_t table_bytes = vocabulary.embedding.kept_bytes(shard.format);
   const uint64_t head_bytes = vocabulary.head ? vocabulary.head->kept_bytes(shard.format) : 0;
   needs.weight_bytes += table_bytes + head_bytes;
-  needs.bytes_per_step += static_cast<double>(vocabulary.head ? head_bytes : table_bytes);
+  if (predicts)
+    needs.bytes_per_step += static_cast<double>(vocabulary.head ? head_bytes : table_bytes);
 }
 
 Model::Model(RankContext rank, const ModelSpec& spec, const Shard& shard,
@@ -94,8 +103,8 @@ Model::Model(RankContext rank, const ModelSpec& spec, const Shard& shard,
       shard_(spec, shard),
       space_(make_workspace(rank, shard_, shard.max_tokens)),
       picked_(rank.backend, rank.backend.traits().activation_type,
-              rank.backend.traits().max_logit_rows, shard_.spec.hidden_size),
-      vocabulary_(rank, loader, shard_.vocabulary) {
+              rank.backend.traits().max_logit_rows, shard_.spec.hidden_size) {
+  if (shard_.embeds || shard_.predicts) vocabulary_.emplace(rank, loader, shard_.vocabulary);
   for (ModelShard::Side& side : shard_.sides) {
     side.stack.load(loader);
     positions_.push_back(side.positions ? loader.matrix(*side.positions) : nullptr);
@@ -109,7 +118,7 @@ Model::Model(RankContext rank, const ModelSpec& spec, const Shard& shard,
 void Model::run(size_t side, const StackInput& input, EmbeddedRuns given,
                 const BlockPool& pool) const {
   const Rows sum = space_.sum.first(input.count);
-  vocabulary_.embed(rank_, input.tokens, input.previous_tokens, sum);
+  if (shard_.embeds) vocabulary_->embed(rank_, input.tokens, input.previous_tokens, sum);
   const size_t pitch = pitch_of(sum);
   for (const EmbeddedRun& run : given) {
     rank_.backend.copy_rows({.from = run.values,
@@ -129,6 +138,14 @@ void Model::run(size_t side, const StackInput& input, EmbeddedRuns given,
   }
   for (size_t index = 0; index < frequencies_.size(); ++index) compute_angles(index, input);
   shard_.sides[side].stack.forward({rank_.backend, rank_.ranks, space_, pool, input, rank_.lane});
+}
+
+std::vector<Rows> Model::passed_on() const {
+  std::vector<Rows> arrays{space_.residual.first(0), space_.normed.first(0)};
+  const int width = shard_.spec.hidden_size;
+  if (shard_.needs.token_ids)
+    arrays.push_back({space_.carried.get(), arrays.back().dtype, 0, width, width});
+  return arrays;
 }
 
 void Model::compute_angles(size_t index, const StackInput& input) const {
@@ -174,7 +191,7 @@ Rows Model::logits(const int32_t* rows, Range part) const {
                            .to_pitch = pitch_of(picked),
                            .count = part.count,
                            .bytes = picked.width * size_of(picked.dtype)});
-  return vocabulary_.logits(rank_, picked);
+  return vocabulary_->logits(rank_, picked);
 }
 
 }  // namespace lockstep

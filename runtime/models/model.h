@@ -28,8 +28,10 @@ struct ModelShard {
   ModelShard(const ModelSpec& spec, const Shard& shard);
 
   const ModelSpec& spec;
-  std::vector<Side> sides;  ///< The decoder, and any encoder.
-  VocabularyWeights vocabulary;
+  std::vector<Side> sides;       ///< The decoder, and any encoder.
+  bool embeds;                   ///< It has the first layer.
+  bool predicts;                 ///< It has the last.
+  VocabularyWeights vocabulary;  ///< Used only if it does either.
   Needs needs;
   double flops_per_logit_row = 0;
 };
@@ -41,6 +43,10 @@ class Model {
   Model(RankContext rank, const ModelSpec& spec, const Shard& shard, const WeightLoader& loader);
 
   const Needs& needs() const { return shard_.needs; }
+  bool embeds() const { return shard_.embeds; }
+  bool predicts() const { return shard_.predicts; }
+  /// What one stage leaves for the next: arrays with a row for each token, alike on all its ranks.
+  std::vector<Rows> passed_on() const;
   /// `Needs::counters` of them, in device memory.
   const std::byte* counters() const { return space_.counters.get(); }
   /// Queues the encoder, and leaves what the decoder needs of it in the pool.
@@ -61,7 +67,7 @@ class Model {
   ModelShard shard_;
   Workspace space_;
   Activations picked_;
-  VocabParallel vocabulary_;
+  std::optional<VocabParallel> vocabulary_;
   std::vector<std::unique_ptr<Matrix>> positions_;  ///< By side.
   std::vector<DeviceVector> frequencies_;
   std::vector<DeviceVector> short_frequencies_;

@@ -69,6 +69,11 @@ Stack::Stack(const ModelSpec& model, const StackSpec& spec, const Shard& shard)
     : model_(model), decodes_(&spec == &model.decoder) {
   BlockSite site{shard, model.hidden_size, model.norm, model.transposed, !decodes_, spec.prefix};
   const Residual residual = model.residual;
+  const auto layers = static_cast<int>(spec.layers.size());
+  const Range own = shard.layers.value_or(Range{0, layers});
+  // Other stages' blocks are made too, since the joins follow from them, and then dropped.
+  size_t number = 0;
+  std::vector<size_t> joins_before_layer;
   Join next;
   const auto add_block = [&](const auto& block_spec, bool beside) {
     const std::string norm = site.full(block_spec.norm);
@@ -76,10 +81,14 @@ Stack::Stack(const ModelSpec& model, const StackSpec& spec, const Shard& shard)
       add_join(next, norm, residual == Residual::from_norm);
     site.cache = static_cast<int>(needs_.caches.size());
     site.counter = needs_.counters;
-    stages_.push_back({joins_.size(), make_block(block_spec, site)});
-    const Block& block = *stages_.back().block;
-    needs_.add(block.needs());
-    if (block.needs().all_tokens) last_whole_ = stages_.size() - 1;
+    std::unique_ptr<Block> made = make_block(block_spec, site);
+    const Block& block = *made;
+    if (joins_before_layer.size() == number) joins_before_layer.push_back(joins_.size());
+    if (std::cmp_greater_equal(number, own.first) && std::cmp_less(number, own.end())) {
+      stages_.push_back({joins_.size(), std::move(made)});
+      needs_.add(block.needs());
+      if (block.needs().all_tokens) last_whole_ = stages_.size() - 1;
+    }
     next.adds = true;
     next.update_norm = site.full(block_spec.post_norm);
     if (!block.out_bias().empty()) next.biases.push_back(block.out_bias());
@@ -89,7 +98,7 @@ Stack::Stack(const ModelSpec& model, const StackSpec& spec, const Shard& shard)
   if (!spec.embedding_norm.empty()) add_join(next, spec.embedding_norm, true);
   const std::vector<bool> precise = choose_precise_layers(spec, site);
   for (const LayerSpec& layer : spec.layers) {
-    const auto number = &layer - spec.layers.data();
+    number = &layer - spec.layers.data();
     site.prefix = fmt::format("{}.{}.", spec.prefix, number);
     site.precise = precise[number];
     for (const BlockSpec& block : layer.blocks) {
@@ -99,12 +108,19 @@ Stack::Stack(const ModelSpec& model, const StackSpec& spec, const Shard& shard)
     next.scalar = site.full(layer.scalar);
   }
   if (!spec.final_norm.empty()) add_join(next, spec.final_norm, false);
+
+  joins_before_layer.front() = 0;
+  joins_before_layer.push_back(joins_.size());
+  own_joins_ = Range::between(static_cast<int>(joins_before_layer[own.first]),
+                              static_cast<int>(joins_before_layer[own.end()]));
+  for (const Join& join : std::span(joins_).subspan(own_joins_.first, own_joins_.count)) {
+    const int vectors =
+        !join.norm.empty() + model.norm.centred + !join.biases.empty() + !join.update_norm.empty();
+    needs_.weight_bytes += sizeof(float) * model.hidden_size * vectors;
+  }
 }
 
 void Stack::add_join(Join& next, const std::string& norm, bool replaces) {
-  const int vectors =
-      !norm.empty() + model_.norm.centred + !next.biases.empty() + !next.update_norm.empty();
-  needs_.weight_bytes += sizeof(float) * model_.hidden_size * vectors;
   next.norm = norm;
   next.replaces = replaces;
   joins_.push_back(std::exchange(next, {.adds = false}));
@@ -112,7 +128,7 @@ void Stack::add_join(Join& next, const std::string& norm, bool replaces) {
 
 void Stack::load(const WeightLoader& loader) {
   for (const Stage& stage : stages_) stage.block->load(loader);
-  for (Join& join : joins_)
+  for (Join& join : std::span(joins_).subspan(own_joins_.first, own_joins_.count))
     load(loader, join, decodes_ && &join == &joins_.back() ? model_.head_scale : 1);
 }
 
@@ -136,10 +152,12 @@ void Stack::load(const WeightLoader& loader, Join& join, float gain) const {
 void Stack::forward(const BlockStep& step) const {
   const Workspace& space = step.space;
   int count = step.input.count;
-  size_t joined = 0;
+  const size_t first_join = own_joins_.first;
+  size_t joined = first_join;
   std::optional<Rows> total;
   bool summing_halves = false;
   const auto join_up_to = [&](size_t end) {
+    if (end == first_join) return;  // The stage before has made them.
     if (std::exchange(summing_halves, false)) {
       step.lane->finish_oldest();
       step.lane->finish_oldest();
@@ -164,7 +182,7 @@ void Stack::forward(const BlockStep& step) const {
       summing_halves = true;
       continue;
     }
-    const bool beside = stage.joins_before == joined;
+    const bool beside = stage.joins_before == joined && &stage != stages_.data();
     if (!beside) join_up_to(stage.joins_before);
     Rows mixed = stage.block->mix(step, space.normed.first(count));
     if (step.input.kept && &stage == &stages_[last_whole_]) {
@@ -179,7 +197,7 @@ void Stack::forward(const BlockStep& step) const {
     stage.block->project(step, mixed, space.sum.first(count), beside);
     total = stage.block->total(step, count);
   }
-  join_up_to(joins_.size());
+  join_up_to(own_joins_.end());
 }
 
 bool Stack::can_overlap(const BlockStep& step, const Stage& stage) const {

@@ -20,7 +20,8 @@ class Stack {
   void load(const WeightLoader& loader);
 
   /// From this rank's part of the embeddings, in the workspace's sum, to the final hidden states,
-  /// in its normalised stream.
+  /// in its normalised stream. Between a pipeline's stages, the state is that stream and the
+  /// residual.
   void forward(const BlockStep& step) const;
   /// Whether `StackInput::kept` may have this many of `count` tokens.
   static bool can_keep(size_t kept, size_t count) { return 2 * kept <= count; }
@@ -62,6 +63,7 @@ class Stack {
   Needs needs_;
   std::vector<Join> joins_;
   std::vector<Stage> stages_;
+  Range own_joins_;  ///< A pipeline's stage ends with those before the next one's first block.
   size_t last_whole_ = 0;  ///< After this stage's `mix`, only the tokens that need logits go on.
 };
 

@@ -73,6 +73,7 @@ EngineOptions read_options(const Arguments& given) {
   options.metrics_prefix = given.text("metrics_prefix");
   const auto count = [&](const char* name) { return optional_integer(given, name).value_or(0); };
   options.tensor_parallel_size = count("tensor_parallel_size");
+  options.pipeline_parallel_size = count("pipeline_parallel_size");
   options.threads = count("threads");
   options.block_size = count("block_size");
   options.num_blocks = count("num_gpu_blocks_override");

@@ -62,7 +62,7 @@ void Scheduler::retire_if_idle(Sequence& sequence) {
 
 // A recurrent state cannot be rewound, so its token could not be taken back if the mask were late.
 bool Scheduler::awaits_mask_with_state() const {
-  return config_.cache.state_blocks > 0 &&
+  return config_.stages == 1 && config_.cache.state_blocks > 0 &&
          std::ranges::any_of(queue_.seated(), [](const Sequence* sequence) {
            return sequence->unsampled > 0 && sequence->task->grammar;
          });

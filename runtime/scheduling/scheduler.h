@@ -30,7 +30,7 @@ struct Progress {
 
 /// Decides what each step computes. It is pure: no thread, clock, device or I/O.
 ///
-/// At most two steps may be in flight, and they are committed in order.
+/// At most two steps may be in flight, or one for each stage, and they are committed in order.
 class Scheduler {
  public:
   explicit Scheduler(const SchedulerConfig& config);

@@ -2,9 +2,25 @@
 
 #include <algorithm>
 #include <functional>
+#include <limits>
 #include <utility>
 
+#include "core/arithmetic.h"
+
 namespace lockstep {
+namespace {
+
+/// In a pipeline, a step takes only a part of the tokens that are left, since a stage waits for the
+/// whole of the step before it. It keeps tokens enough to be efficient.
+int tokens_for_step(const SchedulerConfig& config, const RequestQueue& queue) {
+  if (config.stages == 1) return config.max_tokens;
+  auto left = static_cast<int64_t>(queue.waiting_tokens());
+  for (const Sequence* sequence : queue.seated()) left += sequence->behind();
+  const int64_t part = std::max<int64_t>(left / config.stages / 2, ceil_div(config.max_tokens, 4));
+  return static_cast<int>(std::min<int64_t>(part + std::ssize(queue.seated()), config.max_tokens));
+}
+
+}  // namespace
 
 void enqueue(Sequence& sequence, RequestQueue& queue, const BlockTables& tables) {
   const Task& task = *sequence.task;
@@ -15,7 +31,14 @@ void enqueue(Sequence& sequence, RequestQueue& queue, const BlockTables& tables)
 }
 
 StepBudget::StepBudget(const SchedulerConfig& config, RequestQueue& queue, BlockTables& tables)
-    : config_(config), queue_(queue), tables_(tables), left_(config.max_tokens) {}
+    : config_(config),
+      queue_(queue),
+      tables_(tables),
+      left_(tokens_for_step(config, queue)),
+      decodes_left_(
+          config.stages > 1
+              ? std::max(1, ceil_div(static_cast<int>(queue.seated().size()), config.stages))
+              : std::numeric_limits<int>::max()) {}
 
 void StepBudget::share_out() {
   // Each has one token first, so that a long prompt never stalls an answer. By index, since those
@@ -37,6 +60,7 @@ int StepBudget::ready(Sequence& sequence) const {
   const Task& task = *sequence.task;
   const int behind = sequence.behind();
   if (behind == 0 || sequence.outgrown()) return 0;
+  if (config_.stages > 1 && sequence.unsampled > 0) return 0;
   if (!task.grammar || task.max_tokens == 0) return behind;
   // Its mask comes while the step runs, but for the case in `Scheduler::awaits_mask_with_state`.
   if (sequence.unsampled > 0) return config_.cache.state_blocks > 0 ? 0 : behind;
@@ -60,12 +84,15 @@ bool StepBudget::can_encode(const Sequence& sequence) const {
 bool StepBudget::begin(Sequence& sequence) {
   const auto encoded = static_cast<int>(sequence.encoded ? 0 : sequence.task->encoder_input.size());
   if (ready(sequence) == 0 || (encoded > 0 && !can_encode(sequence))) return true;
+  const bool decodes = sequence.generated() > 0 && sequence.behind() == 1;
+  if (decodes && decodes_left_ == 0) return true;
   while (!tables_.make_writable(sequence, copies)) {
     short_of_blocks_ = true;
     Sequence& victim = next_victim();
     if (&victim == &sequence || !preempt(victim)) return false;
   }
   sequence.scheduled = 1;
+  decodes_left_ -= decodes;
   left_ -= 1 + encoded;
   encodes_ |= encoded > 0;
   return true;

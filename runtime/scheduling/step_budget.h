@@ -20,6 +20,8 @@ struct SchedulerConfig {
   /// same at any position.
   double keys_per_token = 0;
   MaskRunner run_mask;  ///< Without it, masks are computed while planning.
+  /// With several, as many steps are in flight, and none takes a token that another is sampling.
+  int stages = 1;
 };
 
 /// Shares out one step's seats, blocks and tokens. Afterwards each seated sequence has its tokens
@@ -66,6 +68,8 @@ class StepBudget {
   RequestQueue& queue_;
   BlockTables& tables_;
   int left_;
+  /// How many more sequences may decode. Each stage's step takes its share, so that none is idle.
+  int decodes_left_;
   bool encodes_ = false;
   bool short_of_blocks_ = false;
 };

@@ -106,6 +106,11 @@ int choose_gpu(const EngineOptions& options, Communicator& host, const DeviceMod
   return index;
 }
 
+/// Runs `work`, in which a stage's ranks fail or succeed as one. If any stage fails, all do.
+void in_each_stage(const Links& links, const std::function<void()>& work) {
+  links.mesh.stages > 1 ? together(*links.control, work) : work();
+}
+
 }  // namespace
 
 const DeviceModule* choose_module(const EngineOptions& options, const Logger& log) {
@@ -126,7 +131,7 @@ const DeviceModule* choose_module(const EngineOptions& options, const Logger& lo
 Device::Device(const EngineOptions& options, const Links& links, const DeviceModule* module,
                DType weight_type, const Logger& log,
                const std::optional<trials::Rehearsal>& rehearsal)
-    : host_(*links.control),
+    : host_(links.stage()),
       vitals_(*links.vitals),
       activity_(module ? Activity::waiting : Activity::computing),
       collectives_(links.data.get()),
@@ -144,8 +149,14 @@ Device::Device(const EngineOptions& options, const Links& links, const DeviceMod
     });
     return;
   }
+  const bool shares_process = host_.size() > 1 && links.ranks_are_threads;
+  if (shares_process && links.mesh.stages > 1) {
+    throw AgreedError(
+        ErrorCode::invalid_argument,
+        "-pp with -tp needs a process for each GPU, since in one process a stage can deadlock "
+        "another's NCCL calls; start the ranks with mpirun or srun");
+  }
   const int gpu = choose_gpu(options, host, *module, placement);
-  const bool shares_process = host.size() > 1 && links.ranks_are_threads;
   if (shares_process && !options.enforce_eager) {
     log.info(
         "decoding without CUDA graphs, in which NCCL can deadlock when one process has several "
@@ -160,21 +171,23 @@ Device::Device(const EngineOptions& options, const Links& links, const DeviceMod
   if (chosen.deterministic) chosen.choices = fixed_choices();
   if (rehearsal) {
     const Vitals::Stage stage(vitals_, Activity::idle);  // The check has time limits of its own.
-    check_report_ = trials::check_and_choose(*module, chosen, host,
-                                             {*rehearsal, shares_process, options.step_timeout});
+    in_each_stage(links, [&] {
+      check_report_ = trials::check_and_choose(*module, chosen, host_,
+                                               {*rehearsal, shares_process, options.step_timeout});
+    });
   }
   std::unique_ptr<DeviceCommunicator> nccl;
   together(host, [&] {
     backend_ = module->make_backend(chosen);
-    if (host.size() > 1) nccl = module->make_communicator(*backend_, host);
+    if (host_.size() > 1) nccl = module->make_communicator(*backend_, host_);
   });
   if (!nccl) return;
-  join(*nccl, host, time_to_join_);
+  in_each_stage(links, [&] { join(*nccl, host_, time_to_join_); });
   nccl_ = nccl.get();
   if (!chosen.choices.fixed) lane_ = nccl_;
   device_communicator_ = std::move(nccl);
   if (shares_process) {
-    device_communicator_ = make_paced_communicator(std::move(device_communicator_), host);
+    device_communicator_ = make_paced_communicator(std::move(device_communicator_), host_);
   }
   device_communicator_ = watched(std::move(device_communicator_), vitals_);
   collectives_ = device_communicator_.get();

@@ -39,7 +39,7 @@ class Device {
   Vitals::Stage busy() const { return {vitals_, activity_}; }
 
  private:
-  Communicator& host_;
+  Communicator& host_;  ///< Among the stage's ranks.
   Vitals& vitals_;
   Activity activity_;  ///< A GPU's host spins while it waits, so its CPU time proves nothing.
   std::unique_ptr<Backend> backend_;

@@ -33,7 +33,8 @@ ModelRunner::ModelRunner(RankContext rank, Communicator& host, const ModelSpec& 
       model_(rank, spec,
              {host.rank(), host.size(), settings.weights,
               std::max(settings.max_batched_tokens, settings.max_encoder_tokens),
-              rank.backend.traits().activation_type, rank.backend.traits().partial_type},
+              rank.backend.traits().activation_type, rank.backend.traits().partial_type,
+              spec.encoder ? std::nullopt : std::optional(settings.layers)},
              {weights, rank.backend, settings.weights}),
       pool_(rank.backend, settings.cache, model_.needs().caches, settings.cache_type),
       inputs_(rank.backend, settings),
@@ -49,6 +50,8 @@ ModelRunner::ModelRunner(RankContext rank, Communicator& host, const ModelSpec& 
     flight.start = rank.backend.make_event();
     flight.end = rank.backend.make_event();
   }
+  if (!model_.embeds() || !model_.predicts())
+    handover_ = std::make_unique<Handover>(rank, model_, settings.max_batched_tokens);
   if (host.rank() != 0) return;
   if (!model_.needs().experts.empty()) experts_.emplace(rank.backend, model_, host.size());
   sample_rows_.reserve(StepBuffer::bytes_for<SampleTables>(1) +
@@ -86,7 +89,7 @@ std::vector<int> ModelRunner::replay_sizes() const {
     const int size = rank_.backend.replay_size(sequences, settings_.max_sequences);
     if (size == 0 || std::ranges::count(sizes, size) > 0) continue;
     sizes.push_back(size);
-    if (!settings_.hosted) sizes.push_back(-size);
+    if (!settings_.hosted && model_.predicts()) sizes.push_back(-size);
   }
   return sizes;
 }
@@ -96,6 +99,7 @@ std::function<void()> ModelRunner::rehearse(int size) {
   Flight& flight = flights_[submitted_ % 2];
   flight.start->record();
   const StagedPlan staged = stage(plan, std::abs(size));
+  if (!model_.embeds()) handover_->upload(staged.decoder.count);
   std::function<void()> work = [this, input = staged.decoder] { model_.decode(input, {}, pool_); };
   if (size < 0)
     work = [this, head = stage_head(plan, staged.logit_rows, -size)] { run_head(head); };
@@ -128,11 +132,12 @@ void ModelRunner::submit(const StepPlan& plan, bool counted) {
   if (counted) experts_->begin_step();
   const int padded_size = replay_size(plan);
   StagedPlan staged = stage(plan, padded_size);
-  if (padded_size == 0 && Stack::can_keep(plan.logit_rows.size(), plan.tokens.size())) {
+  if (padded_size == 0 && model_.predicts() &&
+      Stack::can_keep(plan.logit_rows.size(), plan.tokens.size())) {
     staged.decoder.kept.emplace(std::exchange(staged.logit_rows, nullptr), plan.logit_rows.size());
   }
   pool_.copy(staged.copies, static_cast<int>(plan.copies.size()));
-  stage_embeddings(plan);
+  model_.embeds() ? stage_embeddings(plan) : handover_->upload(staged.decoder.count);
   if (staged.encoder.count > 0) model_.encode(staged.encoder, encoder_runs_, pool_);
   const auto forward = [this, &staged] { model_.decode(staged.decoder, decoder_runs_, pool_); };
   if (padded_size > 0) {
@@ -140,6 +145,7 @@ void ModelRunner::submit(const StepPlan& plan, bool counted) {
   } else if (staged.decoder.count > 0) {
     forward();
   }
+  if (!model_.predicts()) handover_->download(static_cast<int>(plan.tokens.size()));
   unsampled_ = {staged.logit_rows, padded_size};
   if (!plan.samples_later) submit_samples(plan);
 }
@@ -148,7 +154,7 @@ void ModelRunner::submit_samples(const StepPlan& plan) {
   Flight& flight = flights_[submitted_ % 2];
   const Unsampled step = *std::exchange(unsampled_, std::nullopt);
   flight.result = {};
-  if (!plan.logit_rows.empty()) {
+  if (!plan.logit_rows.empty() && model_.predicts()) {
     const bool replays = !settings_.hosted && std::ssize(plan.logit_rows) <= step.padded_size;
     const Head head = stage_head(plan, step.logit_rows, replays ? step.padded_size : 0);
     const auto work = [this, &head] { run_head(head); };
@@ -248,7 +254,7 @@ void ModelRunner::run_head(const Head& head) {
   }
 
   // The next plan may be made before the host has seen these tokens, so they stay on the devices.
-  if (rank_.backend.traits().steps_in_flight == 1) return;
+  if (rank_.backend.traits().steps_in_flight == 1 || handover_) return;
   const size_t bytes = head.rows * sizeof(int32_t);
   if (samples) {
     rank_.backend.copy_rows({.from = sampled_tokens_.get(),

@@ -10,6 +10,7 @@
 #include "runtime/models/model.h"
 #include "runtime/scheduling/step_plan.h"
 #include "runtime/worker/expert_load.h"
+#include "runtime/worker/handover.h"
 #include "runtime/worker/settings.h"
 #include "runtime/worker/step_inputs.h"
 
@@ -47,8 +48,11 @@ class ModelRunner {
   /// Waits for the oldest step. The result is empty on ranks other than 0.
   StepResult wait();
 
+  /// Only one of several stages has it.
+  Handover& handover() { return *handover_; }
+
   RankFigures figures() const;
-  /// Of the step that was last waited for. Only rank 0 of a model with experts has them.
+  /// Of the step that was last waited for. Only the first rank of a stage with experts has them.
   const ExpertFigures* expert_figures() const { return experts_ ? &experts_->figures() : nullptr; }
 
  private:
@@ -113,6 +117,7 @@ class ModelRunner {
   std::unique_ptr<Event> logits_returned_;
 
   std::optional<ExpertLoad> experts_;
+  std::unique_ptr<Handover> handover_;
   std::array<Flight, 2> flights_;
   std::optional<Unsampled> unsampled_;
   uint64_t submitted_ = 0;

@@ -13,6 +13,7 @@
 #include "core/fail.h"
 #include "runtime/models/model.h"
 #include "runtime/models/overrides.h"
+#include "runtime/models/stages.h"
 #include "runtime/worker/device_name.h"
 
 namespace lockstep {
@@ -64,18 +65,50 @@ DType choose_cache_type(const EngineOptions& options, const ModelSpec& spec,
 
 int or_default(int value, int fallback) { return value > 0 ? value : fallback; }
 
-CacheLayout lay_out_cache(const ModelSpec& spec, Backend& backend, int ranks, int block_size,
-                          int horizon, DType type) {
-  const auto needs_of = [&](int rank) { return ModelShard(spec, {rank, ranks}).needs.caches; };
-  const std::vector<CacheNeed> needs = needs_of(0);
-  CacheLayout layout = group_caches(needs, block_size, horizon);
-  if (std::ranges::max(needs, {}, &CacheNeed::state_size).state_size == 0) return layout;
-  // One table serves all ranks, though their states and their blocks differ in size.
-  for (int rank = 0; rank < ranks; ++rank) {
-    const BlockPool pool(backend, layout, needs_of(rank), type);
-    layout.state_blocks = std::max(layout.state_blocks, pool.state_blocks());
+/// The layout for a stage's caches, which start at the model's cache `first`. They take the groups
+/// of their window in turn, since a stage's blocks are as large as its fullest group needs.
+CacheLayout for_stage(const CacheLayout& whole, size_t first, std::span<const CacheNeed> needs) {
+  CacheLayout layout = whole;
+  layout.group_of.clear();
+  std::vector<int> filled(whole.groups.size());
+  for (size_t index = 0; index < needs.size(); ++index) {
+    int group = whole.group_of[first + index];
+    if (needs[index].state_size == 0) {
+      for (int other = 0; other < std::ssize(filled); ++other) {
+        const bool alike = whole.groups[other].window == whole.groups[group].window;
+        if (alike && filled[other] < filled[group]) group = other;
+      }
+      ++filled[group];
+    }
+    layout.group_of.push_back(group);
   }
   return layout;
+}
+
+/// All stages share the groups, and so the block tables.
+CacheLayout lay_out_cache(const ModelSpec& spec, Backend& backend, int ranks,
+                          std::span<const Range> stages, size_t own_stage, int block_size,
+                          int horizon, DType type) {
+  const std::vector<CacheNeed> needs = ModelShard(spec, {0, ranks}).needs.caches;
+  const CacheLayout whole = group_caches(needs, block_size, horizon);
+  const bool has_state = std::ranges::max(needs, {}, &CacheNeed::state_size).state_size > 0;
+  CacheLayout own;
+  int state_blocks = 0;
+  for (size_t stage = 0, first = 0; stage < stages.size(); ++stage) {
+    const auto needs_of = [&](int rank) {
+      return ModelShard(spec, {.rank = rank, .ranks = ranks, .layers = stages[stage]}).needs.caches;
+    };
+    const CacheLayout layout = stages.size() == 1 ? whole : for_stage(whole, first, needs_of(0));
+    first += layout.group_of.size();
+    // One table serves all ranks, though their states and their blocks differ in size.
+    for (int rank = 0; has_state && rank < ranks; ++rank) {
+      const BlockPool pool(backend, layout, needs_of(rank), type);
+      state_blocks = std::max(state_blocks, pool.state_blocks());
+    }
+    if (stage == own_stage) own = layout;
+  }
+  own.state_blocks = state_blocks;
+  return own;
 }
 
 }  // namespace
@@ -110,6 +143,9 @@ void check_options(const EngineOptions& options) {
   }
   require_one_of("--scheduling-policy", options.scheduling_policy, {"fcfs", "priority"});
   require_at_most("--tensor-parallel-size", options.tensor_parallel_size, 1024);
+  require_at_most("--pipeline-parallel-size", options.pipeline_parallel_size, 1024);
+  require_at_most("-pp times -tp", options.pipeline_parallel_size * options.tensor_parallel_size,
+                  1024);
   require_at_most("--threads", options.threads, 1024);
   require_at_most("--num-blocks", options.num_blocks, kMostBlocks);
   if (options.max_model_len != -1)
@@ -176,7 +212,13 @@ DType choose_weight_type(const EngineOptions& options, const ModelSpec& spec, bo
 }
 
 Settings choose_settings(const EngineOptions& options, const ModelSpec& spec, Backend& backend,
-                         int ranks, CacheGroups groups) {
+                         int ranks, CacheGroups groups, int stage) {
+  if (groups == CacheGroups::one && options.pipeline_parallel_size > 1) {
+    reject(
+        "a Runner has no pipeline stages, since it runs one step at a time; use an Engine, or give "
+        "the ranks to tensor_parallel_size");
+  }
+  const std::vector<Range> stages = cut_into_stages(spec, options.pipeline_parallel_size);
   const BackendTraits& traits = backend.traits();
   if (options.max_model_len > spec.context && spec.context_is_a_limit) {
     reject("--max-model-len is {}, but the model's context is {} tokens; use at most that",
@@ -186,9 +228,9 @@ Settings choose_settings(const EngineOptions& options, const ModelSpec& spec, Ba
   const int tokens = or_default(options.max_num_batched_tokens,
                                 std::max(traits.default_batched_tokens, options.max_num_seqs));
   const DType cache_type = choose_cache_type(options, spec, traits);
-  CacheLayout cache =
-      lay_out_cache(spec, backend, ranks, or_default(options.block_size, kDefaultBlockSize),
-                    groups == CacheGroups::by_window ? length : 0, cache_type);
+  CacheLayout cache = lay_out_cache(spec, backend, ranks, stages, stage,
+                                    or_default(options.block_size, kDefaultBlockSize),
+                                    groups == CacheGroups::by_window ? length : 0, cache_type);
   if (groups == CacheGroups::one && cache.state_blocks > 0) {
     reject("{} keeps a recurrent state, which a Runner's block tables cannot hold; use an Engine",
            spec.family);
@@ -204,7 +246,8 @@ Settings choose_settings(const EngineOptions& options, const ModelSpec& spec, Ba
           .max_encoder_tokens = spec.encoder ? std::max(tokens, length) : 0,
           .replay = !options.enforce_eager,
           .hosted = groups == CacheGroups::one,
-          .deterministic = traits.instruction_set.empty() && asks_for_same_bits(options)};
+          .deterministic = traits.instruction_set.empty() && asks_for_same_bits(options),
+          .layers = stages[stage]};
 }
 
 int choose_num_blocks(const EngineOptions& options, const CacheLayout& cache, size_t block_bytes,

@@ -30,6 +30,7 @@ struct Settings {
   /// A host makes the plans. It may ask for logits, and its sequences may read each other's slots.
   bool hosted = false;
   bool deterministic = false;  ///< Only a GPU has another mode.
+  Range layers;                ///< Of this rank's stage. `cache.group_of` is for their caches.
 
   /// In one step. A host may want both the logits of a position and a token drawn from them.
   int max_logit_rows() const { return max_batched_tokens + max_sequences; }
@@ -56,8 +57,9 @@ std::string describe_formats(const Settings& settings);
 
 DType choose_weight_type(const EngineOptions& options, const ModelSpec& spec, bool gpu,
                          const Logger& log);
+/// For one of the `ranks` ranks of a stage.
 Settings choose_settings(const EngineOptions& options, const ModelSpec& spec, Backend& backend,
-                         int ranks, CacheGroups groups);
+                         int ranks, CacheGroups groups, int stage = 0);
 
 /// How many blocks of `block_bytes` one rank's pool gets for each decoder group, beside one
 /// recurrent state, where `spare_bytes` is what its device has room for.

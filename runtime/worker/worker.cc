@@ -9,6 +9,7 @@
 #include "parallel/transport/agreement.h"
 #include "parallel/world/placement.h"
 #include "runtime/models/families/registry.h"
+#include "runtime/models/stages.h"
 
 namespace lockstep {
 namespace {
@@ -76,6 +77,7 @@ Worker::Worker(const EngineOptions& options, const Links& links, CacheGroups gro
 
 void Worker::load(const EngineOptions& options, CacheGroups groups, const FolderReader& read_more) {
   Communicator& host = *links_.control;
+  const Mesh mesh = links_.mesh;
   const Logger log(host.rank() == 0 ? options.log : nullptr);
   require_same(host, "version of Lockstep", LOCKSTEP_VERSION);
   const DeviceModule* module = nullptr;
@@ -91,7 +93,8 @@ void Worker::load(const EngineOptions& options, CacheGroups groups, const Folder
   together(host, [&] {
     spec_ = read_model_spec(folder, options.max_model_len, options.hf_overrides);
     // Before any device is opened: this refuses too many ranks.
-    std::ignore = ModelShard(spec_, {.ranks = host.size()});
+    std::ignore = ModelShard(spec_, {.ranks = mesh.width});
+    std::ignore = cut_into_stages(spec_, mesh.stages);
     weights = options.load_format == "dummy" ? make_dummy_weights()
                                              : open_stored_weights(folder, unread_tensors(spec_));
     spec_.reconcile(*weights);
@@ -101,8 +104,11 @@ void Worker::load(const EngineOptions& options, CacheGroups groups, const Folder
   });
   require_same(host, "model", fmt::format("{:016x}", spec_.fingerprint() ^ weights_hash_));
 
+  const auto settings_for = [&](Backend& device) {
+    return choose_settings(options, spec_, device, mesh.width, groups, mesh.stage_of(host.rank()));
+  };
   const auto rehearse = [&](RankContext rank) {
-    const Settings settings = choose_settings(options, spec_, rank.backend, host.size(), groups);
+    const Settings settings = settings_for(rank.backend);
     ModelRunner runner(rank, rank.ranks, spec_, *weights, settings);
     runner.pool().resize(runner.warm_up_blocks());
     runner.warm_up();
@@ -110,15 +116,17 @@ void Worker::load(const EngineOptions& options, CacheGroups groups, const Folder
                               settings.max_batched_tokens, spec_.hidden_size};
   };
   device_.emplace(options, links_, module, weight_type, log, rehearse);
-  together(host,
-           [&] { settings_ = choose_settings(options, spec_, backend(), host.size(), groups); });
+  together(host, [&] { settings_ = settings_for(backend()); });
   require_same(host, "set of options", describe(settings_));
 
   together(host, [&] {
-    runner_ = std::make_unique<ModelRunner>(device_->context(), host, spec_, *weights, settings_);
+    runner_ = std::make_unique<ModelRunner>(device_->context(), links_.stage(), spec_, *weights,
+                                            settings_);
   });
   make_pool(options);
   record_graphs(log);
+  // So that no step waits for a stage that is still starting.
+  if (mesh.stages > 1) together(host, [] {});
 }
 
 void Worker::make_pool(const EngineOptions& options) {

@@ -83,7 +83,7 @@ def test_spellings(tiny_model, words, ranks, length):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("-pp 2", "--pipeline-parallel-size 2 is not supported (only 1)"),
+        ("-pcp 2", "--prefill-context-parallel-size 2 is not supported (only 1)"),
         ("--speculative_config.method mtp", "--speculative-config is not supported"),
         ("--max-num 3", "--max-num"),
         ("--swap-space", "--swap-space needs a value"),

@@ -9,6 +9,9 @@
 
 namespace lockstep {
 
+/// An allowance for a GPU's activations, libraries and graphs, which only loading can measure.
+inline constexpr uint64_t kGpuWorkingBytes = uint64_t{2} << 30;
+
 struct RankCapacity {
   int first_query_head = 0;
   int query_heads = 0;
@@ -22,6 +25,9 @@ struct RankCapacity {
   uint64_t cache_bytes_per_context = 0;  ///< For one sequence of `max_model_len` tokens.
   /// Of each sequence's recurrent state. The last two include one.
   uint64_t state_bytes = 0;
+  int stage = 0;  ///< Rank 0 is in the last.
+  int first_layer = 0;
+  int layers = 0;
 };
 
 struct Capacity {

@@ -144,6 +144,7 @@ typedef struct lockstep_options {
   const char* generation_config;          /* "auto", "vllm" or a folder. */
   const char* override_generation_config; /* A JSON object. */
   const uint64_t* seed;                   /* Seeds the requests that have none. */
+  int64_t pipeline_parallel_size;
 } lockstep_options;
 
 /* ---- Requests ---- */

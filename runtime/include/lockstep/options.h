@@ -82,6 +82,8 @@ struct EngineOptions {
 
   /// On GPUs too, the same bits for any batch and rank count. So does `VLLM_BATCH_INVARIANT=1`.
   bool deterministic = false;
+  /// Stages, each of which has some of the layers on `tensor_parallel_size` ranks.
+  int pipeline_parallel_size = 0;
 };
 
 }  // namespace lockstep

@@ -2,6 +2,7 @@
 
 #include <initializer_list>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,6 +20,7 @@ struct Shard {
   int max_tokens = 0;
   DType activation_type = DType::float32;
   DType partial_type = DType::float64;
+  std::optional<Range> layers;  ///< Of a pipeline's stage. Without it, all.
 };
 
 /// A layer's routed experts, each of which has a counter of its tokens.

@@ -57,6 +57,7 @@ class LLM:
         override_generation_config: Json | None = None,
         seed: int | None = 0,
         tensor_parallel_size: int = 1,
+        pipeline_parallel_size: int = 1,
         device: str = "auto",
         threads: int | None = None,
         enforce_eager: bool = False,

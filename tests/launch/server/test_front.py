@@ -537,7 +537,7 @@ def test_replicas_share_one_secure_port_and_its_drain(server, tiny_model, pem): 
         ("serve /no/model -dp 2 --port 0", 0, "before it had loaded the model"),
         ("serve . -dp 2 -tp 2 --device cuda:0,1,2", 0, "2 replicas of 2 rank(s) need 4"),
         ("serve . -dp 2", 2, "cannot run under a launcher"),
-        ("serve . -dp 2 -pp 2", 0, "--pipeline-parallel-size 2 is not supported"),
+        ("serve . -dp 2 -pp 2 --device cuda:0,1,2", 0, "2 replicas of 2 rank(s) need 4"),
         ("generate . -p Hello -dp 2", 0, "--data-parallel-size is a flag of `lockstep serve`"),
         ("route", 0, "--worker-urls is required"),
         ("route --worker-urls localhost:1", 0, "such as http://node1:8000"),

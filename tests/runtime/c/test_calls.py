@@ -69,6 +69,14 @@ def test_each_form_of_prompt(engine, tiny_model):
         assert (answer.logprobs, answer.error, answer.stop_token) == (NULL, NULL, -1)
 
 
+def test_pipeline_stages_take_embeddings_and_a_runner_has_none(load, tiny_model):
+    engine = load(pipeline_parallel_size=2, tensor_parallel_size=2, max_num_batched_tokens=16)
+    (answer,) = generate(engine, embeddings=embeddings(tiny_model, LONG))
+    assert tokens_of(answer) == greedy_tokens(tiny_model, LONG, 8)
+    with pytest.raises(CError, match="a Runner has no pipeline stages"):
+        load("runner", pipeline_parallel_size=2)
+
+
 def test_logprobs_of_seeded_choices(engine, tiny_model):
     sampling = {"n": 3, "max_tokens": 4, "temperature": 1, "has_seed": True, "top_logprobs": 2}
     answers = generate(engine, {**sampling, "prompt_logprobs": True}, tokens=LONG)

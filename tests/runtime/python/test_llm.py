@@ -33,6 +33,14 @@ def params(lockstep):
     return lockstep.SamplingParams
 
 
+def test_pipeline_stages(lockstep, params, model):
+    llm = lockstep.LLM(model, dtype="float32", pipeline_parallel_size=2)
+    texts = [output.outputs[0].text for output in llm.generate(PROMPTS, params(temperature=0))]
+    assert texts == [greedy_text(model, prompt, 16) for prompt in PROMPTS]
+    with pytest.raises(ValueError, match="make at most"):
+        lockstep.LLM(model, pipeline_parallel_size=9)
+
+
 def test_text_prompts_come_back_in_order_with_sixteen_tokens(llm, params, model):
     outputs = llm.generate(PROMPTS, params(temperature=0))
     assert int(outputs[1].request_id) == int(outputs[0].request_id) + 1
