@@ -321,7 +321,7 @@ class CommandLine {
                                     [this] { plan(session_, engine(), plan_); });
     Flags(command).toggle("--json", plan_.json, "Print one JSON object");
     const Flags layout(command, "Choosing a layout");
-    CLI::Option* size = layout.count("--gpu-memory SIZE", plan_.gpu_memory,
+    CLI::Option* size = layout.count("--gpu-size SIZE", plan_.gpu_memory,
                                      "Suggest -pp and -tp for GPUs of this size, such as 80G");
     layout.count("--hosts N", plan_.hosts, "The hosts that there are [1]")->needs(size);
     layout.count("--gpus-per-host N", plan_.gpus_per_host, "The GPUs in each [8]")->needs(size);

@@ -114,11 +114,15 @@ int blocks_that_fit(const Capacity& capacity, uint64_t room) {
 /// A stage for each host, on as few hosts as hold the model, and then on as few GPUs.
 void choose_layout(EngineOptions& engine, const PlanOptions& options) {
   if (engine.tensor_parallel_size > 0 || engine.pipeline_parallel_size > 0)
-    reject("--gpu-memory chooses -tp and -pp; leave those out, or it");
+    reject("--gpu-size chooses -tp and -pp; leave those out, or it");
+  if (engine.num_blocks > 0 || engine.kv_cache_memory_bytes > 0)
+    reject("--gpu-size sizes the cache; leave out --num-blocks and --kv-cache-memory-bytes");
   const auto room = static_cast<uint64_t>(static_cast<double>(options.gpu_memory) *
                                           engine.gpu_memory_utilization);
   EngineOptions trial = engine;
   trial.num_blocks = 1;
+  // `auto` would shrink the context to that one block.
+  if (trial.max_model_len == -1) trial.max_model_len = 0;
   for (int stages = 1; stages <= options.hosts; ++stages) {
     for (int width = 1; width <= options.gpus_per_host; ++width) {
       trial.pipeline_parallel_size = stages;
@@ -137,7 +141,7 @@ void choose_layout(EngineOptions& engine, const PlanOptions& options) {
       if (blocks == 0) continue;
       engine.pipeline_parallel_size = stages;
       engine.tensor_parallel_size = width;
-      if (engine.num_blocks == 0 && engine.kv_cache_memory_bytes == 0) engine.num_blocks = blocks;
+      engine.num_blocks = blocks;
       return;
     }
   }

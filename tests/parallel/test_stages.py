@@ -204,7 +204,10 @@ def test_plan_suggests_the_fewest_hosts_and_gpus(tmp_path):
     config |= {"vocab_size": 128256, "max_position_embeddings": 8192, "torch_dtype": "bfloat16"}
     (tmp_path / "config.json").write_text(json.dumps(config))
     # Each GPU has 70 GiB for those, so it takes 11, and one host has 8.
-    got = plan(tmp_path, "--gpu-memory", "80G", "--hosts", 4)
+    got = plan(tmp_path, "--gpu-size", "80G", "--hosts", 4)
     assert (got["pipeline_parallel_size"], got["tensor_parallel_size"]) == (2, 6)
     assert max(rank["weight_bytes"] + rank["cache_bytes"] for rank in got["ranks"]) <= 70 << 30
-    assert "raise --hosts" in lockstep("plan", tmp_path, "--gpu-memory", "80G", status=2).stderr
+    assert "raise --hosts" in lockstep("plan", tmp_path, "--gpu-size", "80G", status=2).stderr
+    size = ("--gpu-size", "80G", "--hosts", 4)
+    assert plan(tmp_path, *size, "--max-model-len", "auto") == got
+    assert "leave out" in lockstep("plan", tmp_path, *size, "--num-blocks", 9, status=2).stderr
