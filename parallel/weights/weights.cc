@@ -27,14 +27,14 @@ WeightForm form_in(const Segment& segment, WeightForm form) {
 
 }  // namespace
 
-WeightForm WeightFormat::form_of_floats(const std::string& /*module*/, Role role) const {
+WeightForm WeightFormat::form_of_floats(Role role) const {
   if (role == Role::plain) return {};
   return quantization == Quantization::fp8 ? kRoundedFp8 : WeightForm{quantization};
 }
 
 WeightForm WeightFormat::form_of(const std::string& module, Role role) const {
   const WeightCodec* codec = scheme ? scheme->expected(module, role) : nullptr;
-  return codec ? codec->form : form_of_floats(module, role);
+  return codec ? codec->form : form_of_floats(role);
 }
 
 uint64_t WeightFormat::bytes_of(const MatrixSource& matrix) const {
@@ -102,7 +102,7 @@ std::optional<ModuleReader> WeightLoader::open_coded(const Module& module, Role 
 }
 
 ModuleReader WeightLoader::from_floats(TensorReader read, const Module& module, Role role) const {
-  const WeightForm form = format_.form_of_floats(module.name, role);
+  const WeightForm form = format_.form_of_floats(role);
   if (form == kRoundedFp8) return rounded_to_fp8(std::move(read), format_.type, module.inputs);
   return {form, std::move(read)};
 }

@@ -29,7 +29,7 @@ struct WeightFormat {
   std::shared_ptr<const WeightScheme> scheme;      ///< Null unless the checkpoint is quantised.
 
   /// The form of a module that is stored as floats.
-  WeightForm form_of_floats(const std::string& module, Role role) const;
+  WeightForm form_of_floats(Role role) const;
   /// The form of any module, as far as the settings tell.
   WeightForm form_of(const std::string& module, Role role) const;
   uint64_t bytes_of(const MatrixSource& matrix) const;
