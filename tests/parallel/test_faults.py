@@ -76,13 +76,17 @@ def test_a_rank_that_stops_while_there_is_no_work(tiny_model, transport, victim)
         assert_ends(server, files, f"rank {victim} gives no sign of life")
 
 
-def test_a_rank_that_is_a_thread(tiny_model):
+def assert_a_hung_thread_is_named(model, *flags):
     env = {"LSAN_OPTIONS": "detect_leaks=0"}  # It cannot see the stack of the thread that we hold.
-    with Server(tiny_model, *TIMEOUT, "-tp", 3, processes=0, env=env) as server:
+    with Server(model, *TIMEOUT, *flags, processes=0, env=env) as server:
         stream = endless_stream(server)
         hang(server.ranks[0], "lockstep-r1")
         assert assert_fails(stream, "rank 1 ") == "stalled"
         assert server.wait() == 1
+
+
+def test_a_rank_that_is_a_thread(tiny_model):
+    assert_a_hung_thread_is_named(tiny_model, "-tp", 3)
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

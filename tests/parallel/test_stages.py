@@ -7,7 +7,13 @@ from functools import cache
 import psutil
 import pytest
 
-from tests.parallel.test_faults import TIMEOUT, assert_ends, assert_fails, endless_stream
+from tests.parallel.test_faults import (
+    TIMEOUT,
+    assert_a_hung_thread_is_named,
+    assert_ends,
+    assert_fails,
+    endless_stream,
+)
 from tests.runtime.test_same_bits import ONE_AT_A_TIME, choices, requests
 from tests.support import deterministic
 from tests.support.checkpoints import write_llama
@@ -157,12 +163,7 @@ def test_a_fault_in_another_stage_is_named(llama, transport, victim, fault):
 
 
 def test_a_hung_stage_that_is_a_thread(llama):
-    env = {"LSAN_OPTIONS": "detect_leaks=0"}  # It cannot see the stack of the thread that we hold.
-    with Server(llama, *TIMEOUT, "-pp", 3, processes=0, env=env) as server:
-        stream = endless_stream(server)
-        hang(server.ranks[0], "lockstep-r1")
-        assert assert_fails(stream, "rank 1 ") == "stalled"
-        assert server.wait() == 1
+    assert_a_hung_thread_is_named(llama, "-pp", 3)
 
 
 @pytest.mark.parametrize(
