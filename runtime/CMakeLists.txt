@@ -7,10 +7,11 @@ lockstep_part(scheduling
   LINK lockstep_kvcache)
 lockstep_part(models FOLDERS models LINK lockstep_kvcache lockstep_parallel PkgConfig::xxhash)
 add_subdirectory(trials)
+file(GLOB engine_sources CONFIGURE_DEPENDS engine/*.cc)
+list(FILTER engine_sources EXCLUDE REGEX "/(final_outputs|mask_pool|stop_strings)\\.cc$")
 lockstep_part(runtime
   FOLDERS executor inspect runner worker
-  SOURCES engine/admission.cc engine/engine.cc engine/engine_core.cc engine/engine_loop.cc
-          engine/request_checks.cc engine/request_state.cc engine/text_rules.cc
+  SOURCES ${engine_sources}
   LINK lockstep_chat lockstep_check lockstep_cpu lockstep_cuda_loader lockstep_grammar
        lockstep_models lockstep_monitoring lockstep_scheduling lockstep_text lockstep_trials)
 

@@ -1,6 +1,5 @@
 #include <xxhash.h>
 
-#include <future>
 #include <tuple>
 #include <utility>
 
@@ -43,38 +42,6 @@ void Engine::Impl::require_no_callback(const char* call) const {
   if (std::this_thread::get_id() == turn_holder) {
     reject("{} waits for the step to end, so a callback cannot call it", call);
   }
-}
-
-/// Runs `call` in the next turn, and gives its result. If it throws, the engine stops.
-template <typename Call>
-auto Engine::Impl::between_steps(const char* name, Call call) {
-  require_no_callback(name);
-  auto promise =
-      std::make_shared<std::promise<std::invoke_result_t<Call, std::unique_lock<std::mutex>&>>>();
-  auto result = promise->get_future();
-  {
-    const auto lock = lock_as_leader();
-    require_running();
-    inputs.calls.emplace_back([promise = std::move(promise), call](auto& core_lock) {
-      promise->set_value(call(core_lock));
-    });
-    wake.notify_one();
-  }
-  if (!own_thread) take_turn(false);
-  const auto known_failure = [this] {
-    const std::scoped_lock lock(mutex);
-    return failure;
-  };
-  try {
-    // A call that hangs neither keeps its promise nor breaks it.
-    for (bool failed = false; !failed;) {
-      failed = !known_failure().empty();
-      const auto status = result.wait_for(std::chrono::milliseconds(100));
-      if (status == std::future_status::ready) return result.get();
-    }
-  } catch (const std::future_error&) {  // NOLINT(bugprone-empty-catch): reported below.
-  }
-  fail("the engine stopped during {}: {}", name, known_failure());
 }
 
 Engine::Engine(const EngineOptions& options) : impl_(std::make_unique<Impl>(options)) {
@@ -241,8 +208,9 @@ Roofline Engine::measure_roofline() {
   TensorParallelExecutor& executor = impl_->executor;
   const DeviceLimits limits =
       impl_->between_steps("measure_roofline", [&executor](auto& core_lock) {
-        const DeviceLimits measured =
-            unlocked(core_lock, [&] { return executor.measure_limits(); });
+        const DeviceLimits measured = unlocked(core_lock, [&] {
+          return executor.call_workers({"measure_limits"}, std::mem_fn(&Worker::measure_limits));
+        });
         executor.check();
         return measured;
       });

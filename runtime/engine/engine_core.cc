@@ -91,15 +91,24 @@ void EngineCore::step(std::unique_lock<std::mutex>& held) {
     unlocked(held, [&] { parts_.executor.submit(*next); });
   }
   if (parts_.executor.busy()) {
-    const StepResult result = unlocked(held, [&] { return parts_.executor.wait(); });
-    parts_.executor.check();  // A step that hung may end after the host has gone.
-    latest_step_ = Clock::now() - start;
-    commit(result);
-    if (scheduler_.owes_samples()) settle_samples(held);
+    finish_step(held, start);
   } else if (outputs_.empty()) {
     masks_.await_any();
   }
   deliver();
+}
+
+void EngineCore::finish_steps(std::unique_lock<std::mutex>& held) {
+  while (parts_.executor.busy()) finish_step(held, Clock::now());
+  deliver();
+}
+
+void EngineCore::finish_step(std::unique_lock<std::mutex>& held, Clock::time_point start) {
+  const StepResult result = unlocked(held, [&] { return parts_.executor.wait(); });
+  parts_.executor.check();  // A step that hung may end after the host has gone.
+  latest_step_ = Clock::now() - start;
+  commit(result);
+  if (scheduler_.owes_samples()) settle_samples(held);
 }
 
 // The ranks are at that step's layers meanwhile. It comes before the host's code, which may take

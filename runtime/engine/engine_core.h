@@ -60,10 +60,13 @@ class EngineCore {
   /// Keeps the ranks busy, and waits for their oldest step. Throws if a rank fails. `held` guards
   /// this object, and is released while the ranks run, so that `end_all` works even if they hang.
   void step(std::unique_lock<std::mutex>& held);
+  /// Waits for the steps in flight and delivers their outputs, but plans no other.
+  void finish_steps(std::unique_lock<std::mutex>& held);
 
  private:
   SchedulerConfig with_masks(SchedulerConfig config);
   const StepPlan* plan();
+  void finish_step(std::unique_lock<std::mutex>& held, Clock::time_point start);
   void settle_samples(std::unique_lock<std::mutex>& held);
   void note_start(const StepPlan& plan);
   void commit(const StepResult& result);

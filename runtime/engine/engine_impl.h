@@ -5,11 +5,13 @@
 #include <atomic>
 #include <condition_variable>
 #include <functional>
+#include <future>
 #include <mutex>
 #include <optional>
 #include <thread>
 #include <vector>
 
+#include "core/fail.h"
 #include "runtime/engine/admission.h"
 #include "runtime/engine/engine_core.h"
 #include "runtime/executor/tensor_parallel_executor.h"
@@ -92,5 +94,37 @@ class [[gnu::visibility("hidden")]] Engine::Impl {
   uint64_t turns_taken_ = 0;
   std::thread thread_;
 };
+
+/// Runs `call` in the next turn, and gives its result. If it throws, the engine stops.
+template <typename Call>
+auto Engine::Impl::between_steps(const char* name, Call call) {
+  require_no_callback(name);
+  auto promise =
+      std::make_shared<std::promise<std::invoke_result_t<Call, std::unique_lock<std::mutex>&>>>();
+  auto result = promise->get_future();
+  {
+    const auto lock = lock_as_leader();
+    require_running();
+    inputs.calls.emplace_back([promise = std::move(promise), call](auto& core_lock) {
+      promise->set_value(call(core_lock));
+    });
+    wake.notify_one();
+  }
+  if (!own_thread) take_turn(false);
+  const auto known_failure = [this] {
+    const std::scoped_lock lock(mutex);
+    return failure;
+  };
+  try {
+    // A call that hangs neither keeps its promise nor breaks it.
+    for (bool failed = false; !failed;) {
+      failed = !known_failure().empty();
+      const auto status = result.wait_for(std::chrono::milliseconds(100));
+      if (status == std::future_status::ready) return result.get();
+    }
+  } catch (const std::future_error&) {  // NOLINT(bugprone-empty-catch): reported below.
+  }
+  fail("the engine stopped during {}: {}", name, known_failure());
+}
 
 }  // namespace lockstep

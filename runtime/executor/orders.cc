@@ -1,13 +1,34 @@
 #include "runtime/executor/orders.h"
 
 #include <algorithm>
-#include <array>
 
 #include "core/fail.h"
 
 namespace lockstep {
 
-OrderChannel::OrderChannel(const Worker& worker)
+void write_order(const Order& order, std::vector<std::byte>& message) {
+  message.clear();
+  if (const auto* step = std::get_if<ExecuteModel>(&order)) step->plan->write(message);
+  if (const auto* call = std::get_if<CallWorkers>(&order)) {
+    for (const std::string_view part : {call->method, std::string_view(" "), call->arguments}) {
+      const auto bytes = std::as_bytes(std::span(part));
+      message.insert(message.end(), bytes.begin(), bytes.end());
+    }
+  }
+}
+
+Order read_order(size_t kind, std::span<const std::byte> message, StepPlan& plan) {
+  if (kind == Order(Shutdown()).index()) return Shutdown();
+  if (kind == Order(ExecuteModel()).index()) {
+    plan.read(message);
+    return ExecuteModel{&plan};
+  }
+  const std::string_view text(reinterpret_cast<const char*>(message.data()), message.size());
+  const size_t space = text.find(' ');
+  return CallWorkers{text.substr(0, space), text.substr(space + 1)};
+}
+
+OrderChannel::OrderChannel(Worker& worker)
     : figures(worker.links().stage().size()),
       worker_(worker),
       host_(worker.links().stage()),
@@ -60,17 +81,13 @@ size_t OrderChannel::exchange(size_t kind) {
 void OrderChannel::send(const Order& order) {
   released_ = std::holds_alternative<Shutdown>(order);
   if (host_.size() == 1) return;
-  message_.clear();
-  if (const auto* step = std::get_if<ExecuteModel>(&order)) step->plan->write(message_);
+  write_order(order, message_);
   exchange(order.index());
 }
 
 Order OrderChannel::receive() {
-  const std::array<Order, std::variant_size_v<Order>> by_index{Shutdown(), ExecuteModel{&plan_},
-                                                               MeasureLimits()};
-  const Order order = by_index.at(exchange(0));
-  if (std::holds_alternative<ExecuteModel>(order)) plan_.read(message_);
-  return order;
+  const size_t kind = exchange(0);
+  return read_order(kind, message_, plan_);
 }
 
 void OrderChannel::follow() {
@@ -88,9 +105,9 @@ void OrderChannel::obey(const ExecuteModel& order) const {
   if (!runner.has_room()) runner.wait();
 }
 
-void OrderChannel::obey(const MeasureLimits& /*order*/) const {
+void OrderChannel::obey(const CallWorkers& order) const {
   const Vitals::Stage stage = worker_.busy();
-  worker_.measure_limits();
+  run_worker_method(worker_, order);
 }
 
 }  // namespace lockstep

@@ -5,6 +5,7 @@
 #include <variant>
 #include <vector>
 
+#include "runtime/executor/worker_methods.h"
 #include "runtime/worker/worker.h"
 
 namespace lockstep {
@@ -13,16 +14,19 @@ struct Shutdown {};
 struct ExecuteModel {
   const StepPlan* plan = nullptr;
 };
-struct MeasureLimits {};
 
 /// All that rank 0 can ask of the others, once the model is loaded.
-using Order = std::variant<Shutdown, ExecuteModel, MeasureLimits>;
+using Order = std::variant<Shutdown, ExecuteModel, CallWorkers>;
+
+void write_order(const Order& order, std::vector<std::byte>& message);
+/// The order of this index. It points into `message`, or to `plan`.
+Order read_order(size_t kind, std::span<const std::byte> message, StepPlan& plan);
 
 /// Carries rank 0's orders to the other ranks, and their figures back. In a pipeline each stage has
 /// one, whose rank 0 is the stage's first.
 class OrderChannel {
  public:
-  explicit OrderChannel(const Worker& worker);
+  explicit OrderChannel(Worker& worker);
   /// On rank 0, sends `Shutdown`.
   ~OrderChannel();
 
@@ -42,9 +46,9 @@ class OrderChannel {
   Order receive();
   void obey(const Shutdown& /*order*/) { released_ = true; }
   void obey(const ExecuteModel& order) const;
-  void obey(const MeasureLimits& order) const;
+  void obey(const CallWorkers& order) const;
 
-  const Worker& worker_;
+  Worker& worker_;
   Communicator& host_;
   std::vector<double> header_;
   std::vector<std::byte> message_;

@@ -12,7 +12,7 @@ constexpr size_t kStep = Order(ExecuteModel()).index();
 
 template <typename SomeParcel>
 void for_each_array(SomeParcel& parcel, const auto& visit) {
-  visit(parcel.plan);
+  visit(parcel.order);
   visit(parcel.states);
   visit(parcel.figures);
   visit(parcel.experts.tokens);
@@ -75,14 +75,14 @@ StepResult run_stage(const Worker& worker, OrderChannel& stage, const StepPlan& 
 }
 
 /// The work of the first rank of a stage that is not the last.
-void lead_stage(const Worker& worker, OrderChannel& stage) {
+void lead_stage(Worker& worker, OrderChannel& stage) {
   Ring& ring = *worker.links().ring;
   StepPlan plan(worker.settings().cache);
   while (!stage.released()) {
     Parcel parcel = unpack(ring.receive());
+    const Order order = read_order(parcel.kind, parcel.order, plan);
     if (parcel.kind == kStep) {
       const Vitals::Stage busy = worker.busy();
-      plan.read(parcel.plan);
       if (worker.settings().layers.first == 0) {
         plan.embeddings.resize(parcel.states.size() / sizeof(float));
         std::ranges::copy(parcel.states,
@@ -97,12 +97,8 @@ void lead_stage(const Worker& worker, OrderChannel& stage) {
     ring.flush();
     if (parcel.kind == kStep) continue;
     const Vitals::Stage busy = worker.busy();
-    if (parcel.kind == Order(Shutdown()).index()) {
-      stage.send(Shutdown());
-    } else {
-      stage.send(MeasureLimits());
-      worker.measure_limits();
-    }
+    stage.send(order);
+    if (const auto* call = std::get_if<CallWorkers>(&order)) run_worker_method(worker, *call);
   }
 }
 
@@ -142,7 +138,7 @@ Pipeline::~Pipeline() {
 void Pipeline::submit(const StepPlan& plan) {
   plans_[submitted_++ % plans_.size()] = plan;
   Parcel parcel = blank_;
-  plan.write(parcel.plan);
+  plan.write(parcel.order);
   const auto embeddings = std::as_bytes(std::span(plan.embeddings));
   parcel.states.assign(embeddings.begin(), embeddings.end());
   worker_.links().ring->send(pack(parcel));
@@ -157,13 +153,15 @@ StepResult Pipeline::wait() {
 
 void Pipeline::announce(const Order& order) {
   Ring& ring = *worker_.links().ring;
-  ring.send(pack({.kind = order.index()}));
+  Parcel announcement{.kind = order.index()};
+  write_order(order, announcement.order);
+  ring.send(pack(announcement));
   for (Parcel parcel; (parcel = await_parcel(worker_)).kind == kStep;)
     early_.push_back(std::exchange(parcel, {}));
   ring.flush();
 }
 
-void follow_orders(const Worker& worker, OrderChannel& stage) {
+void follow_orders(Worker& worker, OrderChannel& stage) {
   if (!worker.links().ring) return stage.follow();
   try {
     lead_stage(worker, stage);

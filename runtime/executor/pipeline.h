@@ -10,7 +10,7 @@ namespace lockstep {
 /// What goes round the ring of stages: an order, and what the stages so far have made of it.
 struct Parcel {
   size_t kind = 0;  ///< The order's index.
-  Message plan;
+  Message order;
   /// For the first stage, the embeddings that requests give. After it, the hidden states.
   Message states;
   std::vector<RankFigures> figures;  ///< By rank.
@@ -50,6 +50,6 @@ class Pipeline {
 };
 
 /// What any rank but 0 does once it has loaded: it obeys until `Shutdown`. Throws if a rank fails.
-void follow_orders(const Worker& worker, OrderChannel& stage);
+void follow_orders(Worker& worker, OrderChannel& stage);
 
 }  // namespace lockstep

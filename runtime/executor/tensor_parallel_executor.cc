@@ -52,7 +52,7 @@ EngineOptions checked(const EngineOptions& options) {
 TensorParallelExecutor::TensorParallelExecutor(const EngineOptions& options, CacheGroups groups)
     : ranks_(checked(options),
              [options, groups](const Links& links) {
-               const Worker worker(options, links, groups);
+               Worker worker(options, links, groups);
                OrderChannel orders(worker);
                follow_orders(worker, orders);
              }),
@@ -111,13 +111,6 @@ StepResult TensorParallelExecutor::wait() {
   const StepResult result = worker_->runner().wait();
   orders_->figures[0] = worker_->runner().figures();
   return result;
-}
-
-DeviceLimits TensorParallelExecutor::measure_limits() {
-  const Vitals::Stage stage = worker_->busy();
-  if (pipeline_) pipeline_->announce(MeasureLimits());
-  orders_->send(MeasureLimits());
-  return worker_->measure_limits();
 }
 
 void TensorParallelExecutor::dismiss() {

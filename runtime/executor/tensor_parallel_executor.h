@@ -44,8 +44,15 @@ class TensorParallelExecutor final : public Executor {
   const ExpertFigures* expert_figures() const override {
     return pipeline_ ? pipeline_->expert_figures() : worker_->runner().expert_figures();
   }
-  /// Summed over the ranks.
-  DeviceLimits measure_limits();
+  /// Has the other ranks run `call`, while this one runs `own_part` on its worker. If that throws
+  /// an `AgreedError` the ranks go on; after any other error they cannot.
+  template <typename Part>
+  auto call_workers(const CallWorkers& call, const Part& own_part) {
+    const Vitals::Stage stage = worker_->busy();
+    if (pipeline_) pipeline_->announce(call);
+    orders_->send(call);
+    return own_part(*worker_);
+  }
 
   bool leads() const { return ranks_.own().control->rank() == 0; }
   void require_leader() const;
