@@ -22,9 +22,9 @@ struct TokenAdjustment {
 ///  3. At temperature 0 take the largest, the lowest id among equals. Otherwise divide by it.
 ///  4. Keep tokens at least `min_p` times as likely as the best; of those the `top_k` best; of
 ///     those the fewest best whose share reaches `top_p`. Tokens equal to the last one kept stay.
-///  5. Take the first kept token, by id, at which the running share exceeds `uniform`.
+///  5. Add its Gumbel noise to each kept token, and take the largest.
 struct SampleRow {
-  double uniform = 0;  ///< In [0, 1).
+  uint64_t noise = 0;  ///< Each token's noise is a function of this and of its id alone.
   float temperature = 0;
   float min_p = 0;
   int32_t top_k = 0;  ///< 0 keeps all.
@@ -44,9 +44,13 @@ struct SampleRow {
   /// If not negative, where its mask starts in `SampleArgs::masks`. Bit `t % 32` of word `t / 32`
   /// allows token t.
   int32_t first_mask = -1;
+  /// Unless 0, tokens are scored by what steps 1 to 4 leave of the logits, and those that are out
+  /// get minus infinity. At temperature 0 that is steps 1 and 2. A forced token leaves only itself.
+  int32_t processed = 0;
+  int32_t unused = 0;  ///< Rows travel as bytes, so they have no padding.
 };
 
-/// A log-probability is the model's own, before any of the steps above.
+/// A log-probability is the model's own, before any of the steps above, unless `processed` is set.
 struct ScoredToken {
   int32_t token = 0;
   float logprob = 0;

@@ -75,8 +75,9 @@ bool may_choose(int token, const SampleCaseRow& row, const std::vector<int32_t>&
   if (token < 0 || token >= std::ssize(weights) || weights[token] == 0) return false;
   const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
   const double before = std::accumulate(weights.begin(), weights.begin() + token, 0.0);
-  return row.settings.uniform > before / total - kShareError &&
-         row.settings.uniform < (before + weights[token]) / total + kShareError;
+  const double uniform = static_cast<double>(row.settings.noise >> 11) * 0x1p-53;
+  return uniform > before / total - kShareError &&
+         uniform < (before + weights[token]) / total + kShareError;
 }
 
 void expect_scores(const Values& logits, const ScoredToken& chosen,
@@ -104,7 +105,7 @@ SampleCaseRow random_row(int vocabulary, int64_t seed) {
   const auto below = [&](int end) { return static_cast<int>(unit() * end); };
   const auto maybe = [&](float value, float otherwise) { return unit() < 0.4 ? value : otherwise; };
   SampleCaseRow row{.logits = noise(seed, vocabulary, DType::float32, 8)};
-  row.settings = {.uniform = unit(),
+  row.settings = {.noise = static_cast<uint64_t>(unit() * 0x1p53) << 11,
                   .temperature = unit() < 0.25 ? 0 : static_cast<float>(0.3 + 1.5 * unit()),
                   .min_p = maybe(0.03F, 0),
                   .top_k = unit() < 0.4 ? 1 + below(60) : 0,

@@ -8,7 +8,7 @@
 #include "core/dtype.h"
 #include "core/fail.h"
 #include "kernels/cpu/host.h"
-#include "kernels/cpu/kernel_table.h"
+#include "kernels/cpu/instruction_sets.h"
 #include "kernels/expert_kernels.h"
 #include "kernels/latent_kernels.h"
 #include "kernels/state_kernels.h"

@@ -1,4 +1,4 @@
-#include "kernels/cpu/kernel_table.h"
+#include "kernels/cpu/instruction_sets.h"
 
 namespace lockstep::cpu {
 

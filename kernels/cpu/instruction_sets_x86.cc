@@ -1,7 +1,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "kernels/cpu/kernel_table.h"
+#include "kernels/cpu/instruction_sets.h"
 
 namespace lockstep::cpu {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "core/arithmetic.h"
 #include "core/dtype.h"
-#include "kernels/cpu/kernel_table.h"
+#include "kernels/cpu/instruction_sets.h"
 #include "kernels/operator_rules.h"
 
 namespace lockstep::cpu {

@@ -128,7 +128,8 @@ std::string fingerprint_of(const Worker& worker, uint64_t language) {
   const std::string& instruction_set = worker.backend().traits().instruction_set;
   // One draw stands for them all.
   const uint64_t rest =
-      std::bit_cast<uint64_t>(draw_uniform(1, 2, 3)) ^ worker.spec().fingerprint();
+      std::bit_cast<uint64_t>(static_cast<double>(draw_noise(1, 2, 3) >> 11) * 0x1p-53) ^
+      worker.spec().fingerprint();
   return fmt::format("{}-{}{}-{:016x}", spell_as_loaded(worker, language),
                      instruction_set.empty() ? "cuda" : instruction_set,
                      worker.settings().deterministic ? kDeterministic : "", rest);

@@ -54,9 +54,9 @@ void add_biases(const std::map<TokenId, float>& biases, std::vector<TokenAdjustm
 
 }  // namespace
 
-double draw_uniform(uint64_t seed, int choice, int position) {
+uint64_t draw_noise(uint64_t seed, int choice, int position) {
   const uint64_t counter = static_cast<uint64_t>(choice) << 32 | static_cast<uint32_t>(position);
-  return static_cast<double>(mix(mix(seed) ^ mix(~counter)) >> 11) * 0x1p-53;
+  return mix(mix(seed) ^ mix(~counter));
 }
 
 SamplerState::SamplerState(const Task& task, int choice)
@@ -152,7 +152,7 @@ SampleRow SamplerState::row(std::span<const TokenId> tokens, int position, int p
   const std::map<TokenId, float> biases = rule_biases(task_, tokens, position);
   if (!biases.empty() && !(masked && forbid_all(biases, mask)))
     add_biases(biases, adjustments, first);
-  return {.uniform = draw_uniform(task_.seed, choice_, position),
+  return {.noise = draw_noise(task_.seed, choice_, position),
           .temperature = sampling.temperature,
           .min_p = sampling.min_p,
           .top_k = std::max(sampling.top_k, 0),

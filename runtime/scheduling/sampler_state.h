@@ -10,8 +10,8 @@
 
 namespace lockstep {
 
-/// A number in [0, 1) that depends on these three alone, so no batch or retry can change it.
-double draw_uniform(uint64_t seed, int choice, int position);
+/// A `SampleRow::noise` that depends on these three alone, so no batch or retry can change it.
+uint64_t draw_noise(uint64_t seed, int choice, int position);
 
 /// Turns one choice's settings and history into the sampler's arguments.
 class SamplerState {

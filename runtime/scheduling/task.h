@@ -45,6 +45,7 @@ struct Task {
   std::string long_salt;  ///< Stands for `cache_salt` once a sequence has outgrown that.
   std::vector<std::vector<TokenId>> bad_words;    ///< No answer has one of these runs.
   std::optional<ThinkingBudget> thinking_budget;  ///< As it stands before the first token.
+  bool processed_logprobs = false;                ///< As in `ModelInfo`.
 
   RequestId group_id() const { return group.value_or(id); }
   bool is_long(int length) const { return short_context > 0 && length > short_context; }

@@ -192,7 +192,7 @@ void sample(benchmark::State& state, SampleRow row) {
   int32_t token = 0;
   ScoredToken chosen;
   std::vector<ScoredToken> top(std::max(row.top_count, 0));
-  row.uniform = 0.5;
+  row.noise = 1;
   // With no adjustments, the logits stay as they are.
   measure(state, {}, [&](size_t) {
     machine().backend->sample({.logits = reinterpret_cast<float*>(logits.get()),

@@ -306,7 +306,7 @@ void run(const Sizes& sizes, Implementation which) {
   }
   print([&] { return suite.sampling("greedy sampling", {}); });
   print([&] {
-    return suite.sampling("top-p sampling", {.uniform = 0.5, .temperature = 1, .top_p = 0.9F});
+    return suite.sampling("top-p sampling", {.noise = 1, .temperature = 1, .top_p = 0.9F});
   });
 }
 

@@ -64,7 +64,7 @@ void sample(benchmark::State& state, Distribution shape, Setting setting, int vo
     const auto middle = source.begin() + static_cast<int>(generator() % vocabulary);
     copies.push_back(1e6 *
                      seconds_of([&] { std::ranges::rotate_copy(source, middle, logits.begin()); }));
-    row.uniform = std::uniform_real_distribution()(generator);
+    row.noise = std::uniform_int_distribution<uint64_t>()(generator);
     times.push_back(1e6 * seconds_of([&] {
                       backend->sample({.logits = logits.data(),
                                        .count = 1,

@@ -38,21 +38,21 @@ TEST_P(Sampling, WithRandomSettings) {
 TEST_P(Sampling, OfAVeryLargeVocabulary) {
   const Values logits = noise(7, 262'208, DType::float32, 9);
   expect_passes(check_sample,
-                {{.rows = {{logits, {.uniform = 0.9999, .temperature = 1, .top_count = 3}},
-                           {logits, {.uniform = 0.6, .temperature = 0.7F, .top_k = 50}}}}});
+                {{.rows = {{logits, {.noise = 9999, .temperature = 1, .top_count = 3}},
+                           {logits, {.noise = 6, .temperature = 0.7F, .top_k = 50}}}}});
 }
 
 TEST_P(Sampling, AmongEqualLogits) {
   const Values logits = {1, 3, 2, 3, 0, 2, 2, -kInfinity, -0.0, 3};
   SampleCase shape{.rows = {{logits, {.top_count = 10}}}};
-  for (const double uniform : {0.0, 0.2, 0.45, 0.7, 0.9, 1 - 0x1p-53}) {
-    shape.rows.push_back({logits, {.uniform = uniform, .temperature = 1, .top_count = 5}});
-    shape.rows.push_back({logits, {.uniform = uniform, .temperature = 1, .top_k = 1}});
-    shape.rows.push_back({logits, {.uniform = uniform, .temperature = 1, .top_k = 4}});
-    shape.rows.push_back({logits, {.uniform = uniform, .temperature = 1, .top_k = 99}});
-    shape.rows.push_back({logits, {.uniform = uniform, .temperature = 1, .top_p = 0.01F}});
-    shape.rows.push_back({logits, {.uniform = uniform, .temperature = 1, .min_p = 1}});
-    shape.rows.push_back({logits, {.uniform = uniform, .temperature = 1e-6F}});
+  for (const uint64_t draw : {0U, 1U, 2U, 3U, 4U, 5U}) {
+    shape.rows.push_back({logits, {.noise = draw, .temperature = 1, .top_count = 5}});
+    shape.rows.push_back({logits, {.noise = draw, .temperature = 1, .top_k = 1}});
+    shape.rows.push_back({logits, {.noise = draw, .temperature = 1, .top_k = 4}});
+    shape.rows.push_back({logits, {.noise = draw, .temperature = 1, .top_k = 99}});
+    shape.rows.push_back({logits, {.noise = draw, .temperature = 1, .top_p = 0.01F}});
+    shape.rows.push_back({logits, {.noise = draw, .temperature = 1, .min_p = 1}});
+    shape.rows.push_back({logits, {.noise = draw, .temperature = 1e-6F}});
   }
   expect_passes(check_sample, {shape});
 }
@@ -80,12 +80,12 @@ TEST_P(Sampling, FiltersAreExactWhateverTheLogitsLookLike) {
                                {.temperature = 1, .top_k = 9, .top_count = 20},
                                {.temperature = 1, .top_k = 1100, .top_p = 0.95F},
                                {.temperature = 1, .min_p = 0.4F, .top_k = 700}};
-  const std::vector uniforms = on_cpu() ? std::vector{0.0, 0.37, 0.81} : std::vector{0.37};
+  const std::vector draws = on_cpu() ? std::vector{0U, 37U, 81U} : std::vector{37U};
   SampleCase shape;
   for (const Values& logits : shapes) {
     for (SampleRow row : filters) {
-      for (const double uniform : uniforms) {
-        row.uniform = uniform;
+      for (const uint64_t draw : draws) {
+        row.noise = draw;
         shape.rows.push_back({logits, row});
       }
     }
@@ -103,9 +103,9 @@ TEST_P(Sampling, TopPIsExactWhateverASampleOfTheRowSuggests) {
     Values logits = jitter;
     for (int token = 0; token < kVocabulary; ++token) logits[token] += token % 160 < 21 ? bias : 0;
     for (const float top_p : {0.05F, 0.5F, 0.9F, 0.9999F}) {
-      for (const double uniform : {0.37, 0.81}) {
-        shape.rows.push_back({rounded(logits, DType::float32),
-                              {.uniform = uniform, .temperature = 1, .top_p = top_p}});
+      for (const uint64_t draw : {37U, 81U}) {
+        shape.rows.push_back(
+            {rounded(logits, DType::float32), {.noise = draw, .temperature = 1, .top_p = top_p}});
       }
     }
   }
@@ -116,7 +116,7 @@ TEST_P(Sampling, FailsOnlyTheRowThatIsBroken) {
   constexpr float kForbid = -std::numeric_limits<float>::infinity();
   SampleCase shape;
   for (const float temperature : {0.0F, 1.0F}) {
-    const SampleRow settings{.uniform = 0.5, .temperature = temperature, .top_count = 1};
+    const SampleRow settings{.noise = 5, .temperature = temperature, .top_count = 1};
     shape.rows.push_back({{1, kBlank}, settings});
     shape.rows.push_back({{1, 2}, settings});
     shape.rows.push_back({{kInfinity, 2}, settings});
@@ -140,7 +140,7 @@ TEST_P(Sampling, FindsABrokenLogitAnywhereInARow) {
     for (const double odd : {kBlank, -kBlank, kInfinity, -kInfinity}) {
       Values logits = sound;
       logits[token] = odd;
-      shape.rows.push_back({logits, {.uniform = 0.5, .temperature = 1}});
+      shape.rows.push_back({logits, {.noise = 5, .temperature = 1}});
       shape.rows.push_back({logits, {}, {}, only_best});
       shape.rows.push_back({sound, {}});
       const double chosen = odd == -kInfinity ? 500 : kNoToken;
@@ -157,7 +157,7 @@ TEST_P(Sampling, AMaskAllowsOnlyItsTokens) {
   for (int token = 0; token < kVocabulary; ++token) {
     std::vector<bool> allowed(kVocabulary);
     allowed[token] = true;
-    const SampleRow settings{.uniform = 0.9, .temperature = token % 3 * 0.7F, .top_p = 0.5F};
+    const SampleRow settings{.noise = 9, .temperature = token % 3 * 0.7F, .top_p = 0.5F};
     // A bias cannot bring back what the mask left out.
     const TokenAdjustment bias{.token = (token + 1) % kVocabulary, .bias = 100};
     shape.rows.push_back({noise(token, kVocabulary, DType::float32, 8), settings, {bias}, allowed});

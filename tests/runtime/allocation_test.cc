@@ -92,7 +92,7 @@ int64_t allocations_while_decoding(EngineOptions options, int sequences) {
                                       .position = position,
                                       .tables = tables[i],
                                       .state = states[i]});
-      const SampleRow drawn{.uniform = 0.4, .temperature = 1, .top_p = 0.9F, .top_count = 5};
+      const SampleRow drawn{.noise = 4, .temperature = 1, .top_p = 0.9F, .top_count = 5};
       plan.add_sample(row, i % 2 == 0 ? drawn : SampleRow());
     }
     executor.submit(plan);

@@ -593,12 +593,12 @@ TEST(Scheduler, PlansTheNextStepBeforeItsTokenExists) {
   EXPECT_EQ(scheduler.figures().used_blocks, 0);
 }
 
-TEST(DrawUniform, FillsTheUnitIntervalEvenlyAlongEachOfItsKeys) {
+TEST(DrawNoise, FillsItsRangeEvenlyAlongEachOfItsKeys) {
   constexpr int kDraws = 16000;
   for (int key = 0; key < 3; ++key) {
     std::vector<int> bins(16);
     for (int i = 0; i < kDraws; ++i) {
-      ++bins.at(16 * draw_uniform(key == 0 ? i : 0, key == 1 ? i : 0, key == 2 ? i : 0));
+      ++bins.at(draw_noise(key == 0 ? i : 0, key == 1 ? i : 0, key == 2 ? i : 0) >> 60);
     }
     for (const int count : bins) EXPECT_NEAR(count, 1000, 130);  // Four standard deviations.
   }

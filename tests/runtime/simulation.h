@@ -45,8 +45,8 @@ inline TokenId next_state(TokenId state, TokenId key) {
 }
 
 /// A stand-in for a model: the next token depends on all that it can see, and on the random draw.
-inline TokenId next_token(uint64_t digest, double uniform) {
-  return static_cast<TokenId>(((digest >> 33) + static_cast<uint64_t>(uniform * 3)) % 5);
+inline TokenId next_token(uint64_t digest, uint64_t noise) {
+  return static_cast<TokenId>(((digest >> 33) + noise / (UINT64_MAX / 3)) % 5);
 }
 
 /// The first token from `drawn` on, round the five, that the mask allows.
@@ -100,7 +100,7 @@ inline std::vector<TokenId> answer_alone(const Task& task, int choice,
     const uint32_t mask = task.grammar ? NoRepeats::mask_after(std::span(tokens).last(count)) : 31;
     if (mask == 0) break;
     tokens.push_back(
-        first_allowed(next_token(digest, draw_uniform(task.seed, choice, length)), mask));
+        first_allowed(next_token(digest, draw_noise(task.seed, choice, length)), mask));
     if (std::ranges::count(task.end_tokens, tokens.back()) > 0) break;
   }
   return {tokens.begin() + task.prompt_length(), tokens.end()};
@@ -318,7 +318,7 @@ class Simulation {
         previous_.push_back({.token = kNoToken});
         continue;
       }
-      const TokenId drawn = first_allowed(next_token(*digest, row.uniform),
+      const TokenId drawn = first_allowed(next_token(*digest, row.noise),
                                           row.first_mask < 0 ? 31 : plan.masks.at(row.first_mask));
       previous_.push_back({.token = row.forced_token >= 0 ? row.forced_token : drawn});
     }

@@ -77,6 +77,7 @@ int32_t choose(const Row& row, const SampleRow& settings, const Scratch& scratch
   if (!std::isfinite(largest)) return kNoToken;
   if (settings.temperature == 0) return static_cast<int32_t>(find_at_least(row, largest));
   const Likelihood likelihood{largest, std::min(1 / settings.temperature, -kLowest)};
+  const double uniform = static_cast<double>(settings.noise >> 11) * 0x1p-53;
   float floor = kLowest;
   if (settings.min_p > 0) {
     floor = std::clamp(largest + settings.temperature * std::log(settings.min_p), kLowest, largest);
@@ -84,10 +85,10 @@ int32_t choose(const Row& row, const SampleRow& settings, const Scratch& scratch
   if (settings.top_k > 0 && settings.top_k < std::ssize(row.logits)) {
     floor = floor_for_count(row, floor, settings.top_k, scratch.selection);
   }
-  if (settings.top_p >= 1) return draw(row, floor, likelihood, settings.uniform, scratch.sums);
+  if (settings.top_p >= 1) return draw(row, floor, likelihood, uniform, scratch.sums);
   const Recorded recorded{row.logits.data(), scratch.weights};
   floor = ShareSearch(row, floor, settings.top_p, likelihood, recorded, scratch.selection).find();
-  return draw(row, floor, recorded, settings.uniform, scratch.sums);
+  return draw(row, floor, recorded, uniform, scratch.sums);
 }
 
 /// Copies the logits, with minus infinity for those left out. `to` may be where they are.

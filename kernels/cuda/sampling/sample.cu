@@ -137,7 +137,7 @@ __device__ __forceinline__ int choose(const RowTask& task, const Logits& logits)
   Candidates candidates(logits, largest, task);
   if (row.top_k > 0 && row.top_k < logits.runs.count) candidates.keep_top_k(row.top_k);
   if (row.top_p < 1) candidates.keep_top_p(row.top_p);
-  return candidates.draw(row.uniform);
+  return candidates.draw(static_cast<double>(row.noise >> 11) * 0x1p-53);
 }
 
 __global__ void __launch_bounds__(kSampleThreads)

@@ -37,6 +37,7 @@ struct ModelInfo {
   /// What each running sequence takes for a recurrent state. The pool has one beyond `num_blocks`.
   int state_blocks = 0;
   std::vector<std::string> aliases;  ///< Other names that a request may give.
+  bool processed_logprobs = false;   ///< See `EngineOptions::logprobs_mode`.
 };
 
 }  // namespace lockstep

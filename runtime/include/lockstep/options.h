@@ -84,6 +84,8 @@ struct EngineOptions {
   bool deterministic = false;
   /// Stages, each of which has some of the layers on `tensor_parallel_size` ranks.
   int pipeline_parallel_size = 0;
+  /// "processed_logprobs" scores an answer's tokens after penalties, temperature and truncation.
+  std::string logprobs_mode = "raw_logprobs";
 };
 
 }  // namespace lockstep

@@ -101,7 +101,7 @@ struct SamplingParams {
 
 struct TokenLogprob {
   TokenId token = 0;
-  float logprob = 0;  ///< The model's own, before temperature and penalties.
+  float logprob = 0;  ///< The model's own, unless `EngineOptions::logprobs_mode` says otherwise.
   int rank = 0;       ///< 1 for the likeliest token.
 };
 

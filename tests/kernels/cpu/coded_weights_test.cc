@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "core/dtype.h"
-#include "kernels/cpu/kernel_table.h"
+#include "kernels/cpu/instruction_sets.h"
 
 namespace lockstep::cpu {
 namespace {

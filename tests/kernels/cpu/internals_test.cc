@@ -21,7 +21,7 @@
 #include "kernels/cpu/attention_plan.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/cpu/host.h"
-#include "kernels/cpu/kernel_table.h"
+#include "kernels/cpu/instruction_sets.h"
 #include "kernels/cpu/memory.h"
 #include "kernels/cpu/thread_pool.h"
 
