@@ -15,6 +15,7 @@ namespace lockstep {
 
 class ExpertKernels;
 class LatentKernels;
+class LoraKernels;
 class StateKernels;
 
 /// Memory that its back end must outlive. It is aligned to 256 bytes, and starts with any content.
@@ -117,6 +118,8 @@ class Backend {
   virtual ExpertKernels& experts() = 0;
   virtual StateKernels& states() = 0;
   virtual LatentKernels& latents() = 0;
+  /// Null if it cannot apply adapters.
+  virtual LoraKernels* loras() { return nullptr; }
 
   /// The size, at most `limit`, to pad a decode batch to so that it can be replayed; or 0 not to.
   virtual int replay_size(int /*sequences*/, int /*limit*/) const { return 0; }

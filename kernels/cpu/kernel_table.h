@@ -63,6 +63,7 @@ struct KernelTable {
   std::unique_ptr<ExpertKernels> (*make_expert_kernels)(Context&);
   std::unique_ptr<StateKernels> (*make_state_kernels)(Context&);
   std::unique_ptr<LatentKernels> (*make_latent_kernels)(Context&);
+  std::unique_ptr<LoraKernels> (*make_lora_kernels)(Context&);
 };
 
 namespace avx512 {

@@ -33,6 +33,8 @@ struct ParsedRequest {
   /// The field of this name. `sampling` may ask for more, on behalf of `echo`.
   std::optional<int> prompt_logprobs;
   Stamps* stamps = nullptr;  ///< For a reply that may move to another server.
+  std::string model;         ///< What the reply calls the model.
+  LoraRequest lora;
 
   bool constrained() const;
 };

@@ -31,6 +31,7 @@ class Linear {
   Linear() = default;
   explicit Linear(WeightSpec spec) : spec_(std::move(spec)), outputs_(spec_.kept_outputs()) {}
 
+  const WeightSpec& spec() const { return spec_; }
   void load(const WeightLoader& loader);
   /// Column-parallel: computes this rank's outputs from all the inputs, into `space`.
   Rows apply(Backend& backend, const Rows& in, const Activations& space) const;

@@ -19,6 +19,8 @@ void for_each_sent(Plan& plan, Visitor visit) {
   visit(plan.logit_rows);
   visit(plan.encoder_tokens);
   visit(plan.encoder_sequences);
+  visit(plan.loras);
+  visit(plan.encoder_loras);
 }
 
 template <typename T>
@@ -63,18 +65,20 @@ int StepPlan::add_chunk(const ChunkInput& chunk) {
     states.push_back({row, count, chunk.position > 0 ? from : -1, to});
   }
   append(tokens, chunk.tokens);
+  loras.push_back(chunk.lora);
   append(embeddings, chunk.embeddings);
   return row;
 }
 
 void StepPlan::add_encoder(std::span<const TokenId> input, std::span<const float> embedded,
-                           const BlockTable& table) {
+                           const BlockTable& table, int32_t lora) {
   const auto count = static_cast<int32_t>(input.size());
   encoder_sequences.push_back({.first_row = static_cast<int32_t>(encoder_tokens.size()),
                                .query_len = count,
                                .key_len = count,
                                .table_offset = add_table(*this, table, 0, count)});
   append(encoder_tokens, input);
+  encoder_loras.push_back(lora);
   append(encoder_embeddings, embedded);
 }
 

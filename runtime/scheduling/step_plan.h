@@ -26,6 +26,7 @@ struct ChunkInput {
   std::span<const BlockId> state_source;  ///< Has the state before it. If empty, `state` does.
   int encoder_length = 0;
   bool short_rope = false;  ///< Whether `longrope`'s short factors turn it.
+  int32_t lora = 0;         ///< The number of its adapter, or 0.
 };
 
 /// One step, flat and complete: a worker makes no decision, so it cannot drift. The scheduler and
@@ -44,10 +45,12 @@ struct StepPlan {
   std::vector<int32_t> block_tables;
   std::vector<BlockCopy> copies;    ///< Made before anything else.
   std::vector<int32_t> logit_rows;  ///< Indices into `tokens`.
+  std::vector<int32_t> loras;       ///< For each sequence, as in `ChunkInput`.
 
   // For an encoder-decoder.
   std::vector<int32_t> encoder_tokens;
   std::vector<SequenceSpan> encoder_sequences;  ///< Whole inputs, in the cross-attention group.
+  std::vector<int32_t> encoder_loras;           ///< For each of those.
 
   // The rest is only for rank 0, and is not sent.
   std::vector<float> embeddings;
@@ -64,7 +67,7 @@ struct StepPlan {
   /// Returns the row of its first token.
   int add_chunk(const ChunkInput& chunk);
   void add_encoder(std::span<const TokenId> input, std::span<const float> embedded,
-                   const BlockTable& table);
+                   const BlockTable& table, int32_t lora = 0);
   /// Returns its index in `samples`.
   int add_sample(int row, SampleRow sample);
   /// After every `add_sample`.

@@ -17,6 +17,12 @@
 
 namespace lockstep {
 
+/// One version of an adapter. The ranks keep it for as long as anything points to this.
+struct LoraVersion {
+  int32_t number = 0;  ///< What plans call it. It is above 0, and never reused.
+  LoraInfo info;
+};
+
 /// A request that has been checked, with every default filled in.
 struct Task {
   RequestId id = 0;             ///< Grows with the time of arrival.
@@ -46,8 +52,10 @@ struct Task {
   std::vector<std::vector<TokenId>> bad_words;    ///< No answer has one of these runs.
   std::optional<ThinkingBudget> thinking_budget;  ///< As it stands before the first token.
   bool processed_logprobs = false;                ///< As in `ModelInfo`.
+  std::shared_ptr<const LoraVersion> lora;        ///< Null for the base model.
 
   RequestId group_id() const { return group.value_or(id); }
+  int32_t lora_number() const { return lora ? lora->number : 0; }
   bool is_long(int length) const { return short_context > 0 && length > short_context; }
   const std::string& salt(bool long_rope) const { return long_rope ? long_salt : cache_salt; }
   int no_repeat_ngram_size() const {

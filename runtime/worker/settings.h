@@ -31,6 +31,8 @@ struct Settings {
   bool hosted = false;
   bool deterministic = false;  ///< Only a GPU has another mode.
   Range layers;                ///< Of this rank's stage. `cache.group_of` is for their caches.
+  int max_loras = 0;           ///< 0 unless adapters are enabled.
+  int max_lora_rank = 0;
 
   /// In one step. A host may want both the logits of a position and a token drawn from them.
   int max_logit_rows() const { return max_batched_tokens + max_sequences; }

@@ -31,6 +31,7 @@ DeviceLimits measure_limits(Context& context, const std::function<void()>& toget
 std::unique_ptr<ExpertKernels> make_expert_kernels(Context& context);
 std::unique_ptr<StateKernels> make_state_kernels(Context& context);
 std::unique_ptr<LatentKernels> make_latent_kernels(Context& context);
+std::unique_ptr<LoraKernels> make_lora_kernels(Context& context);
 
 /// A matmul's work that is less than this is not worth another thread's time.
 inline constexpr int64_t kLeastThreadProducts = 32768;

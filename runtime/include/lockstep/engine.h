@@ -73,6 +73,9 @@ class LOCKSTEP_API Engine {
 
   /// How many of the prompt's tokens would come from the prefix cache now. It waits for no step.
   int cached_tokens(std::span<const TokenId> prompt, std::string_view cache_salt = {}) const;
+  /// The same, under the loaded adapter of this name.
+  int cached_tokens(std::span<const TokenId> prompt, std::string_view cache_salt,
+                    std::string_view lora_name) const;
 
   /// Queues a request, or throws `Error` with the field at fault. A schema or pattern that is new
   /// is compiled here, on the caller's thread.
@@ -102,6 +105,14 @@ class LOCKSTEP_API Engine {
   /// Takes an unfinished request out, between two steps; nothing if it has finished. It gets no
   /// more outputs here. Any engine with the same model goes on with it from where it stopped.
   std::optional<Request> extract(RequestId request);
+
+  /// Reads an adapter on the caller's thread, and gives it to all ranks between two steps. If this
+  /// throws, nothing has changed. A name that is taken needs `load_inplace`.
+  LoraInfo load_lora(const LoraRequest& lora);
+  /// Requests that were submitted with it still finish. Throws `UnknownLoraError`.
+  void unload_lora(std::string_view name);
+  /// By name. It waits for no step.
+  std::vector<LoraInfo> loras() const;
 
   EngineStats stats() const;
   /// All metrics, in Prometheus's text format.

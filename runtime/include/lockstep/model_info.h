@@ -38,6 +38,8 @@ struct ModelInfo {
   int state_blocks = 0;
   std::vector<std::string> aliases;  ///< Other names that a request may give.
   bool processed_logprobs = false;   ///< See `EngineOptions::logprobs_mode`.
+  int max_loras = 0;                 ///< 0 unless adapters are enabled.
+  int max_lora_rank = 0;
 };
 
 }  // namespace lockstep

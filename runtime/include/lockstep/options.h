@@ -3,6 +3,7 @@
 #include <lockstep/cache_events.h>
 #include <lockstep/job.h>
 #include <lockstep/log.h>
+#include <lockstep/lora.h>
 
 #include <cstdint>
 #include <functional>
@@ -86,6 +87,11 @@ struct EngineOptions {
   int pipeline_parallel_size = 0;
   /// "processed_logprobs" scores an answer's tokens after penalties, temperature and truncation.
   std::string logprobs_mode = "raw_logprobs";
+
+  bool enable_lora = false;
+  int max_loras = 0;      ///< The most adapters in one step. Any number may be loaded. 0 means 8.
+  int max_lora_rank = 0;  ///< 0 means 16.
+  std::vector<LoraRequest> lora_modules;  ///< Loaded at the start. They imply `enable_lora`.
 };
 
 }  // namespace lockstep

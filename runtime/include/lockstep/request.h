@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/lora.h>
 #include <lockstep/tokenizer.h>
 
 #include <algorithm>
@@ -179,6 +180,9 @@ struct Request {
   std::vector<ResumedChoice> resume;
   /// Stops the compile of its schema or pattern, so that `Engine::submit` throws `unavailable`.
   std::stop_token abandoned;
+  /// Its adapter. It keeps the version that it was submitted with. One that has a path is loaded
+  /// if it must be, as by `Engine::load_lora`.
+  LoraRequest lora;
 };
 
 }  // namespace lockstep

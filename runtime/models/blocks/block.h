@@ -55,6 +55,8 @@ struct Needs {
   double flops_per_key = 0;
   double cached_per_key = 0;  ///< In elements.
 
+  std::vector<WeightSpec> adaptable;  ///< The matrices that an adapter may change.
+
   void add(const Needs& other);
 };
 
@@ -135,6 +137,11 @@ class Block {
   ScratchRows reserve(DType type, int64_t rows, int width, int alignment = 16);
   /// Counts a matrix among the needs. `use` is the share of the tokens that pass through it.
   Linear declare(WeightSpec weight, double use = 1);
+  /// The same, for one that adapters may change. It is applied by way of blocks/lora.h.
+  Linear declare_adaptable(WeightSpec weight, double use = 1) {
+    needs_.adaptable.push_back(weight);
+    return declare(std::move(weight), use);
+  }
 
   BlockSite site_;
   Needs needs_;

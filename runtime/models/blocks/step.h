@@ -12,6 +12,8 @@
 
 namespace lockstep {
 
+struct LoraBatch;
+
 /// A step's sequences in one cache group.
 struct GroupInput {
   const int64_t* slots = nullptr;  ///< Where each token's keys go in the pool.
@@ -33,6 +35,7 @@ struct StackInput {
   std::optional<std::span<const int32_t>> kept;
   /// Set if the back end has these, and the step is one that they take.
   DecodeKernels* decode_kernels = nullptr;
+  const LoraBatch* lora = nullptr;  ///< Null if no token has an adapter.
 };
 
 /// The activations of one step. An encoder and its decoder take turns in them.
