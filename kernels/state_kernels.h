@@ -51,6 +51,8 @@ struct StateSpan {
   int32_t count = 0;  ///< With 0, nothing is read or written.
   int32_t from = -1;  ///< Where the table of the state before starts. With -1, it is all zeros.
   int32_t to = -1;    ///< And of the state after. With -1, it is dropped.
+  /// So many of its last tokens, fewer than all, are left out of the state after.
+  int32_t drafts = 0;
 };
 
 struct StateBatch {

@@ -38,6 +38,9 @@ struct SchedulerFigures {
   uint64_t preemptions = 0;
   uint64_t evictions = 0;
   uint64_t waiting_tokens = 0;
+  uint64_t drafts = 0;  ///< One for each sequence and step in which draft tokens were verified.
+  uint64_t draft_tokens = 0;
+  uint64_t accepted_tokens = 0;
 };
 
 /// One rank's totals since the start.

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <stop_token>
 
@@ -25,6 +26,13 @@ class Matcher {
   virtual bool accept(TokenId token) = 0;
   // Whether the text so far is a whole answer, though it might go on.
   virtual bool complete() const = 0;
+
+  // For drafts. A matcher without these has none verified.
+  // Like `accept`, until `end_trial` takes back every token that was tried.
+  virtual bool try_token(TokenId /*token*/) { return false; }
+  virtual void end_trial() {}
+  // If the text can go on in only one way, the token that most likely spells the start of that.
+  virtual std::optional<TokenId> forced_token() { return std::nullopt; }
 };
 
 // Immutable, and shared among threads.

@@ -27,6 +27,8 @@ struct ChunkInput {
   int encoder_length = 0;
   bool short_rope = false;  ///< Whether `longrope`'s short factors turn it.
   int32_t lora = 0;         ///< The number of its adapter, or 0.
+  /// They follow `tokens`, and are left out of the recurrent state.
+  std::span<const TokenId> drafts;
 };
 
 /// One step, flat and complete: a worker makes no decision, so it cannot drift. The scheduler and

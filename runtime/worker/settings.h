@@ -9,6 +9,7 @@
 #include "kvcache/cache_groups.h"
 #include "parallel/weights/weights.h"
 #include "runtime/models/model_spec.h"
+#include "runtime/scheduling/speculative_config.h"
 
 namespace lockstep {
 
@@ -33,6 +34,7 @@ struct Settings {
   Range layers;                ///< Of this rank's stage. `cache.group_of` is for their caches.
   int max_loras = 0;           ///< 0 unless adapters are enabled.
   int max_lora_rank = 0;
+  SpeculativeConfig speculation;
 
   /// In one step. A host may want both the logits of a position and a token drawn from them.
   int max_logit_rows() const { return max_batched_tokens + max_sequences; }

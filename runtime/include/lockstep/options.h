@@ -92,6 +92,9 @@ struct EngineOptions {
   int max_loras = 0;      ///< The most adapters in one step. Any number may be loaded. 0 means 8.
   int max_lora_rank = 0;  ///< 0 means 16.
   std::vector<LoraRequest> lora_modules;  ///< Loaded at the start. They imply `enable_lora`.
+  /// A JSON object that says where drafts come from. Left empty, they come from the request's own
+  /// text wherever that changes no bit.
+  std::string speculative_config;
 };
 
 }  // namespace lockstep
