@@ -11,6 +11,9 @@
 
 namespace lockstep {
 
+inline constexpr const char* kAdapterConfigFile = "adapter_config.json";
+inline constexpr const char* kAdapterWeightsFile = "adapter_model.safetensors";
+
 struct ModelRequest {
   std::string model;     ///< A folder, or a hub name such as `org/name`.
   std::string revision;  ///< Empty means `main`.
@@ -24,6 +27,7 @@ struct ModelRequest {
   std::function<TensorFilter(const std::filesystem::path&)> unread;
   std::filesystem::path cache;  ///< Empty leaves it to the environment.
   bool config = true;           ///< False for a tokenizer, which may be published with no model.
+  bool adapter = false;         ///< It is a LoRA adapter, whose two files are all that is needed.
 };
 
 /// The folder that holds the model, after fetching what a hub name still lacks into the cache.

@@ -290,11 +290,26 @@ Checkpoint::Checkpoint(const fs::path& folder, const TensorFilter& unread)
   if (unread) std::erase_if(files_->tensors, [&](const auto& each) { return unread(each.first); });
 }
 
+Checkpoint::Checkpoint() : files_(std::make_unique<Files>()) {}
+
+std::unique_ptr<Checkpoint> Checkpoint::of_file(const fs::path& folder, const char* name) {
+  std::unique_ptr<Checkpoint> made(new Checkpoint());
+  made->files_->tensors = made->files_->map(folder, name);
+  return made;
+}
+
 Checkpoint::~Checkpoint() = default;
 
 const StoredTensor* Checkpoint::find(const std::string& name) const {
   const auto found = files_->tensors.find(name);
   return found == files_->tensors.end() ? nullptr : &found->second;
+}
+
+std::vector<std::string> Checkpoint::tensor_names() const {
+  std::vector<std::string> names;
+  names.reserve(files_->tensors.size());
+  for (const auto& [name, tensor] : files_->tensors) names.push_back(name);
+  return names;
 }
 
 void Checkpoint::release(std::span<const std::byte> bytes) {

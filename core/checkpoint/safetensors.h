@@ -31,10 +31,14 @@ class Checkpoint {
   /// Maps the files and checks their headers. No tensor data is read. The `unread` tensors count
   /// as absent, and a shard that has no others need not be there.
   explicit Checkpoint(const std::filesystem::path& folder, const TensorFilter& unread = {});
+  /// The tensors of one file in a folder.
+  static std::unique_ptr<Checkpoint> of_file(const std::filesystem::path& folder, const char* name);
   ~Checkpoint();
 
   /// Null if there is no such tensor.
   const StoredTensor* find(const std::string& name) const;
+  /// Sorted.
+  std::vector<std::string> tensor_names() const;
 
   /// Takes pages that have been read out of the resident set. They can still be read again.
   static void release(std::span<const std::byte> bytes);
@@ -50,6 +54,7 @@ class Checkpoint {
 
  private:
   struct Files;
+  Checkpoint();
   std::unique_ptr<Files> files_;
 };
 
