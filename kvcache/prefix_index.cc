@@ -121,7 +121,8 @@ void PrefixIndex::insert(BlockId block, const BlockContent& content) {
     events_->push_back(
         {.hash = entry.hash,
          .parent_hash = content.parent == kNoBlock ? 0 : entries_[content.parent].hash,
-         .tokens = {content.tokens.begin(), content.tokens.end()}});
+         .tokens = {content.tokens.begin(), content.tokens.end()},
+         .lora_name = std::string(content.lora_name)});
     std::ranges::replace(events_->back().tokens, kEmbedded, -1);
   }
   link(block);

@@ -38,6 +38,7 @@ struct BlockContent {
   std::span<const TokenId> tokens;
   EmbeddingDigest digest{};
   int group = 0;
+  std::string_view lora_name;  ///< Only for events. The salt tells adapters apart.
 };
 
 /// Finds blocks by their content. Hashes chain from block to block, but only narrow the search: a

@@ -30,6 +30,7 @@ struct HttpRequest {
   std::string body;
   bool over_connection_limit = false;  ///< The connection will close after this request.
   std::stop_token client_gone;
+  std::string query;  ///< As it was sent, without the `?`.
 };
 
 /// A reply, or a part of one. Of the parts after the first, only `body` and `more` count.

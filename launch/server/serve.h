@@ -31,6 +31,7 @@ struct ServeOptions {
   double idle_seconds = 75;  ///< How long a client may stay silent, or leave a reply unread.
   TlsOptions tls;
   std::optional<double> shutdown_seconds;  ///< The longest drain.
+  std::optional<std::string> admin_key;    ///< Without one, there are no admin routes.
 };
 
 HttpOptions http_options(const ServeOptions& options, const Logger& log);

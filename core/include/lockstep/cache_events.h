@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -19,6 +20,7 @@ struct CacheEvent {
   uint64_t hash = 0;            ///< Of the whole prefix that ends with this block.
   uint64_t parent_hash = 0;     ///< When stored. 0 for a prompt's first block.
   std::vector<TokenId> tokens;  ///< When stored. Embeddings and encoder inputs show as -1.
+  std::string lora_name;        ///< When stored, if an adapter computed it.
 };
 
 /// Gets a step's events in order, on the thread that runs the engine, before that step's outputs.

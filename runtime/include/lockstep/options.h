@@ -38,7 +38,7 @@ struct EngineOptions {
   bool enforce_eager = false;  ///< No CUDA graphs.
   std::string dtype = "auto";
   std::string kv_cache_dtype = "auto";
-  std::string quantization;  ///< "int8" or "int4".
+  std::string quantization;  ///< "int8", "int4", or the checkpoint's own method.
 
   int block_size = 0;
   int num_blocks = 0;
@@ -95,6 +95,8 @@ struct EngineOptions {
   /// A JSON object that says where drafts come from. Left empty, they come from the request's own
   /// text wherever that changes no bit.
   std::string speculative_config;
+  /// A JSON object, which has the cache events published over ZeroMQ.
+  std::string kv_events_config;
 };
 
 }  // namespace lockstep
