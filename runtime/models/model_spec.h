@@ -54,6 +54,7 @@ struct StackSpec {
   std::string positions;  ///< A learned table.
   std::string embedding_norm;
   std::string final_norm;
+  int first_number = 0;  ///< Of its first layer, in those names.
 };
 
 /// A stack's blocks of one kind, in order.
@@ -68,6 +69,16 @@ auto each(Stack& stack) {
   }
   return found;
 }
+
+/// What makes a model a multi-token prediction head. Its input is a projection of two normalised
+/// halves: the next token's embedding, and a hidden state. Its vocabulary is its target's.
+struct MtpSpec {
+  std::string embedding_norm;
+  std::string hidden_norm;
+  std::string projection;
+};
+
+struct DraftSpec;
 
 /// A model as data. One implementation runs every family from this.
 struct ModelSpec {
@@ -105,6 +116,9 @@ struct ModelSpec {
   std::shared_ptr<const WeightScheme> scheme;  ///< Null if the folder has no quantisation settings.
   /// Of the whole config. It is 0 for the families that stored batches know by their numbers.
   uint64_t config_hash = 0;
+  std::optional<MtpSpec> mtp;
+  /// What drafts for it. It changes no answer, and so no fingerprint.
+  std::shared_ptr<const DraftSpec> draft;
 
   /// As in `ModelInfo`.
   int short_context() const { return rotaries.empty() ? 0 : rotaries.front().short_context; }

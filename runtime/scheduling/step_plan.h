@@ -48,6 +48,9 @@ struct StepPlan {
   std::vector<BlockCopy> copies;    ///< Made before anything else.
   std::vector<int32_t> logit_rows;  ///< Indices into `tokens`.
   std::vector<int32_t> loras;       ///< For each sequence, as in `ChunkInput`.
+  /// For a multi-token prediction head, the hidden state that goes with each token: that of a row
+  /// of its target's last step, or if all are negative, of logit row `-1 - t` of its own.
+  std::vector<int32_t> hidden_rows;
 
   // For an encoder-decoder.
   std::vector<int32_t> encoder_tokens;

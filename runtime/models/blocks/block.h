@@ -21,6 +21,7 @@ struct Shard {
   DType activation_type = DType::float32;
   DType partial_type = DType::float64;
   std::optional<Range> layers;  ///< Of a pipeline's stage. Without it, all.
+  int first_cache = 0;          ///< In the pool. A drafter's caches follow its target's.
 };
 
 /// A layer's routed experts, each of which has a counter of its tokens.
@@ -56,6 +57,7 @@ struct Needs {
   double cached_per_key = 0;  ///< In elements.
 
   std::vector<WeightSpec> adaptable;  ///< The matrices that an adapter may change.
+  int draft_caches = 0;               ///< So many of the last `caches` are a drafter's.
 
   void add(const Needs& other);
 };
