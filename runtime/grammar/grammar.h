@@ -31,8 +31,10 @@ class Matcher {
   // Like `accept`, until `end_trial` takes back every token that was tried.
   virtual bool try_token(TokenId /*token*/) { return false; }
   virtual void end_trial() {}
-  // If the text can go on in only one way, the token that most likely spells the start of that.
-  virtual std::optional<TokenId> forced_token() { return std::nullopt; }
+  // If a mask lets the text go on in only one way, its token that spells the most of that.
+  virtual std::optional<TokenId> forced_token(std::span<const uint32_t> /*words*/) const {
+    return std::nullopt;
+  }
 };
 
 // Immutable, and shared among threads.
