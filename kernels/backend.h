@@ -126,6 +126,9 @@ class Backend {
   /// Queues what `work` queues. That is the same whenever `size` is, so it may be recorded once.
   virtual void replay(int /*size*/, const std::function<void()>& work) { work(); }
 
+  /// Drops the recorded replays, and gives back the memory that it keeps for later work.
+  virtual void trim() {}
+
   /// The `cudaStream_t` that work is queued on, if there is one.
   virtual void* stream() { return nullptr; }
 

@@ -42,6 +42,8 @@ class BlockAllocator {
   void forget(BlockId block);
   /// Forgets a block that is remembered, used or cached.
   void discard(BlockId block);
+  /// The same for all of them.
+  void discard_all();
   /// Forgets every block, used or cached, that `longest_match` could give for these tokens.
   void forget_matches(std::string_view salt, std::span<const TokenId> tokens,
                       std::span<const EmbeddingDigest> digests = {});
@@ -52,6 +54,10 @@ class BlockAllocator {
   /// The block that holds this, if any. It is not yet retained.
   BlockId find(const BlockContent& content) const {
     return is_orphan(content) ? kNoBlock : index_.find(content);
+  }
+  /// See `PrefixIndex::identity_of`. It is 0 for a block that is not remembered.
+  uint64_t identity_of(BlockId block) const {
+    return block != kNoBlock && index_.contains(block) ? index_.identity_of(block) : 0;
   }
   void report_to(std::vector<CacheEvent>* events) { index_.report_to(events); }
   void watch(BlockWatcher watcher) { watcher_ = std::move(watcher); }

@@ -58,6 +58,8 @@ class PrefixIndex {
   bool contains(BlockId block) const {
     return block < std::ssize(entries_) && entries_[block].identity != 0;
   }
+  /// Names the prefix that ends with a block in the index, and never another. 0 for `kNoBlock`.
+  uint64_t identity_of(BlockId block) const;
   /// Another block that holds the same, as when two requests computed it side by side, if any.
   BlockId twin_of(BlockId block) const;
 
@@ -85,7 +87,6 @@ class PrefixIndex {
     return std::span(tokens_).subspan(block * block_size_, block_size_);
   }
   uint64_t hash_of(const BlockContent& content) const;
-  uint64_t identity_of(BlockId block) const;
   template <typename Test>
   BlockId find_if(uint64_t hash, Test test) const;
   BlockId find(uint64_t hash, const BlockContent& content) const;

@@ -104,6 +104,8 @@ class Metrics {
   void record_corruption();
   void record_block_reuse(double seconds_unused);
   void record_block_eviction(double seconds_allocated, double seconds_unused);
+  /// The level at which the engine sleeps, or 0 if it has all of its memory.
+  void record_sleep(int level);
 
   /// Prometheus's text format. A scrape never sees half of one `record_scheduler`.
   std::string render() const;

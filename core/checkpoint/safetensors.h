@@ -15,6 +15,8 @@
 
 namespace lockstep {
 
+class Descriptor;
+
 /// One tensor of a mapped file, row-major. Its bytes need not be aligned.
 struct StoredTensor {
   std::optional<DType> dtype;  ///< Empty for I8, F8_E8M0 and types that we do not read.
@@ -33,10 +35,18 @@ class Checkpoint {
   explicit Checkpoint(const std::filesystem::path& folder, const TensorFilter& unread = {});
   /// The tensors of one file in a folder.
   static std::unique_ptr<Checkpoint> of_file(const std::filesystem::path& folder, const char* name);
+  /// One open file, which errors call `name`.
+  Checkpoint(const Descriptor& file, const std::string& name);
+  /// The tensors of both. Where they share a name, it is the newer one's.
+  Checkpoint(const Checkpoint& older, const Checkpoint& newer);
   ~Checkpoint();
 
   /// Null if there is no such tensor.
   const StoredTensor* find(const std::string& name) const;
+  std::vector<std::string> names() const;
+  /// A file that has been written to since it was mapped, or else empty. Reading such a one gives
+  /// other values, or a crash. One that was deleted, or replaced by another, is still whole.
+  std::string overwritten_file() const;
   /// Sorted.
   std::vector<std::string> tensor_names() const;
 

@@ -157,6 +157,11 @@ void CudaBackend::record(int size, const std::function<void()>& work) {
   graphs_.record(size, work);
 }
 
+void CudaBackend::trim() {
+  select_device(queue_.device());
+  graphs_.clear();
+}
+
 void CudaBackend::stop_replaying() {
   use_graphs_ = false;
   cudaSetDevice(queue_.device());

@@ -50,6 +50,7 @@ class CudaBackend final : public GpuBackend, public DecodeKernels {
   void replay(int size, const std::function<void()>& work) override;
   void record(int size, const std::function<void()>& work) override;
   void stop_replaying() override;
+  void trim() override;
   Choices& choices() override { return choices_; }
   DeviceLimits measure_limits(const std::function<void()>& together) override;
   void* stream() override { return queue_.stream(); }

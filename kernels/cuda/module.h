@@ -61,6 +61,8 @@ class KernelModule {
   virtual std::unique_ptr<GpuBackend> make_backend(const GpuOptions& options) const = 0;
   /// For the public operators, which run on their caller's streams.
   virtual std::unique_ptr<OperatorDevice> make_operator_device(int device) const = 0;
+  /// Reads a host's memory on a GPU, after the work on that GPU's default stream.
+  virtual void copy_to_host(int device, const void* from, void* to, size_t bytes) const = 0;
 };
 
 /// The numbers of the GPUs that the kernels run on. Throws, saying why, if there is none.
@@ -70,7 +72,7 @@ std::vector<int> usable_gpus(const KernelModule& module);
 using CudaEntryPoint = const KernelModule*(const char* version);
 inline constexpr const char* kCudaEntryPoint = "lockstep_cuda_module";
 /// Raise the last number with any change to a type that crosses into the module.
-inline constexpr const char* kCudaInterfaceVersion = LOCKSTEP_VERSION "/4";
+inline constexpr const char* kCudaInterfaceVersion = LOCKSTEP_VERSION "/5";
 
 /// The file that `LOCKSTEP_CUDA_MODULE` names, or else the module installed with this code.
 std::string cuda_module_path();

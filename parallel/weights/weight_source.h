@@ -58,6 +58,9 @@ class WeightSource {
 /// The `unread` tensors count as absent.
 std::unique_ptr<WeightSource> open_stored_weights(const std::filesystem::path& folder,
                                                   const TensorFilter& unread = {});
+/// Errors say that the tensors are "in" `place`.
+std::unique_ptr<WeightSource> make_stored_weights(std::shared_ptr<const Checkpoint> checkpoint,
+                                                  std::string place);
 
 /// Seeded random weights of any name and shape, the same however they are sharded.
 std::unique_ptr<WeightSource> make_dummy_weights();

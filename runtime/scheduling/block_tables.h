@@ -5,6 +5,7 @@
 #include "kernels/layer_args.h"
 #include "kvcache/block_allocator.h"
 #include "kvcache/cache_groups.h"
+#include "runtime/scheduling/route_cache.h"
 #include "runtime/scheduling/sequence.h"
 #include "runtime/scheduling/state_tables.h"
 
@@ -46,6 +47,7 @@ class BlockTables {
   void remember_encoding(const Sequence& sequence);
   /// Takes all of the sequence's prefix out of the cache, whoever computed it.
   void forget(const Sequence& sequence);
+  void forget_all() { allocator_.discard_all(); }
   /// Releases the blocks that no query from position `computed` on can see.
   void slide_window(Sequence& sequence, int computed);
 
@@ -83,6 +85,7 @@ class BlockTables {
   BlockAllocator allocator_;
   StateTables states_;
   bool prefix_caching_;
+  RouteCache routes_{allocator_, block_size_};
 };
 
 }  // namespace lockstep

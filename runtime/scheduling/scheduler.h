@@ -26,6 +26,8 @@ struct Progress {
   FinishReason finish_reason = FinishReason::none;
   bool out_of_memory = false;
   int preemptions = 0;  ///< Of this choice, so far.
+  /// As in `Sequence`.
+  std::shared_ptr<const std::vector<uint16_t>> routes;
 };
 
 /// Decides what each step computes. It is pure: no thread, clock, device or I/O.
@@ -42,6 +44,9 @@ class Scheduler {
   void finish(RequestId request);
   /// A paused request has no seat, and is the first to lose its blocks.
   void set_paused(RequestId request, bool paused);
+  /// These two need no step in flight. The first takes every sequence's blocks.
+  void preempt_all();
+  void reset_prefix_cache() { tables_.forget_all(); }
 
   /// False if all that is left is paused.
   bool has_work() const { return !in_flight_.empty() || !queue_.seated().empty() || queue_.next(); }

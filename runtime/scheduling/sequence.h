@@ -68,6 +68,8 @@ struct Sequence {
   std::vector<TokenId> tokens;  ///< The prompt, and the committed output.
   SamplerState sampler;
   bool scores;  ///< Whether it is the one to compute the prompt's log-probabilities.
+  /// `Task::routes` for each position that has been computed. The request's outputs share them.
+  std::shared_ptr<std::vector<uint16_t>> routes;
 
   bool admitted = false;  ///< Whether it has its block tables.
   bool long_rope = false;

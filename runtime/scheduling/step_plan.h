@@ -88,6 +88,8 @@ struct StepPlan {
 struct StepResult {
   std::span<const ScoredToken> chosen;  ///< One for each sample.
   std::span<const ScoredToken> top;
+  /// If routes are recorded: each token's experts, layer by layer.
+  std::span<const uint16_t> routes;
 
   /// Of a sample whose `top_count` best tokens start at `first_top`.
   PositionLogprobs logprobs(int sample, int first_top, int top_count) const;

@@ -53,6 +53,7 @@ struct Task {
   std::optional<ThinkingBudget> thinking_budget;  ///< As it stands before the first token.
   bool processed_logprobs = false;                ///< As in `ModelInfo`.
   std::shared_ptr<const LoraVersion> lora;        ///< Null for the base model.
+  int routes = 0;  ///< If routed experts are returned, how many a token has in all layers.
 
   RequestId group_id() const { return group.value_or(id); }
   int32_t lora_number() const { return lora ? lora->number : 0; }

@@ -35,6 +35,7 @@ struct Settings {
   int max_loras = 0;           ///< 0 unless adapters are enabled.
   int max_lora_rank = 0;
   SpeculativeConfig speculation;
+  bool records_routes = false;  ///< Of each token, among the experts.
 
   /// In one step. A host may want both the logits of a position and a token drawn from them.
   int max_logit_rows() const { return max_batched_tokens + max_sequences; }

@@ -2,7 +2,9 @@
 
 #include <string_view>
 
+#include "kernels/cuda/check.h"
 #include "kernels/cuda/cuda_backend.h"
+#include "kernels/cuda/device_scope.h"
 #include "kernels/cuda/devices.h"
 #include "kernels/cuda/operator_device.h"
 #include "parallel/transport/cuda/nccl_communicator.h"
@@ -25,6 +27,12 @@ class CudaModule final : public DeviceModule {
 
   std::unique_ptr<OperatorDevice> make_operator_device(int device) const override {
     return cuda::make_operator_device(device);
+  }
+
+  void copy_to_host(int device, const void* from, void* to, size_t bytes) const override {
+    const DeviceScope scope(device);
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, nullptr), "cudaMemcpyAsync");
+    check(cudaStreamSynchronize(nullptr), "reading a tensor from its GPU");
   }
 
   std::unique_ptr<DeviceCommunicator> make_communicator(Backend& backend,

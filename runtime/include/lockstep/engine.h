@@ -36,6 +36,10 @@ struct EngineStats {
   double step_seconds = 0;      ///< How long the current step has run; 0 when idle.
   std::string failure;          ///< Why the engine stopped, if it did.
   uint64_t waiting_tokens = 0;  ///< What the waiting requests have to compute, before prefix hits.
+  bool paused = false;
+  bool sleeping = false;
+  /// After a sleep at level 2, or an update that failed, until a whole update succeeds.
+  bool lacks_weights = false;
 };
 
 /// The least work that the model's arithmetic needs, and what the machine can do, over all ranks.
@@ -47,6 +51,19 @@ struct Roofline {
   double cache_bytes_per_key = 0;
   double peak_flops_per_second = 0;
   double peak_bytes_per_second = 0;
+};
+
+/// What a pause does with the requests that are unfinished.
+enum class PauseMode {
+  abort,  ///< Cancels them.
+  wait,   ///< Lets them finish first.
+  keep,   ///< Stops them where they are. They go on later, with the weights that serve by then.
+};
+
+/// A weight, by its name in the checkpoint. It may have any strides, and be on the host or a GPU.
+struct NamedTensor {
+  std::string name;
+  const void* dl_tensor = nullptr;  ///< A `DLTensor`, as in DLPack's `dlpack.h`.
 };
 
 /// Decodes one model. Every process of the job constructs it; then rank 0 submits requests, from
@@ -63,7 +80,8 @@ class LOCKSTEP_API Engine {
   /// On ranks other than 0: computes until rank 0 destroys its engine.
   void follow();
 
-  /// The fingerprint, end tokens and default sampling are known only on rank 0.
+  /// The fingerprint, end tokens and default sampling are known only on rank 0. An update of the
+  /// weights leaves the result as it is, so ask again for the new fingerprint.
   const ModelInfo& info() const;
   /// Null with `skip_tokenizer_init`, and on ranks other than 0.
   std::shared_ptr<const Tokenizer> tokenizer() const;
@@ -113,6 +131,28 @@ class LOCKSTEP_API Engine {
   void unload_lora(std::string_view name);
   /// By name. It waits for no step.
   std::vector<LoraInfo> loras() const;
+
+  /// Returns once no step runs. Requests that come later wait for `resume`. With `clear_cache`,
+  /// as `reset_prefix_cache(true)`.
+  void pause(PauseMode mode = PauseMode::abort, bool clear_cache = true);
+  void resume();
+  /// Forgets every cached prefix. With `reset_running_requests`, unfinished requests give up their
+  /// blocks too, and compute them again.
+  void reset_prefix_cache(bool reset_running_requests = false);
+  /// Stops as `pause` does, until `wake_up`. Levels 1 and 2 give back the memory of the cache and
+  /// the weights. After level 2 the weights must come from an update.
+  void sleep(int level = 1, PauseMode mode = PauseMode::abort);
+  /// Wakes "weights", "kv_cache" or "scheduling", or with no tags all. Steps run once the first two
+  /// are awake. If the memory is not to be had, this throws, and may be called again.
+  void wake_up(const std::vector<std::string>& tags = {});
+
+  /// Replaces the weights with those of a folder that all ranks see, and empties the cache. Unless
+  /// the engine is paused or asleep, unfinished requests first finish with the old weights. If a
+  /// name, shape or type is wrong, this throws `invalid_argument` and changes nothing. After
+  /// `failed`, requests are refused until all weights have been replaced.
+  void update_weights_from_disk(const std::string& model_path);
+  /// The same, with some or all of the tensors, which are copied.
+  void update_weights(std::span<const NamedTensor> tensors);
 
   EngineStats stats() const;
   /// All metrics, in Prometheus's text format.

@@ -40,6 +40,10 @@ struct ModelInfo {
   bool processed_logprobs = false;   ///< See `EngineOptions::logprobs_mode`.
   int max_loras = 0;                 ///< 0 unless adapters are enabled.
   int max_lora_rank = 0;
+  // The shape of `Output::routed_experts`. They are 0 without `enable_return_routed_experts`.
+  int routed_layers = 0;  ///< Those that have experts.
+  int experts_per_token = 0;
+  int num_experts = 0;  ///< In a layer.
 };
 
 }  // namespace lockstep

@@ -97,6 +97,11 @@ struct EngineOptions {
   std::string speculative_config;
   /// A JSON object, which has the cache events published over ZeroMQ.
   std::string kv_events_config;
+
+  /// For programs that were written for vLLM. `Engine::sleep` works without it.
+  bool enable_sleep_mode = false;
+  /// Fills `Output::routed_experts`. The model must have experts.
+  bool enable_return_routed_experts = false;
 };
 
 }  // namespace lockstep

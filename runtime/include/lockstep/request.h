@@ -98,6 +98,8 @@ struct SamplingParams {
   /// The formats that say where the reasoning ends, as in `ChatParsers`. Empty goes by "</think>".
   std::string reasoning_parser;
   std::string tool_call_parser;
+  /// `Output::routed_experts` leaves out so many of the prompt's positions.
+  int routed_experts_prompt_start = 0;
 };
 
 struct TokenLogprob {
@@ -134,6 +136,10 @@ struct Output {
   /// In a resumed choice's first output: the text that its earlier tokens had given.
   std::string resumed_text;
   int reasoning_tokens = 0;  ///< How many of `tokens` are reasoning or its tags.
+  /// In a choice's last output, with `enable_return_routed_experts`: [positions, routed_layers,
+  /// experts_per_token], the best expert first. The positions are those of the prompt and the
+  /// answer, but for the last. It is empty for a choice that was stopped before it had an output.
+  std::vector<uint16_t> routed_experts;
 
   /// Adds the same choice's next output. The text and the lists grow, and `later` has the last
   /// word on all else.
@@ -183,6 +189,9 @@ struct Request {
   /// Its adapter. It keeps the version that it was submitted with. One that has a path is loaded
   /// if it must be, as by `Engine::load_lora`.
   LoraRequest lora;
+  /// If set, it starts only on a model with this `ModelInfo::fingerprint`. Otherwise `submit`
+  /// throws `unavailable`, or if an update comes while it waits to start, it ends with an error.
+  std::string fingerprint;
 };
 
 }  // namespace lockstep

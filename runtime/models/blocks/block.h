@@ -22,6 +22,7 @@ struct Shard {
   DType partial_type = DType::float64;
   std::optional<Range> layers;  ///< Of a pipeline's stage. Without it, all.
   int first_cache = 0;          ///< In the pool. A drafter's caches follow its target's.
+  bool records_routes = false;  ///< See `Workspace::routes`.
 };
 
 /// A layer's routed experts, each of which has a counter of its tokens.
@@ -59,6 +60,8 @@ struct Needs {
   std::vector<WeightSpec> adaptable;  ///< The matrices that an adapter may change.
   int draft_caches = 0;               ///< So many of the last `caches` are a drafter's.
 
+  int routes = 0;  ///< How many routed experts a token has, in all layers together.
+
   void add(const Needs& other);
 };
 
@@ -82,6 +85,7 @@ struct BlockSite {
   int counter = 0;           ///< And of its next counter.
   size_t scratch_taken = 0;  ///< By a block of which this one is a part.
   bool precise = false;      ///< What int4 harms most in this layer is to be `Segment::precise`.
+  int route = 0;             ///< The number of the model's next route. See `Needs::routes`.
 
   std::string full(const std::string& name) const { return name.empty() ? name : prefix + name; }
   /// From the hidden state to this rank's part of each projection, side by side.

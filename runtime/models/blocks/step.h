@@ -49,6 +49,8 @@ struct Workspace {
   Buffer scratch;   ///< The running block's own. See `Block::reserve`.
   Buffer carried;   ///< What one block leaves for later ones.
   Buffer counters;  ///< 32-bit counts that blocks add to, from 0 at the start.
+  /// If routes are recorded: for each token, an `ExpertChoice` for each of `Needs::routes`.
+  std::optional<Activations> routes;
 };
 
 struct BlockStep {
