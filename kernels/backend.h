@@ -63,6 +63,8 @@ struct BackendTraits {
   bool rounds_matmul_inputs = false;
   bool packs_cache = false;     ///< See `CacheView::packed`.
   std::string instruction_set;  ///< Of a CPU, on which the bits depend.
+  /// In a packed cache, a head's keys are [block_size / key_panel, head_dim, key_panel].
+  int key_panel = 1;
 };
 
 /// The most that one rank's device was seen to do.

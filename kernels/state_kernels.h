@@ -35,6 +35,14 @@ struct StateHeads {
   int64_t state_size() const { return tail_size() + int64_t{value_heads} * matrix_size(); }
 };
 
+/// How a back end orders the floats of a layer's state.
+struct StateOrder {
+  /// The convolution's inputs are [kTaps - 1, channels] for each run of so many channels.
+  int channel_tile = 1 << 30;
+  int strip = 1;         ///< A matrix is [keys, columns] for each run of so many value columns.
+  int key_multiple = 4;  ///< To which its keys are padded.
+};
+
 /// One layer's part of the states in a pool of [slabs, blocks, piece] floats. A sequence's state
 /// fills each slab of its table's first block, then of the second, and so on.
 struct StateView {
@@ -125,6 +133,7 @@ class StateKernels {
   virtual void scan(const ScanArgs& args) = 0;
   virtual void gate_heads(const GateHeadsArgs& args) = 0;
   virtual void norm_heads(const NormHeadsArgs& args) = 0;
+  virtual StateOrder state_order() const { return {}; }
 };
 
 }  // namespace lockstep

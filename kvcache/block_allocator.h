@@ -12,6 +12,8 @@
 
 namespace lockstep {
 
+class HostTier;
+
 enum class BlockChange { allocated, reused, evicted };
 using BlockWatcher = std::function<void(BlockId, BlockChange)>;
 
@@ -61,6 +63,8 @@ class BlockAllocator {
   }
   void report_to(std::vector<CacheEvent>* events) { index_.report_to(events); }
   void watch(BlockWatcher watcher) { watcher_ = std::move(watcher); }
+  /// From now on, evicted blocks go there. Nothing may have been remembered yet.
+  void offload_to(HostTier* tier) { tier_ = tier; }
 
   int num_blocks() const { return num_blocks_; }
   int used_blocks() const { return num_blocks_ - free_blocks() - cached_blocks(); }
@@ -95,6 +99,7 @@ class BlockAllocator {
   PrefixIndex index_;
   uint64_t evictions_ = 0;
   BlockWatcher watcher_;
+  HostTier* tier_ = nullptr;
 };
 
 }  // namespace lockstep

@@ -34,6 +34,15 @@ class BlockPool {
   /// Queues copies of whole blocks. `copies` is in device memory.
   void copy(const BlockCopy* copies, int count) const;
 
+  /// These queue a copy between a block and its image: `block_bytes` of device memory, which hold
+  /// the block's slabs end to end.
+  void read(int block, std::byte* image) const;
+  void write(const std::byte* image, int block) const;
+  /// Where a cache begins in an image. A state's place is in its table's images, end to end.
+  size_t offset_of(int cache) const {
+    return slab_bytes_ * caches_[cache].place.slab + caches_[cache].place.offset;
+  }
+
  private:
   struct Cache {
     CacheShape shape;

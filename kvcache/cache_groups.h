@@ -6,6 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "kernels/state_kernels.h"
+
 namespace lockstep {
 
 /// Caches that keep the same positions, and so share a sequence's block table.
@@ -23,6 +25,8 @@ struct CacheNeed {
   int head_dim = 0;
   bool keys_only = false;  ///< Its values are a part of its keys, or it has none.
   int64_t state_size = 0;  ///< In floats. Above 0 it keeps only this, whatever the length.
+  int first_head = 0;      ///< The global index of its first KV head.
+  StateHeads state_heads;
 };
 
 /// How a model's caches share one pool. A block of the pool has the same size in every group, so
@@ -46,6 +50,15 @@ struct CacheLayout {
   int64_t blocks_for(int positions, int encoded = 0) const;
   /// The most positions that so many blocks are enough for. It may be beyond any context.
   int longest(int64_t blocks, int encoded = 0) const;
+};
+
+/// A copy of a block between a rank's pool and a slot of its host memory.
+struct BlockMove {
+  enum class To : int32_t { host, device };
+
+  int32_t block = 0;
+  int32_t slot = 0;
+  To to = To::host;
 };
 
 /// Puts each cache in the first slab that has room. The pool is an array of blocks for each slab.

@@ -41,6 +41,9 @@ struct SchedulerFigures {
   uint64_t drafts = 0;  ///< One for each sequence and step in which draft tokens were verified.
   uint64_t draft_tokens = 0;
   uint64_t accepted_tokens = 0;
+  double host_usage = 0;          ///< The share of `--kv-offloading-size` that holds blocks.
+  uint64_t offloaded_blocks = 0;  ///< These two count each cache group's blocks.
+  uint64_t restored_blocks = 0;
 };
 
 /// One rank's totals since the start.
@@ -104,6 +107,8 @@ class Metrics {
   void record_corruption();
   void record_block_reuse(double seconds_unused);
   void record_block_eviction(double seconds_allocated, double seconds_unused);
+  void record_cache_export(int tokens);
+  void record_cache_import(int tokens);
   /// The level at which the engine sleeps, or 0 if it has all of its memory.
   void record_sleep(int level);
 

@@ -7,6 +7,7 @@
 #include <optional>
 #include <stop_token>
 #include <string>
+#include <vector>
 
 #include "core/json.h"
 #include "launch/openai/dialect.h"
@@ -53,6 +54,8 @@ class Call {
   /// Whether `submit` may have a grammar to compile, which can take seconds.
   bool constrained() const;
   void submit();
+  /// For each prompt, as much of its request as names its cache.
+  std::vector<Request> lookups() const;
 
   bool streams() const;
   /// Whether the reply repeats or scores the prompt, so that even one event may be large.

@@ -15,6 +15,9 @@
 
 namespace lockstep {
 
+class KvTransfer;
+struct KvTransferConfig;
+
 struct ApiOptions {
   std::string model;  ///< The folder or hub name.
   ChatParsers parsers;
@@ -22,6 +25,7 @@ struct ApiOptions {
   uint64_t max_total_reply_bytes = 0;
   uint64_t max_stored_response_bytes = 0;
   Logger log;
+  std::shared_ptr<const KvTransferConfig> kv_transfer;
 };
 
 /// A model's name follows it.
@@ -76,7 +80,8 @@ class Api final : public GuardedService {
   openai::ByteBudget replies_;
   mutable dialects::ResponseStore responses_;
   const int64_t started_;
-  openai::Model model_;  ///< Set before `engine_` is.
+  openai::Model model_;                   ///< Set before `engine_` is.
+  std::shared_ptr<KvTransfer> transfer_;  ///< Likewise, if the options have one.
   std::atomic<Engine*> engine_ = nullptr;
   std::atomic<bool> draining_ = false;
   std::atomic<int> load_ = 0;  ///< The open requests for an answer.

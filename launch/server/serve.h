@@ -16,6 +16,7 @@ namespace lockstep {
 
 class Api;
 class HttpServer;
+struct KvTransferConfig;
 struct HttpOptions;
 
 struct ServeOptions {
@@ -30,8 +31,9 @@ struct ServeOptions {
   uint64_t max_stored_response_bytes = uint64_t{256} << 20;
   double idle_seconds = 75;  ///< How long a client may stay silent, or leave a reply unread.
   TlsOptions tls;
-  std::optional<double> shutdown_seconds;  ///< The longest drain.
-  std::optional<std::string> admin_key;    ///< Without one, there are no admin routes.
+  std::optional<double> shutdown_seconds;               ///< The longest drain.
+  std::optional<std::string> admin_key;                 ///< Without one, there are no admin routes.
+  std::shared_ptr<const KvTransferConfig> kv_transfer;  ///< Null unless it has a role in that.
 };
 
 HttpOptions http_options(const ServeOptions& options, const Logger& log);

@@ -55,6 +55,11 @@ class EngineCore {
   /// Forgets an unfinished request, and gives what is left of it.
   std::optional<Request> extract(RequestId request);
   int cached_tokens(const Task& lookup) const;
+  /// Between steps: runs `change` on the prefix cache.
+  void change_cache(const std::function<void(BlockTables&)>& change) {
+    const std::scoped_lock lock(cache_mutex_);
+    change(scheduler_.tables());
+  }
 
   bool has_work() const { return scheduler_.has_work() || !outputs_.empty(); }
   /// Keeps the ranks busy, and waits for their oldest step. Throws if a rank fails. `held` guards

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "kernels/layer_args.h"
@@ -10,6 +11,8 @@
 #include "runtime/scheduling/state_tables.h"
 
 namespace lockstep {
+
+class PrefixMover;
 
 /// Keeps each sequence's block table in every cache group: prefix hits, growth, sharing, copy on
 /// write, and windows. A call changes the tables of all decoder groups, or of none.
@@ -63,6 +66,12 @@ class BlockTables {
   void report_to(std::vector<CacheEvent>* events) { allocator_.report_to(events); }
   void watch(const BlockWatcher& watcher) { allocator_.watch(watcher); }
 
+  /// Before any sequence is admitted: lets so many evicted blocks wait in host memory.
+  void offload(int host_blocks);
+  /// Null unless it offloads.
+  HostTier* host_tier() const { return tier_.get(); }
+  PrefixMover mover();
+
  private:
   struct Hit {
     std::vector<BlockTable> tables;  ///< The decoder groups'.
@@ -85,6 +94,7 @@ class BlockTables {
   BlockAllocator allocator_;
   StateTables states_;
   bool prefix_caching_;
+  std::shared_ptr<HostTier> tier_;
   RouteCache routes_{allocator_, block_size_};
 };
 

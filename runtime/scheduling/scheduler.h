@@ -67,6 +67,8 @@ class Scheduler {
   /// From now on, appends what the prefix cache gains and loses.
   void report_to(std::vector<CacheEvent>* events) { tables_.report_to(events); }
   void watch_blocks(const BlockWatcher& watcher) { tables_.watch(watcher); }
+  /// Between steps, for blocks that come from elsewhere or go there.
+  BlockTables& tables() { return tables_; }
 
  private:
   /// One sequence's part of a step.

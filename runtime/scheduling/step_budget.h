@@ -22,7 +22,8 @@ struct SchedulerConfig {
   MaskRunner run_mask;  ///< Without it, masks are computed while planning.
   /// With several, as many steps are in flight, and none takes a token that another is sampling.
   int stages = 1;
-  int max_loras = 0;  ///< The most adapters in one step.
+  int max_loras = 0;    ///< The most adapters in one step.
+  int host_blocks = 0;  ///< How many evicted blocks of the pool the ranks' host memory holds.
 };
 
 /// Shares out one step's seats, blocks and tokens. Afterwards each seated sequence has its tokens

@@ -51,6 +51,7 @@ struct StepPlan {
   /// For a multi-token prediction head, the hidden state that goes with each token: that of a row
   /// of its target's last step, or if all are negative, of logit row `-1 - t` of its own.
   std::vector<int32_t> hidden_rows;
+  std::vector<BlockMove> moves;  ///< Made in their order, even before the copies.
 
   // For an encoder-decoder.
   std::vector<int32_t> encoder_tokens;

@@ -16,6 +16,8 @@
 
 namespace lockstep {
 
+class HostPool;
+
 /// Runs plans on one rank. It holds the weights and the cache, and decides nothing.
 class ModelRunner {
  public:
@@ -27,6 +29,11 @@ class ModelRunner {
 
   /// It may be resized only before a step is recorded.
   BlockPool& pool() { return pool_; }
+  std::span<const CacheNeed> caches() const { return model_.needs().caches; }
+  /// Makes room in host memory for so many of the pool's blocks.
+  void offload(int host_blocks);
+  /// Queues copies between the pool and that memory.
+  void move(std::span<const BlockMove> moves);
   /// Runs the largest step once, on all ranks together, and empties the pool that it ran in.
   void warm_up();
   int warm_up_blocks() const;
@@ -101,6 +108,7 @@ class ModelRunner {
   int hidden_size_;
   Model model_;
   BlockPool pool_;
+  std::shared_ptr<HostPool> host_pool_;
 
   StepInputs inputs_;
   StepBuffer sample_rows_;

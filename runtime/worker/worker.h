@@ -29,6 +29,8 @@ class Worker {
   ModelRunner& runner() const { return *runner_; }
   uint64_t weights_hash() const { return weights_hash_; }
   int num_blocks() const { return num_blocks_; }
+  /// How many evicted blocks of the pool each rank keeps in host memory.
+  int host_blocks() const { return host_blocks_; }
   /// The size of each rank's pool.
   std::span<const uint64_t> cache_bytes() const { return cache_bytes_; }
 
@@ -50,6 +52,7 @@ class Worker {
   Settings settings_;
   uint64_t weights_hash_ = 0;
   int num_blocks_ = 0;
+  int host_blocks_ = 0;
   std::vector<uint64_t> cache_bytes_;
   std::optional<Device> device_;
   std::unique_ptr<ModelRunner> runner_;

@@ -124,6 +124,14 @@ class LOCKSTEP_API Engine {
   /// more outputs here. Any engine with the same model goes on with it from where it stopped.
   std::optional<Request> extract(RequestId request);
 
+  /// What the prefix cache holds of a request's prompt and of any answer that it resumes, under its
+  /// salt and adapter. The bytes are a safetensors file, and the same for any ranks and stages.
+  std::string export_cache(const Request& request);
+  /// Puts such a file in the prefix cache, and returns its number of tokens. The request gives the
+  /// salt and the adapter, which must be the export's. If this throws, nothing was imported:
+  /// `overloaded` means that running requests leave too few blocks.
+  int import_cache(std::string_view cache, const Request& request = {});
+
   /// Reads an adapter on the caller's thread, and gives it to all ranks between two steps. If this
   /// throws, nothing has changed. A name that is taken needs `load_inplace`.
   LoraInfo load_lora(const LoraRequest& lora);

@@ -102,6 +102,8 @@ struct EngineOptions {
   bool enable_sleep_mode = false;
   /// Fills `Output::routed_experts`. The model must have experts.
   bool enable_return_routed_experts = false;
+  /// The GiB of host memory, over all ranks, in which evicted blocks wait for a prefix hit.
+  double kv_offloading_size = 0;
 };
 
 }  // namespace lockstep
