@@ -76,6 +76,7 @@ struct MtpSpec {
   std::string embedding_norm;
   std::string hidden_norm;
   std::string projection;
+  bool own_embedding = false;  ///< Its target has that only in another stage.
 };
 
 struct DraftSpec;
