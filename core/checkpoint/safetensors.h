@@ -37,8 +37,9 @@ class Checkpoint {
   static std::unique_ptr<Checkpoint> of_file(const std::filesystem::path& folder, const char* name);
   /// One open file, which errors call `name`.
   Checkpoint(const Descriptor& file, const std::string& name);
-  /// The tensors of both. Where they share a name, it is the newer one's.
-  Checkpoint(const Checkpoint& older, const Checkpoint& newer);
+  /// The tensors of both, but for the `unread`. Where they share a name, it is the newer one's.
+  /// `older` may be null.
+  Checkpoint(const Checkpoint* older, const Checkpoint& newer, const TensorFilter& unread);
   ~Checkpoint();
 
   /// Null if there is no such tensor.

@@ -34,7 +34,8 @@ class RouteCache {
   std::vector<Entry> entries_;  ///< By block.
 };
 
-/// Sets the routes of the sequence's positions from `first` on, and drops any after those.
+/// Sets the routes of the sequence's positions from `first` on. Those of a draft that is rejected
+/// stay until its position is computed again.
 void set_routes(Sequence& sequence, int first, std::span<const uint16_t> routes);
 
 }  // namespace lockstep
