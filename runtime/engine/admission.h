@@ -11,6 +11,8 @@
 
 namespace lockstep {
 
+class LoraRegistry;
+
 /// What a request is checked against.
 struct Admission {
   const ModelInfo& model;
@@ -18,6 +20,7 @@ struct Admission {
   const GenerationConfig& generation;
   GrammarCompiler& grammars;
   const Tokenizer* tokenizer = nullptr;
+  LoraRegistry* loras = nullptr;  ///< Null unless adapters are enabled.
 };
 
 /// The largest `max_tokens` that `make_task` accepts after such a prompt, or 0.

@@ -18,6 +18,8 @@
 
 namespace lockstep {
 
+class LoraRegistry;
+
 /// An engine's state. Calls come from any thread and are queued, in engine.cc. The core takes them
 /// in turns, in engine_loop.cc: on a thread of its own, or on whichever of the host's calls `step`.
 class [[gnu::visibility("hidden")]] Engine::Impl {
@@ -45,6 +47,11 @@ class [[gnu::visibility("hidden")]] Engine::Impl {
   /// Takes in what was asked for, and may run a step. False once the engine has stopped.
   bool take_turn(bool steps);
 
+  /// On rank 0, before any request.
+  void start_loras(const EngineOptions& options);
+  /// Throws unless adapters are enabled.
+  LoraRegistry& require_loras() const;
+
   Admission admission();
   /// The model's arithmetic and memory traffic, without the machine's limits.
   Roofline least_work() const;
@@ -60,6 +67,7 @@ class [[gnu::visibility("hidden")]] Engine::Impl {
   GrammarCompiler grammars;
   OutputQueue outputs;
   std::optional<Metrics> metrics;
+  std::shared_ptr<LoraRegistry> loras;
   const Logger log;
   const size_t max_queued;
   const bool own_thread;

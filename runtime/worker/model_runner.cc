@@ -23,7 +23,8 @@ int32_t* as_tokens(const Buffer& buffer) { return reinterpret_cast<int32_t*>(buf
 }  // namespace
 
 ModelRunner::ModelRunner(RankContext rank, Communicator& host, const ModelSpec& spec,
-                         const WeightSource& weights, const Settings& settings)
+                         const WeightSource& weights, const Settings& settings,
+                         const LoraStore* /*loras*/)
     : rank_(rank),
       decode_kernels_(dynamic_cast<DecodeKernels*>(&rank.backend)),
       host_(host),

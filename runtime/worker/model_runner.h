@@ -17,6 +17,8 @@
 namespace lockstep {
 
 class HostPool;
+class LoraSlots;
+class LoraStore;
 
 /// Runs plans on one rank. It holds the weights and the cache, and decides nothing.
 class ModelRunner {
@@ -24,7 +26,8 @@ class ModelRunner {
   /// Loads the weights, and makes no collective call. `host` is only watched for failure.
   /// `spec` outlives the worker.
   ModelRunner(RankContext rank, Communicator& host, const ModelSpec& spec,
-              const WeightSource& weights, const Settings& settings);
+              const WeightSource& weights, const Settings& settings,
+              const LoraStore* loras = nullptr);
   ~ModelRunner();
 
   /// It may be resized only before a step is recorded.
@@ -111,6 +114,7 @@ class ModelRunner {
   std::shared_ptr<HostPool> host_pool_;
 
   StepInputs inputs_;
+  std::shared_ptr<LoraSlots> loras_;
   StepBuffer sample_rows_;
   StepBuffer sample_tables_;  ///< It grows, so a replay finds it by way of the one before.
   StepBuffer results_;

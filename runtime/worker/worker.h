@@ -12,6 +12,8 @@
 
 namespace lockstep {
 
+class LoraStore;
+
 /// One rank: it opens its device, loads its share of the model, and sizes its cache.
 class Worker {
  public:
@@ -27,6 +29,8 @@ class Worker {
   const Settings& settings() const { return settings_; }
   Backend& backend() const { return device_->context().backend; }
   ModelRunner& runner() const { return *runner_; }
+  /// Null unless adapters are enabled.
+  LoraStore* loras() const { return loras_.get(); }
   uint64_t weights_hash() const { return weights_hash_; }
   int num_blocks() const { return num_blocks_; }
   /// How many evicted blocks of the pool each rank keeps in host memory.
@@ -55,6 +59,7 @@ class Worker {
   int host_blocks_ = 0;
   std::vector<uint64_t> cache_bytes_;
   std::optional<Device> device_;
+  std::shared_ptr<LoraStore> loras_;
   std::unique_ptr<ModelRunner> runner_;
 };
 

@@ -13,6 +13,9 @@ namespace lockstep {
 ModelSpec read_model_spec(const std::filesystem::path& folder, int max_model_len,
                           std::string_view hf_overrides = {});
 
+/// Whether a tensor is of a vision or audio tower, or of a draft head that has a name of its own.
+bool is_outside_text_model(std::string_view tensor);
+
 /// What a checkpoint may hold that the text model does not use: vision and audio towers, draft
 /// heads, and keys and values of layers that read another's.
 TensorFilter unread_tensors(const ModelSpec& spec);
