@@ -22,7 +22,7 @@ struct TokenAdjustment {
 ///  3. At temperature 0 take the largest, the lowest id among equals. Otherwise divide by it.
 ///  4. Keep tokens at least `min_p` times as likely as the best; of those the `top_k` best; of
 ///     those the fewest best whose share reaches `top_p`. Tokens equal to the last one kept stay.
-///  5. Add its Gumbel noise to each kept token, and take the largest.
+///  5. Add its Gumbel noise (see `NoiseGroup`) to each kept token, and take the largest.
 struct SampleRow {
   uint64_t noise = 0;  ///< Each token's noise is a function of this and of its id alone.
   float temperature = 0;
@@ -45,7 +45,8 @@ struct SampleRow {
   /// allows token t.
   int32_t first_mask = -1;
   /// Unless 0, tokens are scored by what steps 1 to 4 leave of the logits, and those that are out
-  /// get minus infinity. At temperature 0 that is steps 1 and 2. A forced token leaves only itself.
+  /// get minus infinity. Order and rank are those after step 2, which is all that there is at
+  /// temperature 0. A forced token leaves only itself.
   int32_t processed = 0;
   int32_t unused = 0;  ///< Rows travel as bytes, so they have no padding.
 };

@@ -84,7 +84,8 @@ struct InstructionSet {
   bool has_vnni = false;
   /// Whether what multiplies bfloat16 weights is rounded to bfloat16 first, for twice the rate.
   bool rounds_matmul_inputs = false;
-  bool has_amx = false;  ///< It may be used once `request_amx` has succeeded.
+  bool has_amx = false;       ///< It may be used once `request_amx` has succeeded.
+  bool only_by_name = false;  ///< The next one is quicker on this chip.
 };
 
 }  // namespace lockstep::cpu
