@@ -44,6 +44,7 @@ struct SchedulerFigures {
   double host_usage = 0;          ///< The share of `--kv-offloading-size` that holds blocks.
   uint64_t offloaded_blocks = 0;  ///< These two count each cache group's blocks.
   uint64_t restored_blocks = 0;
+  uint64_t host_hits = 0;  ///< A part of `prefix_hits`.
 };
 
 /// One rank's totals since the start.

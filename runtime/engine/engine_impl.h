@@ -78,6 +78,8 @@ class [[gnu::visibility("hidden")]] Engine::Impl {
   std::atomic<std::thread::id> turn_holder;
   std::mutex core_mutex;
   std::optional<EngineCore> core;
+  /// The whole model's caches, once one has moved. Only a turn uses it.
+  std::vector<CacheNeed> whole_caches;
 
   std::mutex mutex;
   std::condition_variable wake;

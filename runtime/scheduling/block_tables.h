@@ -71,6 +71,7 @@ class BlockTables {
   /// Null unless it offloads.
   HostTier* host_tier() const { return tier_.get(); }
   PrefixMover mover();
+  bool caches_prefixes() const { return prefix_caching_; }
 
  private:
   struct Hit {
@@ -83,6 +84,7 @@ class BlockTables {
   /// The longest prefix of `tokens` that every group can serve.
   Hit longest_hit(std::string_view salt, std::span<const TokenId> tokens,
                   std::span<const EmbeddingDigest> digests) const;
+  int admit(Sequence& sequence, bool may_restore);
   BlockTable cached_encoding(const Task& task) const;
   int cross_count(const Task& task) const;
   /// Cuts a table to `size`, without the blocks that a sequence at `position` is done with.

@@ -81,6 +81,7 @@ struct Sequence {
   int planned = 0;            ///< Positions in the cache once the steps in flight are done.
   int scored = 0;             ///< Prompt positions whose logits have been planned.
   int cached_tokens = -1;     ///< Its prefix hit, once it has first been admitted.
+  int restored_tokens = 0;    ///< How much of its latest hit was owed to host memory.
   int preemptions = 0;
   Trust trust = Trust::computed;
   bool borrows = true;  ///< Until borrowed blocks have failed it.
