@@ -19,6 +19,10 @@ class DeviceCommunicator : public Communicator, public SumLane {
   virtual void begin_joining(const std::string& address) = 0;
   /// Does not wait. Throws if this rank cannot join.
   virtual bool has_joined() = 0;
+
+  /// To and from one other rank. The back end's later work waits until that one has done its part.
+  virtual void send(const void* data, size_t bytes, int to) = 0;
+  virtual void receive(void* data, size_t bytes, int from) = 0;
 };
 
 /// Connects the ranks, which call this together. If one fails, or they are not connected in time,

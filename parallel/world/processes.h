@@ -51,6 +51,10 @@ struct Neighbours {
 };
 Neighbours launched_neighbours();
 
+struct Meeting;
+/// Meets the other processes with no launcher. Throws in a build without Gloo.
+std::unique_ptr<Processes> meet_processes(const Meeting& meeting);
+
 // Each of these throws in a build without MPI.
 
 /// Starts MPI.

@@ -27,6 +27,8 @@ class Device {
          DType weight_type, const Logger& log, const std::optional<trials::Rehearsal>& rehearsal);
 
   RankContext context() const { return {*backend_, *collectives_, lane_}; }
+  /// Joins all the job's GPUs, for what one stage passes to the next. Null if the host passes it.
+  DeviceCommunicator* between_stages() const { return between_stages_.get(); }
   const trials::CheckReport& check_report() const { return check_report_; }
   /// What this rank may still take for its cache.
   size_t spare_bytes() const { return backend_->spare_bytes(utilization_); }
@@ -50,6 +52,7 @@ class Device {
   SumLane* lane_ = nullptr;
   std::chrono::duration<double> time_to_join_;
   trials::CheckReport check_report_;
+  std::unique_ptr<DeviceCommunicator> between_stages_;
 };
 
 }  // namespace lockstep

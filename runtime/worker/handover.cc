@@ -14,6 +14,8 @@ Handover::Handover(RankContext rank, const Model& model, int max_tokens)
   if (!model.predicts()) output_ = rank.backend.allocate(bytes, Memory::staging);
 }
 
+Handover::~Handover() = default;
+
 void Handover::set_input(std::span<const std::byte> states) { given_ = states; }
 
 void Handover::upload(int tokens) {

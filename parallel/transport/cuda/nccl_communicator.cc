@@ -187,6 +187,18 @@ class NcclCommunicator final : public DeviceCommunicator {
     });
   }
 
+  void send(const void* data, size_t bytes, int to) override {
+    enqueue(0, [&](cudaStream_t stream) {
+      grouped([&] { return ncclSend(data, bytes, ncclUint8, to, comm_, stream); });
+    });
+  }
+
+  void receive(void* data, size_t bytes, int from) override {
+    enqueue(0, [&](cudaStream_t stream) {
+      grouped([&] { return ncclRecv(data, bytes, ncclUint8, from, comm_, stream); });
+    });
+  }
+
   // Within a node NCCL does not notice that a peer has gone, so the host is asked too.
   void check() override {
     guarded([&] {
