@@ -11,14 +11,20 @@ namespace lockstep::cpu {
 /// for as such, except for `Memory::cache`.
 Buffer allocate(size_t bytes, Memory kind);
 
+class ThreadPool;
+
 /// Lays small weight matrices side by side, so that they share huge pages.
 class WeightArena {
  public:
   std::shared_ptr<std::byte> take(size_t bytes);
+  /// Has each thread fault in huge pages of its own, for what was taken and a little beyond.
+  /// Threads that fill a small matrix together would all wait for the same one.
+  void fault_in(ThreadPool& pool);
 
  private:
   std::shared_ptr<std::byte[]> chunk_;
   size_t used_ = 0;
+  size_t resident_ = 0;
 };
 
 /// Scratch memory for one operation at a time. It only grows, so a steady step allocates nothing.
