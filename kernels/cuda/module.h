@@ -72,7 +72,7 @@ std::vector<int> usable_gpus(const KernelModule& module);
 using CudaEntryPoint = const KernelModule*(const char* version);
 inline constexpr const char* kCudaEntryPoint = "lockstep_cuda_module";
 /// Raise the last number with any change to a type that crosses into the module.
-inline constexpr const char* kCudaInterfaceVersion = LOCKSTEP_VERSION "/5";
+inline constexpr const char* kCudaInterfaceVersion = LOCKSTEP_VERSION "/6";
 
 /// The file that `LOCKSTEP_CUDA_MODULE` names, or else the module installed with this code.
 std::string cuda_module_path();
