@@ -22,4 +22,5 @@ dependencies:
   - prometheus-cpp
   - xxhash
   - yaml-cpp
+  - zeromq
   - zlib

@@ -12,7 +12,7 @@ list(FILTER engine_sources EXCLUDE REGEX "/(final_outputs|mask_pool|stop_strings
 lockstep_part(runtime
   FOLDERS executor inspect runner worker
   SOURCES ${engine_sources}
-  LINK lockstep_chat lockstep_check lockstep_cpu lockstep_cuda_loader lockstep_grammar
+  LINK lockstep_chat lockstep_check lockstep_cpu lockstep_cuda_loader lockstep_grammar lockstep_kvcache_events
        lockstep_models lockstep_monitoring lockstep_scheduling lockstep_text lockstep_trials)
 
 # The shared library. Its parts are compiled with hidden visibility, so it exports the public API.

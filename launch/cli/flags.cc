@@ -69,6 +69,8 @@ void add_server_flags(CLI::App& command, ServeOptions& serve) {
   flags.value("--host ADDRESS", serve.host, "0.0.0.0 lets other machines in [127.0.0.1]");
   flags.value("--port N", serve.port, "0 takes a free one [8000]");
   flags.value("--api-key KEY", serve.api_keys, "One or more; or set LOCKSTEP_API_KEY")->take_all();
+  flags.value("--admin-key KEY", serve.admin_key,
+              "Opens the routes that change what is served; or set LOCKSTEP_ADMIN_KEY");
   flags
       .value("--allowed-origins ORIGIN", serve.allowed_origins, "Web pages that may call it [none]")
       ->take_all()

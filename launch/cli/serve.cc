@@ -6,11 +6,12 @@
 #include <cctype>
 #include <climits>
 #include <cstdlib>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <set>
 #include <span>
 
-#include "core/fail.h"
+#include "core/fields.h"
 #include "launch/cli/commands.h"
 #include "launch/front/children.h"
 #include "launch/server/stop_signals.h"
@@ -29,6 +30,11 @@ void settle_keys(ServeOptions& options) {
   for (const std::string& key : options.api_keys) {
     if (key.empty()) reject("--api-key is empty; give a key, or leave the flag out");
   }
+  if (const char* key = std::getenv("LOCKSTEP_ADMIN_KEY"); key && *key && !options.admin_key)
+    options.admin_key = key;
+  if (options.admin_key == "") reject("--admin-key is empty; give a key, or leave the flag out");
+  if (std::ranges::count(options.api_keys, options.admin_key) > 0)
+    reject("--admin-key is also an --api-key; give it a key that no client has");
 }
 
 /// The `--device` of one replica. A list of GPUs is dealt out.
@@ -54,13 +60,18 @@ std::string device_of(int replica, int replicas, const EngineOptions& engine) {
 }
 
 /// It is reached only through its front, which has seen to access and logs the requests.
-void serve_as_replica(Session& session, const EngineOptions& engine, ServeOptions options,
+void serve_as_replica(Session& session, EngineOptions engine, ServeOptions options,
                       const front::Seat& seat) {
   session.console().set_label(fmt::format("replica {}", seat.index));
   options.host = "127.0.0.1";
   options.port = 0;
   options.tls = {};
   options.api_keys = {seat.key};
+  if (!engine.kv_events_config.empty()) {
+    Json events = Fields::parse(engine.kv_events_config, "--kv-events-config").json();
+    events["data_parallel_rank"] = seat.index;
+    engine.kv_events_config = to_text(events);
+  }
   // The front's own limit holds. Its idle connections must not count against a request.
   options.max_connections += std::min(64, INT_MAX - options.max_connections);
   const Logger log([sink = session.log_sink()](LogLevel level, std::string_view message) {

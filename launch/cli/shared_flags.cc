@@ -57,6 +57,8 @@ void add_cache_flags(CLI::App& command, EngineOptions& engine) {
   flags.count("--max-num-batched-tokens N", engine.max_num_batched_tokens, "Tokens in one step");
   flags.count("--max-queued-requests N", engine.max_queued_requests,
               "Past this, serve answers 429 [4096]");
+  flags.value("--kv-events-config JSON", engine.kv_events_config,
+              "Publishes cache events over ZeroMQ");
   flags.value("--scheduling-policy POLICY", engine.scheduling_policy,
               "With priority, a lower one displaces running work [fcfs]");
   flags.value("--quantization TYPE", engine.quantization,

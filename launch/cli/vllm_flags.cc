@@ -31,6 +31,7 @@ constexpr auto kRows = std::to_array<Row>({
      "as in vLLM"},
     {works, "--data-parallel-size,-dp=1",
      "each replica has all the experts, and a request outlives its replica"},
+    {works, "--kv-events-config=", "the default endpoint is on 127.0.0.1"},
     {works, "--host=", "the default is 127.0.0.1"},
     {works, "--seed=", "without it, a request that has no seed gets a random one"},
     {works, "--shutdown-timeout=", "without it, a drain waits for every open request"},
@@ -160,7 +161,7 @@ constexpr auto kRows = std::to_array<Row>({
      "--lora-split-k-reduction=",
      "there are no adapters; merge one into the weights"},
     {refused,
-     "--kv-transfer-config= --kv-events-config= --kv-offloading-size= --kv-offloading-backend= "
+     "--kv-transfer-config= --kv-offloading-size= --kv-offloading-backend= "
      "--ec-transfer-config= --ec-manager-config= --ec-events-config= --enable-prompt-token-ids "
      "--enable-scale-out --tokens-only",
      "the cache stays on a job's own devices; leave it out"},

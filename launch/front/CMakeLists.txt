@@ -1,3 +1,3 @@
 lockstep_part(front
-  SOURCES children.cc dispatcher.cc front.cc passage.cc
+  SOURCES admin_relay.cc children.cc dispatcher.cc front.cc passage.cc
   LINK lockstep_load lockstep_server)

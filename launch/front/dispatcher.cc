@@ -120,6 +120,21 @@ Seconds Dispatcher::silence_of(size_t index) const {
   return replica.state == State::silent ? Clock::now() - replica.heard : Seconds(0);
 }
 
+std::string_view Dispatcher::instance_of(size_t index) const {
+  const Replica& replica = replicas_[index];
+  if (replica.state != State::up && replica.state != State::behind) return {};
+  return replica.instance;
+}
+
+void Dispatcher::approve(size_t index, std::string instance) {
+  Replica& replica = replicas_[index];
+  replica.approved = std::move(instance);
+  // Its identity may have changed too, so it gets nothing before a new check.
+  replica.doubted = replica.state == State::up;
+  client_.cancel(std::exchange(replica.probe, 0));
+  replica.next_probe = {};
+}
+
 void Dispatcher::probe(size_t index) {
   replicas_[index].probe = client_.start({
       .url = replicas_[index].url + std::string(relay::kPath),
@@ -141,7 +156,11 @@ void Dispatcher::judge(size_t index, const load::HttpResult& result) {
   if (!result.failure.empty()) return set_state(index, State::down, result.failure);
   replica.heard = now;
   if (result.status == 200) {
-    replica.identity = result.body;
+    const size_t line = result.body.find('\n');
+    replica.identity = result.body.substr(0, line);
+    replica.instance = result.body.substr(line + 1);
+    if (replica.approved && replica.approved != replica.instance)
+      return set_state(index, State::behind, "it is catching up on the admin routes' changes");
     return set_state(index, State::up, {});
   }
   if (result.status != 503) {
@@ -182,7 +201,8 @@ void Dispatcher::doubt(size_t index) {
 
 bool Dispatcher::suits(const Trip& trip, size_t index) const {
   const Replica& replica = replicas_[index];
-  return replica.state == State::up && (trip.identity.empty() || trip.identity == replica.identity);
+  const std::string& identity = trip.passage->identity();
+  return replica.state == State::up && (identity.empty() || identity == replica.identity);
 }
 
 std::optional<size_t> Dispatcher::choose(const Trip& trip) const {
@@ -241,7 +261,8 @@ void Dispatcher::send(Number number, size_t index) {
   replica.last_chosen = passage.relayed() ? ++choices_ : replica.last_chosen;
   replica.prefixes.add(passage.prefixes());
   load::HttpRequest request{
-      .url = replica.url + escaped(passage.relayed() ? relay::kPath : passage.path()),
+      .url = replica.url + escaped(passage.relayed() ? relay::kPath : passage.path()) +
+             (replica.approved ? fmt::format("?{}{}", relay::kInstance, replica.instance) : ""),
       .body = passage.begin_attempt(),
       .on_end = [this, number](const load::HttpResult& result) { on_end(number, result); },
       .id = passage.id()};
@@ -281,10 +302,7 @@ void Dispatcher::on_data(Number number, std::string_view bytes) {
     const openai::Reply reply = openai::error_reply(error);
     trip.refusal = refusal_in(reply.status, reply.body);
   }
-  if (passage.outputs() > outputs) {
-    trip.fruitless = 0;
-    if (trip.identity.empty()) trip.identity = replica.identity;
-  }
+  if (passage.outputs() > outputs) trip.fruitless = 0;
   if (passage.ended()) {
     replica.prefixes.add(passage.prefixes());
   } else if (trip.refusal) {
@@ -353,7 +371,7 @@ void Dispatcher::evacuate() {
     const Replica& replica = replicas_[*trip.replica];
     if (trip.passage->ended()) {
       finish(number);
-    } else if (replica.state == State::draining) {
+    } else if (replica.state == State::draining || replica.state == State::behind) {
       if (trip.passage->resumable() && choose(trip)) resume(number, drained);
     } else if (choose(trip)) {
       resume(number, replica.state == State::silent ? hung : died);
@@ -422,7 +440,7 @@ void Dispatcher::scrape(std::shared_ptr<Outbox> outbox) {
     };
     for (size_t index = 0; index < replicas_.size(); ++index) {
       const Replica& replica = replicas_[index];
-      if (replica.state != State::up && replica.state != State::draining) continue;
+      if (instance_of(index).empty() && replica.state != State::draining) continue;
       ++*missing;
       const auto keep = [pages, index, arrived](load::HttpResult result) {
         const bool whole = result.status == 200 && result.failure.empty();

@@ -53,6 +53,12 @@ class Dispatcher {
   bool is_up(size_t index) const { return replicas_[index].state == State::up; }
   bool all_up() const { return up_ == replicas_.size(); }
   bool all_probed() const;
+  size_t size() const { return replicas_.size(); }
+  const std::string& url_of(size_t index) const { return replicas_[index].url; }
+  /// Empty unless it passes its health checks.
+  std::string_view instance_of(size_t index) const;
+  /// From now on, the replica takes requests only if it is this instance.
+  void approve(size_t index, std::string instance);
   /// For how long it has answered no health check.
   Seconds silence_of(size_t index) const;
 
@@ -60,7 +66,7 @@ class Dispatcher {
   using Clock = std::chrono::steady_clock;
   using Ticket = load::HttpClient::Ticket;
 
-  enum class State { unknown, up, draining, silent, down };
+  enum class State { unknown, up, behind, draining, silent, down };
   /// Why a request leaves a replica.
   enum Cause { died, hung, drained, failed };
 
@@ -69,6 +75,8 @@ class Dispatcher {
     State state = State::unknown;
     std::string trouble;   ///< Why it is not up.
     std::string identity;  ///< Requests move only between equal ones.
+    std::string instance;
+    std::optional<std::string> approved;
     bool doubted = false;  ///< It has failed a request, and gets no other until it passes a check.
     Ticket probe = 0;
     Clock::time_point next_probe;
@@ -85,8 +93,7 @@ class Dispatcher {
     std::optional<size_t> last_replica;
     Ticket ticket = 0;
     bool paused = false;
-    std::string identity;  ///< Of the replica that began the answer.
-    int fruitless = 0;     ///< Resumptions since its last output.
+    int fruitless = 0;  ///< Resumptions since its last output.
     int resumptions = 0;
     std::optional<Cause> cause;  ///< Why it is waiting to be resumed.
     std::optional<Clock::time_point> waiting_since;

@@ -9,6 +9,7 @@
 #include "core/fail.h"
 #include "launch/dialects/responses.h"
 #include "launch/dialects/routes.h"
+#include "launch/front/admin_relay.h"
 #include "launch/front/children.h"
 #include "launch/front/dispatcher.h"
 #include "launch/server/api.h"
@@ -68,13 +69,14 @@ class PassageExchange final : public Exchange {
   Dispatcher::Number number_ = 0;
 };
 
-class ScrapeExchange final : public Exchange {
+/// A reply that another thread puts in an outbox.
+class OutboxExchange final : public Exchange {
  public:
-  ScrapeExchange(Dispatcher& dispatcher, std::function<void()> wake)
-      : outbox_(std::make_shared<Outbox>(std::move(wake))) {
-    dispatcher.scrape(outbox_);
-  }
-  ~ScrapeExchange() override { outbox_->close(); }
+  explicit OutboxExchange(std::function<void()> wake)
+      : outbox_(std::make_shared<Outbox>(std::move(wake))) {}
+  ~OutboxExchange() override { outbox_->close(); }
+
+  const std::shared_ptr<Outbox>& outbox() const { return outbox_; }
 
   bool ready() const override { return outbox_->ready(); }
   Pace pace() const override { return Pace::quick; }
@@ -86,10 +88,12 @@ class ScrapeExchange final : public Exchange {
 
 class FrontApi final : public GuardedService {
  public:
-  FrontApi(const ServeOptions& serve, Commons& commons, Dispatcher& dispatcher, const Logger& log)
-      : GuardedService(Access(serve.api_keys, serve.allowed_origins), log),
+  FrontApi(const ServeOptions& serve, Commons& commons, Dispatcher& dispatcher, AdminRelay& admin,
+           const Logger& log)
+      : GuardedService(Access(serve.api_keys, serve.allowed_origins, serve.admin_key), log),
         commons_(commons),
-        dispatcher_(dispatcher) {}
+        dispatcher_(dispatcher),
+        admin_(admin) {}
 
   void end_loading() { loading_ = false; }
   void drain() { draining_ = true; }
@@ -101,8 +105,21 @@ class FrontApi final : public GuardedService {
 
   std::unique_ptr<Exchange> open(HttpRequest request, std::function<void()> wake) override {
     const std::string path = request.path;
+    if (admin::action_at(path)) {
+      auto exchange = std::make_unique<OutboxExchange>(std::move(wake));
+      try {
+        admin_.submit(request, exchange->outbox());
+      } catch (const Error& error) {
+        return simple_exchange(Pace::quick, [reply = http_error(error)] { return reply; });
+      }
+      return exchange;
+    }
+    if (path == "/metrics") {
+      auto exchange = std::make_unique<OutboxExchange>(std::move(wake));
+      dispatcher_.scrape(exchange->outbox());
+      return exchange;
+    }
     const std::optional<size_t> key = key_of(request);
-    if (path == "/metrics") return std::make_unique<ScrapeExchange>(dispatcher_, std::move(wake));
     if (path == "/dashboard") return simple_exchange(Pace::quick, dashboard_reply);
     if (path == "/health" || path == "/ping") {
       return simple_exchange(Pace::quick, [this] {
@@ -125,7 +142,7 @@ class FrontApi final : public GuardedService {
     const auto refuse =
         [this, head = HttpRequest{.path = path, .id = request.id}](const std::exception& error) {
           HttpReply reply = http_error(error, head.path);
-          log_refusal(head, reply);
+          log_reply(head, reply);
           return reply;
         };
     const Pace pace = pace_for(request.body.size());
@@ -153,6 +170,7 @@ class FrontApi final : public GuardedService {
 
   Commons& commons_;
   Dispatcher& dispatcher_;
+  AdminRelay& admin_;
   std::atomic<bool> loading_ = true;
   std::atomic<bool> draining_ = false;
   std::atomic<int> load_ = 0;  ///< The open requests for an answer.
@@ -177,7 +195,8 @@ void run_front(const ServeOptions& serve, const FrontOptions& options, const Log
   // The replicas stop after the dispatcher has let go of their requests.
   std::optional<Children> children;
   Dispatcher dispatcher(options, key, log);
-  FrontApi api(serve, commons, dispatcher, log);
+  AdminRelay admin(dispatcher, serve.admin_key.value_or(""), log);
+  FrontApi api(serve, commons, dispatcher, admin, log);
   HttpOptions settings = http_options(serve, log);
   settings.files_per_connection = 2;
   catch_stop_signals();
@@ -189,6 +208,7 @@ void run_front(const ServeOptions& serve, const FrontOptions& options, const Log
   const auto run_until = [&](const auto& done) {
     while (!done()) {
       dispatcher.run_once(kTurn);
+      admin.tend();
       if (!children || std::chrono::steady_clock::now() < next_round) continue;
       next_round = std::chrono::steady_clock::now() + 20ms;
       children->tend();
@@ -210,12 +230,16 @@ void run_front(const ServeOptions& serve, const FrontOptions& options, const Log
     const Seconds elapsed = std::chrono::steady_clock::now() - start;
     return serve.shutdown_seconds && elapsed.count() >= *serve.shutdown_seconds;
   };
-  run_until([&] { return http.open_requests() == 0 || overdue() || stop_signals_caught() > 1; });
+  run_until([&] {
+    return http.open_requests() == 0 || overdue() || admin.holds_requests() ||
+           stop_signals_caught() > 1;
+  });
   const int open = http.open_requests();
   dispatcher.run_once(Seconds(0));  // For the last requests' lines in the log.
   if (open == 0) return;
   if (stop_signals_caught() > 1) fail("stopped by a second signal, with {} requests open", open);
   if (overdue()) log.warn("--shutdown-timeout has passed, and cuts {} requests off", open);
+  if (admin.holds_requests()) log.warn("the replicas are paused, so {} requests are cut off", open);
 }
 
 }  // namespace lockstep::front

@@ -166,7 +166,7 @@ void Passage::receive(std::string_view bytes) {
     }
     const std::string_view piece = frame.text();
     events += frame.text();
-    ++outputs_;
+    if (outputs_++ == 0) identity_ = relay::Unpacker{piece}.text();
     resumable_ = resumable_ && journal_.size() + piece.size() <= relay::kMaxJournalBytes;
     if (resumable_) journal_ += piece;
   }

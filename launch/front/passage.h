@@ -67,6 +67,8 @@ class Passage {
   void accept();
   /// Throws a `Refusal` for a failure that a replica's bytes tell of, or if they find no room.
   void receive(std::string_view bytes);
+  /// Of the replica that began the answer, at that time. Empty until one has.
+  const std::string& identity() const { return identity_; }
   /// How many the journal has had.
   size_t outputs() const { return outputs_; }
   /// Ends a request that went as it is.
@@ -94,6 +96,7 @@ class Passage {
   std::string message_;  ///< The order, or the body.
   std::vector<uint64_t> prefixes_;
   std::string journal_;
+  std::string identity_;
   std::string partial_;  ///< The start of a frame, or of a plain reply.
   openai::ByteClaim claim_;
   Outbox outbox_;

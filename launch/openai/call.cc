@@ -16,12 +16,12 @@ namespace {
 constexpr size_t kEventBytesAtOnce = size_t{16} << 10;
 
 /// The next delivery, if there is one. Throws if it, or an earlier one, tells of a failure.
-std::optional<Delivery> take_from(OutputCollector& collector) {
+std::optional<Delivery> take_from(OutputCollector& collector, const CallOptions& options) {
   std::optional<Delivery> delivery = collector.take();
   const FinishReason reason = delivery ? delivery->output.finish_reason : FinishReason::none;
   if (reason == FinishReason::error) throw Error(ErrorCode::failed, delivery->output.error);
-  if (reason == FinishReason::cancelled) {
-    throw Error(ErrorCode::unavailable, "the engine stopped before it could answer");
+  if (reason == FinishReason::cancelled && !options.tells_abort) {
+    throw Refusal(503, "aborted", "the engine was paused or stopped before it could answer");
   }
   return delivery;
 }
@@ -39,6 +39,7 @@ std::vector<Request> engine_requests(const ParsedRequest& parsed, const CallOpti
                         .cache_salt = salt,
                         .resume = parsed.prompts[i].resume,
                         .abandoned = options.abandoned});
+    requests.back().fingerprint = parsed.fingerprint;
     if (parsed.prompts[i].seed) requests.back().sampling.seed = parsed.prompts[i].seed;
     requests.back().on_output = [collector, i](Output output) {
       collector->put(i, std::move(output));
@@ -66,6 +67,7 @@ Model model_of(const Engine& engine, const ChatParsers& parsers) {
   Model model{.info = engine.info(), .tokenizer = engine.tokenizer()};
   if (model.tokenizer) model.chat.emplace(model.tokenizer, parsers);
   model.room_to_answer = [&engine](size_t tokens) { return engine.room_to_answer(tokens); };
+  model.fingerprint = [&engine] { return engine.info().fingerprint; };
   return model;
 }
 
@@ -132,7 +134,8 @@ bool Call::ready() const { return !state_->stream_end && state_->collector->read
 Reply Call::reply() {
   try {
     std::vector<Delivery> choices;
-    while (auto choice = take_from(*state_->collector)) choices.push_back(std::move(*choice));
+    while (auto choice = take_from(*state_->collector, state_->options))
+      choices.push_back(std::move(*choice));
     return {.body = state_->writer->whole(choices, reply_bytes())};
   } catch (const std::exception& error) {
     return state_->options.dialect.error_reply(error);
@@ -144,7 +147,7 @@ std::string Call::next_events() {
   std::string events;
   try {
     while (!state.stream_end && events.size() < kEventBytesAtOnce) {
-      const std::optional<Delivery> delivery = take_from(*state.collector);
+      const std::optional<Delivery> delivery = take_from(*state.collector, state.options);
       if (!delivery) break;
       events += state.writer->events(*delivery);
       if (!delivery->output.last || ++state.prompts_streamed < state.submitted.size()) continue;

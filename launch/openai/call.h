@@ -38,6 +38,8 @@ struct CallOptions {
   std::optional<size_t> key;
   ByteBudget* replies = nullptr;  ///< If set, it outlives the call.
   std::stop_token abandoned;      ///< Makes `submit` give up a compile.
+  /// A choice that the engine cancels ends with the reason "abort". Otherwise the call fails.
+  bool tells_abort = false;
 };
 
 /// One request for an answer, from its body to its reply. One thread at a time may use it.

@@ -19,6 +19,7 @@ struct Model {
   std::shared_ptr<const Tokenizer> tokenizer;    ///< Null with --skip-tokenizer-init.
   std::optional<ChatFormat> chat;                ///< Set if the tokenizer is.
   std::function<int(size_t)> room_to_answer;     ///< As in `Engine`.
+  std::function<std::string()> fingerprint;      ///< Of the weights that serve now.
   std::function<std::vector<LoraInfo>()> loras;  ///< As in `Engine`. It may be null.
 
   /// Without a tokenizer it throws, and blames `field` for needing one.

@@ -102,6 +102,7 @@ Json top_logprobs(Speller speller, const PositionLogprobs& position, int count) 
 
 Json finish_reason(const Output& output, const ChatParser& parser) {
   if (output.finish_reason == FinishReason::none) return nullptr;
+  if (output.finish_reason == FinishReason::cancelled) return "abort";
   if (output.finish_reason != FinishReason::stop) return "length";
   return parser.called() ? "tool_calls" : "stop";
 }

@@ -35,6 +35,7 @@ struct ParsedRequest {
   Stamps* stamps = nullptr;  ///< For a reply that may move to another server.
   std::string model;         ///< What the reply calls the model.
   LoraRequest lora;
+  std::string fingerprint;  ///< As in `Request`.
 
   bool constrained() const;
 };

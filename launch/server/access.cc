@@ -56,8 +56,9 @@ bool is_own_page(const HttpRequest& request) {
 
 }  // namespace
 
-Access::Access(std::vector<std::string> keys, const std::vector<std::string>& origins)
-    : keys_(std::move(keys)) {
+Access::Access(std::vector<std::string> keys, const std::vector<std::string>& origins,
+               std::optional<std::string> admin_key)
+    : keys_(std::move(keys)), admin_key_(std::move(admin_key)) {
   const std::string flag = "--allowed-origins";
   for (const std::string& given : origins) {
     const Json flags = {{flag, given.starts_with('[') ? parse_json(given, flag) : Json(given)}};
@@ -86,6 +87,12 @@ std::optional<size_t> Access::check_key(const HttpRequest& request) const {
                   bearer_token(request.authorization).empty() && request.api_key.empty()
                       ? "missing"
                       : "wrong"));
+}
+
+void Access::check_admin_key(const HttpRequest& request) const {
+  if (admin_key_ && matches(bearer_token(request.authorization), *admin_key_)) return;
+  throw Refusal(401, "invalid_admin_key",
+                "this route needs the --admin-key; send it as `Authorization: Bearer KEY`");
 }
 
 bool Access::allows(const std::string& origin) const {

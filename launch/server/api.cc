@@ -13,6 +13,7 @@
 #include "launch/openai/call.h"
 #include "launch/openai/queries.h"
 #include "launch/openai/request.h"
+#include "launch/server/admin.h"
 #include "launch/server/exchanges.h"
 #include "launch/server/relay.h"
 #include "launch/server/relay_wire.h"
@@ -61,11 +62,19 @@ const Endpoint& endpoint_of(const HttpRequest& request) {
 }
 
 std::string methods_of(std::string_view path) {
+  if (const auto action = admin::action_at(path)) return admin::only_asks(*action) ? "GET" : "POST";
   std::string methods;
   for (const Endpoint& each : kEndpoints) {
     if (each.takes(path)) methods.append(methods.empty() ? "" : ", ").append(each.method);
   }
   return methods;
+}
+
+void check_method(const HttpRequest& request, const Endpoint& endpoint) {
+  if (request.method == endpoint.method) return;
+  throw Refusal(405, "method_not_allowed",
+                fmt::format("{} takes {}, not {:.20}", endpoint.path, methods_of(request.path),
+                            request.method));
 }
 
 /// Undoes the percent-encoding of a path.
@@ -93,7 +102,8 @@ Api::Api(ApiOptions options)
       options_(std::move(options)),
       replies_{"replies", "--max-total-reply-bytes", options_.max_total_reply_bytes},
       responses_(options_.max_stored_response_bytes),
-      started_(std::time(nullptr)) {}
+      started_(std::time(nullptr)),
+      instance_(openai::new_request_id()) {}
 
 void Api::attach(Engine& engine) {
   model_ = openai::model_of(engine, options_.parsers);
@@ -111,7 +121,7 @@ std::optional<HttpReply> GuardedService::screen(const HttpRequest& request) {
     if (reply.status == 405) {
       reply.headers = fmt::format("Allow: {}\r\n", methods_of(request.path));
     }
-    log_refusal(request, reply);
+    log_reply(request, reply);
     return reply;
   }
 }
@@ -123,17 +133,22 @@ std::string GuardedService::common_headers(const HttpRequest& request) const {
   return names_id ? fmt::format("{}Request-Id: {}\r\n", headers, request.id) : headers;
 }
 
-void GuardedService::log_refusal(const HttpRequest& request, const HttpReply& reply) const {
+void GuardedService::log_reply(const HttpRequest& request, const HttpReply& reply) const {
   log_.info("request {}: {:.200} {} {}", request.id, request.path, reply.status, reply.reason);
 }
 
 void GuardedService::admit(const HttpRequest& request) const {
-  const Endpoint& endpoint = endpoint_of(request);
-  if (request.method != endpoint.method) {
-    throw Refusal(405, "method_not_allowed",
-                  fmt::format("{} takes {}, not {:.20}", endpoint.path, methods_of(request.path),
-                              request.method));
+  if (admin::action_at(request.path)) {
+    if (!access_.has_admin_key()) {
+      throw Refusal(404, "unknown_route",
+                    fmt::format("there is no route {} without --admin-key", request.path));
+    }
+    check_method(request, {methods_of(request.path), request.path});
+    access_.check_admin_key(request);
+    return check_accepting();
   }
+  const Endpoint& endpoint = endpoint_of(request);
+  check_method(request, endpoint);
   if (endpoint.probe) return;
   access_.check_key(request);
   if (request.over_connection_limit) {
@@ -168,8 +183,37 @@ dialects::Shelf Api::shelf_of(const HttpRequest& request) const {
   return {&responses_, key_of(request)};
 }
 
+bool Api::take_instance(HttpRequest& request) const {
+  const size_t start = request.query.rfind(relay::kInstance);
+  if (start == std::string::npos) return false;
+  if (request.query.substr(start + relay::kInstance.size()) != instance_)
+    throw Refusal(503, "unavailable", "this replica has restarted since its front last checked it");
+  request.query.resize(start);
+  return true;
+}
+
+HttpReply Api::administer(HttpRequest request) const {
+  HttpReply reply;
+  try {
+    const bool for_front = take_instance(request);
+    admin::Outcome outcome = admin::run(engine(), admin::parse(request));
+    reply = std::move(outcome.reply);
+    if (for_front) reply.body = fmt::format("{}\n{}", outcome.version, reply.body);
+    if (request.method == "GET") return reply;
+  } catch (const std::exception& error) {
+    reply = http_error(error);
+  }
+  log_reply(request, reply);
+  return reply;
+}
+
 std::unique_ptr<Exchange> Api::open(HttpRequest request, std::function<void()> wake) {
+  if (admin::action_at(request.path)) {
+    return simple_exchange(Pace::waits,
+                           [this, request = std::move(request)] { return administer(request); });
+  }
   const bool relayed = request.path == relay::kPath && request.method == "POST";
+  if (relayed) take_instance(request);
   if (const auto dialect = dialects::dialect_at(request.path, shelf_of(request));
       dialect || relayed) {
     openai::CallOptions call{.dialect = dialect.value_or(openai::Dialect()),
@@ -191,7 +235,7 @@ std::unique_ptr<Exchange> Api::open(HttpRequest request, std::function<void()> w
       return answer(request);
     } catch (const std::exception& error) {
       HttpReply reply = http_error(error, request.path);
-      if (!endpoint_of(request).probe) log_refusal(request, reply);
+      if (!endpoint_of(request).probe) log_reply(request, reply);
       return reply;
     }
   });
@@ -202,7 +246,7 @@ HttpReply Api::answer(const HttpRequest& request) const {
   if (path == "/health" || path == "/ping") return health();
   if (path == relay::kPath) {
     std::ignore = health();
-    return {.content_type = "text/plain", .body = relay::identity_of(model())};
+    return {.content_type = "text/plain", .body = relay::identity_of(model()) + "\n" + instance_};
   }
   if (path == "/load") return {.body = fmt::format(R"({{"server_load":{}}})", load_.load())};
   if (path == "/metrics") return metrics_reply(engine());

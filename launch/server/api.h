@@ -46,7 +46,7 @@ class GuardedService : public HttpService {
   virtual void check_accepting() const = 0;
   /// Of a request that has passed `screen`. Nothing for a probe.
   std::optional<size_t> key_of(const HttpRequest& request) const;
-  void log_refusal(const HttpRequest& request, const HttpReply& reply) const;
+  void log_reply(const HttpRequest& request, const HttpReply& reply) const;
 
  private:
   void admit(const HttpRequest& request) const;
@@ -70,6 +70,9 @@ class Api final : public GuardedService {
  private:
   void check_accepting() const override;
   dialects::Shelf shelf_of(const HttpRequest& request) const;
+  /// Whether the query names an instance, which is then cut off. Throws if that is another.
+  bool take_instance(HttpRequest& request) const;
+  HttpReply administer(HttpRequest request) const;
   HttpReply health() const;
   HttpReply answer(const HttpRequest& request) const;
   /// These throw while the model is loading.
@@ -80,6 +83,7 @@ class Api final : public GuardedService {
   openai::ByteBudget replies_;
   mutable dialects::ResponseStore responses_;
   const int64_t started_;
+  const std::string instance_;            ///< Tells this process from one that takes its address.
   openai::Model model_;                   ///< Set before `engine_` is.
   std::shared_ptr<KvTransfer> transfer_;  ///< Likewise, if the options have one.
   std::atomic<Engine*> engine_ = nullptr;

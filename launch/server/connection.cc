@@ -193,6 +193,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
     HttpRequest request;
     request.method = framing_.head_only ? "GET" : std::string(header.method_string());
     request.path = path_of(parser);
+    const std::string_view target = header.target();
+    request.query = target.substr(std::min(request.path.size() + 1, target.size()));
     request.authorization = std::string(header[http::field::authorization]);
     request.api_key = std::string(header["X-Api-Key"]);
     if (stream_.is_secure()) request.scheme = "https";
@@ -284,7 +286,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   asio::thread_pool& pool_for(Pace pace, std::optional<asio::thread_pool>& own) {
     if (pace == Pace::slow) return all_.workers;
     try {
-      return pace == Pace::compile ? own.emplace(1) : all_.bulk_workers;
+      return pace == Pace::waits ? own.emplace(1) : all_.bulk_workers;
     } catch (const boost::system::system_error&) {  // No more threads can be had.
       return all_.bulk_workers;
     }

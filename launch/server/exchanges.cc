@@ -49,7 +49,7 @@ class CallExchange final : public Exchange {
   bool ready() const override { return !submitted_ || call_->ready(); }
 
   Pace pace() const override {
-    if (!submitted_) return call_ ? Pace::compile : pace_for(request_.body.size());
+    if (!submitted_) return call_ ? Pace::waits : pace_for(request_.body.size());
     return call_->streams() && !call_->carries_prompt() ? Pace::quick
                                                         : pace_for(call_->reply_bytes());
   }
@@ -79,6 +79,7 @@ class CallExchange final : public Exchange {
       if (!call_) {
         // Here, since an order may be far larger than the body in it.
         if (request_.path == relay::kPath) relay::accept_order(request_, options_);
+        options_.tells_abort = request_.path.ends_with("/completions");
         body_ = parse_request_body(std::exchange(request_.body, {}));
         call_.emplace(engine_, model_, body_, std::move(options_));
         if (call_->constrained()) return std::nullopt;

@@ -59,10 +59,11 @@ HttpReply http_error(const std::exception& error, std::string_view path = {});
 
 /// How long some work may take, which decides the threads that do it.
 enum class Pace {
-  quick,    ///< The thread of the sockets.
-  slow,     ///< In step with the size of a request or reply.
-  bulk,     ///< The same, for a large one. These take turns on a few threads of their own.
-  compile,  ///< It may wait for other compiles, so each has a thread to itself.
+  quick,  ///< The thread of the sockets.
+  slow,   ///< In step with the size of a request or reply.
+  bulk,   ///< The same, for a large one. These take turns on a few threads of their own.
+  waits,  ///< It may wait long, as for other compiles or for the engine, so each has a thread to
+          ///< itself.
 };
 
 /// For reading or writing so many bytes.

@@ -29,7 +29,7 @@ constexpr size_t kLongestStamp = 64;
 /// What a token may add to a text beyond its own: a space, or marks for a broken character.
 constexpr size_t kSpareTokenBytes = 16;
 
-enum Record : uint8_t { kOpening, kStamp, kOutput };
+enum Record : uint8_t { kStamp, kOutput };
 
 void pack_tokens(Packer& out, const std::vector<TokenId>& tokens) {
   out.number(tokens.size());
@@ -69,7 +69,6 @@ class JournalReader {
   JournalReader(std::string_view journal, const openai::Model& model, const ParsedRequest& request)
       : in_{journal}, model_(model), request_(request) {
     if (journal.empty()) return;
-    in_.number(kOpening);
     if (in_.text() != identity_of(model)) {
       throw openai::Refusal(503, "unavailable",
                             "the answer was begun with another model, release or number format");
@@ -153,7 +152,7 @@ class JournalReader {
     output.cached_tokens = count(longest());
     output.reasoning_tokens = count(output.tokens.size());
     output.finish_reason =
-        static_cast<FinishReason>(count(static_cast<size_t>(FinishReason::length)));
+        static_cast<FinishReason>(count(static_cast<size_t>(FinishReason::cancelled)));
     if (const int stop = count(INT_MAX); stop > 0) output.stop_token = stop - 1;
     if (count(1) == 1) {
       output.stop_string = in_.text();
@@ -192,7 +191,10 @@ class FrameWriter final : public openai::Writer {
  public:
   FrameWriter(std::shared_ptr<Errand> errand, const openai::Model& model,
               std::unique_ptr<Writer> inner)
-      : errand_(std::move(errand)), inner_(std::move(inner)), claim_(errand_->replies) {
+      : errand_(std::move(errand)),
+        model_(model),
+        inner_(std::move(inner)),
+        claim_(errand_->replies) {
     const ParsedRequest& request = errand_->request;
     const std::string earlier = std::exchange(errand_->journal, {});
     JournalReader reader(earlier, model, request);
@@ -200,10 +202,7 @@ class FrameWriter final : public openai::Writer {
       settle(*delivery);
       write(std::move(*delivery));
     }
-    if (!earlier.empty()) return;
-    journal_.number(kOpening).text(identity_of(model));
-    pack_tokens(journal_, request.route == Route::chat ? request.prompts.front().tokens
-                                                       : std::vector<TokenId>());
+    opened_ = !earlier.empty();
   }
 
   std::string whole(std::span<const Delivery> /*choices*/, size_t /*expected_bytes*/) override {
@@ -211,6 +210,13 @@ class FrameWriter final : public openai::Writer {
   }
 
   std::string events(const Delivery& given) override {
+    // Only now, since the weights may have changed while the request waited.
+    if (!std::exchange(opened_, true)) {
+      const ParsedRequest& request = errand_->request;
+      journal_.text(identity_of(model_));
+      pack_tokens(journal_, request.route == Route::chat ? request.prompts.front().tokens
+                                                         : std::vector<TokenId>());
+    }
     Delivery delivery = given;
     settle(delivery);
     pack_output(journal_, delivery, !errand_->request.stream);
@@ -270,7 +276,9 @@ class FrameWriter final : public openai::Writer {
   }
 
   const std::shared_ptr<Errand> errand_;
+  const openai::Model& model_;
   const std::unique_ptr<Writer> inner_;
+  bool opened_ = false;  ///< Whether the journal has begun.
   openai::ByteClaim claim_;
   Packer journal_;  ///< What the front does not have yet.
   std::map<size_t, int> cached_;
@@ -317,6 +325,8 @@ class OrderReader final : public openai::Reader {
   ParsedRequest remainder(const openai::Model& model) {
     ParsedRequest& meant = errand_->request;
     if (meant.sampling.n > SamplingParams::kMostChoices) refuse_message();
+    // Before the journal is checked, so that no update can come between the two unseen.
+    meant.fingerprint = model.fingerprint();
     JournalReader journal(errand_->journal, model, meant);
     if (meant.route == Route::chat) {
       std::vector<TokenId>& tokens = meant.prompts.front().tokens;
@@ -359,7 +369,7 @@ class OrderReader final : public openai::Reader {
 }  // namespace
 
 std::string identity_of(const openai::Model& model) {
-  return fmt::format("{} {}", LOCKSTEP_VERSION, model.info.fingerprint);
+  return fmt::format("{} {}", LOCKSTEP_VERSION, model.fingerprint());
 }
 
 void accept_order(HttpRequest& request, openai::CallOptions& options) {

@@ -2,7 +2,8 @@
 
 // What a front and its replicas say to each other. The front posts an `Order` to `kPath`, and the
 // reply is a run of frames. Each has bytes for the client, and what the replica must be told to go
-// on from there: a piece of the journal, which the front keeps and never reads.
+// on from there: a piece of the journal, which the front keeps. It reads only the text that
+// starts a journal, which is the identity of the replica that wrote it.
 
 #include <cstdint>
 #include <memory>
@@ -17,8 +18,12 @@
 namespace lockstep::relay {
 
 /// A change to the format takes a new number. A GET is `/health`, but a 200 has the replica's
-/// identity: a request can move between replicas where that is equal.
+/// identity: a request can move between replicas where that is equal. A second line has its
+/// instance, which is new whenever it starts.
 inline constexpr std::string_view kPath = "/relay/1";
+/// With an instance, this ends the query of an order or an admin request that is only for that one.
+/// The latter's reply then starts with a line for `admin::Outcome::version`.
+inline constexpr std::string_view kInstance = "relay_instance=";
 inline constexpr size_t kMaxJournalBytes = size_t{256} << 20;
 inline constexpr size_t kMaxRecalledBytes = size_t{64} << 20;
 

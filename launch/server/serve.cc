@@ -42,7 +42,7 @@ Server::Server(const std::string& model, const ServeOptions& options, Logger log
       api_(std::make_unique<Api>(
           ApiOptions{.model = model,
                      .parsers = options.parsers,
-                     .access = Access(options.api_keys, options.allowed_origins),
+                     .access = Access(options.api_keys, options.allowed_origins, options.admin_key),
                      .max_total_reply_bytes = options.max_total_reply_bytes,
                      .max_stored_response_bytes = options.max_stored_response_bytes,
                      .log = log_})),
@@ -73,7 +73,14 @@ void Server::run(Engine& engine) {
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
     return shutdown_seconds_ && elapsed.count() >= *shutdown_seconds_;
   };
-  wait_until([&] { return failed() || answered() || overdue() || stop_signals_caught() > 1; });
+  wait_until([&] {
+    // Nobody can resume or wake it now, so the open requests would wait for ever.
+    if (const EngineStats stats = engine.stats(); !answered() && stats.failure.empty()) {
+      if (stats.sleeping) engine.pause(PauseMode::abort);
+      if (stats.paused && !stats.sleeping) engine.resume();
+    }
+    return failed() || answered() || overdue() || stop_signals_caught() > 1;
+  });
 
   if (failed()) {
     // The open requests have their errors, and need only a moment to be sent them. In that

@@ -1,6 +1,6 @@
 # <lockstep/lockstep.h>
 lockstep_part(c
-  SOURCES boundary.cc engine.cc models.cc requests.cc runner.cc text.cc
+  FOLDERS .
   LINK lockstep_final_outputs lockstep_chat)
 # It only copies fields, and compiles sooner so.
 target_compile_options(lockstep_c PRIVATE -O1)

@@ -25,7 +25,8 @@ const lockstep_cache_event* describe(std::span<const CacheEvent> events, Store& 
                     .hash = event.hash,
                     .parent_hash = event.parent_hash,
                     .tokens = event.tokens.data(),
-                    .token_count = event.tokens.size()});
+                    .token_count = event.tokens.size(),
+                    .lora_name = store.text_or_null(event.lora_name)});
   }
   return store.list(std::move(list));
 }
@@ -135,6 +136,8 @@ EngineOptions engine_options(const lockstep_options& given) {
     if (name == nullptr || value == nullptr) reject_null("a name or value in metrics_labels");
     options.metrics_labels[name] = value;
   }
+  if (given.registry != nullptr) options.registry = given.registry->registry;
+  options.kv_events_config = text_or(given.kv_events_config);
   add_callbacks(given, options);
   return options;
 }

@@ -16,6 +16,11 @@ struct lockstep_tokenizer {
   lockstep::ChatFormat chats;
 };
 
+// NOLINTNEXTLINE(readability-identifier-naming): the C API names it.
+struct lockstep_registry {
+  std::shared_ptr<prometheus::Registry> registry;
+};
+
 namespace lockstep::c {
 
 EngineOptions engine_options(const lockstep_options& given);

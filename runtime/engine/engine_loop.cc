@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/fail.h"
+#include "kvcache/event_publisher.h"
 #include "runtime/engine/engine_impl.h"
 #include "runtime/engine/request_checks.h"
 
@@ -25,6 +26,16 @@ void check_default_sampling(const ModelInfo& info) {
   } catch (const Error& error) {
     reject("with --override-generation-config, {}", error.what());
   }
+}
+
+CacheEventSink cache_event_sink(const EngineOptions& options, const Logger& log) {
+  const KvEventsConfig config = KvEventsConfig::parse(options.kv_events_config);
+  if (!config.enabled) return options.on_cache_events;
+  return [publish = publish_cache_events(config, log),
+          host = options.on_cache_events](std::span<const CacheEvent> events) {
+    publish(events);
+    if (host) host(events);
+  };
 }
 
 }  // namespace
@@ -78,7 +89,7 @@ void Engine::Impl::start(const EngineOptions& options) {
                                  .output_queue = outputs,
                                  .tokenizer = executor.language().tokenizer.get(),
                                  .log = log,
-                                 .on_cache_events = options.on_cache_events,
+                                 .on_cache_events = cache_event_sink(options, log),
                                  .on_figures =
                                      [this](const SchedulerFigures& latest) {
                                        const std::scoped_lock lock(mutex);

@@ -67,6 +67,7 @@ EngineOptions read_options(const Arguments& given) {
   options.tokenizer = given.text("tokenizer");
   options.tokenizer_revision = given.text("tokenizer_revision");
   options.download_dir = given.text("download_dir");
+  options.kv_events_config = given.text("kv_events_config");
   options.hf_overrides = given.text("hf_overrides");
   options.generation_config = given.text("generation_config");
   options.override_generation_config = given.text("override_generation_config");

@@ -206,12 +206,14 @@ void BlockTables::share_prompt(const Sequence& parent, const BlockTable& state, 
 void BlockTables::remember(Sequence& sequence, int computed) {
   if (!prefix_caching_) return;
   const BlockTable& chain = sequence.tables[0];
+  const LoraVersion* lora = sequence.task->lora.get();
   for (int& index = sequence.remembered_blocks; index < computed / block_size_; ++index) {
     const auto tokens = std::span(sequence.tokens).subspan(index * block_size_, block_size_);
     allocator_.remember(chain[index], {.parent = index > 0 ? chain[index - 1] : kNoBlock,
                                        .salt = sequence.salt(),
                                        .tokens = tokens,
-                                       .digest = digest_of(index, sequence.task->digests)});
+                                       .digest = digest_of(index, sequence.task->digests),
+                                       .lora_name = lora ? lora->info.name : std::string_view()});
     for (int group = 1; group < groups_; ++group) {
       allocator_.remember(sequence.tables[group][index],
                           {.parent = chain[index], .tokens = tokens, .group = group});

@@ -11,6 +11,7 @@
 #include "core/arithmetic.h"
 #include "core/dtype.h"
 #include "core/fail.h"
+#include "kvcache/event_publisher.h"
 #include "runtime/models/model.h"
 #include "runtime/models/overrides.h"
 #include "runtime/models/stages.h"
@@ -128,6 +129,7 @@ void check_options(const EngineOptions& options) {
   parse_device(options.device);
   parse_overrides(options.hf_overrides, "--hf-overrides");
   parse_overrides(options.override_generation_config, "--override-generation-config");
+  KvEventsConfig::parse(options.kv_events_config);
   asks_for_same_bits(options);
   require_one_of("--load-format", options.load_format, {"auto", "safetensors", "dummy"});
   require_one_of("--dtype", options.dtype,

@@ -82,12 +82,24 @@ typedef struct lockstep_cache_event {
   uint64_t parent_hash;         /* When stored. 0 for a prompt's first block. */
   const lockstep_token* tokens; /* When stored. */
   size_t token_count;
+  const char* lora_name; /* When stored, if an adapter computed it. Otherwise null. */
 } lockstep_cache_event;
 
 typedef struct lockstep_label {
   const char* name;
   const char* value;
 } lockstep_label;
+
+/* Holds the metrics of the engines whose options name it, for as long as each lives. Those that
+ * share a served name need `metrics_labels` that differ. */
+typedef struct lockstep_registry lockstep_registry;
+
+LOCKSTEP_API lockstep_status lockstep_registry_create(lockstep_registry** registry);
+/* One page in Prometheus's text format, with each family once. */
+LOCKSTEP_API lockstep_status lockstep_registry_metrics(const lockstep_registry* registry,
+                                                       char** text);
+/* An engine keeps its registry alive, so either may be destroyed first. */
+LOCKSTEP_API void lockstep_registry_destroy(lockstep_registry* registry);
 
 /* A field means what the command-line flag of its name does. Only `model` is needed. */
 typedef struct lockstep_options {
@@ -145,6 +157,8 @@ typedef struct lockstep_options {
   const char* override_generation_config; /* A JSON object. */
   const uint64_t* seed;                   /* Seeds the requests that have none. */
   int64_t pipeline_parallel_size;
+  const char* kv_events_config; /* A JSON object. */
+  const lockstep_registry* registry;
 } lockstep_options;
 
 /* ---- Requests ---- */
@@ -366,6 +380,30 @@ LOCKSTEP_API lockstep_status lockstep_prefix_hashes(const lockstep_token* tokens
                                                     size_t token_count, int32_t block_size,
                                                     const char* cache_salt, uint64_t** hashes,
                                                     size_t* hash_count);
+
+/* ---- Machines ---- */
+
+/* One kernel or collective, on every rank and in every weight type that the device has. */
+typedef struct lockstep_check {
+  size_t size;
+  const struct lockstep_check* next;
+  const char* device; /* "cpu" or "cuda". */
+  const char* name;
+  const char* failure; /* The first thing that was wrong, or null. */
+} lockstep_check;
+
+typedef struct lockstep_diagnosis {
+  size_t size;
+  const lockstep_label* facts; /* What the ranks run on. */
+  size_t fact_count;
+  const lockstep_check* checks;
+  size_t failure_count;
+} lockstep_diagnosis;
+
+/* What `lockstep doctor` does. It reads only the options about ranks and devices, and all of a
+ * job's processes call it together. A check that fails is a result, and no error. */
+LOCKSTEP_API lockstep_status lockstep_diagnose(const lockstep_options* options,
+                                               lockstep_diagnosis** diagnosis);
 
 /* ---- Text ---- */
 

@@ -37,12 +37,12 @@ def status_of(server, path, body, *, recalled=(), journal=b""):
 
 
 def opening(server):
-    return pack(0, server.request(RELAY).read().decode(), 0)
+    return pack(server.request(RELAY).read().decode().splitlines()[0], 0)
 
 
 def output(text="a", stop=()):
     """Of one token, in a stream."""
-    return pack(2, 0, 0, 1, 40, text, "", 0, 0, 0, 0, len(stop), *stop)
+    return pack(1, 0, 0, 1, 40, text, "", 0, 0, 0, 0, len(stop), *stop)
 
 
 def status_after(server, messages, items):
@@ -53,7 +53,7 @@ def status_after(server, messages, items):
 
 def test_sound_orders_are_served(forecaster):
     assert status_after(forecaster, [SAID], [ITEM]) == 200
-    journal = opening(forecaster) + pack(1, "1700000000") + output()
+    journal = opening(forecaster) + pack(0, "1700000000") + output()
     assert status_of(forecaster, COMPLETIONS, SHORT, journal=journal) == 200
 
 
@@ -81,7 +81,7 @@ def test_a_journal_for_an_empty_prompt_is_refused(forecaster):
 
 @pytest.mark.parametrize(
     "records",
-    [pack(1, "") * 10_000, pack(1, "1" * 1000), output("a" * 1000), output(stop=["a" * 1000])],
+    [pack(0, "") * 10_000, pack(0, "1" * 1000), output("a" * 1000), output(stop=["a" * 1000])],
     ids=["many stamps", "long stamp", "long text", "another stop"],
 )
 def test_a_journal_that_holds_more_than_an_answer_could_is_refused(forecaster, records):
