@@ -99,6 +99,9 @@ class FrontApi final : public GuardedService {
   void drain() { draining_ = true; }
 
   std::optional<HttpReply> screen(const HttpRequest& request) override {
+    if (request.path == "/get_load") {
+      return http_error(Refusal(404, "unknown_route", "a front counts no tokens; ask for /load"));
+    }
     if (request.path != relay::kPath) return GuardedService::screen(request);
     return http_error(Refusal(404, "unknown_route", "a front cannot be another's replica"));
   }

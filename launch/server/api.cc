@@ -47,7 +47,8 @@ constexpr auto kEndpoints = std::to_array<Endpoint>({
     {"GET", "/ping", true},      {"POST", "/ping", true},  // As SageMaker may.
     {"GET", "/load", true},      {"GET", "/metrics", true},
     {"GET", "/dashboard", true}, {"POST", relay::kPath},
-    {"GET", relay::kPath, true},
+    {"GET", relay::kPath, true}, {"GET", "/server_info"},
+    {"GET", "/get_load", true},
 });
 
 const Endpoint& endpoint_of(const HttpRequest& request) {
@@ -93,6 +94,20 @@ std::string unescaped(std::string_view text) {
     result += static_cast<char>(byte);
   }
   return result;
+}
+
+/// What SGLang's router balances by.
+std::string sglang_load(Engine& engine) {
+  const EngineStats stats = engine.stats();
+  const uint64_t held = static_cast<uint64_t>(stats.used_blocks) * engine.info().block_size;
+  return fmt::format(R"([{{"dp_rank":0,"num_reqs":{},"num_waiting_reqs":{},"num_tokens":{}}}])",
+                     stats.running + stats.waiting, stats.waiting, held + stats.waiting_tokens);
+}
+
+/// Where SGLang's router learns the model's name. Given a `model_path`, it would fetch a tokenizer.
+std::string sglang_server_info(const ModelInfo& info) {
+  const Json fields = {{"served_model_name", info.name}, {"version", LOCKSTEP_VERSION}};
+  return fields.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
 }  // namespace
@@ -249,6 +264,8 @@ HttpReply Api::answer(const HttpRequest& request) const {
     return {.content_type = "text/plain", .body = relay::identity_of(model()) + "\n" + instance_};
   }
   if (path == "/load") return {.body = fmt::format(R"({{"server_load":{}}})", load_.load())};
+  if (path == "/get_load") return {.body = sglang_load(engine())};
+  if (path == "/server_info") return {.body = sglang_server_info(model().info)};
   if (path == "/metrics") return metrics_reply(engine());
   if (path == "/dashboard") return dashboard_reply();
   if (path == "/tokenize") return {.body = openai::tokenize(model(), request.body)};

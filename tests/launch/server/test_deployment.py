@@ -52,6 +52,18 @@ def test_each_origin_of_a_files_list_is_allowed(deployed):
             assert reply.headers["Access-Control-Allow-Origin"] == origin
 
 
+def test_what_sglangs_router_asks(deployed):
+    name = deployed.json("/v1/models", headers=KEY)["data"][0]["id"]
+    assert deployed.json("/server_info", headers=KEY)["served_model_name"] == name
+    deployed.json("/server_info", status=401)
+    idle = {"dp_rank": 0, "num_reqs": 0, "num_waiting_reqs": 0, "num_tokens": 0}
+    wait_for(lambda: deployed.json("/get_load") == [idle])
+    with deployed.request("/v1/completions", ENDLESS | {"prompt": [5] * 100, "n": 2}, KEY):
+        (load,) = deployed.json("/get_load")
+    assert load["num_reqs"] >= 1
+    assert load["num_tokens"] >= 100
+
+
 def test_ping_and_load_need_no_key(deployed):
     assert deployed.json("/ping") == deployed.json("/ping", b"") == {"status": "ok"}
     wait_for(lambda: deployed.json("/load") == {"server_load": 0})

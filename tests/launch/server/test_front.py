@@ -371,6 +371,7 @@ def test_other_routes_and_refusals_are_the_servers(forecaster, front, links):
         ("/v1/models/a%20b#c", None, KEY),
         ("/v1/models/../../version", None, KEY),
         ("/version", None, KEY),
+        ("/server_info", None, KEY),
         ("/tokenize", PROMPT, KEY),
         ("/tokenize", {"prompt": 1}, KEY),
         ("/v1/messages/count_tokens", {"messages": ASKED}, KEY),
