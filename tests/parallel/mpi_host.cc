@@ -18,7 +18,9 @@ using namespace lockstep;
 
 /// To a file in the working folder, named after the rank: mpirun mixes ranks' output within a line.
 void report(const std::string& name, const auto& value) {
-  std::ofstream(std::getenv("PMIX_RANK"), std::ios::app) << name << '\t' << value << '\n';
+  const char* rank = std::getenv("PMIX_RANK");
+  std::ofstream(rank ? rank : std::getenv("PMI_RANK"), std::ios::app)
+      << name << '\t' << value << '\n';
 }
 
 void attempt(const std::string& name, const std::function<void()>& call) {

@@ -13,7 +13,7 @@ from tests.support.checkpoints import TINY_LLAMA
 from tests.support.cuda import emulated, needs_emulator
 from tests.support.faults import TRANSPORTS, hang, shared_files
 from tests.support.program import batch_line, lockstep, started
-from tests.support.server import PATIENCE, Server, alive, http_bytes, wait_for
+from tests.support.server import PATIENCE, Server, alive, http_bytes, ranks_under, wait_for
 
 TIMEOUT = ("--step-timeout", 2)
 
@@ -132,8 +132,8 @@ def test_every_command_gives_up(tiny_model, tmp_path, name):
     options = {"processes": 2, "stdout": subprocess.DEVNULL}
     with started(name, tiny_model, *flags, *TIMEOUT, "--threads", 1, **options) as job:
         next(line for line in job.stderr if "on 2 ranks" in line)
-        ranks = psutil.Process(job.pid).children()
-        next(rank for rank in ranks if rank.environ()["PMIX_RANK"] == "1").suspend()
+        ranks = ranks_under(psutil.Process(job.pid))
+        ranks[1].suspend()
         assert job.wait(PATIENCE) == 1
         assert re.search("error: .*rank 1 gives no sign of life", job.stderr.read())
         wait_for(lambda: not any(map(alive, ranks)))

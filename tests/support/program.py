@@ -12,6 +12,8 @@ BUILD = Path(os.environ.get("LOCKSTEP_BUILD", ROOT / "build"))
 PROGRAM = BUILD / "bin" / "lockstep"
 USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lockstep"
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+if "LOCKSTEP_MPIEXEC" in os.environ:  # MPICH's, for a build with MPICH. It needs no such flags.
+    MPIRUN = [os.environ["LOCKSTEP_MPIEXEC"]]
 # The environment in which matmuls round their activations to bfloat16.
 ROUNDING = {"LOCKSTEP_CPU_ISA": "avx512bf16"}
 

@@ -33,6 +33,17 @@ def alive(process):
         return False
 
 
+def ranks_under(launcher):
+    """The processes of an MPI job, in rank order. MPICH has a proxy between them and `mpiexec`."""
+    ranks = {}
+    for process in launcher.children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            variables = process.environ()
+            if rank := variables.get("PMIX_RANK") or variables.get("PMI_RANK"):
+                ranks.setdefault(int(rank), process)  # Parents come before their children.
+    return [ranks[rank] for rank in sorted(ranks)]
+
+
 def http_bytes(method, path, body=None, headers=None):
     """A request as it goes on the wire. A body that is not bytes is sent as JSON."""
     if not isinstance(body, bytes):
@@ -104,9 +115,7 @@ class Server:
 
     def _find_ranks(self):
         parent = psutil.Process(self.process.pid)
-        if not self._launched:
-            return [parent]
-        return sorted(parent.children(), key=lambda rank: int(rank.environ()["PMIX_RANK"]))
+        return ranks_under(parent) if self._launched else [parent]
 
     def close(self):
         if self.ranks and alive(self.ranks[0]):
