@@ -103,6 +103,12 @@ void BlockAllocator::discard(BlockId block) {
   free_.push_back(block);
 }
 
+void BlockAllocator::discard_all() {
+  for (BlockId block = 0; block < std::ssize(blocks_); ++block) {
+    if (index_.contains(block)) discard(block);
+  }
+}
+
 void BlockAllocator::forget_matches(std::string_view salt, std::span<const TokenId> tokens,
                                     std::span<const EmbeddingDigest> digests) {
   // Each further round finds twins.

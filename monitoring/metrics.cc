@@ -189,11 +189,14 @@ void declare_cache_config(Catalog& catalog, const MetricsConfig& config) {
       .Set(1);
 }
 
-void declare_awake(Catalog& catalog) {
-  for (const std::string state : {"awake", "weights_offloaded", "discard_all"}) {
-    catalog.gauge("engine_sleep_state", "1 for the engine's state.", {{"sleep_state", state}})
-        .Set(state == "awake" ? 1 : 0);
+/// By level.
+std::vector<Gauge*> declare_sleep_states(Catalog& catalog) {
+  std::vector<Gauge*> states;
+  for (const char* state : {"awake", "weights_offloaded", "discard_all"}) {
+    states.push_back(&catalog.gauge("engine_sleep_state", "1 for the engine's state.",
+                                    {{"sleep_state", state}}));
   }
+  return states;
 }
 
 Histogram& declare_step_tokens(Catalog& catalog, std::string_view prefix) {
@@ -215,7 +218,6 @@ struct Metrics::Families {
         ranks(declare_ranks(catalog, config.rank_cache_bytes)),
         experts(catalog, config) {
     declare_cache_config(catalog, config);
-    declare_awake(catalog);
     // A series that first appears at 1 hides that event from rate().
     for (const char* reason : {"stop", "length", "abort", "error"}) {
       finished[reason] = &catalog.counter("request_success_total", "Choices finished, by reason.",
@@ -232,15 +234,23 @@ struct Metrics::Families {
   Histogram& step_tokens;
   std::vector<RankMetrics> ranks;
   ExpertMetrics experts;
+  std::vector<Gauge*> sleep_states = declare_sleep_states(catalog);
   /// Each metric is safe alone. This keeps those that are compared with each other in step.
   std::mutex snapshot;
 };
 
 Metrics::Metrics(const MetricsConfig& config) : families_(std::make_unique<Families>(config)) {
   record_scheduler({.free_blocks = config.num_blocks});
+  record_sleep(0);
 }
 
 Metrics::~Metrics() = default;
+
+void Metrics::record_sleep(int level) {
+  const std::scoped_lock lock(families_->snapshot);
+  for (int each = 0; each < std::ssize(families_->sleep_states); ++each)
+    families_->sleep_states[each]->Set(each == level ? 1 : 0);
+}
 
 void Metrics::record_scheduler(const SchedulerFigures& figures) {
   const int pool = figures.used_blocks + figures.cached_blocks + figures.free_blocks;

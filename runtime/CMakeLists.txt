@@ -14,6 +14,8 @@ lockstep_part(runtime
   SOURCES ${engine_sources}
   LINK lockstep_chat lockstep_check lockstep_cpu lockstep_cuda_loader lockstep_grammar lockstep_kvcache_events
        lockstep_models lockstep_monitoring lockstep_scheduling lockstep_text lockstep_trials)
+set_property(SOURCE worker/tensor_file.cc APPEND PROPERTY COMPILE_OPTIONS
+  -isystem${LOCKSTEP_XGRAMMAR_DIR}/3rdparty/dlpack/include)
 
 # The shared library. Its parts are compiled with hidden visibility, so it exports the public API.
 add_library(lockstep SHARED $<TARGET_OBJECTS:lockstep_runtime> $<TARGET_OBJECTS:lockstep_operators>)

@@ -3,16 +3,18 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <xxhash.h>
 
 #include <algorithm>
 #include <bit>
 #include <cstring>
-#include <deque>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "core/checkpoint/weight_files.h"
+#include "core/descriptor.h"
 #include "core/fail.h"
 #include "core/json.h"
 #include "core/model_file.h"
@@ -43,7 +45,9 @@ std::optional<DType> dtype_named(std::string_view name) {
 
 class Mapping {
  public:
-  explicit Mapping(const Descriptor& file) : path_(file.path()), size_(file.size()) {
+  Mapping(const Descriptor& file, std::string path) : path_(std::move(path)), size_(file.size()) {
+    if (::fstat(file.get(), &mapped_) != 0) fail("cannot read {}: {}", path_, errno_text());
+    if (mapped_.st_nlink > 0) place_ = fs::absolute(file.path());
     if (size_ == 0) reject("{} is cut short: it is empty; download it again", path_);
     data_ = ::mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.get(), 0);
     if (data_ == MAP_FAILED) fail("cannot map {}: {}", path_, errno_text());
@@ -56,8 +60,18 @@ class Mapping {
   std::string_view contents() const { return {static_cast<const char*>(data_), size_}; }
   std::span<const std::byte> bytes() const { return {static_cast<const std::byte*>(data_), size_}; }
 
+  bool is_overwritten() const {
+    struct stat now = {};
+    if (::stat(place_.c_str(), &now) != 0) return false;
+    if (now.st_dev != mapped_.st_dev || now.st_ino != mapped_.st_ino) return false;
+    return now.st_size != mapped_.st_size || now.st_mtim.tv_sec != mapped_.st_mtim.tv_sec ||
+           now.st_mtim.tv_nsec != mapped_.st_mtim.tv_nsec;
+  }
+
  private:
   std::string path_;
+  fs::path place_;  ///< Empty for a file that is only in memory.
+  struct stat mapped_ = {};
   void* data_ = nullptr;
   size_t size_ = 0;
 };
@@ -249,11 +263,16 @@ std::map<const StoredTensor*, std::vector<Bytes>> choose_samples(const Tensors& 
 }  // namespace
 
 struct Checkpoint::Files {
-  std::deque<Mapping> mappings;
+  std::vector<std::shared_ptr<const Mapping>> mappings;
   Tensors tensors;
 
   Tensors map(const fs::path& folder, const fs::path& name) {
-    const Mapping& mapping = mappings.emplace_back(open_model_file(folder, name));
+    const Descriptor file = open_model_file(folder, name);
+    return map(file, file.path());
+  }
+
+  Tensors map(const Descriptor& file, const std::string& name) {
+    const Mapping& mapping = *mappings.emplace_back(std::make_shared<Mapping>(file, name));
     Tensors found = FileParser(mapping).parse();
     release(mapping.bytes());
     return found;
@@ -298,6 +317,26 @@ std::unique_ptr<Checkpoint> Checkpoint::of_file(const fs::path& folder, const ch
   return made;
 }
 
+Checkpoint::Checkpoint(const Descriptor& file, const std::string& name)
+    : files_(std::make_unique<Files>()) {
+  files_->tensors = files_->map(file, name);
+}
+
+Checkpoint::Checkpoint(const Checkpoint* older, const Checkpoint& newer, const TensorFilter& unread)
+    : files_(std::make_unique<Files>()) {
+  for (const Checkpoint* part : {&newer, older}) {
+    if (part == nullptr) continue;
+    std::set<const std::byte*> needed;
+    for (const auto& [name, tensor] : part->files_->tensors) {
+      if (unread && unread(name)) continue;
+      if (files_->tensors.emplace(name, tensor).second) needed.insert(tensor.mapping.data());
+    }
+    for (const auto& mapping : part->files_->mappings) {
+      if (needed.contains(mapping->bytes().data())) files_->mappings.push_back(mapping);
+    }
+  }
+}
+
 Checkpoint::~Checkpoint() = default;
 
 const StoredTensor* Checkpoint::find(const std::string& name) const {
@@ -310,6 +349,20 @@ std::vector<std::string> Checkpoint::tensor_names() const {
   names.reserve(files_->tensors.size());
   for (const auto& [name, tensor] : files_->tensors) names.push_back(name);
   return names;
+}
+
+std::vector<std::string> Checkpoint::names() const {
+  std::vector<std::string> all;
+  all.reserve(files_->tensors.size());
+  for (const auto& [name, tensor] : files_->tensors) all.push_back(name);
+  return all;
+}
+
+std::string Checkpoint::overwritten_file() const {
+  for (const auto& mapping : files_->mappings) {
+    if (mapping->is_overwritten()) return std::string(mapping->path());
+  }
+  return {};
 }
 
 void Checkpoint::release(std::span<const std::byte> bytes) {
@@ -347,7 +400,7 @@ uint64_t Checkpoint::fingerprint() const {
     release(tensor.bytes);
   }
   // The kernel also maps pages around each one that is touched.
-  for (const Mapping& mapping : files_->mappings) release(mapping.bytes());
+  for (const auto& mapping : files_->mappings) release(mapping->bytes());
   return hash;
 }
 

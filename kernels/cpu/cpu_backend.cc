@@ -1,5 +1,7 @@
 #include "kernels/cpu/cpu_backend.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <chrono>
 #include <cstdlib>
@@ -66,6 +68,14 @@ class CpuBackend final : public Backend {
     const size_t room = std::min(available_memory(), mappable_memory() / 2);
     const double share = static_cast<double>(room) * utilization;
     return std::min(static_cast<size_t>(share), kMostSpareBytes);
+  }
+
+  void trim() override {
+    context_.weights = {};
+    context_.workspace = {};
+#ifdef __GLIBC__
+    malloc_trim(0);  // Small buffers come from the heap.
+#endif
   }
 
   std::unique_ptr<Matrix> pack(const MatrixSource& source) override {

@@ -163,6 +163,14 @@ void add_form_flags(CLI::App& command, SamplingFlags& sampling) {
   });
 }
 
+void add_trainer_flags(CLI::App& command, EngineOptions& engine) {
+  const Flags flags(command, "For trainers");
+  flags.toggle("--enable-return-routed-experts", engine.enable_return_routed_experts,
+               "Each choice has the experts that its tokens were routed to");
+  flags.toggle("--enable-sleep-mode", engine.enable_sleep_mode,
+               "Changes nothing: it can always sleep");
+}
+
 }  // namespace
 
 void add_rank_flags(CLI::App& command, EngineOptions& engine) {
@@ -186,6 +194,7 @@ void add_engine_flags(CLI::App& command, EngineOptions& engine) {
   add_model_flags(command, engine);
   add_rank_flags(command, engine);
   add_cache_flags(command, engine);
+  add_trainer_flags(command, engine);
   // `Arguments` has read the file by the time that this is parsed.
   command.add_option("--config", "Flags from a YAML file; the command line wins")
       ->type_name("FILE");

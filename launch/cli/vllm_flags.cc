@@ -166,10 +166,10 @@ constexpr auto kRows = std::to_array<Row>({
      "--enable-scale-out --tokens-only",
      "the cache stays on a job's own devices; leave it out"},
     {refused,
-     "--enable-sleep-mode --sleep-mode-backend= --sleep-mode-offload-cudagraph "
+     "--sleep-mode-backend= --sleep-mode-offload-cudagraph "
      "--sleep-preserve-parameter-names... --enable-nccl-comm-suspend "
      "--checkpoint-prepare-on-startup --weight-transfer-config= --logprobs-mode=raw_logprobs "
-     "--enable-return-routed-experts --return-sampling-mask --enable-trace-replay "
+     "--return-sampling-mask --enable-trace-replay "
      "--aux-output-config=",
      "what trainers need of a server is not implemented; leave it out"},
     {refused,

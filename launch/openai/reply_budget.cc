@@ -11,6 +11,7 @@ namespace {
 
 constexpr uint64_t kTokenBytes = 8;
 constexpr uint64_t kLogprobBytes = 96;
+constexpr uint64_t kRouteBytes = 3;
 
 uint64_t position_bytes(std::optional<int> top) {
   // The engine refuses more alternatives, and in better words.
@@ -35,6 +36,7 @@ uint64_t prompt_tokens(const ParsedRequest& request) {
 
 uint64_t reply_bytes(const Output& output) {
   uint64_t bytes = output.text.size() + kTokenBytes * output.tokens.size();
+  bytes += kRouteBytes * output.routed_experts.size();
   for (const auto* positions : {&output.logprobs, &output.prompt_logprobs}) {
     for (const PositionLogprobs& position : *positions)
       bytes += position_bytes(position.top.size());

@@ -142,6 +142,7 @@ ReplyWriter::ReplyWriter(const Model& model, const ParsedRequest& request,
       tokenizer_(model.tokenizer),
       model_(model.info.name),
       encoder_decoder_(model.info.encoder_decoder),
+      routes_{model.info.routed_layers, model.info.experts_per_token, model.info.num_experts},
       id_((request.route == Route::chat ? "chatcmpl-" : "cmpl-") + request_id),
       created_(stamp_time(request.stamps)) {}
 
@@ -247,6 +248,9 @@ void ReplyWriter::write_choice(JsonWriter& out, const Piece& piece) const {
   out.key("finish_reason").value(finish_reason(piece.output, piece.choice.parser));
   out.key("stop_reason").value(stop_reason(piece.output));
   if (request_.return_token_ids) out.key("token_ids").value(piece.output.tokens);
+  if (routes_.layers > 0 && piece.output.finish_reason != FinishReason::none) {
+    out.key("routed_experts").value(encode_routed_experts(piece.output.routed_experts, routes_));
+  }
 }
 
 void ReplyWriter::write_prompt_details(JsonWriter& out, const Piece& piece) const {

@@ -11,6 +11,7 @@
 #include "launch/openai/json_writer.h"
 #include "launch/openai/output_collector.h"
 #include "launch/openai/request.h"
+#include "launch/openai/routed_experts.h"
 #include "launch/openai/text_offsets.h"
 
 namespace lockstep::openai {
@@ -59,6 +60,7 @@ class ReplyWriter final : public Writer {
   std::shared_ptr<const Tokenizer> tokenizer_;
   std::string model_;
   bool encoder_decoder_;
+  RouteShape routes_;
   std::string id_;
   int64_t created_;
   std::map<int, Choice> choices_;

@@ -105,6 +105,7 @@ SamplingParams read_sampling(const Fields& body, SamplingParams sampling) {
   }
   sampling.bad_words = body.texts("bad_words");
   sampling.thinking_token_budget = body.get<int>("thinking_token_budget");
+  overlay(sampling.routed_experts_prompt_start, body.get<int>("routed_experts_prompt_start"));
   overlay(sampling.ignore_eos, body.get<bool>("ignore_eos"));
   overlay(sampling.skip_special_tokens, body.get<bool>("skip_special_tokens"));
   sampling.structured_outputs = read_answer_form(body);

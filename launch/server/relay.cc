@@ -49,7 +49,7 @@ void pack_logprobs(Packer& out, std::span<const PositionLogprobs> positions) {
 }
 
 /// A stream's writer keeps nothing of the log-probabilities that it has written.
-void pack_output(Packer& out, const Delivery& delivery, bool with_logprobs) {
+void pack_output(Packer& out, const Delivery& delivery, bool with_logprobs, bool with_routes) {
   const Output& output = delivery.output;
   out.number(kOutput).number(delivery.prompt).number(output.choice);
   pack_tokens(out, output.tokens);
@@ -61,6 +61,9 @@ void pack_output(Packer& out, const Delivery& delivery, bool with_logprobs) {
   if (!with_logprobs) return;
   pack_logprobs(out, output.logprobs);
   pack_logprobs(out, output.prompt_logprobs);
+  if (!with_routes) return;
+  out.number(output.routed_experts.size());
+  for (const uint16_t expert : output.routed_experts) out.number(expert);
 }
 
 /// Anyone with a key can send a journal, so each number is checked.
@@ -140,6 +143,14 @@ class JournalReader {
     return positions;
   }
 
+  std::vector<uint16_t> routes() {
+    const size_t each = size_t{1} * model_.info.routed_layers * model_.info.experts_per_token;
+    std::vector<uint16_t> experts(count(std::min(in_.rest.size(), each * longest())));
+    if (experts.size() % each != 0) refuse_message();
+    for (uint16_t& expert : experts) expert = count(model_.info.num_experts - 1);
+    return experts;
+  }
+
   Delivery delivery() {
     if (request_.sampling.n < 1) refuse_message();
     Delivery delivery{.prompt = in_.number(request_.prompts.size() - 1)};
@@ -161,6 +172,7 @@ class JournalReader {
     if (request_.stream) return delivery;
     output.logprobs = logprobs(output.tokens.size());
     output.prompt_logprobs = logprobs(longest());
+    if (model_.info.routed_layers > 0) output.routed_experts = routes();
     return delivery;
   }
 
@@ -219,7 +231,7 @@ class FrameWriter final : public openai::Writer {
     }
     Delivery delivery = given;
     settle(delivery);
-    pack_output(journal_, delivery, !errand_->request.stream);
+    pack_output(journal_, delivery, !errand_->request.stream, model_.info.routed_layers > 0);
     std::string events = write(std::move(delivery));
     // The last output goes with the end, so that a journal always leaves something to resume.
     if (given.output.finish_reason != FinishReason::none && --errand_->unfinished == 0) {
@@ -369,7 +381,8 @@ class OrderReader final : public openai::Reader {
 }  // namespace
 
 std::string identity_of(const openai::Model& model) {
-  return fmt::format("{} {}", LOCKSTEP_VERSION, model.fingerprint());
+  return fmt::format("{} {}{}", LOCKSTEP_VERSION, model.fingerprint(),
+                     model.info.routed_layers > 0 ? " with routed experts" : "");
 }
 
 void accept_order(HttpRequest& request, openai::CallOptions& options) {

@@ -38,25 +38,25 @@ bool has_infinity(std::span<const uint16_t> halves) {
 
 class StoredWeights final : public WeightSource {
  public:
-  StoredWeights(const std::filesystem::path& folder, const TensorFilter& unread)
-      : folder_(folder), checkpoint_(folder, unread) {}
+  StoredWeights(std::shared_ptr<const Checkpoint> checkpoint, std::string place)
+      : checkpoint_(std::move(checkpoint)), place_(std::move(place)) {}
 
   bool is_random() const override { return false; }
 
   const StoredTensor* find(const std::string& name) const override {
     for (const std::string& stored : spellings_of(name)) {
-      if (const StoredTensor* tensor = checkpoint_.find(stored)) return tensor;
+      if (const StoredTensor* tensor = checkpoint_->find(stored)) return tensor;
     }
     // `save_pretrained` gives Kimi K2.5's text layers the name of its vision layers.
     constexpr std::string_view kLayers = "model.layers.";
     if (!name.starts_with(kLayers)) return nullptr;
-    return checkpoint_.find("language_model.model.blocks." + name.substr(kLayers.size()));
+    return checkpoint_->find("language_model.model.blocks." + name.substr(kLayers.size()));
   }
 
   const StoredTensor& require(const std::string& name) const override {
     if (const StoredTensor* tensor = find(name)) return *tensor;
     reject("the weights in {} lack the tensor {}; check that they belong to its config.json",
-           folder_.string(), name);
+           place_, name);
   }
 
   TensorReader open(const std::string& name, const std::vector<int64_t>& shape,
@@ -88,11 +88,11 @@ class StoredWeights final : public WeightSource {
     };
   }
 
-  uint64_t fingerprint() const override { return checkpoint_.fingerprint(); }
+  uint64_t fingerprint() const override { return checkpoint_->fingerprint(); }
 
  private:
-  std::filesystem::path folder_;
-  Checkpoint checkpoint_;
+  std::shared_ptr<const Checkpoint> checkpoint_;
+  std::string place_;
 };
 
 /// Each row is a window into one ring of random values, so a billion weights take under a second.
@@ -188,7 +188,12 @@ void copy_from_ring(std::span<const std::byte> ring, size_t offset, size_t size,
 
 std::unique_ptr<WeightSource> open_stored_weights(const std::filesystem::path& folder,
                                                   const TensorFilter& unread) {
-  return std::make_unique<StoredWeights>(folder, unread);
+  return make_stored_weights(std::make_shared<Checkpoint>(folder, unread), folder);
+}
+
+std::unique_ptr<WeightSource> make_stored_weights(std::shared_ptr<const Checkpoint> checkpoint,
+                                                  std::string place) {
+  return std::make_unique<StoredWeights>(std::move(checkpoint), std::move(place));
 }
 
 std::unique_ptr<WeightSource> make_dummy_weights() { return std::make_unique<DummyWeights>(); }

@@ -175,7 +175,7 @@ lockstep_status lockstep_engine_info(const lockstep_engine* engine,
                                      const lockstep_model_info** info) {
   return guard([&] {
     auto& out = result(info, "info");
-    out = &need(engine, "engine").model->info();
+    out = &need(engine, "engine").model->info(engine_of(engine).info());
   });
 }
 
@@ -261,6 +261,49 @@ lockstep_status lockstep_engine_drain(lockstep_engine* engine) {
   return guard([&] { engine_of(engine).drain(); });
 }
 
+lockstep_status lockstep_engine_pause(lockstep_engine* engine, int32_t mode, bool clear_cache) {
+  static_assert(static_cast<int>(PauseMode::keep) == LOCKSTEP_PAUSE_KEEP);
+  return guard([&] { engine_of(engine).pause(static_cast<PauseMode>(mode), clear_cache); });
+}
+
+lockstep_status lockstep_engine_resume(lockstep_engine* engine) {
+  return guard([&] { engine_of(engine).resume(); });
+}
+
+lockstep_status lockstep_engine_reset_prefix_cache(lockstep_engine* engine,
+                                                   bool reset_running_requests) {
+  return guard([&] { engine_of(engine).reset_prefix_cache(reset_running_requests); });
+}
+
+lockstep_status lockstep_engine_sleep(lockstep_engine* engine, int32_t level, int32_t mode) {
+  return guard([&] { engine_of(engine).sleep(level, static_cast<PauseMode>(mode)); });
+}
+
+lockstep_status lockstep_engine_wake_up(lockstep_engine* engine, const char* const* tags,
+                                        size_t tag_count) {
+  return guard([&] {
+    std::vector<std::string> all;
+    for (const char* tag : view(tags, tag_count, "tags")) all.emplace_back(&need(tag, "tags"));
+    engine_of(engine).wake_up(all);
+  });
+}
+
+lockstep_status lockstep_engine_update_weights_from_disk(lockstep_engine* engine,
+                                                         const char* model_path) {
+  return guard(
+      [&] { engine_of(engine).update_weights_from_disk(&need(model_path, "model_path")); });
+}
+
+lockstep_status lockstep_engine_update_weights(lockstep_engine* engine,
+                                               const lockstep_named_tensor* tensors, size_t count) {
+  return guard([&] {
+    std::vector<NamedTensor> all;
+    for (const auto& [name, tensor] : view(tensors, count, "tensors"))
+      all.push_back({&need(name, "tensors"), tensor});
+    engine_of(engine).update_weights(all);
+  });
+}
+
 lockstep_status lockstep_engine_stats(const lockstep_engine* engine, lockstep_stats** stats) {
   return guard([&] {
     auto& out = result(stats, "stats");
@@ -275,7 +318,10 @@ lockstep_status lockstep_engine_stats(const lockstep_engine* engine, lockstep_st
                                    .waiting_tokens = now.waiting_tokens,
                                    .preemptions = now.preemptions,
                                    .step_seconds = now.step_seconds,
-                                   .failure = store.text_or_null(now.failure)};
+                                   .failure = store.text_or_null(now.failure),
+                                   .paused = now.paused,
+                                   .sleeping = now.sleeping,
+                                   .lacks_weights = now.lacks_weights};
     out = hand_over(&described, store);
   });
 }

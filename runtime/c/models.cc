@@ -128,6 +128,8 @@ EngineOptions engine_options(const lockstep_options& given) {
   options.skip_tokenizer_init = given.skip_tokenizer_init;
   options.enforce_eager = given.enforce_eager;
   options.deterministic = given.deterministic;
+  options.enable_sleep_mode = given.enable_sleep_mode;
+  options.enable_return_routed_experts = given.enable_return_routed_experts;
   options.enable_prefix_caching = !given.no_prefix_caching;
   options.own_thread = !given.host_steps;
   options.metrics_prefix = text_or(given.metrics_prefix, options.metrics_prefix);
@@ -163,8 +165,19 @@ LoadedModel::LoadedModel(const lockstep_options& options, const ModelInfo& info,
             .end_tokens = store_.array(info.end_tokens),
             .end_token_count = info.end_tokens.size(),
             .default_sampling = describe(info.default_sampling, store_),
-            .short_context = static_cast<size_t>(info.short_context)} {
+            .short_context = static_cast<size_t>(info.short_context),
+            .routed_layers = info.routed_layers,
+            .experts_per_token = info.experts_per_token,
+            .num_experts = info.num_experts} {
   if (tokenizer) tokenizer_ = {tokenizer, ChatFormat(tokenizer, parsers_of(options))};
+}
+
+const lockstep_model_info& LoadedModel::info(const ModelInfo& latest) const {
+  if (latest.fingerprint == info_.fingerprint) return info_;
+  const std::scoped_lock lock(mutex_);
+  const auto [place, is_new] = updated_.try_emplace(latest.fingerprint, info_);
+  if (is_new) place->second.fingerprint = place->first.c_str();
+  return place->second;
 }
 
 const lockstep_tokenizer& LoadedModel::tokenizer() const {

@@ -6,7 +6,10 @@
 #include <lockstep/model_info.h>
 #include <lockstep/options.h>
 
+#include <map>
+#include <mutex>
 #include <optional>
+#include <string>
 
 #include "runtime/c/boundary.h"
 
@@ -31,6 +34,8 @@ class LoadedModel {
               const std::shared_ptr<const Tokenizer>& tokenizer);
 
   const lockstep_model_info& info() const { return info_; }
+  /// With the fingerprint that an update has given it.
+  const lockstep_model_info& info(const ModelInfo& latest) const;
   /// Throws if there is none.
   const lockstep_tokenizer& tokenizer() const;
 
@@ -38,6 +43,8 @@ class LoadedModel {
   Store store_;
   lockstep_model_info info_;
   std::optional<lockstep_tokenizer> tokenizer_;
+  mutable std::mutex mutex_;
+  mutable std::map<std::string, lockstep_model_info> updated_;
 };
 
 }  // namespace lockstep::c

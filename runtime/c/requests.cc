@@ -1,5 +1,7 @@
 #include "runtime/c/requests.h"
 
+#include <algorithm>
+
 #include "core/fail.h"
 
 namespace lockstep::c {
@@ -62,7 +64,9 @@ lockstep_output describe(const ParsedOutput& output, Store& store) {
           .last = output.last,
           .stop_token = output.stop_token.value_or(-1),
           .stop_string = output.stop_string ? output.stop_string->c_str() : nullptr,
-          .error = output.error.empty() ? nullptr : output.error.c_str()};
+          .error = output.error.empty() ? nullptr : output.error.c_str(),
+          .routed_experts = output.routed_experts.empty() ? nullptr : output.routed_experts.data(),
+          .routed_expert_count = output.routed_experts.size()};
 }
 
 }  // namespace
@@ -102,6 +106,8 @@ SamplingParams sampling_params(const lockstep_sampling* sampling) {
   if (given.thinking_token_budget != 0 || given.has_thinking_token_budget) {
     params.thinking_token_budget = given.thinking_token_budget;
   }
+  params.routed_experts_prompt_start = static_cast<int>(
+      std::clamp<int64_t>(given.routed_experts_prompt_start, INT32_MIN, INT32_MAX));
   params.ignore_eos = given.ignore_eos;
   params.skip_special_tokens = !given.keep_special_tokens;
   StructuredOutputs& form = params.structured_outputs;
@@ -161,7 +167,8 @@ const lockstep_sampling* describe(const SamplingParams& sampling, Store& store) 
                         .include_stop_str_in_output = sampling.include_stop_str_in_output,
                         .has_thinking_token_budget = sampling.thinking_token_budget.has_value(),
                         .thinking_token_budget = sampling.thinking_token_budget.value_or(0),
-                        .grammar = store.text_or_null(form.grammar)});
+                        .grammar = store.text_or_null(form.grammar),
+                        .routed_experts_prompt_start = sampling.routed_experts_prompt_start});
 }
 
 ChatRequest chat_request(const lockstep_chat* chat) {

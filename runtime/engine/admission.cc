@@ -265,6 +265,14 @@ Task make_task(Request& request, const Admission& admission) {
     task.digests.push_back(digest_embeddings(task.embeddings_of(first, first + model.block_size)));
   }
 
+  task.routes = model.routed_layers * model.experts_per_token;
+  if (const int start = sampling.routed_experts_prompt_start;
+      start < 0 || start > task.prompt_length()) {
+    reject_field("routed_experts_prompt_start",
+                 "routed_experts_prompt_start is {}, but must be from 0 to the prompt's {} tokens",
+                 start, task.prompt_length());
+  }
+
   task.seed = *sampling.seed;
   if (!sampling.ignore_eos) task.end_tokens = generation.end_tokens;
   std::ranges::copy(sampling.stop_token_ids, std::back_inserter(task.end_tokens));

@@ -105,6 +105,16 @@ std::vector<RequestId> Engine::submit(std::vector<Request> requests) {
   const std::scoped_lock lock(self.mutex);
   self.require_running();
   if (self.draining) throw Error(ErrorCode::unavailable, "the engine is draining; use another one");
+  self.require_weights();
+  for (const Request& request : requests) {
+    const std::string& own = self.executor.info().fingerprint;
+    if (request.fingerprint.empty() || request.fingerprint == own) continue;
+    throw Error(ErrorCode::unavailable,
+                fmt::format("the request is for a model with another fingerprint than this "
+                            "engine's, {}; use another engine, or leave it out",
+                            own),
+                "fingerprint");
+  }
   if (self.max_queued > 0 && tasks.size() > self.max_queued) {
     reject_field("prompt", "there are {} prompts, but --max-queued-requests is {}; send fewer",
                  tasks.size(), self.max_queued);
@@ -124,7 +134,8 @@ std::vector<RequestId> Engine::submit(std::vector<Request> requests) {
     self.inputs.tokens += task.prompt.size() + task.encoder_input.size();
     self.inputs.submissions.push_back({.task = std::make_shared<const Task>(std::move(task)),
                                        .on_output = std::move(requests[index].on_output),
-                                       .arrival = Clock::now()});
+                                       .arrival = Clock::now(),
+                                       .fingerprint = std::move(requests[index].fingerprint)});
   }
   self.wake.notify_one();
   return ids;
@@ -149,7 +160,9 @@ void Engine::drain() {
   self.require_no_callback("drain");
   auto lock = self.lock_as_leader();
   self.draining = true;
-  self.inputs.calls.emplace_back([&self](auto&) { self.core->resume_all(); });
+  // A control that is under way ends first, and no other begins.
+  unlocked(lock, [&] { const std::scoped_lock control(self.control_mutex); });
+  self.inputs.calls.emplace_back([&self](auto&) { self.release_for_drain(); });
   self.wake.notify_one();
   const auto done = [&] {
     return self.closed || (!self.has_work && !self.turn_start && self.inputs.empty());
@@ -199,7 +212,10 @@ EngineStats Engine::stats() const {
           .preemptions = self.figures.preemptions,
           .step_seconds = self.turn_start ? seconds_between(*self.turn_start, Clock::now()) : 0,
           .failure = self.failure,
-          .waiting_tokens = self.figures.waiting_tokens + self.inputs.tokens};
+          .waiting_tokens = self.figures.waiting_tokens + self.inputs.tokens,
+          .paused = self.holds.paused,
+          .sleeping = self.holds.sleeping,
+          .lacks_weights = self.holds.lacks_weights};
 }
 
 std::string Engine::metrics() const { return impl_->metrics ? impl_->metrics->render() : ""; }

@@ -10,6 +10,9 @@ constexpr const char* kNoneChosen =
     "no token could be chosen: the model's logits were NaN or infinite, or every token was "
     "forbidden, as by a constraint that the vocabulary cannot spell or a grammar too ambiguous to "
     "follow; check the weights, or try --dtype bfloat16 or float32";
+constexpr const char* kStale =
+    "the weights were updated before this request started, and it asks for the earlier "
+    "fingerprint; send it again without one";
 constexpr const char* kNoMemory =
     "the host ran out of memory for this request; try again, or lower n, max_tokens or logprobs";
 
@@ -58,6 +61,46 @@ SchedulerConfig EngineCore::with_masks(SchedulerConfig config) {
 }
 
 void EngineCore::add(Submission&& submission) {
+  const RequestId request = submission.task->id;
+  held_tokens_ += submission.task->input_length();
+  held_.try_emplace(request, Held{std::move(submission)});
+  if (!refusal_.empty()) end(request, FinishReason::error, refusal_);
+  if (gate_ == Gate::open) release(request);
+}
+
+void EngineCore::release(RequestId request) {
+  auto found = held_.extract(request);
+  if (!found) return;
+  Held& held = found.mapped();
+  held_tokens_ -= held.submission.task->input_length();
+  const std::string& wanted = held.submission.fingerprint;
+  const bool stale = !wanted.empty() && wanted != parts_.fingerprint();
+  start(std::move(held.submission));
+  if (held.paused) set_paused(request, true);
+  if (stale) end(request, FinishReason::error, kStale);
+}
+
+void EngineCore::set_gate(Gate gate) {
+  if (gate == Gate::finishing) resume_all();
+  gate_ = gate;
+  while (gate == Gate::open && !held_.empty()) release(held_.begin()->first);
+}
+
+void EngineCore::refuse_all(const std::string& error) {
+  refusal_ = error;
+  if (!error.empty()) end_all(FinishReason::error, error);
+}
+
+void EngineCore::clear_cache(bool running) {
+  {
+    const std::scoped_lock lock(cache_mutex_);
+    if (running) scheduler_.preempt_all();
+    scheduler_.reset_prefix_cache();
+  }
+  deliver();
+}
+
+void EngineCore::start(Submission&& submission) {
   const std::shared_ptr<const Task> task = submission.task;
   const size_t first = outputs_.size();
   requests_.try_emplace(task->id, std::move(submission), parts_.tokenizer, parts_.metrics,
@@ -73,14 +116,17 @@ void EngineCore::add(Submission&& submission) {
 }
 
 void EngineCore::set_paused(RequestId request, bool paused) {
-  scheduler_.set_paused(request, paused);
+  if (const auto found = held_.find(request); found != held_.end()) found->second.paused = paused;
+  if (gate_ != Gate::finishing) scheduler_.set_paused(request, paused);
 }
 
 void EngineCore::resume_all() {
+  for (auto& [request, held] : held_) held.paused = false;
   for (const auto& [request, state] : requests_) set_paused(request, false);
 }
 
 void EngineCore::step(std::unique_lock<std::mutex>& held) {
+  if (gate_ == Gate::shut) return finish_steps(held);
   if (!parts_.executor.busy()) masks_.await_quick(latest_step_ / 2);
   const Clock::time_point start = Clock::now();
   while (parts_.executor.has_room()) {
@@ -163,6 +209,7 @@ void EngineCore::commit(const StepResult& result) {
 }
 
 void EngineCore::end(RequestId request, FinishReason reason, const std::string& error) {
+  release(request);
   const auto found = requests_.find(request);
   if (found == requests_.end()) return;
   const std::scoped_lock lock(cache_mutex_);
@@ -171,6 +218,7 @@ void EngineCore::end(RequestId request, FinishReason reason, const std::string& 
 }
 
 std::optional<Request> EngineCore::extract(RequestId request) {
+  release(request);
   deliver();
   const auto found = requests_.find(request);
   if (found == requests_.end()) return std::nullopt;
@@ -185,12 +233,15 @@ std::optional<Request> EngineCore::extract(RequestId request) {
 }
 
 void EngineCore::end_all(FinishReason reason, const std::string& error) {
+  while (!held_.empty()) release(held_.begin()->first);
   for (const auto& [request, state] : requests_) end(request, reason, error);
   deliver();
 }
 
 void EngineCore::publish_figures() const {
-  const SchedulerFigures figures = scheduler_.figures();
+  SchedulerFigures figures = scheduler_.figures();
+  figures.waiting += static_cast<int>(held_.size());
+  figures.waiting_tokens += held_tokens_;
   parts_.metrics.record_scheduler(figures);
   parts_.on_figures(figures);
 }

@@ -4,6 +4,7 @@
 
 #include <deque>
 #include <functional>
+#include <map>
 #include <mutex>
 #include <optional>
 #include <unordered_map>
@@ -41,6 +42,14 @@ class EngineCore {
     /// Called whenever the figures may have changed, before any output that could reveal it.
     std::function<void(const SchedulerFigures&)> on_figures;
     Roofline work;  ///< What a step costs, for the metrics.
+    std::function<const std::string&()> fingerprint;
+  };
+
+  /// Unless it is open, new requests are held back.
+  enum class Gate {
+    open,
+    finishing,  ///< The others run to their end, and cannot be paused.
+    shut,       ///< No step is planned.
   };
 
   EngineCore(const SchedulerConfig& config, Parts parts);
@@ -52,6 +61,12 @@ class EngineCore {
   /// Ends every request, and delivers their last outputs.
   void end_all(FinishReason reason, const std::string& error);
 
+  void set_gate(Gate gate);
+  /// Ends every request with this error, and those that come later, until it is given none.
+  void refuse_all(const std::string& error);
+  /// Empties the prefix cache, and takes the blocks of `running` requests. No step is in flight.
+  void clear_cache(bool running);
+
   /// Forgets an unfinished request, and gives what is left of it.
   std::optional<Request> extract(RequestId request);
   int cached_tokens(const Task& lookup) const;
@@ -61,7 +76,9 @@ class EngineCore {
     change(scheduler_.tables());
   }
 
-  bool has_work() const { return scheduler_.has_work() || !outputs_.empty(); }
+  bool has_work() const {
+    return (gate_ != Gate::shut && scheduler_.has_work()) || !outputs_.empty();
+  }
   /// Keeps the ranks busy, and waits for their oldest step. Throws if a rank fails. `held` guards
   /// this object, and is released while the ranks run, so that `end_all` works even if they hang.
   void step(std::unique_lock<std::mutex>& held);
@@ -69,6 +86,14 @@ class EngineCore {
   void finish_steps(std::unique_lock<std::mutex>& held);
 
  private:
+  struct Held {
+    Submission submission;
+    bool paused = false;
+  };
+
+  void start(Submission&& submission);
+  /// Does nothing for a request that is not held back.
+  void release(RequestId request);
   SchedulerConfig with_masks(SchedulerConfig config);
   const StepPlan* plan();
   void finish_step(std::unique_lock<std::mutex>& held, Clock::time_point start);
@@ -92,6 +117,10 @@ class EngineCore {
   std::deque<int> tokens_in_flight_;
   Clock::duration latest_step_{};
   std::vector<Output> outputs_;
+  Gate gate_ = Gate::open;
+  std::map<RequestId, Held> held_;
+  uint64_t held_tokens_ = 0;
+  std::string refusal_;
 };
 
 }  // namespace lockstep

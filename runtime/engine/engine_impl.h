@@ -34,6 +34,14 @@ class [[gnu::visibility("hidden")]] Engine::Impl {
     bool empty() const { return submissions.empty() && cancellations.empty() && calls.empty(); }
   };
 
+  /// What keeps steps from running.
+  struct Holds {
+    bool paused = false;
+    bool sleeping = false;
+    bool lacks_weights = false;
+  };
+  using Control = std::function<void(std::unique_lock<std::mutex>& core_lock, Holds& holds)>;
+
   explicit Impl(const EngineOptions& options);
   ~Impl() { stop(); }
 
@@ -63,6 +71,22 @@ class [[gnu::visibility("hidden")]] Engine::Impl {
   template <typename Call>
   auto between_steps(const char* name, Call call);
 
+  // In engine_controls.cc.
+  /// The host's controls take turns, each of which lasts as long as the result.
+  std::unique_lock<std::mutex> take_control(const char* call);
+  void require_weights() const;
+  /// Stops the steps, until the next `control`.
+  void halt(const char* call, PauseMode mode);
+  /// Runs `work` with no step in flight. Steps then go on, unless something holds them. An
+  /// `AgreedError` is thrown here, and the engine lives on.
+  void control(const char* call, Control work);
+  void hold(Holds next);
+  void call_workers(std::unique_lock<std::mutex>& core_lock, const CallWorkers& call);
+  /// `stage` has the ranks check the update. `param` is blamed for what they find.
+  void update_weights(const char* call, const char* param, Control stage);
+  /// Lets every request run, or ends them all if none can.
+  void release_for_drain();
+
   TensorParallelExecutor executor;
   GrammarCompiler grammars;
   OutputQueue outputs;
@@ -74,7 +98,8 @@ class [[gnu::visibility("hidden")]] Engine::Impl {
   const std::optional<uint64_t> seed;
   std::atomic<uint64_t> seeds_given = 0;
 
-  // The two locks are taken in this order.
+  // The locks are taken in this order.
+  std::mutex control_mutex;
   std::atomic<std::thread::id> turn_holder;
   std::mutex core_mutex;
   std::optional<EngineCore> core;
@@ -89,6 +114,7 @@ class [[gnu::visibility("hidden")]] Engine::Impl {
   SchedulerFigures figures;
   std::optional<Clock::time_point> turn_start;  ///< Whoever sets it has the turn.
   bool has_work = false;                        ///< Whether the core had any after the last turn.
+  Holds holds;                                  ///< It changes only under `control_mutex` too.
   bool draining = false;
   bool stopping = false;
   bool closed = false;  ///< Every request has had its last output.

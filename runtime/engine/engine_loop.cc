@@ -95,7 +95,10 @@ void Engine::Impl::start(const EngineOptions& options) {
                                        const std::scoped_lock lock(mutex);
                                        figures = latest;
                                      },
-                                 .work = work});
+                                 .work = work,
+                                 .fingerprint = [this]() -> const std::string& {
+                                   return executor.info().fingerprint;
+                                 }});
   if (own_thread) thread_ = std::thread([this] { run(); });
 }
 

@@ -70,6 +70,7 @@ void RequestState::add_token(Choice& choice, TokenId token, Output& output) cons
 Request RequestState::remainder() const {
   Request request = request_of(task_);
   request.on_output = submission_.on_output;
+  request.fingerprint = submission_.fingerprint;
   if (!has_output_ && task_.resume.empty()) return request;
   for (int index = 0; index < std::ssize(choices_); ++index) {
     if (!choices_[index].finished) request.resume.push_back({index, choices_[index].tokens});
@@ -81,6 +82,7 @@ std::optional<Output> RequestState::advance(Progress& progress, Clock::time_poin
   Choice& choice = choices_[progress.choice];
   cached_tokens_ = progress.cached_tokens;
   choice.preemptions = progress.preemptions;
+  if (progress.routes) choice.routes = progress.routes;
   std::ranges::move(progress.prompt_logprobs, std::back_inserter(choice.prompt_logprobs));
   if (!progress.token && progress.finish_reason == FinishReason::none) return std::nullopt;
 
@@ -160,6 +162,12 @@ void RequestState::write_text(Choice& choice, Output& output) const {
 
 void RequestState::finish(Choice& choice, Output& output, Clock::time_point now) {
   choice.finished = true;
+  if (const auto routes = std::exchange(choice.routes, nullptr); routes && choice.first_output) {
+    const ptrdiff_t end = task_.prompt_length() + std::ssize(choice.tokens) - 1;
+    const auto first = std::min<ptrdiff_t>(task_.sampling.routed_experts_prompt_start, end);
+    output.routed_experts.assign(routes->begin() + first * task_.routes,
+                                 routes->begin() + end * task_.routes);
+  }
   metrics_.record_finish(label_of(output.finish_reason));
   output.last = --unfinished_ == 0;
   if (choice.first_output) {

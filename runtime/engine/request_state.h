@@ -25,6 +25,7 @@ struct Submission {
   std::shared_ptr<const Task> task;
   std::function<void(Output)> on_output;
   Clock::time_point arrival;
+  std::string fingerprint;  ///< As in `Request`.
 };
 
 /// Turns one request's tokens into its outputs: text, stop strings, and its metrics.
@@ -58,6 +59,7 @@ class RequestState {
     std::optional<Clock::time_point> latest_output;
     bool finished = false;
     int preemptions = 0;
+    std::shared_ptr<const std::vector<uint16_t>> routes;
   };
 
   void resume(const ResumedChoice& resumed, std::vector<Output>& outputs);

@@ -69,9 +69,9 @@ uint64_t hash_config(const ModelSpec& spec) {
 
 std::string spell(const Worker& worker, DType weights, DType cache, uint64_t language) {
   const WeightFormat& format = worker.settings().weights;
-  const ModelSpec& spec = worker.spec();
+  const ModelSpec& spec = worker.weights().spec();
   return fmt::format("{:016x}-{}-{}{}-{:016x}",
-                     hash_config(spec) ^ spec.scheme_hash() ^ worker.weights_hash(),
+                     hash_config(spec) ^ spec.scheme_hash() ^ worker.weights().hash(),
                      name_of(weights), name_of(cache),
                      format.scheme                               ? format.scheme->methods.front()
                      : format.quantization != Quantization::none ? format.name()
@@ -109,7 +109,7 @@ std::vector<std::string> stamps_of(const EngineOptions& options, const Worker& w
   // A format that the flags leave open has a fixed spelling, whatever is chosen and on any device.
   const Settings& settings = worker.settings();
   const bool has_dtype = options.dtype != "auto";
-  const DType weights = has_dtype ? settings.weights.type : worker.spec().stored_type;
+  const DType weights = has_dtype ? settings.weights.type : worker.weights().spec().stored_type;
   const DType open_cache = has_dtype && weights == DType::float32 ? DType::float32 : DType::float16;
   const DType cache = options.kv_cache_dtype != "auto" ? settings.cache_type : open_cache;
   const std::array plain{spell(worker, weights, cache, language),
@@ -129,7 +129,7 @@ std::string fingerprint_of(const Worker& worker, uint64_t language) {
   // One draw stands for them all.
   const uint64_t rest =
       std::bit_cast<uint64_t>(static_cast<double>(draw_noise(1, 2, 3) >> 11) * 0x1p-53) ^
-      worker.spec().fingerprint();
+      worker.weights().spec().fingerprint();
   return fmt::format("{}-{}{}-{:016x}", spell_as_loaded(worker, language),
                      instruction_set.empty() ? "cuda" : instruction_set,
                      worker.settings().deterministic ? kDeterministic : "", rest);

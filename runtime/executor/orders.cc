@@ -66,7 +66,7 @@ size_t OrderChannel::exchange(size_t kind) {
     header_[0] = static_cast<double>(kind);
     header_[1] = static_cast<double>(message_.size());
   }
-  const RankFigures own = worker_.runner().figures();
+  const RankFigures own = worker_.figures();
   header_[2 + 2 * host_.rank()] = own.compute_seconds;
   header_[3 + 2 * host_.rank()] = own.collective_seconds;
   host_.all_reduce(header_.data(), header_.size(), DType::float64);

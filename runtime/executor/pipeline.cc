@@ -17,6 +17,7 @@ void for_each_array(SomeParcel& parcel, const auto& visit) {
   visit(parcel.figures);
   visit(parcel.experts.tokens);
   visit(parcel.experts.rank_tokens);
+  visit(parcel.routes);
 }
 
 Message pack(const Parcel& parcel) {
@@ -66,7 +67,9 @@ StepResult run_stage(const Worker& worker, OrderChannel& stage, const StepPlan& 
   if (worker.settings().layers.first > 0) runner.handover().set_input(parcel.states);
   stage.send(ExecuteModel{&plan});
   runner.submit(plan);
-  const StepResult result = runner.wait();
+  StepResult result = runner.wait();
+  append_routes(parcel.routes, result.routes, plan.tokens.size());
+  result.routes = parcel.routes;
   stage.figures[0] = runner.figures();
   std::ranges::copy(stage.figures, parcel.figures.begin() + links.control->rank());
   if (const ExpertFigures* experts = runner.expert_figures())

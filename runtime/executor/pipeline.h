@@ -15,6 +15,7 @@ struct Parcel {
   Message states;
   std::vector<RankFigures> figures;  ///< By rank.
   ExpertFigures experts;
+  std::vector<uint16_t> routes;  ///< As in `StepResult`.
 };
 
 /// Rank 0's end of a pipeline. A step goes to the first stage when it is submitted, and rank 0's

@@ -61,8 +61,17 @@ TensorParallelExecutor::TensorParallelExecutor(const EngineOptions& options, Cac
                                          if (leads()) language_ = read_language(options, folder);
                                        })),
       orders_(std::in_place, *worker_),
-      info_(describe(options)) {
+      info_(describe(options)),
+      stamped_{.dtype = options.dtype,
+               .kv_cache_dtype = options.kv_cache_dtype,
+               .deterministic = options.deterministic} {
   const Mesh mesh = ranks_.own().mesh;
+  if (worker_->settings().records_routes) {
+    const ModelShard whole(worker_->spec(), {});
+    info_.routed_layers = static_cast<int>(whole.needs.experts.size());
+    info_.experts_per_token = whole.needs.routes / info_.routed_layers;
+    info_.num_experts = whole.needs.experts.front().counters.count;
+  }
   if (leads() && mesh.stages > 1) pipeline_.emplace(*worker_, *orders_);
   finish_loading([&] { fit_to_model(language_.generation, info_); });
   if (!leads()) return;
@@ -141,6 +150,13 @@ ModelInfo TensorParallelExecutor::describe(const EngineOptions& options) const {
           .takes_embeddings = !ModelShard(spec, {}).needs.token_ids,
           .state_blocks = ceil_div(settings.cache.state_blocks, settings.cache.decoder_groups()),
           .aliases = options.model_aliases};
+}
+
+void TensorParallelExecutor::describe_new_weights() {
+  ModelInfo& next = later_infos_.emplace_back(info());
+  next.fingerprint = fingerprint_of(*worker_, language_.hash);
+  next.stamps = stamps_of(stamped_, *worker_, language_.hash);
+  current_info_ = &next;
 }
 
 void TensorParallelExecutor::require_leader() const {

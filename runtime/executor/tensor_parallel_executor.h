@@ -3,6 +3,8 @@
 #include <lockstep/model_info.h>
 #include <lockstep/options.h>
 
+#include <atomic>
+#include <list>
 #include <memory>
 #include <optional>
 
@@ -32,7 +34,7 @@ class TensorParallelExecutor final : public Executor {
     return pipeline_ ? pipeline_->has_room() : worker_->runner().has_room();
   }
   bool busy() const override {
-    return pipeline_ ? pipeline_->busy() : worker_->runner().in_flight() > 0;
+    return pipeline_ ? pipeline_->busy() : worker_->steps_in_flight() > 0;
   }
   void submit(const StepPlan& plan) override;
   void submit_samples(const StepPlan& plan) override;
@@ -63,7 +65,9 @@ class TensorParallelExecutor final : public Executor {
   /// Lets the other ranks go, and ends the watch over them. No step can follow.
   void dismiss();
 
-  const ModelInfo& info() const { return info_; }
+  /// Any thread may ask. The result lasts as long as this does, and an update leaves it as it is.
+  const ModelInfo& info() const { return *current_info_; }
+  void describe_new_weights();
   const Language& language() const { return language_; }
   LocalRanks& ranks() { return ranks_; }
   const Worker& worker() const { return *worker_; }
@@ -77,6 +81,9 @@ class TensorParallelExecutor final : public Executor {
   std::optional<OrderChannel> orders_;
   std::optional<Pipeline> pipeline_;  ///< On rank 0, if there are several stages.
   ModelInfo info_;
+  std::list<ModelInfo> later_infos_;
+  std::atomic<const ModelInfo*> current_info_ = &info_;
+  EngineOptions stamped_;  ///< The options that stamps depend on.
 };
 
 }  // namespace lockstep

@@ -7,14 +7,28 @@
 
 namespace lockstep {
 
-void run_worker_method(Worker& worker, const CallWorkers& call) {
+void call_worker_method(Worker& worker, const CallWorkers& call) {
   using Method = void (*)(Worker&, std::string_view arguments);
   const std::map<std::string_view, Method> methods{
       {"measure_limits", [](Worker& self, std::string_view) { self.measure_limits(); }},
+      {"stage_folder", [](Worker& self, std::string_view folder) { self.stage_folder(folder); }},
+      {"stage_tensors", [](Worker& self, std::string_view) { self.stage_tensors(nullptr); }},
+      {"commit_update", [](Worker& self, std::string_view) { self.commit_update(); }},
+      {"require_intact_weights",
+       [](Worker& self, std::string_view) { self.require_intact_weights(); }},
+      {"sleep", [](Worker& self, std::string_view weights) { self.sleep(weights == "keep"); }},
+      {"wake_up",
+       [](Worker& self, std::string_view tags) {
+         self.wake_up({tags.find("weights") != tags.npos, tags.find("kv_cache") != tags.npos});
+       }},
   };
-  while (worker.runner().in_flight() > 0) worker.runner().wait();
+  methods.at(call.method)(worker, call.arguments);
+}
+
+void run_worker_method(Worker& worker, const CallWorkers& call) {
+  while (worker.steps_in_flight() > 0) worker.runner().wait();
   try {
-    methods.at(call.method)(worker, call.arguments);
+    call_worker_method(worker, call);
   } catch (const AgreedError&) {  // NOLINT(bugprone-empty-catch): rank 0 has it too.
   }
 }

@@ -13,6 +13,9 @@ struct CallWorkers {
   std::string_view arguments;
 };
 
+/// One rank's part of it.
+void call_worker_method(Worker& worker, const CallWorkers& call);
+
 /// On the ranks other than 0. An error that all ranks agree on is rank 0's to report, so this
 /// returns. Any other is thrown, and ends the job.
 void run_worker_method(Worker& worker, const CallWorkers& call);

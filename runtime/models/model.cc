@@ -1,5 +1,7 @@
 #include "runtime/models/model.h"
 
+#include "kernels/expert_kernels.h"
+
 namespace lockstep {
 namespace {
 
@@ -104,6 +106,10 @@ Model::Model(RankContext rank, const ModelSpec& spec, const Shard& shard,
       space_(make_workspace(rank, shard_, shard.max_tokens)),
       picked_(rank.backend, rank.backend.traits().activation_type,
               rank.backend.traits().max_logit_rows, shard_.spec.hidden_size) {
+  if (shard.records_routes && shard.rank == 0 && shard_.needs.routes > 0) {
+    const auto words = static_cast<int>(shard_.needs.routes * sizeof(ExpertChoice) / sizeof(float));
+    space_.routes.emplace(rank.backend, DType::float32, shard.max_tokens, words, 1);
+  }
   if (shard_.embeds || shard_.predicts) vocabulary_.emplace(rank, loader, shard_.vocabulary);
   for (ModelShard::Side& side : shard_.sides) {
     side.stack.load(loader);

@@ -49,6 +49,8 @@ class Model {
   std::vector<Rows> passed_on() const;
   /// `Needs::counters` of them, in device memory.
   const std::byte* counters() const { return space_.counters.get(); }
+  /// See `Workspace::routes`. Only a stage's first rank has them.
+  const std::optional<Activations>& routes() const { return space_.routes; }
   /// Queues the encoder, and leaves what the decoder needs of it in the pool.
   void encode(const StackInput& input, EmbeddedRuns given, const BlockPool& pool) const;
   /// Queues the decoder, and keeps each token's final hidden state.

@@ -81,6 +81,7 @@ Stack::Stack(const ModelSpec& model, const StackSpec& spec, const Shard& shard)
       add_join(next, norm, residual == Residual::from_norm);
     site.cache = static_cast<int>(needs_.caches.size());
     site.counter = needs_.counters;
+    site.route = needs_.routes;
     std::unique_ptr<Block> made = make_block(block_spec, site);
     const Block& block = *made;
     if (joins_before_layer.size() == number) joins_before_layer.push_back(joins_.size());

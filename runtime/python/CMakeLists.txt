@@ -20,7 +20,7 @@ endif()
 
 set(package ${PROJECT_BINARY_DIR}/python/lockstep)
 nanobind_add_module(lockstep_python NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN lockstep
-  arguments.cc engine.cc module.cc operators.cc requests.cc stream.cc)
+  arguments.cc controls.cc engine.cc module.cc operators.cc requests.cc stream.cc)
 target_link_libraries(lockstep_python PRIVATE lockstep_final_outputs lockstep_chat lockstep_operators)
 if(LOCKSTEP_MPI)
   # Its ranks are threads, so it does not load the MPI that the rest of the build uses.

@@ -3,11 +3,13 @@
 #include <lockstep/engine.h>
 #include <unistd.h>
 
+#include <functional>
 #include <mutex>
 #include <thread>
 
 #include "core/fail.h"
 #include "runtime/engine/final_outputs.h"
+#include "runtime/python/controls.h"
 #include "runtime/python/requests.h"
 #include "runtime/python/stream.h"
 
@@ -142,6 +144,12 @@ class PythonEngine {
     return *engine_;
   }
 
+  /// For a call that waits for the engine.
+  void control(const std::function<void(Engine&)>& call) const {
+    without_gil([&] { call(engine()); });
+    log_->pass_on();
+  }
+
   const Tokenizer& tokenizer() const {
     require_tokenizer();
     return *engine_->tokenizer();
@@ -188,12 +196,58 @@ class PythonEngine {
   std::optional<ChatFormat> chats_;
 };
 
+void bind_controls(nb::class_<PythonEngine>& type) {
+  using Self = const PythonEngine&;
+  type.def("fingerprint", [](Self self) { return to_str(self.engine().info().fingerprint); })
+      .def("route_shape",
+           [](Self self) {
+             const ModelInfo& info = self.engine().info();
+             return nb::make_tuple(info.routed_layers, info.experts_per_token, info.num_experts);
+           })
+      .def("is_paused", [](Self self) { return self.engine().stats().paused; })
+      .def("is_sleeping", [](Self self) { return self.engine().stats().sleeping; })
+      .def("pause",
+           [](Self self, const nb::dict& fields) {
+             const Arguments given(fields);
+             self.control([mode = read_pause_mode(given), clears = given.flag("clear_cache")](
+                              Engine& engine) { engine.pause(mode, clears); });
+           })
+      .def("resume", [](Self self) { self.control(&Engine::resume); })
+      .def("reset_prefix_cache",
+           [](Self self, bool running) {
+             self.control([=](Engine& engine) { engine.reset_prefix_cache(running); });
+           })
+      .def("sleep",
+           [](Self self, const nb::dict& fields) {
+             const Arguments given(fields);
+             self.control([level = given.integer("level"), mode = read_pause_mode(given)](
+                              Engine& engine) { engine.sleep(level, mode); });
+           })
+      .def("wake_up",
+           [](Self self, const nb::dict& fields) {
+             self.control([tags = Arguments(fields).texts("tags")](Engine& engine) {
+               engine.wake_up(tags);
+             });
+           })
+      .def("update_weights",
+           [](Self self, const nb::list& pairs) {
+             const GivenWeights given(pairs);
+             self.control([&](Engine& engine) { engine.update_weights(given.tensors()); });
+           })
+      .def("update_weights_from_disk", [](Self self, const nb::dict& fields) {
+        self.control([path = Arguments(fields).text("model_path")](Engine& engine) {
+          engine.update_weights_from_disk(path);
+        });
+      });
+}
+
 }  // namespace
 
 void bind_engine(nb::module_& module) {
   using Self = const PythonEngine&;
-  nb::class_<PythonEngine>(module, "Engine")
-      .def(nb::init<const nb::dict&, nb::handle>())
+  nb::class_<PythonEngine> type(module, "Engine");
+  bind_controls(type);
+  type.def(nb::init<const nb::dict&, nb::handle>())
       .def("generate", &PythonEngine::generate)
       .def("submit", &PythonEngine::submit)
       .def("take", &PythonEngine::take)

@@ -58,6 +58,8 @@ EngineOptions read_options(const Arguments& given) {
   options.device = given.text("device");
   options.enforce_eager = given.flag("enforce_eager");
   options.deterministic = given.flag("deterministic");
+  options.enable_sleep_mode = given.flag("enable_sleep_mode");
+  options.enable_return_routed_experts = given.flag("enable_return_routed_experts");
   options.dtype = given.text("dtype");
   options.kv_cache_dtype = given.text("kv_cache_dtype");
   options.quantization = given.text("quantization");
@@ -111,6 +113,7 @@ SamplingParams read_sampling(const Arguments& given) {
   }
   sampling.bad_words = given.texts("bad_words");
   sampling.thinking_token_budget = optional_integer(given, "thinking_token_budget");
+  sampling.routed_experts_prompt_start = given.integer("routed_experts_prompt_start");
   sampling.ignore_eos = given.flag("ignore_eos");
   sampling.skip_special_tokens = given.flag("skip_special_tokens");
   sampling.logprobs = optional_integer(given, "logprobs");
@@ -198,6 +201,8 @@ nb::dict to_dict(const Output& output, ChatParser* parser) {
   fields["prompt_logprobs"] = to_list(std::span(output.prompt_logprobs));
   fields["cached_tokens"] = output.cached_tokens;
   fields["finish_reason"] = to_str(kFinishReasons.at(static_cast<size_t>(output.finish_reason)));
+  if (const auto experts = std::as_bytes(std::span(output.routed_experts)); !experts.empty())
+    fields["routed_experts"] = nb::bytes(experts.data(), experts.size());
   if (output.stop_string) fields["stop_reason"] = to_str(*output.stop_string);
   if (output.stop_token) fields["stop_reason"] = *output.stop_token;
   if (parser != nullptr) add_parts(output, *parser, fields);

@@ -89,7 +89,13 @@ int BlockTables::admit(Sequence& sequence) {
   const Task& task = *sequence.task;
   // The last token is always computed, even on a full hit: sampling needs its logits. So is every
   // position that has yet to be scored.
-  const size_t reusable = sequence.scoring() ? sequence.scored : sequence.length() - 1;
+  size_t reusable = sequence.scoring() ? sequence.scored : sequence.length() - 1;
+  BlockTable routed;
+  if (task.routes > 0) {
+    routed = allocator_.longest_match(sequence.salt(), std::span(sequence.tokens).first(reusable),
+                                      task.digests);
+    reusable = static_cast<size_t>(routes_.known_blocks(routed)) * block_size_;
+  }
   Hit hit =
       longest_hit(sequence.salt(),
                   std::span(sequence.tokens).first(sequence.borrows ? reusable : 0), task.digests);
@@ -125,6 +131,7 @@ int BlockTables::admit(Sequence& sequence) {
   if (missing > 0) return missing;
 
   sequence.planned = sequence.window_position = hits * block_size_;
+  if (task.routes > 0) routes_.restore(sequence, std::span(routed).first(hits));
   states_.start(sequence, hit.state, hit.known_blocks * block_size_);
   for_each_block(tables, [&](BlockId block) { allocator_.retain(block); });
   for (int group = 0; group < std::ssize(tables); ++group) {
@@ -192,6 +199,7 @@ void BlockTables::share_prompt(const Sequence& parent, const BlockTable& state, 
   const int length = parent.task->prompt_length();
   child.planned = child.window_position = length - 1;
   child.tables = parent.tables;
+  if (parent.routes) set_routes(child, 0, *parent.routes);
   for (int group = 0; group < groups_; ++group) {
     trim(child.tables[group], group, ceil_div(length, block_size_), child.planned);
   }
@@ -214,6 +222,7 @@ void BlockTables::remember(Sequence& sequence, int computed) {
                                        .tokens = tokens,
                                        .digest = digest_of(index, sequence.task->digests),
                                        .lora_name = lora ? lora->info.name : std::string_view()});
+    routes_.store(sequence, index);
     for (int group = 1; group < groups_; ++group) {
       allocator_.remember(sequence.tables[group][index],
                           {.parent = chain[index], .tokens = tokens, .group = group});

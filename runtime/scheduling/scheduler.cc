@@ -37,6 +37,12 @@ void Scheduler::set_paused(RequestId request, bool paused) {
   }
 }
 
+void Scheduler::preempt_all() {
+  for (auto& [key, sequence] : sequences_) {
+    if (sequence.admitted) compute_again(sequence);
+  }
+}
+
 void Scheduler::finish(RequestId request, int choice) {
   const auto found = sequences_.find({request, choice});
   if (found != sequences_.end()) finish(found->second);
@@ -118,7 +124,7 @@ void Scheduler::write_tokens(Chunk& chunk) {
   const Task& task = *sequence.task;
   // A token that is still being sampled comes alone.
   const TokenId pending = -1 - sequence.latest_sample;
-  plan_.add_chunk(
+  chunk.first_row = plan_.add_chunk(
       {.tokens = first < std::ssize(sequence.tokens)
                      ? std::span<const TokenId>(sequence.tokens).subspan(first, chunk.count)
                      : std::span(&pending, 1),
@@ -240,6 +246,11 @@ void Scheduler::commit(const Chunk& chunk, const StepResult& result) {
         result.logprobs(chunk.first_sample + index, first_top, count));
     first_top += count;
   }
+  if (const size_t width = task.routes) {
+    set_routes(sequence, chunk.end - chunk.count,
+               result.routes.subspan(chunk.first_row * width, chunk.count * width));
+    progress.routes = sequence.routes;
+  }
   tables_.remember(sequence, chunk.end);
   if (chunk.encodes) tables_.remember_encoding(sequence);
   const bool prompt_done = chunk.end == task.prompt_length() && sequence.generated() == 0;
@@ -299,7 +310,8 @@ void Scheduler::fork(const Sequence& parent, const BlockTable& state) {
       progress_.push_back({.request = task.id,
                            .choice = choice,
                            .cached_tokens = parent.cached_tokens,
-                           .finish_reason = FinishReason::length});
+                           .finish_reason = FinishReason::length,
+                           .routes = parent.routes});
       continue;
     }
     Sequence& child = sequences_.try_emplace({task.id, choice}, parent.task, choice).first->second;

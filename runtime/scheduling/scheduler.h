@@ -78,6 +78,7 @@ class Scheduler {
     int end = 0;  ///< The position after its last token.
     int first_sample = 0;
     int first_top = 0;
+    int first_row = 0;
     int scored = 0;  ///< How many samples score the prompt. One more may choose a token.
     bool samples = false;
     bool awaits_token = false;  ///< Its sample cannot be written before the last one is known.

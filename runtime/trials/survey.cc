@@ -55,7 +55,8 @@ class FinishedEvent final : public Event {
 /// A back end that only takes notes.
 class Surveyor final : public Backend, ExpertKernels, StateKernels, LatentKernels {
  public:
-  explicit Surveyor(BackendTraits traits) : traits_(std::move(traits)) {}
+  explicit Surveyor(BackendTraits traits, bool opens_all = false)
+      : traits_(std::move(traits)), opens_all_(opens_all) {}
 
   void note(Problem problem, int rows) {
     if (rows == 0) return;
@@ -96,6 +97,9 @@ class Surveyor final : public Backend, ExpertKernels, StateKernels, LatentKernel
   // The widest expert stands for all.
   std::unique_ptr<ExpertWeights> pack(const ExpertsSource& source) override {
     auto shape = std::make_unique<Shape>();
+    for (int expert = 0; opens_all_ && expert < std::ssize(source.widths); ++expert) {
+      if (source.widths[expert] > 0) source.open(expert);
+    }
     const auto widest = std::ranges::max_element(source.widths);
     if (*widest == 0) return shape;
     const ExpertSource expert = source.open(static_cast<int>(widest - source.widths.begin()));
@@ -178,6 +182,7 @@ class Surveyor final : public Backend, ExpertKernels, StateKernels, LatentKernel
 
  private:
   BackendTraits traits_;
+  bool opens_all_;
   std::vector<Task> tasks_;
   std::map<std::string, size_t> places_;
   Rotation rotation_;
@@ -206,6 +211,13 @@ std::vector<Task> survey(const Rehearsal& rehearsal, const BackendTraits& traits
   if (ranks > 1)
     tasks.push_back({sum_of(bounds.max_tokens, bounds.hidden_size, traits.partial_type)});
   return tasks;
+}
+
+void load_in_vain(const std::function<void(RankContext)>& load, const BackendTraits& traits,
+                  int rank, int ranks) {
+  Surveyor surveyor(traits, /*opens_all=*/true);
+  AbsentRanks others(rank, ranks);
+  load({surveyor, others});
 }
 
 std::vector<Task> typical_tasks(const BackendTraits& traits, int multiprocessors, int ranks) {

@@ -32,6 +32,11 @@ using Rehearsal = std::function<StepBounds(RankContext)>;
 std::vector<Task> survey(const Rehearsal& rehearsal, const BackendTraits& traits, int rank,
                          int ranks);
 
+/// Runs `load` on such a back end, which opens every expert. So it fails as a real load would for a
+/// tensor's name, shape or type, but takes no device memory.
+void load_in_vain(const std::function<void(RankContext)>& load, const BackendTraits& traits,
+                  int rank, int ranks);
+
 /// In place of a model's: those of a layer like Llama's, at a size that suits the chip.
 std::vector<Task> typical_tasks(const BackendTraits& traits, int multiprocessors, int ranks);
 

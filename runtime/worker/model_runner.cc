@@ -35,7 +35,8 @@ ModelRunner::ModelRunner(RankContext rank, Communicator& host, const ModelSpec& 
              {host.rank(), host.size(), settings.weights,
               std::max(settings.max_batched_tokens, settings.max_encoder_tokens),
               rank.backend.traits().activation_type, rank.backend.traits().partial_type,
-              spec.encoder ? std::nullopt : std::optional(settings.layers)},
+              spec.encoder ? std::nullopt : std::optional(settings.layers), /*first_cache=*/0,
+              settings.records_routes},
              {weights, rank.backend, settings.weights}),
       pool_(rank.backend, settings.cache, model_.needs().caches, settings.cache_type),
       inputs_(rank.backend, settings),
@@ -55,6 +56,7 @@ ModelRunner::ModelRunner(RankContext rank, Communicator& host, const ModelSpec& 
     handover_ = std::make_unique<Handover>(rank, model_, settings.max_batched_tokens);
   if (host.rank() != 0) return;
   if (!model_.needs().experts.empty()) experts_.emplace(rank.backend, model_, host.size());
+  if (model_.routes()) routes_.emplace(rank.backend, *model_.routes(), settings.max_batched_tokens);
   sample_rows_.reserve(StepBuffer::bytes_for<SampleTables>(1) +
                        StepBuffer::bytes_for<SampleRow>(rows));
   sample_tables_.reserve(table_bytes(size_t{1} << 16, 0));
@@ -133,7 +135,7 @@ void ModelRunner::submit(const StepPlan& plan, bool counted) {
   if (counted) experts_->begin_step();
   const int padded_size = replay_size(plan);
   StagedPlan staged = stage(plan, padded_size);
-  if (padded_size == 0 && model_.predicts() &&
+  if (padded_size == 0 && model_.predicts() && !settings_.records_routes &&
       Stack::can_keep(plan.logit_rows.size(), plan.tokens.size())) {
     staged.decoder.kept.emplace(std::exchange(staged.logit_rows, nullptr), plan.logit_rows.size());
   }
@@ -147,6 +149,7 @@ void ModelRunner::submit(const StepPlan& plan, bool counted) {
     forward();
   }
   if (!model_.predicts()) handover_->download(static_cast<int>(plan.tokens.size()));
+  if (routes_) routes_->download(submitted_, static_cast<int>(plan.tokens.size()));
   unsampled_ = {staged.logit_rows, padded_size};
   if (!plan.samples_later) submit_samples(plan);
 }
@@ -295,8 +298,9 @@ void ModelRunner::await(Event& event) {
 }
 
 StepResult ModelRunner::wait() {
-  const Flight& flight = flights_[finished_ % 2];
+  Flight& flight = flights_[finished_ % 2];
   await(*flight.end);
+  if (routes_) flight.result.routes = routes_->read(finished_);
   ++finished_;
   if (flight.counted) experts_->read_step();
   step_seconds_ += flight.end->seconds_since(*flight.start);

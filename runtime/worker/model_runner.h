@@ -11,6 +11,7 @@
 #include "runtime/scheduling/step_plan.h"
 #include "runtime/worker/expert_load.h"
 #include "runtime/worker/handover.h"
+#include "runtime/worker/route_log.h"
 #include "runtime/worker/settings.h"
 #include "runtime/worker/step_inputs.h"
 
@@ -62,6 +63,11 @@ class ModelRunner {
   Handover& handover() { return *handover_; }
 
   RankFigures figures() const;
+  /// Counts on from those of the runner that it replaces.
+  void carry_over(const RankFigures& figures) {
+    collective_seconds_ = figures.collective_seconds;
+    step_seconds_ = figures.compute_seconds + collective_seconds_;
+  }
   /// Of the step that was last waited for. Only the first rank of a stage with experts has them.
   const ExpertFigures* expert_figures() const { return experts_ ? &experts_->figures() : nullptr; }
 
@@ -129,6 +135,7 @@ class ModelRunner {
   std::unique_ptr<Event> logits_returned_;
 
   std::optional<ExpertLoad> experts_;
+  std::optional<RouteLog> routes_;
   std::unique_ptr<Handover> handover_;
   std::array<Flight, 2> flights_;
   std::optional<Unsampled> unsampled_;

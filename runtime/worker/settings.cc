@@ -237,6 +237,14 @@ Settings choose_settings(const EngineOptions& options, const ModelSpec& spec, Ba
     reject("{} keeps a recurrent state, which a Runner's block tables cannot hold; use an Engine",
            spec.family);
   }
+  if (options.enable_return_routed_experts) {
+    if (groups == CacheGroups::one)
+      reject("a Runner returns no routed experts; use an Engine, or leave the option out");
+    if (ModelShard(spec, {}).needs.routes == 0) {
+      reject("--enable-return-routed-experts is given, but this {} has no experts; leave it out",
+             spec.family);
+    }
+  }
   WeightFormat weights{traits.weight_type, choose_quantization(options, spec),
                        spec.is_quantized() ? spec.scheme : nullptr};
   return {.weights = std::move(weights),
@@ -249,7 +257,8 @@ Settings choose_settings(const EngineOptions& options, const ModelSpec& spec, Ba
           .replay = !options.enforce_eager,
           .hosted = groups == CacheGroups::one,
           .deterministic = traits.instruction_set.empty() && asks_for_same_bits(options),
-          .layers = stages[stage]};
+          .layers = stages[stage],
+          .records_routes = options.enable_return_routed_experts};
 }
 
 int choose_num_blocks(const EngineOptions& options, const CacheLayout& cache, size_t block_bytes,

@@ -88,28 +88,32 @@ void Worker::load(const EngineOptions& options, CacheGroups groups, const Folder
   require_same(host, "device", module ? "cuda" : "cpu");
 
   const std::filesystem::path folder = locate_model(options, host);
-  std::unique_ptr<WeightSource> weights;
+  log_ = log;
+  read_config_ = [length = options.max_model_len, overrides = options.hf_overrides](auto& from) {
+    return read_model_spec(from, length, overrides);
+  };
   DType weight_type = DType::float32;
   together(host, [&] {
-    spec_ = read_model_spec(folder, options.max_model_len, options.hf_overrides);
+    spec_ = read_config_(folder);
     // Before any device is opened: this refuses too many ranks.
     std::ignore = ModelShard(spec_, {.ranks = mesh.width});
     std::ignore = cut_into_stages(spec_, mesh.stages);
-    weights = options.load_format == "dummy" ? make_dummy_weights()
-                                             : open_stored_weights(folder, unread_tensors(spec_));
-    spec_.reconcile(*weights);
+    std::shared_ptr<const Checkpoint> checkpoint;
+    if (options.load_format != "dummy")
+      checkpoint = std::make_shared<Checkpoint>(folder, unread_tensors(spec_));
+    weights_ = std::make_unique<ModelWeights>(spec_, std::move(checkpoint), folder);
+    spec_ = weights_->spec();
     weight_type = choose_weight_type(options, spec_, module != nullptr, log);
-    weights_hash_ = weights->fingerprint();
     if (read_more) read_more(folder);
   });
-  require_same(host, "model", fmt::format("{:016x}", spec_.fingerprint() ^ weights_hash_));
+  require_same(host, "model", fmt::format("{:016x}", spec_.fingerprint() ^ weights_->hash()));
 
   const auto settings_for = [&](Backend& device) {
     return choose_settings(options, spec_, device, mesh.width, groups, mesh.stage_of(host.rank()));
   };
   const auto rehearse = [&](RankContext rank) {
     const Settings settings = settings_for(rank.backend);
-    ModelRunner runner(rank, rank.ranks, spec_, *weights, settings);
+    ModelRunner runner(rank, rank.ranks, spec_, *weights_->source(), settings);
     runner.pool().resize(runner.warm_up_blocks());
     runner.warm_up();
     return trials::StepBounds{settings.cache.block_size, settings.max_model_len,
@@ -118,16 +122,23 @@ void Worker::load(const EngineOptions& options, CacheGroups groups, const Folder
   device_.emplace(options, links_, module, weight_type, log, rehearse);
   together(host, [&] { settings_ = settings_for(backend()); });
   require_same(host, "set of options", describe(settings_));
+  require_same(host, "--enable-return-routed-experts", settings_.records_routes ? "on" : "off");
 
-  together(host, [&] {
-    runner_ = std::make_unique<ModelRunner>(device_->context(), links_.stage(), spec_, *weights,
-                                            settings_);
-  });
+  together(host, [&] { make_runner(); });
   make_pool(options);
   record_graphs(log);
+  has_pool_ = true;
   // So that no step waits for a stage that is still starting.
   if (mesh.stages > 1) together(host, [] {});
 }
+
+void Worker::make_runner() {
+  runner_ = std::make_unique<ModelRunner>(device_->context(), links_.stage(), weights_->spec(),
+                                          *weights_->source(), settings_);
+  runner_->carry_over(retired_figures_);
+}
+
+void Worker::fill_pool() { runner_->pool().resize(settings_.cache.pool_blocks(num_blocks_)); }
 
 void Worker::make_pool(const EngineOptions& options) {
   Communicator& host = *links_.control;
@@ -142,7 +153,7 @@ void Worker::make_pool(const EngineOptions& options) {
         choose_num_blocks(options, settings_.cache, pool.block_bytes(), device_->spare_bytes());
   });
   num_blocks_ = static_cast<int>(std::ranges::min(all_gather(host, num_blocks_)));
-  together(host, [&] { pool.resize(settings_.cache.pool_blocks(num_blocks_)); });
+  together(host, [&] { fill_pool(); });
   cache_bytes_ = all_gather(host, pool.bytes());
 }
 

@@ -144,6 +144,8 @@ class NcclCommunicator final : public DeviceCommunicator {
   Buffer allocate_sums(size_t bytes) override {
     const Ranking& ranking = backend_.choices().ranking(Operation::small_all_reduce, 0);
     if (ranking[0] != Implementation::nccl_symmetric || !Window::exists(version_code())) return {};
+    // A model that is loaded again gets the same memory, since all ranks must register it together.
+    if (window_) return {window_->data(), [](std::byte*) {}};
     select_device(device_);
     check_nccl(window_.emplace(device_).allocate(bytes), "ncclMemAlloc");
     return {window_->data(), [](std::byte*) {}};

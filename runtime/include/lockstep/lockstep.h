@@ -159,6 +159,10 @@ typedef struct lockstep_options {
   int64_t pipeline_parallel_size;
   const char* kv_events_config; /* A JSON object. */
   const lockstep_registry* registry;
+
+  bool enable_sleep_mode; /* It changes nothing: an engine can always sleep. */
+  bool enable_return_routed_experts;
+  bool reserved_for_trainers[6];
 } lockstep_options;
 
 /* ---- Requests ---- */
@@ -215,8 +219,9 @@ typedef struct lockstep_sampling {
   size_t bad_word_count;
   bool include_stop_str_in_output;
   bool has_thinking_token_budget;
-  int32_t thinking_token_budget; /* 0 is no limit, unless `has_thinking_token_budget`. */
-  const char* grammar;           /* In EBNF. It takes the place of the four forms above. */
+  int32_t thinking_token_budget;       /* 0 is no limit, unless `has_thinking_token_budget`. */
+  const char* grammar;                 /* In EBNF. It takes the place of the four forms above. */
+  int64_t routed_experts_prompt_start; /* `routed_experts` leaves out so many positions. */
 } lockstep_sampling;
 
 /* A conversation. The JSON is that of an OpenAI chat request's fields. */
@@ -288,6 +293,11 @@ typedef struct lockstep_output {
   lockstep_token stop_token;     /* Which of `stop_token_ids` ended it, or -1. */
   const char* stop_string;       /* Which of `stop` ended it, or null. */
   const char* error;             /* Why it failed, or null. */
+
+  /* In a choice's last output, with enable_return_routed_experts: [positions, routed_layers,
+   * experts_per_token]. The positions are the prompt's and the answer's, but for the last. */
+  const uint16_t* routed_experts;
+  size_t routed_expert_count;
 } lockstep_output;
 
 /* What an unfinished choice had generated when it was interrupted. */
@@ -343,6 +353,10 @@ typedef struct lockstep_model_info {
   size_t end_token_count;
   const lockstep_sampling* default_sampling; /* From generation_config.json. */
   size_t short_context; /* With longrope, a longer sequence has other keys. Otherwise 0. */
+  /* The shape of `routed_experts`. They are 0 without enable_return_routed_experts. */
+  int32_t routed_layers;
+  int32_t experts_per_token;
+  int64_t num_experts;
 } lockstep_model_info;
 
 typedef struct lockstep_rank_capacity {
@@ -457,6 +471,10 @@ typedef struct lockstep_stats {
   uint64_t preemptions;
   double step_seconds; /* How long the current step has run. */
   const char* failure; /* Why the engine stopped, or null. */
+  bool paused;
+  bool sleeping;
+  bool lacks_weights; /* After a sleep at level 2, or a failed update, until a whole update. */
+  bool reserved[5];
 } lockstep_stats;
 
 /* The least work that the model's arithmetic needs, and what the machine can do, over all ranks. */
@@ -523,6 +541,41 @@ LOCKSTEP_API lockstep_status lockstep_engine_room_to_answer(const lockstep_engin
 /* Measures the machine between two steps. Takes a second or two. */
 LOCKSTEP_API lockstep_status lockstep_engine_measure_roofline(lockstep_engine* engine,
                                                               lockstep_roofline** roofline);
+
+/* ---- Pause, sleep and live weights. These wait for the engine, so not from a callback. ---- */
+
+/* What becomes of the requests that are unfinished. */
+typedef enum lockstep_pause_mode {
+  LOCKSTEP_PAUSE_ABORT = 0, /* They are cancelled. */
+  LOCKSTEP_PAUSE_WAIT = 1,  /* They finish first. */
+  LOCKSTEP_PAUSE_KEEP = 2   /* They go on later, with the weights that serve by then. */
+} lockstep_pause_mode;
+
+typedef struct lockstep_named_tensor {
+  const char* name;      /* As in the checkpoint. */
+  const void* dl_tensor; /* A DLTensor, as in DLPack's dlpack.h, on the host or a GPU. */
+} lockstep_named_tensor;
+
+/* Returns once no step runs. Requests that come later wait for lockstep_engine_resume. */
+LOCKSTEP_API lockstep_status lockstep_engine_pause(lockstep_engine* engine, int32_t mode,
+                                                   bool clear_cache);
+LOCKSTEP_API lockstep_status lockstep_engine_resume(lockstep_engine* engine);
+LOCKSTEP_API lockstep_status lockstep_engine_reset_prefix_cache(lockstep_engine* engine,
+                                                                bool reset_running_requests);
+/* Levels 1 and 2 give back the memory. After level 2 the weights must come from an update. */
+LOCKSTEP_API lockstep_status lockstep_engine_sleep(lockstep_engine* engine, int32_t level,
+                                                   int32_t mode);
+/* Wakes "weights" or "kv_cache", or with no tags both. */
+LOCKSTEP_API lockstep_status lockstep_engine_wake_up(lockstep_engine* engine,
+                                                     const char* const* tags, size_t tag_count);
+/* These replace the weights. After LOCKSTEP_INVALID_ARGUMENT nothing has changed. After
+ * LOCKSTEP_FAILED, requests are refused until all weights are replaced. Ask lockstep_engine_info
+ * again for the new fingerprint. */
+LOCKSTEP_API lockstep_status lockstep_engine_update_weights_from_disk(lockstep_engine* engine,
+                                                                      const char* model_path);
+LOCKSTEP_API lockstep_status lockstep_engine_update_weights(lockstep_engine* engine,
+                                                            const lockstep_named_tensor* tensors,
+                                                            size_t count);
 
 /* ---- The runner: you schedule, and own the block tables ---- */
 

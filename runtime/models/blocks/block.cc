@@ -15,6 +15,7 @@ void Needs::add(const Needs& other) {
   scratch_bytes = std::max(scratch_bytes, other.scratch_bytes);
   carried_bytes = std::max(carried_bytes, other.carried_bytes);
   counters += other.counters;
+  routes += other.routes;
   experts.insert(experts.end(), other.experts.begin(), other.experts.end());
   token_ids |= other.token_ids;
   query_heads = std::ranges::max(query_heads, other.query_heads, {}, &Range::count);

@@ -25,6 +25,7 @@ class Experts final : public Block {
     reserve_scratch();
     if (spec.latent_size > 0) declare_latent();
     needs_.counters = spec.count;
+    needs_.routes = spec.active;
     needs_.experts = {{{site.counter, spec.count}, spec.width}};
     // The stack may gather what `mix` gives by way of that memory.
     needs_.expanded_width = std::max(needs_.expanded_width, site.hidden_size);
@@ -58,7 +59,8 @@ class Experts final : public Block {
   }
 
   bool takes_any_rows() const override {
-    return spec_.latent_size == 0 && spec_.input_norm.empty() && spec_.router.input_scale.empty();
+    return spec_.latent_size == 0 && spec_.input_norm.empty() && spec_.router.input_scale.empty() &&
+           !site_.shard.records_routes;
   }
 
  private:
@@ -204,6 +206,14 @@ class Experts final : public Block {
          .sequences = decodes ? batch.sequences : nullptr,
          .choices = array<ExpertChoice>(step, choices_),
          .counts = reinterpret_cast<uint32_t*>(step.space.counters.get()) + site_.counter});
+    if (!step.space.routes) return;
+    const Rows routes = step.space.routes->first(in.count);
+    step.backend.copy_rows({.from = array<ExpertChoice>(step, choices_),
+                            .from_pitch = per_token_ * sizeof(ExpertChoice),
+                            .to = static_cast<ExpertChoice*>(routes.data) + site_.route,
+                            .to_pitch = pitch_of(routes),
+                            .count = in.count,
+                            .bytes = spec_.active * sizeof(ExpertChoice)});
   }
 
   void run(const BlockStep& step, const Rows& in, const Rows& sum, bool accumulates) const {

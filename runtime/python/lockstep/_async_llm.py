@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from lockstep._chat import Conversation, Json, Tokenizer, chat_fields
+from lockstep._controls import AsyncControls
 from lockstep._core import Stream
 from lockstep._llm import LLM, prompt_fields
 from lockstep._streams import open_stream
@@ -24,7 +25,7 @@ class AsyncEngineArgs(SimpleNamespace):
         super().__init__(model=model, **flags)
 
 
-class AsyncLLM:
+class AsyncLLM(AsyncControls):
     """A loaded model whose answers come as they are written. The flags are those of `LLM`."""
 
     def __init__(self, model: str | os.PathLike[str], **flags: Any) -> None:

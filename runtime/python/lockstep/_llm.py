@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from lockstep._arrays import as_host_float32
 from lockstep._chat import Conversation, Json, Tokenizer, chat_fields
+from lockstep._controls import Controls
 from lockstep._core import Engine
 from lockstep._progress import bars
 from lockstep.inputs import PromptType
@@ -33,7 +34,7 @@ _IGNORED = {
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "prompt_embeds"}
 
 
-class LLM:
+class LLM(Controls):
     """A loaded model. The flags are the command line's, and None leaves one to the engine.
 
     Threads may share it, and their requests then share steps.
@@ -79,6 +80,8 @@ class LLM:
         scheduling_policy: str = "fcfs",
         served_model_name: str | None = None,
         metrics_prefix: str = "lockstep_",
+        enable_sleep_mode: bool = False,
+        enable_return_routed_experts: bool = False,
         **ignored: object,
     ) -> None:
         flags: dict[str, object] = dict(locals())
@@ -165,6 +168,8 @@ class LLM:
         priority: Sequence[int] | None,
         use_tqdm: bool,
     ) -> list[RequestOutput]:
+        if self.is_sleeping():
+            raise RuntimeError("this LLM is asleep; call wake_up first")
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
         params = _one_each(sampling_params, len(inputs))
@@ -230,7 +235,19 @@ class LLM:
             content=choice.get("content"),
             reasoning=choice.get("reasoning") or None,
             tool_calls=[ToolCall(*call) for call in choice.get("tool_calls", ())],
+            routed_experts=self._routed_experts(choice),
         )
+
+    def _routed_experts(self, choice: dict[str, Any]) -> Any:
+        if not choice["finish_reason"]:
+            return None
+        layers, per_token, experts = self._engine.route_shape()
+        if not layers:
+            return None
+        import numpy  # Nothing else needs it.
+
+        flat = numpy.frombuffer(choice.get("routed_experts", b""), numpy.uint16)
+        return flat.astype("uint8" if experts <= 256 else "uint16").reshape(-1, layers, per_token)
 
     def _named(
         self, positions: list[list[tuple[int, float, int]]], params: SamplingParams

@@ -1,6 +1,7 @@
 """What `LLM` and `AsyncLLM` return. The names are vLLM's."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass
@@ -38,6 +39,9 @@ class CompletionOutput:
     content: str | None = None
     reasoning: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
+
+    routed_experts: Any = field(default=None, compare=False)
+    """Once it has finished, if asked for: a NumPy array of (positions, layers, experts)."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None

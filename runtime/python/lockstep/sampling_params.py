@@ -64,6 +64,7 @@ class SamplingParams:
     bad_words: list[str] | None = None
     thinking_token_budget: int | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    routed_experts_prompt_start: int = 0
 
     def clone(self) -> "SamplingParams":
         return copy.deepcopy(self)

@@ -52,6 +52,7 @@ def test_every_pointer_of_every_function_may_be_null(load, tiny_model):
     good |= {"parser": parser, "options": options, "chat": chat, "comm": ffi.new("void**")}
     good |= {"tokens": [5], "text": "a", "cache_salt": "a", "request": short(), "requests": short()}
     good |= {"chunks": new("chunk", tokens=[5], blocks=[0]), "copies": [(0, 1)]}
+    good |= {"model_path": tiny_model, "tensors": [("a", None)]}
     optional = {"cache_salt", "ids"}
     for name, names in FUNCTIONS.items():
         function, kinds = getattr(lib, f"lockstep_{name}"), signature(name).args
