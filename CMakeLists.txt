@@ -3,6 +3,7 @@ project(Lockstep VERSION 0.1.0 LANGUAGES C CXX
   DESCRIPTION "Decodes language models across any number of ranks")
 
 option(LOCKSTEP_MPI "Run ranks as MPI processes under a launcher" ON)
+set(LOCKSTEP_GLOO AUTO CACHE STRING "Run ranks as processes without MPI: AUTO, ON or OFF")
 option(LOCKSTEP_PROGRAM "Build the lockstep program too" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_INSTALL "Add the install rules" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_TESTS "Build the tests" OFF)

@@ -1,11 +1,14 @@
+find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
+
 # Communicators on host memory, what ranks agree on through them, and the watchdog.
 lockstep_part(host_ranks
-  SOURCES transport/agreement.cc transport/device_module.cc transport/paced_communicator.cc
-          transport/ring.cc transport/shared_memory.cc
+  SOURCES transport/agreement.cc transport/device_module.cc transport/host_region.cc
+          transport/paced_communicator.cc transport/ring.cc transport/shared_memory.cc
+          transport/socket.cc world/meeting/handshake.cc world/meeting/meeting.cc
           world/links.cc world/placement.cc world/processes.cc
           world/watch/pulse_history.cc world/watch/shared_lifeline.cc world/watch/vitals.cc
           world/watch/watchdog.cc
-  LINK lockstep_core lockstep_host)
+  LINK lockstep_core lockstep_host OpenSSL::Crypto)
 # The sums of the all-reduce need the vectoriser.
 set_source_files_properties(transport/shared_memory.cc PROPERTIES COMPILE_OPTIONS -O3)
 
@@ -18,6 +21,32 @@ if(LOCKSTEP_MPI)
   target_link_libraries(lockstep_host_ranks PRIVATE MPI::MPI_C)
 else()
   target_sources(lockstep_host_ranks PRIVATE world/without_mpi.cc)
+endif()
+
+if(LOCKSTEP_GLOO)
+  find_path(LOCKSTEP_GLOO_HEADERS gloo/transport/tcp/pair.h)
+  find_library(LOCKSTEP_GLOO_LIBRARY gloo)
+  # Its transport can be extended since the commits of 2021.
+  if(LOCKSTEP_GLOO_HEADERS)
+    file(STRINGS ${LOCKSTEP_GLOO_HEADERS}/gloo/transport/tcp/pair.h gloo_is_recent
+         REGEX "virtual void handleReadWrite")
+  endif()
+endif()
+if(LOCKSTEP_GLOO AND LOCKSTEP_GLOO_LIBRARY AND gloo_is_recent)
+  target_sources(lockstep_host_ranks PRIVATE
+    transport/gloo/communicator.cc transport/gloo/network.cc transport/gloo/pairs.cc
+    transport/gloo/ring.cc world/gloo_lifeline.cc world/gloo_processes.cc)
+  if(NOT EXISTS ${LOCKSTEP_GLOO_HEADERS}/gloo/common/memory.h)
+    configure_file(transport/gloo/memory.h.in stand-in/gloo/common/memory.h COPYONLY)
+  endif()
+  target_include_directories(lockstep_host_ranks SYSTEM PRIVATE
+    ${LOCKSTEP_GLOO_HEADERS} ${CMAKE_CURRENT_BINARY_DIR}/stand-in)
+  target_link_libraries(lockstep_host_ranks PRIVATE ${LOCKSTEP_GLOO_LIBRARY})
+elseif(LOCKSTEP_GLOO AND NOT LOCKSTEP_GLOO STREQUAL "AUTO")
+  message(FATAL_ERROR "LOCKSTEP_GLOO needs Gloo of 2022 or later; install libgloo-dev")
+else()
+  message(STATUS "Building without Gloo, so only MPI can join processes")
+  target_sources(lockstep_host_ranks PRIVATE world/without_gloo.cc)
 endif()
 
 # A checkpoint's tensors, and the formats that they are stored in.

@@ -27,9 +27,9 @@ SUBFOLDERS = {
     "kernels/cpu": ["simd"],
     "kernels/cuda": ["cudnn", "attention", "quantized", "sampling", "experts", "states", "latents"],
     "parallel": ["transport", "world", "weights"],
-    "parallel/transport": ["cuda"],
+    "parallel/transport": ["cuda", "gloo"],
     "parallel/weights": ["codecs"],
-    "parallel/world": ["watch"],
+    "parallel/world": ["watch", "meeting"],
     "runtime": [
         *("calls", "grammar", "chat", "scheduling", "models", "trials", "worker", "executor"),
         *("engine", "runner", "inspect", "c", "python"),

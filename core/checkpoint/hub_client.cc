@@ -257,7 +257,10 @@ bool Backoff::wait(const HubReply& reply, std::string_view file) {
   const auto asked = static_cast<double>(seconds_to_wait(reply).value_or(0));
   const double seconds = std::max(asked, kFirstSeconds * (1 << tries_++));
   log_.warn("fetching {}: {}; trying again in {} s", file, reply.failure, seconds);
-  std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
+  // In naps, since a thread that gets no CPU time is taken to hang.
+  const auto end = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
+  while (std::chrono::steady_clock::now() < end)
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
   return true;
 }
 

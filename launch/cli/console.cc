@@ -48,14 +48,17 @@ size_t terminal_width() {
 
 }  // namespace
 
-Console::Console(int rank) : rank_(rank), terminal_(::isatty(STDERR_FILENO) != 0) {
-  set_level(LogLevel::info);
-  if (rank != 0) set_label(fmt::format("rank {}", rank));
+Console::Console(int rank) : terminal_(::isatty(STDERR_FILENO) != 0) { set_rank(rank); }
+
+void Console::set_rank(int rank) {
+  const std::scoped_lock lock(mutex_);
+  rank_ = rank;
+  label_ = rank == 0 ? "" : fmt::format("[rank {}] ", rank);
 }
 
 void Console::set_level(LogLevel level) {
   const std::scoped_lock lock(mutex_);
-  level_ = rank_ != 0 && level == LogLevel::info ? LogLevel::warning : level;
+  level_ = level;
 }
 
 void Console::stamp_times() {
@@ -71,7 +74,7 @@ void Console::set_label(const std::string& label) {
 void Console::log(LogLevel level, std::string_view message) {
   constexpr std::string_view kLabels[] = {"debug: ", "", "warning: ", "error: "};
   const std::scoped_lock lock(mutex_);
-  if (level < level_) return;
+  if (level < level_ || (rank_ != 0 && level == LogLevel::info && level_ == level)) return;
   const std::string_view erase = bar_.empty() ? "" : kEraseLine;
   if (level == LogLevel::error) bar_.clear();
   write_stderr(fmt::format("{}{}{}{}{}\n{}", erase, stamped_ ? time_stamp() : "",

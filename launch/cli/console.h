@@ -15,6 +15,7 @@ class Console {
  public:
   explicit Console(int rank);
 
+  void set_rank(int rank);
   /// Ranks other than 0 leave out `info`, which would only repeat rank 0's, unless debugging.
   void set_level(LogLevel level);
   /// Starts each line with the time, for a command that runs for days.
@@ -30,7 +31,7 @@ class Console {
 
  private:
   std::mutex mutex_;
-  const int rank_;
+  int rank_ = 0;
   const bool terminal_;
   LogLevel level_ = LogLevel::info;
   bool stamped_ = false;

@@ -110,6 +110,17 @@ void add_front_flags(const Flags& flags, front::FrontOptions& front) {
       ->check(CLI::Range(0.001, 1e6).description(""));
 }
 
+void add_node_flags(CLI::App& command, NodeFlags& nodes) {
+  const Flags flags(command, "Several hosts without MPI (set LOCKSTEP_JOB_TOKEN on each)");
+  flags.value("--nnodes N", nodes.nnodes, "Hosts that run this; -tp and -pp count all ranks [1]");
+  flags.value("--node-rank R", nodes.node_rank, "This one's number; 0 serves and prints [0]");
+  flags.value("--master-addr HOST", nodes.master_addr, "Node 0's address [127.0.0.1]");
+  flags.value("--master-port N", nodes.master_port, "Where the nodes meet [29501]");
+  flags
+      .value("--distributed-timeout-seconds N", nodes.timeout, "The wait for the other nodes [600]")
+      ->check(CLI::Range(0.001, 1e9).description(""));
+}
+
 class CommandLine {
  public:
   explicit CommandLine(Session& session) : session_(session) {
@@ -126,6 +137,9 @@ class CommandLine {
     add_bench();
     add_plan();
     add_doctor();
+    for (const auto& [name, action] : commands_) {
+      if (name != "route") add_node_flags(*app_.get_subcommand(name), nodes_);
+    }
     app_.footer(
         "Run `lockstep COMMAND --help` for its flags. For several ranks, add -tp N, or use\n"
         "  mpirun -np N --bind-to none lockstep COMMAND ...");
@@ -155,6 +169,7 @@ class CommandLine {
              command == commands_.end() ? "" : name + " ");
     }
     if (command == commands_.end()) reject_command(name);
+    take_place(name);
     if (!ignored.empty() && session_.leads()) {
       session_.log().info("ignoring what only tunes vLLM: {}", fmt::join(ignored, ", "));
     }
@@ -167,6 +182,28 @@ class CommandLine {
     for (const auto& command : commands_) names += (names.empty() ? "" : ", ") + command.first;
     reject("{}; use one of {}, or see `lockstep --help`",
            name.empty() ? "no command was given" : "there is no command '" + name + "'", names);
+  }
+
+  void take_place(const std::string& command) {
+    if (command == "plan") {
+      const int stages = std::max(engine_.pipeline_parallel_size, 1);
+      if (nodes_.nnodes > 1 && engine_.tensor_parallel_size == 0)
+        engine_.tensor_parallel_size = (*nodes_.nnodes - 1) / stages + 1;
+      return;
+    }
+    const bool is_one_process = command == "route" || !load_.url.empty();
+    if (is_one_process && nodes_.nnodes > 1)
+      reject("bench --url is one process; leave out --nnodes");
+    if (is_one_process) return;
+    if (command != "doctor") engine();
+    std::optional<Place> place = find_place(nodes_, engine_);
+    if (place && front_.replicas > 1) {
+      reject(
+          "--data-parallel-size starts its replicas on one host; across nodes, start a job for "
+          "each "
+          "behind `lockstep route`");
+    }
+    session_.take_place(std::move(place), front_.arguments);
   }
 
   /// Puts the words after the command's name as CLI11 can parse them. Returns what it left out.
@@ -341,6 +378,7 @@ class CommandLine {
   CLI::App app_{"Decodes language models on any number of ranks.", "lockstep"};
   std::map<std::string, std::function<void()>> commands_;
   EngineOptions engine_;
+  NodeFlags nodes_;
   GenerateOptions generate_;
   ChatOptions chat_;
   BatchOptions batch_;

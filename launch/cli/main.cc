@@ -26,7 +26,7 @@ bool only_prints(const std::vector<std::string>& arguments) {
 int run(std::vector<std::string> arguments) {
   Session session;
   if (!only_prints(arguments)) {
-    session.join();
+    may_have_place(arguments) ? session.put_off_joining() : session.join();
   } else if (!session.leads()) {
     return 0;
   }

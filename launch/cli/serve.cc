@@ -133,7 +133,8 @@ void serve(Session& session, EngineOptions engine, ServeOptions options,
     if (seat) return serve_as_replica(session, engine, std::move(options), *seat);
     return run_front(session, engine, options, std::move(front));
   }
-  if (!session.leads()) ignore_stop_signals();
+  // A signal that reaches every node must leave node 0 its ranks while it drains.
+  if (!session.leads()) session.heads_other_node() ? catch_stop_signals() : ignore_stop_signals();
   std::optional<Server> server;
   session.run(engine, {.prepare = [&] { server.emplace(engine.model, options, session.log()); },
                        .work = [&](Engine& loaded) { server->run(loaded); },

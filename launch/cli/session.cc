@@ -1,6 +1,7 @@
 #include "launch/cli/session.h"
 
 #include <future>
+#include <thread>
 #include <utility>
 
 #include "core/fail.h"
@@ -13,6 +14,7 @@ namespace {
 constexpr int kSecondsAfterFailure = 5;
 constexpr int kSecondsToLeave = 60;
 constexpr std::chrono::seconds kUsualTimeToJoin{10};
+constexpr std::chrono::seconds kTimeToBeEnded{2};
 
 /// The other ranks are already loading the model, and would wait for this one for ever. A rank
 /// that fails to load makes all of them give up, so this one tries with no model.
@@ -41,6 +43,47 @@ void Session::join() {
   job_ = Job::join();
   launch_.rank = job_->rank();
   logs_errors_ = leads();
+}
+
+void Session::take_place(std::optional<Place> place, const std::vector<std::string>& arguments) {
+  if (!place) {
+    if (!job_) join();
+    return;
+  }
+  if (job_ && job_->size() > 1) {
+    reject("the launcher has started this job with MPI; leave out --nnodes and --master-addr");
+  }
+  Rendezvous& rendezvous = place->rendezvous;
+  const bool heads_node = !rendezvous.nodes.empty() && !place->is_child;
+  launch_.rank = rendezvous.rank;
+  launch_.size = rendezvous.world_size;
+  logs_errors_ = true;
+  // A node's one command has a log of its own, so it says what it waits for.
+  console_.set_rank(heads_node ? 0 : launch_.rank);
+  if (place->is_child) {
+    NodeRanks::attach_to_parent();
+  } else {
+    rendezvous.log = log_sink();
+  }
+  // At the first poll, so that what is wrong with the flags is said once.
+  bool started = false;
+  rendezvous.poll = [&] {
+    if (!std::exchange(started, true)) node_ranks_.start(arguments, launch_.rank, place->children);
+    node_ranks_.check();
+  };
+  try {
+    job_ = join_job(rendezvous);
+  } catch (...) {
+    // An error that all the node's ranks meet is said once, by the first, which ends the rest.
+    place->is_child ? std::this_thread::sleep_for(kTimeToBeEnded) : node_ranks_.kill_all();
+    throw;
+  }
+  heads_other_node_ = heads_node && !leads();
+  if (heads_other_node_) {
+    log().info("all {} ranks have met; node 0 leads, and this one ends with it", processes());
+  }
+  console_.set_rank(launch_.rank);
+  logs_errors_ = leads() || heads_node;
 }
 
 LogSink Session::log_sink() {

@@ -5,9 +5,14 @@
 #include <exception>
 #include <functional>
 #include <memory>
+#include <optional>
+#include <string>
+#include <vector>
 
 #include "core/logger.h"
 #include "launch/cli/console.h"
+#include "launch/cli/node_ranks.h"
+#include "launch/cli/nodes.h"
 
 namespace lockstep::cli {
 
@@ -24,10 +29,17 @@ class Session {
  public:
   /// Waits for the job's other processes. Without this, the session has no job.
   void join();
+  /// Until `take_place`, each process speaks for itself.
+  void put_off_joining() { logs_errors_ = true; }
+  /// Once the flags are parsed. With a place, it starts the node's other ranks with `arguments`,
+  /// and waits for all nodes. Without, it joins any launcher's job.
+  void take_place(std::optional<Place> place, const std::vector<std::string>& arguments);
 
   /// Whether this is rank 0, which alone prints results.
   bool leads() const { return launch_.rank == 0; }
   int processes() const { return launch_.size; }
+  /// Whether this is the one command on a node other than 0.
+  bool heads_other_node() const { return heads_other_node_; }
   bool launcher_relays_output() const { return launch_.relays_output; }
 
   Console& console() { return console_; }
@@ -52,7 +64,9 @@ class Session {
   int report(const std::exception& error);
 
  private:
-  Launch launch_ = Launch::read();
+  Launch launch_ = read_launch();
+  NodeRanks node_ranks_;  ///< They exit once the job has been left.
+  bool heads_other_node_ = false;
   std::shared_ptr<Job> job_;
   Console console_{launch_.rank};
   bool logs_errors_ = leads();  ///< One that all ranks agree on at the start is left to rank 0.

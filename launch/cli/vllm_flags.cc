@@ -32,6 +32,9 @@ constexpr auto kRows = std::to_array<Row>({
     {works, "--data-parallel-size,-dp=1",
      "each replica has all the experts, and a request outlives its replica"},
     {works, "--kv-events-config=", "the default endpoint is on 127.0.0.1"},
+    {works, "--nnodes,-n= --node-rank,-r= --master-addr= --master-port=",
+     "the nodes need one `LOCKSTEP_JOB_TOKEN`, unless the address is a loopback one"},
+    {works, "--distributed-timeout-seconds=", "it bounds the wait for the other nodes"},
     {works, "--host=", "the default is 127.0.0.1"},
     {works, "--seed=", "without it, a request that has no seed gets a random one"},
     {works, "--shutdown-timeout=", "without it, a drain waits for every open request"},
@@ -71,8 +74,9 @@ constexpr auto kRows = std::to_array<Row>({
      "--ray-workers-use-nsight --numa-bind --numa-bind-nodes... --numa-bind-cpus... "
      "--api-server-count,-asc= --renderer-num-workers=",
      "Lockstep deals heads and experts out to the ranks itself"},
+    {ignored, "--headless --headless-client-handshake-address=", "Only node 0 ever serves"},
     {ignored,
-     "--distributed-timeout-seconds= --cpu-distributed-timeout-seconds= --all2all-timeout-seconds= "
+     "--cpu-distributed-timeout-seconds= --all2all-timeout-seconds= "
      "--watchdog-config=",
      "`--step-timeout` bounds a rank's silence"},
     {ignored,
@@ -145,10 +149,6 @@ constexpr auto kRows = std::to_array<Row>({
      "--disable-nccl-for-dp-synchronization --enable-elastic-ep --elastic-ep-max-dp-size= "
      "--enable-fault-tolerance --fault-tolerance-config=",
      "replicas on one host need only -dp; for more, start a job for each behind `lockstep route`"},
-    {refused,
-     "--nnodes,-n=1 --node-rank,-r=0 --master-addr= --master-port= --headless "
-     "--headless-client-handshake-address=",
-     "start a job on several hosts with mpirun or srun"},
     {refused,
      "--speculative-config,-sc= --spec-method= --spec-model= --spec-tokens= "
      "--per-request-spec-decode-metrics=",

@@ -1,57 +1,20 @@
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
-#include <cstdlib>
 #include <optional>
-#include <random>
-#include <string_view>
 
 #include "core/fail.h"
 #include "parallel/transport/agreement.h"
+#include "parallel/transport/host_region.h"
 #include "parallel/transport/mpi_calls.h"
 #include "parallel/transport/mpi_communicator.h"
 #include "parallel/transport/mpi_ring.h"
-#include "parallel/transport/shared_memory.h"
 #include "parallel/world/mpi_lifeline.h"
 #include "parallel/world/processes.h"
 
 namespace lockstep {
 namespace {
 
-std::shared_ptr<void> open_region(const std::string& name, bool create, size_t bytes) {
-  const char* wanted = std::getenv("LOCKSTEP_SHARED_MEMORY");
-  if (wanted && std::string_view(wanted) == "0") return nullptr;
-  const int descriptor = shm_open(name.c_str(), create ? O_RDWR | O_CREAT | O_EXCL : O_RDWR, 0600);
-  if (descriptor < 0) return nullptr;
-  // Reserving the pages turns a full /dev/shm into an error here, and not a SIGBUS later.
-  const bool reserved = posix_fallocate(descriptor, 0, static_cast<off_t>(bytes)) == 0;
-  auto region = reserved ? map_shared_region(descriptor, bytes) : nullptr;
-  close(descriptor);
-  return region;
-}
-
-/// A region that every rank has mapped, or null if one could not, as on another host. Its file has
-/// a name only while all ranks are in this function.
-std::shared_ptr<void> share_region(Communicator& mpi, size_t bytes) {
-  const bool first = mpi.rank() == 0;
-  std::string name = fmt::format("/lockstep-{}-{:x}", getpid(), std::random_device()());
-  const auto unlink = [](const std::string* file) { shm_unlink(file->c_str()); };
-  const std::unique_ptr<const std::string, decltype(unlink)> guard(first ? &name : nullptr, unlink);
-  std::shared_ptr<void> region = first ? open_region(name, true, bytes) : nullptr;
-  broadcast_text(mpi, name);
-  if (!first) region = open_region(name, false, bytes);
-  double missing = region ? 0 : 1;
-  mpi.all_reduce(&missing, 1, DType::float64);
-  return missing == 0 ? region : nullptr;
-}
-
 std::unique_ptr<Communicator> connect_all(MPI_Comm comm, std::function<void()> poll) {
   auto mpi = make_mpi_communicator(comm, poll);
-  auto region = share_region(*mpi, shared_region_bytes(mpi->size()));
-  if (!region) return mpi;
-  return make_shared_memory_communicator(std::move(region), mpi->rank(), mpi->size(),
-                                         std::move(poll));
+  return prefer_shared_memory(std::move(mpi), std::move(poll));
 }
 
 /// The ranks of `parent` that give the same `group`, in their order.

@@ -2,6 +2,7 @@
 
 #include <lockstep/capacity.h>
 #include <lockstep/mpi.h>
+#include <lockstep/rendezvous.h>
 #include <algorithm>
 
 #include "core/fail.h"
@@ -211,6 +212,21 @@ lockstep_status lockstep_job_from_fortran(int comm, lockstep_job** job) {
   return guard([&] {
     auto& out = result(job, "job");
     out = new lockstep_job{job_from_fortran(comm)};
+  });
+}
+
+lockstep_status lockstep_job_join_at(int32_t rank, int32_t world_size, const char* master_addr,
+                                     int32_t master_port, const char* token, double timeout,
+                                     lockstep_job** job) {
+  return guard([&] {
+    auto& out = result(job, "job");
+    if (master_addr == nullptr) reject_null("master_addr");
+    out = new lockstep_job{join_job({.rank = rank,
+                                     .world_size = world_size,
+                                     .master_addr = master_addr,
+                                     .master_port = master_port,
+                                     .token = token ? token : "",
+                                     .timeout = timeout})};
   });
 }
 

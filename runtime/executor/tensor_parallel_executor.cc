@@ -7,6 +7,7 @@
 #include "core/text/load_tokenizer.h"
 #include "parallel/transport/agreement.h"
 #include "runtime/executor/identity.h"
+#include "runtime/worker/slow_callbacks.h"
 
 namespace lockstep {
 namespace {
@@ -58,7 +59,10 @@ TensorParallelExecutor::TensorParallelExecutor(const EngineOptions& options, Cac
              }),
       worker_(std::make_unique<Worker>(options, ranks_.own(), groups,
                                        [&](const std::filesystem::path& folder) {
-                                         if (leads()) language_ = read_language(options, folder);
+                                         if (!leads()) return;
+                                         Vitals& vitals = *ranks_.own().vitals;
+                                         language_ = read_language(
+                                             allow_slow_callbacks(options, vitals), folder);
                                        })),
       orders_(std::in_place, *worker_),
       info_(describe(options)),

@@ -20,10 +20,10 @@ endif()
 
 set(package ${PROJECT_BINARY_DIR}/python/lockstep)
 nanobind_add_module(lockstep_python NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN lockstep
-  arguments.cc controls.cc engine.cc module.cc operators.cc requests.cc stream.cc)
+  arguments.cc controls.cc engine.cc job.cc module.cc operators.cc requests.cc stream.cc)
 target_link_libraries(lockstep_python PRIVATE lockstep_final_outputs lockstep_chat lockstep_operators)
 if(LOCKSTEP_MPI)
-  # Its ranks are threads, so it does not load the MPI that the rest of the build uses.
+  # Its ranks need no MPI, so it does not load the one that the rest of the build uses.
   target_sources(lockstep_python PRIVATE ${PROJECT_SOURCE_DIR}/parallel/world/without_mpi.cc)
   target_link_options(lockstep_python PRIVATE LINKER:--as-needed)
 endif()

@@ -10,6 +10,7 @@
 #include "core/fail.h"
 #include "runtime/engine/final_outputs.h"
 #include "runtime/python/controls.h"
+#include "runtime/python/job.h"
 #include "runtime/python/requests.h"
 #include "runtime/python/stream.h"
 
@@ -58,6 +59,7 @@ class PythonEngine {
   PythonEngine(const nb::dict& flags, nb::handle on_download) {
     const Arguments given(flags);
     EngineOptions options = read_options(given);
+    options.job = to_job(flags["job"]);
     const ChatParsers parsers{given.text("tool_call_parser"), given.text("reasoning_parser")};
     parsers.check();
     options.log = [log = log_](LogLevel level, std::string_view text) { log->put(level, text); };
@@ -251,6 +253,7 @@ void bind_engine(nb::module_& module) {
       .def("generate", &PythonEngine::generate)
       .def("submit", &PythonEngine::submit)
       .def("take", &PythonEngine::take)
+      .def("follow", [](Self self) { without_gil([&] { self.engine().follow(); }); })
       .def("abort", [](Self self, Stream& stream) { stream.abort(self.engine()); })
       .def("default_sampling",
            [](Self self) { return to_dict(self.engine().info().default_sampling); })

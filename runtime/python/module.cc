@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 
 #include "runtime/python/engine.h"
+#include "runtime/python/job.h"
 #include "runtime/python/operators.h"
 #include "runtime/python/stream.h"
 
@@ -25,6 +26,7 @@ NB_MODULE(_core, module) {
   nanobind::register_exception_translator(translate);
   module.attr("__version__") = LOCKSTEP_VERSION;
   lockstep::python::bind_streams(module);
+  lockstep::python::bind_job(module);
   lockstep::python::bind_engine(module);
   lockstep::python::bind_operators(module);
 }

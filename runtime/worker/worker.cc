@@ -10,6 +10,7 @@
 #include "parallel/world/placement.h"
 #include "runtime/models/families/registry.h"
 #include "runtime/models/stages.h"
+#include "runtime/worker/slow_callbacks.h"
 
 namespace lockstep {
 namespace {
@@ -67,7 +68,8 @@ Worker::Worker(const EngineOptions& options, const Links& links, CacheGroups gro
                const FolderReader& read_more)
     : links_(links) {
   try {
-    load(options, groups, read_more);
+    const Vitals::Stage loading(*links.vitals, Activity::loading);
+    load(allow_slow_callbacks(options, *links.vitals), groups, read_more);
   } catch (const AgreedError&) {
     throw;
   } catch (const std::exception& error) {

@@ -18,6 +18,8 @@ constexpr Pulse kWaiting{.beats = 1, .polls = 1, .activity = waiting};
 constexpr Pulse kStuckInCollective{.beats = 1, .activity = waiting};
 constexpr Pulse kComputing{.beats = 1, .cpu_time = 1, .activity = computing};
 constexpr Pulse kStuckComputing{.beats = 1, .activity = computing};
+constexpr Pulse kLoading{.beats = 1, .cpu_time = 1, .activity = loading};
+constexpr Pulse kStuckLoading{.beats = 1, .activity = loading};
 constexpr Pulse kFeedingGpu{.beats = 1, .stages = 2, .activity = waiting};
 constexpr Pulse kUnseen{.activity = unseen};
 
@@ -41,6 +43,7 @@ TEST(PulseHistory, RestAndSlowWorkAreNoFault) {
   EXPECT_EQ(after(1000, {kResting, kResting}), "");
   EXPECT_EQ(after(1000, {kWaiting, kComputing, kWaiting}), "");
   EXPECT_EQ(after(1000, {kWaiting, kFeedingGpu}), "");
+  EXPECT_EQ(after(1000, {kAwaitingOrders, kLoading, kWaiting}), "");
   EXPECT_EQ(after(1000, {kComputing, kUnseen}), "");
 }
 
@@ -49,6 +52,7 @@ TEST(PulseHistory, AFaultCountsFromTheLimitAndNamesItsRank) {
       {{kWaiting, kWaiting, kStopped}, "rank 2 gives no sign of life"},
       {{kResting, kStopped}, "rank 1 gives no sign of life"},
       {{kStuckComputing}, "rank 0 hangs in a step"},
+      {{kLoading, kStuckLoading}, "rank 1 hangs while loading"},
       {{kComputing, kStuckComputing}, "rank 1 hangs in a step"},
       {{kWaiting, kStuckInCollective, kWaiting}, "rank 1 hangs in a collective"},
       {{kStuckInCollective, kAwaitingOrders}, "rank 0 hangs in a collective"},

@@ -32,6 +32,13 @@ std::string PulseHistory::hang(double seconds) const {
     if (ranks_[rank].pulse.activity == Activity::computing && ranks_[rank].still >= seconds) {
       return fmt::format("rank {} hangs in a step", rank);
     }
+    // A download wakes its thread only once a second, and a GPU's driver may be as still.
+    constexpr double kLeastWhileLoading = 5;
+    if (ranks_[rank].pulse.activity == Activity::loading &&
+        ranks_[rank].still >= std::max(seconds, kLeastWhileLoading)) {
+      return fmt::format("rank {} hangs while loading: a file system or a GPU does not answer",
+                         rank);
+    }
   }
 
   // A wait is no fault while any rank moves on.

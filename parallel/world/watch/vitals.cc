@@ -12,6 +12,10 @@ void count(std::atomic<uint64_t>& counter) {
   counter.store(counter.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
 }
 
+bool needs_cpu(Activity activity) {
+  return activity == Activity::computing || activity == Activity::loading;
+}
+
 class WatchedCommunicator final : public Communicator {
  public:
   WatchedCommunicator(std::unique_ptr<Communicator> inner, Vitals& vitals)
@@ -46,7 +50,8 @@ class WatchedCommunicator final : public Communicator {
   template <typename Call>
   void collective(const Call& call) {
     abort_on_alarm([&] {
-      const bool idle = vitals_.activity() == Activity::idle;
+      const Activity outer = vitals_.activity();
+      const bool idle = outer == Activity::idle || outer == Activity::loading;
       const Vitals::Stage stage(vitals_, idle ? Activity::idle : Activity::waiting);
       call();
     });
@@ -72,7 +77,7 @@ class WatchedCommunicator final : public Communicator {
 Vitals::Stage::Stage(Vitals& vitals, Activity activity)
     : vitals_(vitals), outer_(vitals.activity()) {
   vitals.alarm_.check();
-  if (activity == Activity::computing) {
+  if (needs_cpu(activity)) {
     clockid_t clock = 0;
     pthread_getcpuclockid(pthread_self(), &clock);
     vitals.clock_.store(clock, std::memory_order_relaxed);
@@ -93,7 +98,7 @@ void Vitals::poll() {
 Pulse Vitals::read() const {
   Pulse pulse{.stages = stages_, .polls = polls_, .activity = activity_};
   timespec time{};
-  if (pulse.activity == Activity::computing && clock_gettime(clock_, &time) == 0) {
+  if (needs_cpu(pulse.activity) && clock_gettime(clock_, &time) == 0) {
     pulse.cpu_time = time.tv_sec * uint64_t{1'000'000'000} + time.tv_nsec;
   }
   return pulse;

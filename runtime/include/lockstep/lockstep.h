@@ -57,6 +57,13 @@ LOCKSTEP_API lockstep_status lockstep_job_from_mpi(const void* comm, size_t byte
                                                    lockstep_job** job);
 /* The same, from a communicator's Fortran handle. */
 LOCKSTEP_API lockstep_status lockstep_job_from_fortran(int comm, lockstep_job** job);
+/* With no MPI. All ranks call this in any order, and meet at rank 0's address and port. Unless that
+ * is a loopback address they need one secret token; NULL means LOCKSTEP_JOB_TOKEN. After `timeout`
+ * seconds (0 means 600) it fails, and names the ranks that are missing. */
+LOCKSTEP_API lockstep_status lockstep_job_join_at(int32_t rank, int32_t world_size,
+                                                  const char* master_addr, int32_t master_port,
+                                                  const char* token, double timeout,
+                                                  lockstep_job** job);
 LOCKSTEP_API lockstep_status lockstep_job_rank(const lockstep_job* job, int32_t* rank,
                                                int32_t* ranks);
 /* An engine keeps its job alive, so either may be destroyed first. */

@@ -5,6 +5,7 @@ from lockstep._cache import copy_blocks, merge_attention_states, reshape_and_cac
 from lockstep._core import __version__
 from lockstep._dispatch import check_indices, set_num_threads
 from lockstep._flash import flash_attn_varlen_func, flash_attn_with_kvcache
+from lockstep._job import Job
 from lockstep._llm import LLM
 from lockstep._paged import paged_attention, paged_attention_v1, paged_attention_v2
 from lockstep.inputs import EmbedsPrompt, TextPrompt, TokensPrompt
@@ -18,6 +19,7 @@ __all__ = [
     "AsyncLLMEngine",
     "CompletionOutput",
     "EmbedsPrompt",
+    "Job",
     "Logprob",
     "RequestOutput",
     "RequestOutputKind",

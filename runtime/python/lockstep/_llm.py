@@ -4,7 +4,9 @@ import json
 import os
 import random
 import tempfile
+import threading
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import Any, cast
 
@@ -12,6 +14,7 @@ from lockstep._arrays import as_host_float32
 from lockstep._chat import Conversation, Json, Tokenizer, chat_fields
 from lockstep._controls import Controls
 from lockstep._core import Engine
+from lockstep._job import Job
 from lockstep._progress import bars
 from lockstep.inputs import PromptType
 from lockstep.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
@@ -57,7 +60,8 @@ class LLM(Controls):
         generation_config: str | os.PathLike[str] = "auto",
         override_generation_config: Json | None = None,
         seed: int | None = 0,
-        tensor_parallel_size: int = 1,
+        job: Job | None = None,
+        tensor_parallel_size: int | None = None,
         pipeline_parallel_size: int = 1,
         device: str = "auto",
         threads: int | None = None,
@@ -89,6 +93,9 @@ class LLM(Controls):
         if unknown := sorted(ignored.keys() - _IGNORED):
             raise TypeError(f"LLM does not support {', '.join(unknown)}; leave it out")
         flags["model"] = os.fspath(model)
+        if job is not None and not isinstance(job, Job):
+            raise TypeError("job must be a lockstep.Job")
+        flags["job"] = job and job._joined
         flags["tokenizer"] = tokenizer and os.fspath(tokenizer)
         flags["download_dir"] = download_dir and os.fspath(download_dir)
         flags["generation_config"] = os.fspath(generation_config)
@@ -120,6 +127,25 @@ class LLM(Controls):
         listed = [prompts] if isinstance(prompts, (str, Mapping)) else prompts
         inputs = [prompt_fields(prompt) for prompt in listed]
         return self._run(inputs, sampling_params, priority, use_tqdm)
+
+    def follow(self) -> None:
+        """On a job's ranks other than 0: computes until rank 0's LLM is deleted.
+
+        Raises RuntimeError if a rank fails.
+        """
+        # The main thread must stay in Python, where Ctrl-C reaches it.
+        outcome: Future[None] = Future()
+
+        def work() -> None:
+            try:
+                outcome.set_result(self._engine.follow())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        thread = threading.Thread(target=work, name="lockstep-follow", daemon=True)
+        thread.start()
+        thread.join()
+        outcome.result()
 
     def chat(
         self,

@@ -53,7 +53,8 @@ def test_every_pointer_of_every_function_may_be_null(load, tiny_model):
     good |= {"tokens": [5], "text": "a", "cache_salt": "a", "request": short(), "requests": short()}
     good |= {"chunks": new("chunk", tokens=[5], blocks=[0]), "copies": [(0, 1)]}
     good |= {"model_path": tiny_model, "tensors": [("a", None)]}
-    optional = {"cache_salt", "ids"}
+    good |= {"master_addr": "127.0.0.1", "token": "a"}
+    optional = {"cache_salt", "ids", "token"}
     for name, names in FUNCTIONS.items():
         function, kinds = getattr(lib, f"lockstep_{name}"), signature(name).args
         if signature(name).result.cname == "void":
@@ -65,7 +66,7 @@ def test_every_pointer_of_every_function_may_be_null(load, tiny_model):
             given, results = [], []
             for argument, each in zip(names, kinds, strict=True):
                 if each.kind != "pointer":
-                    given.append(16 if argument == "block_size" else 1)
+                    given.append({"block_size": 16, "rank": 0}.get(argument, 1))
                 elif argument in good and each.item.kind != "pointer":
                     given.append(good[argument])
                 else:
