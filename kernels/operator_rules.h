@@ -5,13 +5,8 @@
 #include <cmath>
 
 #include "core/range.h"
+#include "kernels/anywhere.h"
 #include "kernels/operator_args.h"
-
-#ifdef __CUDACC__
-#define LOCKSTEP_ANYWHERE __host__ __device__ inline
-#else
-#define LOCKSTEP_ANYWHERE inline
-#endif
 
 namespace lockstep {
 

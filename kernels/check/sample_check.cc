@@ -8,13 +8,14 @@
 #include <span>
 
 #include "kernels/check/workbench.h"
+#include "kernels/sample_rules.h"
 
 namespace lockstep {
 namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
-/// How far a running share in float32 may be from the exact one.
-constexpr double kShareError = 2e-5;
+/// How far a sum of logit and noise in float32 may be from the exact one.
+constexpr double kSumError = 2e-5;
 
 Values adjusted_logits(const SampleCaseRow& row, const std::vector<int32_t>& previous_tokens) {
   const SampleRow& settings = row.settings;
@@ -38,25 +39,27 @@ Values adjusted_logits(const SampleCaseRow& row, const std::vector<int32_t>& pre
   return logits;
 }
 
-/// Each token's weight after the filters, 0 if it is out.
-Values kept_weights(Values logits, const SampleRow& settings) {
+/// The logits less the best and over the temperature, with minus infinity for those that are out.
+Values filtered(Values logits, const SampleRow& settings) {
+  if (settings.temperature == 0) return logits;
   const double best = std::ranges::max(logits);
-  for (double& logit : logits) logit = std::exp((logit - best) / settings.temperature);
+  for (double& logit : logits) logit = (logit - best) / settings.temperature;
   Values sorted = logits;
   std::ranges::sort(sorted, std::greater());
-  double least = settings.min_p;
+  double least = std::log(double{settings.min_p});
   if (settings.top_k > 0 && settings.top_k < std::ssize(sorted)) {
     least = std::max(least, sorted[settings.top_k - 1]);
   }
-  std::erase_if(sorted, [least](double weight) { return weight < least; });
-  const double wanted = settings.top_p * std::accumulate(sorted.begin(), sorted.end(), 0.0);
+  std::erase_if(sorted, [least](double logit) { return logit < least; });
+  double wanted = 0;
+  for (const double logit : sorted) wanted += settings.top_p * std::exp(logit);
   double sum = 0;
-  for (const double weight : sorted) {
-    least = weight;
-    sum += weight;
+  for (size_t i = 0; settings.top_p < 1 && i < sorted.size(); ++i) {
+    least = sorted[i];
+    sum += std::exp(least);
     if (sum >= wanted) break;
   }
-  std::ranges::replace_if(logits, [least](double weight) { return weight < least; }, 0);
+  std::ranges::replace_if(logits, [least](double logit) { return logit < least; }, -kInfinity);
   return logits;
 }
 
@@ -71,26 +74,29 @@ bool may_choose(int token, const SampleCaseRow& row, const std::vector<int32_t>&
   if (*best == -kInfinity) return token == kNoToken;
   if (row.settings.temperature == 0) return token == best - logits.begin();
 
-  const Values weights = kept_weights(logits, row.settings);
-  if (token < 0 || token >= std::ssize(weights) || weights[token] == 0) return false;
-  const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
-  const double before = std::accumulate(weights.begin(), weights.begin() + token, 0.0);
-  const double uniform = static_cast<double>(row.settings.noise >> 11) * 0x1p-53;
-  return uniform > before / total - kShareError &&
-         uniform < (before + weights[token]) / total + kShareError;
+  Values sums = filtered(logits, row.settings);
+  for (int each = 0; each < std::ssize(sums); ++each) {
+    sums[each] += NoiseGroup(row.settings.noise, each).noise<double>(each);
+  }
+  return token >= 0 && token < std::ssize(sums) && sums[token] > std::ranges::max(sums) - kSumError;
 }
 
-void expect_scores(const Values& logits, const ScoredToken& chosen,
+/// The order and the ranks go by `logits`, and the log-probabilities by `kept`.
+void expect_scores(const Values& logits, const Values& kept, const ScoredToken& chosen,
                    std::span<const ScoredToken> top, CheckResult& result) {
-  const double best = std::ranges::max(logits);
+  const double best = std::ranges::max(kept);
   double sum = 0;
-  for (const double logit : logits) sum += std::exp(logit - best);
+  for (const double logit : kept) sum += std::exp(logit - best);
   const auto expect_scored = [&](const ScoredToken& got, int token) {
-    const double logprob = logits[token] - best - std::log(sum);
+    const double logprob = kept[token] - best - std::log(sum);
     const auto larger = std::ranges::count_if(logits, [&](double x) { return x > logits[token]; });
     result.expect_near("a scored token", {1.0 * got.token}, {1.0 * token}, 0);
     result.expect_near("a rank", {1.0 * got.rank}, {1.0 + static_cast<double>(larger)}, 0);
-    result.expect_near("a log-probability", {got.logprob}, {logprob}, 1e-5 * (1 - logprob));
+    if (logprob == -kInfinity) {
+      result.expect(got.logprob == logprob, "a token that is out has a log-probability");
+    } else {
+      result.expect_near("a log-probability", {got.logprob}, {logprob}, 1e-5 * (1 - logprob));
+    }
   };
   expect_scored(chosen, chosen.token);
   std::vector<int> order(logits.size());
@@ -99,13 +105,28 @@ void expect_scores(const Values& logits, const ScoredToken& chosen,
   for (size_t i = 0; i < top.size(); ++i) expect_scored(top[i], order[i]);
 }
 
+void expect_scores(const SampleCaseRow& row, const std::vector<int32_t>& previous_tokens,
+                   const ScoredToken& chosen, std::span<const ScoredToken> top,
+                   CheckResult& result) {
+  SampleCaseRow exact = row;
+  Values logits = exact.logits = rounded(row.logits, DType::float32);
+  if (row.settings.processed == 0) return expect_scores(logits, logits, chosen, top, result);
+  if (row.settings.forced_token >= 0) {
+    std::ranges::fill(logits, -kInfinity);
+    logits[row.settings.forced_token] = 0;
+  } else {
+    logits = adjusted_logits(exact, previous_tokens);
+  }
+  expect_scores(logits, filtered(logits, row.settings), chosen, top, result);
+}
+
 SampleCaseRow random_row(int vocabulary, int64_t seed) {
   int64_t draws = 0;
   const auto unit = [&] { return (noise({seed, draws++, 0}) + 1) / 2; };
   const auto below = [&](int end) { return static_cast<int>(unit() * end); };
   const auto maybe = [&](float value, float otherwise) { return unit() < 0.4 ? value : otherwise; };
   SampleCaseRow row{.logits = noise(seed, vocabulary, DType::float32, 8)};
-  row.settings = {.noise = static_cast<uint64_t>(unit() * 0x1p53) << 11,
+  row.settings = {.noise = static_cast<uint64_t>(unit() * 0x1p53),
                   .temperature = unit() < 0.25 ? 0 : static_cast<float>(0.3 + 1.5 * unit()),
                   .min_p = maybe(0.03F, 0),
                   .top_k = unit() < 0.4 ? 1 + below(60) : 0,
@@ -115,7 +136,8 @@ SampleCaseRow random_row(int vocabulary, int64_t seed) {
                   .presence_penalty = maybe(-0.7F, 0),
                   .pending = below(4) - 1,
                   .forced_token = unit() < 0.15 ? below(vocabulary) : -1,
-                  .top_count = std::min(below(8) - 1, vocabulary)};
+                  .top_count = std::min(below(8) - 1, vocabulary),
+                  .processed = below(2)};
   // Mostly likely tokens, or the adjustments would seldom change the choice.
   for (int token = 0; token < vocabulary; ++token) {
     if (unit() > (row.logits[token] > 7 ? 0.5 : 0.02)) continue;
@@ -199,7 +221,7 @@ CheckResult check_sample(Backend& backend, const SampleCase& shape) {
     result.expect(chosen[r].token == tokens[r], "`tokens` and `chosen` disagree");
     if (result.passed() && tokens[r] != kNoToken && rows[r].top_count >= 0) {
       result.values.push_back(chosen[r].logprob);
-      expect_scores(rounded(shape.rows[r].logits, DType::float32), chosen[r],
+      expect_scores(shape.rows[r], shape.previous_tokens, chosen[r],
                     std::span(top).subspan(rows[r].first_top, rows[r].top_count), result);
     }
     if (!result.passed()) result.failure = fmt::format("in row {}, {}", r, result.failure);

@@ -123,7 +123,8 @@ void add_node_flags(CLI::App& command, NodeFlags& nodes) {
 
 class CommandLine {
  public:
-  explicit CommandLine(Session& session) : session_(session) {
+  CommandLine(Session& session, std::string first_word)
+      : session_(session), first_word_(std::move(first_word)) {
     app_.formatter(std::make_shared<HelpFormatter>());
     app_.option_defaults()->take_last();
     app_.set_version_flag("--version", "lockstep " LOCKSTEP_VERSION);
@@ -230,6 +231,13 @@ class CommandLine {
     return command;
   }
 
+  /// They are many, and each takes CLI11 a while, so a command that cannot be run does without.
+  void add_engine(CLI::App& command) {
+    if (command.get_name() == first_word_ || first_word_.starts_with('-')) {
+      add_engine_flags(command, engine_);
+    }
+  }
+
   void set_log_level(const std::string& name) {
     const std::map<std::string, LogLevel> levels = {{"debug", LogLevel::debug},
                                                     {"info", LogLevel::info},
@@ -265,7 +273,7 @@ class CommandLine {
     add_sampling_flags(command, generate_.sampling,
                        std::to_string(GenerateOptions::kDefaultMaxTokens));
     add_choice_flags(command, generate_.sampling);
-    add_engine_flags(command, engine_);
+    add_engine(command);
   }
 
   void add_chat() {
@@ -273,7 +281,7 @@ class CommandLine {
                                     [this] { chat(session_, engine(), chat_); });
     add_conversation_flags(Flags(command), chat_);
     add_sampling_flags(command, chat_.sampling, "the rest of the context");
-    add_engine_flags(command, engine_);
+    add_engine(command);
     command.footer("Each line is a turn. /clear starts afresh, and /exit or Ctrl-D leaves.");
   }
 
@@ -290,7 +298,7 @@ class CommandLine {
     flags.value("--port N", batch_.port, "0 takes a free one [8000]");
     add_seed_flag(command, engine_);
     add_parser_flags(command, batch_.parsers);
-    add_engine_flags(command, engine_);
+    add_engine(command);
     command.footer("Run again with the same output file, it keeps what is finished.");
   }
 
@@ -304,7 +312,7 @@ class CommandLine {
     add_front_flags(replicas, front_);
     add_seed_flag(command, engine_);
     add_parser_flags(command, serve_.parsers);
-    add_engine_flags(command, engine_);
+    add_engine(command);
   }
 
   void add_route() {
@@ -345,7 +353,7 @@ class CommandLine {
     const size_t shared = command.get_options().size();
     flags.count("--batch-size N", bench_.batch_size, "Prompts at once [1]");
     flags.count("--num-iters N", bench_.num_iters, "Report the median of N runs [1]");
-    add_engine_flags(command, engine_);
+    add_engine(command);
     const std::vector<CLI::Option*> options = command.get_options();
     for (CLI::Option* option : std::span(options).subspan(shared)) {
       const bool harmless = option->check_lname("model") ||
@@ -364,7 +372,7 @@ class CommandLine {
                                      "Suggest -pp and -tp for GPUs of this size, such as 80G");
     layout.count("--hosts N", plan_.hosts, "The hosts that there are [1]")->needs(size);
     layout.count("--gpus-per-host N", plan_.gpus_per_host, "The GPUs in each [8]")->needs(size);
-    add_engine_flags(command, engine_);
+    add_engine(command);
   }
 
   void add_doctor() {
@@ -375,6 +383,7 @@ class CommandLine {
   }
 
   Session& session_;
+  std::string first_word_;
   CLI::App app_{"Decodes language models on any number of ranks.", "lockstep"};
   std::map<std::string, std::function<void()>> commands_;
   EngineOptions engine_;
@@ -394,7 +403,8 @@ class CommandLine {
 }  // namespace
 
 void run_command_line(Session& session, std::vector<std::string> arguments) {
-  CommandLine(session).run(std::move(arguments));
+  CommandLine command_line(session, arguments.empty() ? "" : arguments.front());
+  command_line.run(std::move(arguments));
 }
 
 }  // namespace lockstep::cli

@@ -8,6 +8,7 @@
 #include "core/json.h"
 #include "launch/cli/answer.h"
 #include "launch/cli/commands.h"
+#include "launch/openai/logprob.h"
 
 namespace lockstep::cli {
 namespace {
@@ -88,7 +89,7 @@ class Printer {
   Json describe(const TokenLogprob& entry) const {
     return {{"token_id", entry.token},
             {"token", tokenizer_ ? Json(tokenizer_->token_bytes(entry.token)) : Json()},
-            {"logprob", entry.logprob}};
+            {"logprob", openai::finite(entry.logprob)}};
   }
 
   std::string json_line(const Json& choice, const PositionLogprobs& position) const {

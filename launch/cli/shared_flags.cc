@@ -33,6 +33,8 @@ void add_model_flags(CLI::App& command, EngineOptions& engine) {
               "Sampling defaults: vllm for none, or a folder's [auto]");
   flags.value("--override-generation-config JSON", engine.override_generation_config,
               "Changes to those defaults");
+  flags.value("--logprobs-mode MODE", engine.logprobs_mode,
+              "processed_logprobs are after temperature and top-p [raw_logprobs]");
   const auto set_names = [&engine](const std::vector<std::string>& names) {
     engine.served_model_name = names.at(0);
     engine.model_aliases.assign(names.begin() + 1, names.end());

@@ -35,6 +35,7 @@ constexpr auto kRows = std::to_array<Row>({
     {works, "--nnodes,-n= --node-rank,-r= --master-addr= --master-port=",
      "the nodes need one `LOCKSTEP_JOB_TOKEN`, unless the address is a loopback one"},
     {works, "--distributed-timeout-seconds=", "it bounds the wait for the other nodes"},
+    {works, "--logprobs-mode=", "`raw_logprobs` or `processed_logprobs`; no mode gives logits"},
     {works, "--host=", "the default is 127.0.0.1"},
     {works, "--seed=", "without it, a request that has no seed gets a random one"},
     {works, "--shutdown-timeout=", "without it, a drain waits for every open request"},
@@ -168,7 +169,7 @@ constexpr auto kRows = std::to_array<Row>({
     {refused,
      "--sleep-mode-backend= --sleep-mode-offload-cudagraph "
      "--sleep-preserve-parameter-names... --enable-nccl-comm-suspend "
-     "--checkpoint-prepare-on-startup --weight-transfer-config= --logprobs-mode=raw_logprobs "
+     "--checkpoint-prepare-on-startup --weight-transfer-config= "
      "--return-sampling-mask --enable-trace-replay "
      "--aux-output-config=",
      "what trainers need of a server is not implemented; leave it out"},

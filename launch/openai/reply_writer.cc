@@ -8,15 +8,12 @@
 #include <nlohmann/json.hpp>
 
 #include "core/utf8_bytes.h"
+#include "launch/openai/logprob.h"
 
 namespace lockstep::openai {
 namespace {
 
 std::string event(std::string_view data) { return fmt::format("data: {}\n\n", data); }
-
-/// JSON has no infinity; this stands for it, as it does at OpenAI. A float32 is written as the
-/// double of the same value, so that it reads back exactly as either type.
-double finite(float logprob) { return std::isfinite(logprob) ? logprob : -9999.0; }
 
 /// For a slice of UTF-8 text: whether it was cut between characters at both ends.
 bool holds_whole_characters(std::string_view bytes) {

@@ -118,6 +118,7 @@ EngineOptions engine_options(const lockstep_options& given) {
   options.max_num_seqs = given.max_num_seqs;
   options.max_num_batched_tokens = given.max_num_batched_tokens;
   options.max_queued_requests = given.max_queued_requests;
+  options.logprobs_mode = text_or(given.logprobs_mode, options.logprobs_mode);
   options.scheduling_policy = text_or(given.scheduling_policy, options.scheduling_policy);
   options.tokenizer = text_or(given.tokenizer);
   options.tokenizer_revision = text_or(given.tokenizer_revision);

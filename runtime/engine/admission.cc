@@ -251,6 +251,7 @@ Task make_task(Request& request, const Admission& admission) {
             .vocab_size = model.vocab_size,
             .resume = std::move(request.resume),
             .rules = &generation.rules};
+  task.processed_logprobs = model.processed_logprobs;
   note_short_context(task, model);
   const size_t embedded = count_embeddings("prompt_embeds", task.embeddings, model);
   if (embedded > 0) task.prompt.assign(embedded, kEmbedded);

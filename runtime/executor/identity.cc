@@ -4,12 +4,12 @@
 #include <xxhash.h>
 
 #include <array>
-#include <bit>
 #include <fstream>
 
 #include "core/dtype.h"
 #include "core/fields.h"
 #include "core/model_file.h"
+#include "kernels/sample_rules.h"
 #include "runtime/models/generation_config.h"
 #include "runtime/models/overrides.h"
 #include "runtime/scheduling/sampler_state.h"
@@ -90,6 +90,9 @@ uint64_t hash_language(const EngineOptions& options, const std::filesystem::path
                        const LoadedTokenizer& loaded) {
   uint64_t hash = hash_file(generation_file(folder, options), 0);
   if (options.generation_config == "vllm") hash = XXH3_64bits_withSeed("vllm", 4, hash);
+  if (const std::string& mode = options.logprobs_mode; mode != "raw_logprobs") {
+    hash = XXH3_64bits_withSeed(mode.data(), mode.size(), hash);
+  }
   for (const std::string* given : {&options.hf_overrides, &options.override_generation_config}) {
     const std::string text = to_text(parse_overrides(*given, "an override").json());
     if (text != "{}") hash = XXH3_64bits_withSeed(text.data(), text.size(), hash);
@@ -127,9 +130,9 @@ std::vector<std::string> stamps_of(const EngineOptions& options, const Worker& w
 std::string fingerprint_of(const Worker& worker, uint64_t language) {
   const std::string& instruction_set = worker.backend().traits().instruction_set;
   // One draw stands for them all.
+  const uint64_t noise = draw_noise(1, 2, 3);
   const uint64_t rest =
-      std::bit_cast<uint64_t>(static_cast<double>(draw_noise(1, 2, 3) >> 11) * 0x1p-53) ^
-      worker.weights().spec().fingerprint();
+      split_mix(noise, NoiseGroup(noise, 4).leader()) ^ worker.weights().spec().fingerprint();
   return fmt::format("{}-{}{}-{:016x}", spell_as_loaded(worker, language),
                      instruction_set.empty() ? "cuda" : instruction_set,
                      worker.settings().deterministic ? kDeterministic : "", rest);

@@ -153,7 +153,8 @@ ModelInfo TensorParallelExecutor::describe(const EngineOptions& options) const {
           .stamps = stamps_of(options, *worker_, language_.hash),
           .takes_embeddings = !ModelShard(spec, {}).needs.token_ids,
           .state_blocks = ceil_div(settings.cache.state_blocks, settings.cache.decoder_groups()),
-          .aliases = options.model_aliases};
+          .aliases = options.model_aliases,
+          .processed_logprobs = options.logprobs_mode == "processed_logprobs"};
 }
 
 void TensorParallelExecutor::describe_new_weights() {

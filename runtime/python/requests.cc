@@ -66,6 +66,7 @@ EngineOptions read_options(const Arguments& given) {
   options.gpu_memory_utilization = given.real64("gpu_memory_utilization");
   options.enable_prefix_caching = given.flag("enable_prefix_caching");
   options.scheduling_policy = given.text("scheduling_policy");
+  options.logprobs_mode = given.text("logprobs_mode");
   options.tokenizer = given.text("tokenizer");
   options.tokenizer_revision = given.text("tokenizer_revision");
   options.download_dir = given.text("download_dir");

@@ -141,6 +141,7 @@ class Runner::Impl {
     settle_sampling(task.sampling, model);
     task.bad_words = encode_bad_words(task, executor.language().tokenizer.get());
     task.seed = *task.sampling.seed;
+    task.processed_logprobs = model.processed_logprobs;
     SamplerState sampler(task, draw.choice);
     std::vector<TokenId> tokens = draw.prompt;
     for (const TokenId token : draw.generated) sampler.add_generated(tokens.emplace_back(token));

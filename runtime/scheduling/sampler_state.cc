@@ -7,17 +7,10 @@
 #include <utility>
 
 #include "core/arithmetic.h"
+#include "kernels/sample_rules.h"
 
 namespace lockstep {
 namespace {
-
-/// SplitMix64's step: a bijection in which every input bit reaches every output bit.
-uint64_t mix(uint64_t x) {
-  x += 0x9e3779b97f4a7c15U;
-  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9U;
-  x = (x ^ (x >> 27)) * 0x94d049bb133111ebU;
-  return x ^ (x >> 31);
-}
 
 auto place_of(TokenId token, auto& adjustments) {
   return std::ranges::lower_bound(adjustments, token, {}, &TokenAdjustment::token);
@@ -56,7 +49,7 @@ void add_biases(const std::map<TokenId, float>& biases, std::vector<TokenAdjustm
 
 uint64_t draw_noise(uint64_t seed, int choice, int position) {
   const uint64_t counter = static_cast<uint64_t>(choice) << 32 | static_cast<uint32_t>(position);
-  return mix(mix(seed) ^ mix(~counter));
+  return split_mix(split_mix(seed) ^ split_mix(~counter));
 }
 
 SamplerState::SamplerState(const Task& task, int choice)
@@ -165,7 +158,8 @@ SampleRow SamplerState::row(std::span<const TokenId> tokens, int position, int p
           .pending = penalised() ? pending : -1,
           .forced_token = forced_token(position, mask),
           .top_count = sampling.logprobs.value_or(-1),
-          .first_mask = masked ? first_mask : -1};
+          .first_mask = masked ? first_mask : -1,
+          .processed = task_.processed_logprobs ? 1 : 0};
 }
 
 }  // namespace lockstep

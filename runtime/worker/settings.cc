@@ -144,6 +144,7 @@ void check_options(const EngineOptions& options) {
          "modelopt", "modelopt_fp4", "modelopt_mixed", "mxfp4", "gpt_oss_mxfp4"});
   }
   require_one_of("--scheduling-policy", options.scheduling_policy, {"fcfs", "priority"});
+  require_one_of("--logprobs-mode", options.logprobs_mode, {"raw_logprobs", "processed_logprobs"});
   require_at_most("--tensor-parallel-size", options.tensor_parallel_size, 1024);
   require_at_most("--pipeline-parallel-size", options.pipeline_parallel_size, 1024);
   require_at_most("-pp times -tp", options.pipeline_parallel_size * options.tensor_parallel_size,

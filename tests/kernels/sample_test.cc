@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -42,6 +43,18 @@ TEST_P(Sampling, OfAVeryLargeVocabulary) {
                            {logits, {.noise = 6, .temperature = 0.7F, .top_k = 50}}}}});
 }
 
+// Both back ends pass over the tokens that cannot win, and the check works out the noise of all.
+TEST_P(Sampling, TheDrawMissesNoTokenThatWins) {
+  SampleCase shape;
+  for (const double spread : {0.5, 6.0, 40.0}) {
+    const Values logits = noise(8, 3000, DType::float32, spread);
+    for (uint64_t draw = 0; draw < (on_cpu() ? 100U : 4U); ++draw) {
+      shape.rows.push_back({logits, {.noise = draw, .temperature = draw % 2 == 0 ? 1 : 0.6F}});
+    }
+  }
+  expect_passes(check_sample, {shape});
+}
+
 TEST_P(Sampling, AmongEqualLogits) {
   const Values logits = {1, 3, 2, 3, 0, 2, 2, -kInfinity, -0.0, 3};
   SampleCase shape{.rows = {{logits, {.top_count = 10}}}};
@@ -58,6 +71,7 @@ TEST_P(Sampling, AmongEqualLogits) {
 }
 
 // Both back ends skip what the best of each part of a row rules out. These rows try that hard.
+// A token too many or too few would seldom change the draw, but shows in the processed scores.
 TEST_P(Sampling, FiltersAreExactWhateverTheLogitsLookLike) {
   constexpr int kVocabulary = 9001;
   const Values jitter = noise(5, kVocabulary, DType::float32, 1);
@@ -86,6 +100,8 @@ TEST_P(Sampling, FiltersAreExactWhateverTheLogitsLookLike) {
     for (SampleRow row : filters) {
       for (const uint64_t draw : draws) {
         row.noise = draw;
+        row.top_count = std::max(row.top_count, 0);
+        row.processed = 1;
         shape.rows.push_back({logits, row});
       }
     }
@@ -105,7 +121,8 @@ TEST_P(Sampling, TopPIsExactWhateverASampleOfTheRowSuggests) {
     for (const float top_p : {0.05F, 0.5F, 0.9F, 0.9999F}) {
       for (const uint64_t draw : {37U, 81U}) {
         shape.rows.push_back(
-            {rounded(logits, DType::float32), {.noise = draw, .temperature = 1, .top_p = top_p}});
+            {rounded(logits, DType::float32),
+             {.noise = draw, .temperature = 1, .top_p = top_p, .top_count = 0, .processed = 1}});
       }
     }
   }
@@ -176,6 +193,27 @@ TEST_P(Sampling, AMaskLeavesLogProbabilitiesAndForcedTokensAlone) {
                                        {logits, {.temperature = 1}, {}, nothing},
                                        {{1, -kInfinity, 1}, {}, {}, middle}}});
   const Values expected = {1, std::log(0.125), 2, std::log(0.375), kNoToken, kNoToken, kNoToken};
+  ASSERT_EQ(got.size(), expected.size());
+  for (size_t i = 0; i < got.size(); ++i) EXPECT_NEAR(got[i], expected[i], 1e-5) << i;
+}
+
+TEST_P(Sampling, ProcessedScoresAreOfWhatTheSettingsLeave) {
+  const Values logits = {std::log(0.1), std::log(0.6), std::log(0.3)};
+  const auto processed = [](SampleRow row) {
+    row.top_count = 3;
+    row.processed = 1;
+    return row;
+  };
+  const TokenAdjustment all_but_forbidden{.token = 0, .bias = -200};
+  const Values got =
+      results({.rows = {{logits, processed({}), {}, {true, false, true}},
+                        {logits, processed({.temperature = 0.1F, .top_k = 1})},
+                        {logits, processed({.temperature = 0.01F, .top_k = 2})},
+                        {logits, processed({.temperature = 0.01F}), {all_but_forbidden}},
+                        {logits, processed({.temperature = 1, .forced_token = 0})},
+                        {logits, processed({.forced_token = 1})},
+                        {logits, processed({.forced_token = 2}), {}, {true, false, false}}}});
+  const Values expected = {2, std::log(0.75), 1, 0, 1, 0, 1, 0, 0, 0, 1, 0, 2, 0};
   ASSERT_EQ(got.size(), expected.size());
   for (size_t i = 0; i < got.size(); ++i) EXPECT_NEAR(got[i], expected[i], 1e-5) << i;
 }

@@ -103,6 +103,8 @@ def test_a_released_output_resumes_under_the_same_stamp(tmp_path, case):
         ("default", "--kv-cache-dtype float16", {}, True),
         ("bfloat16 cache", "", {}, True),  # These are also the default formats of a GPU.
         ("default", "--kv-cache-dtype fp8", {}, False),
+        ("default", "--logprobs-mode raw_logprobs", {}, True),
+        ("default", "--logprobs-mode processed_logprobs", {}, False),
         ("small", "--quantization int8", {}, False),
         ("float32", "", {}, False),
     ],

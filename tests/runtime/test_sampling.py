@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import oracle
 from tests.support.checkpoints import write_llama
-from tests.support.program import batch
+from tests.support.program import batch, lockstep
 
 PROMPT = [0, 17, 250, 99, 300, 17]
 GREEDY = {"prompt": PROMPT, "max_tokens": 20, "temperature": 0, "ignore_eos": True}
@@ -53,6 +53,51 @@ def test_draws_follow_the_distribution(tiny_model, cut):
     assert set(counts) == set(kept)
     for token, share in zip(kept, shares[kept] / shares[kept].sum(), strict=True):
         assert abs(counts[token] - draws * share) < 4 * np.sqrt(draws * share)
+
+
+PROCESSED = ("--logprobs-mode", "processed_logprobs")
+
+
+def test_processed_logprobs_are_those_of_the_draw(tiny_model):
+    body = {**GREEDY, "max_tokens": 6, "logprobs": 8, "return_tokens_as_token_ids": True}
+    body |= {"prompt_logprobs": 1, "logit_bias": {"5": 3.5}, "seed": 3, "top_k": 6, "top_p": 0.8}
+    bodies = [body, {**body, "temperature": 0.7}]
+    raws = run(tiny_model, *bodies)
+    processed = run(tiny_model, *bodies, flags=(*PROCESSED, "-tp", 2))
+    for (raw,), (choice,), temperature in zip(raws, processed, (0, 0.7), strict=True):
+        answer = choice["token_ids"]
+        assert (answer, choice["prompt_logprobs"]) == (raw["token_ids"], raw["prompt_logprobs"])
+        rows = oracle.logits(tiny_model, PROMPT + answer)[len(PROMPT) - 1 : -1]
+        for index, logits in enumerate(rows):
+            logits[5] += 3.5
+            shares = np.exp((logits - logits.max()) / (temperature or 1))
+            if temperature:
+                order = np.argsort(-shares)
+                shares[order[6:]] = 0
+                shares[order[shares[order].cumsum() - shares[order] >= 0.8 * shares.sum()]] = 0
+            expected = [np.log(share / shares.sum()) if share else -9999 for share in shares]
+            scores = choice["logprobs"]
+            assert scores["token_logprobs"][index] == pytest.approx(
+                expected[answer[index]], abs=1e-3
+            )
+            top = scores["top_logprobs"][index]
+            assert top == pytest.approx(
+                {f"token_id:{token}": expected[token] for token in np.argsort(-logits)[:8]},
+                abs=1e-3,
+            )
+            assert (-9999 in top.values()) == (temperature > 0)
+
+
+def test_generate_writes_a_token_that_is_out_as_a_number(tiny_model):
+    flags = ("-p", "a", "--max-tokens", 1, "--top-k", 1, "--logprobs", 2, *PROCESSED)
+    line = json.loads(lockstep("generate", tiny_model, *flags).stdout)
+    assert [entry["logprob"] for entry in line["top_logprobs"]] == [0, -9999]
+
+
+def test_another_logprobs_mode_is_refused(tiny_model):
+    done = lockstep("generate", tiny_model, "-p", "a", "--logprobs-mode", "raw_logits", status=2)
+    assert "raw_logits" in done.stderr
+    assert "processed_logprobs" in done.stderr
 
 
 def test_seeds(tiny_model):

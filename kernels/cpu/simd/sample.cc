@@ -8,6 +8,7 @@
 #include "core/arithmetic.h"
 #include "kernels/cpu/simd/kernels.h"
 #include "kernels/cpu/simd/sample_share.h"
+#include "kernels/sample_rules.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::LOCKSTEP_ISA {
@@ -26,7 +27,6 @@ struct Scratch {
   // A number for each run.
   float* peaks = nullptr;
   float* adjusted_peaks = nullptr;
-  float* sums = nullptr;
 };
 
 /// The first token from `first` on whose logit is at least `floor`, or the size.
@@ -45,50 +45,99 @@ size_t find_at_least(const Row& row, float floor, size_t first = 0) {
   return first;
 }
 
-/// The first weight at which the running sum exceeds `left`, which becomes what is left of it
-/// there. Should rounding leave some over, the last weight above 0 takes it.
-size_t spend(std::span<const float> weights, double& left) {
-  size_t found = 0;
-  for (size_t i = 0; i < weights.size(); ++i) {
-    if (weights[i] > 0) found = i;
-    if (weights[i] > left) return found;
-    left -= weights[i];
-  }
-  left = kInfinity;
-  return found;
-}
-
-/// The first token from `floor` up at which the running share exceeds `uniform`.
-template <typename Weigh>
-int32_t draw(const Row& row, float floor, Weigh weigh, double uniform, float* sums) {
-  double left = uniform * weight_from(row, floor, weigh, sums);
-  const size_t run = spend({sums, row.peaks.size()}, left);
-  float weights[kRun];
-  float* end = weights;
-  for_each_weight(run_at(row.logits, run), floor, weigh, [&](Floats vector) {
-    store(vector, end);
-    end += kLanes;
-  });
-  return static_cast<int32_t>(run * kRun + spend({weights, end}, left));
-}
-
-int32_t choose(const Row& row, const SampleRow& settings, const Scratch& scratch) {
-  const float largest = row.largest;
-  if (!std::isfinite(largest)) return kNoToken;
-  if (settings.temperature == 0) return static_cast<int32_t>(find_at_least(row, largest));
-  const Likelihood likelihood{largest, std::min(1 / settings.temperature, -kLowest)};
-  const double uniform = static_cast<double>(settings.noise >> 11) * 0x1p-53;
+/// What a row's settings leave of its logits.
+struct Kept {
+  Row row;
+  float coldness = 1;  ///< One over the temperature.
   float floor = kLowest;
+
+  Likelihood likelihood() const { return {row.largest, coldness}; }
+  /// The log of a likelihood, with that of the largest as 1.
+  double scaled(double logit) const { return (logit - row.largest) * coldness; }
+};
+
+Kept filter(const Row& row, const SampleRow& settings, const Scratch& scratch) {
+  const float largest = row.largest;
+  if (settings.temperature == 0 || !std::isfinite(largest)) return {row};
+  Kept kept{row, std::min(1 / settings.temperature, -kLowest)};
+  float& floor = kept.floor;
   if (settings.min_p > 0) {
     floor = std::clamp(largest + settings.temperature * std::log(settings.min_p), kLowest, largest);
   }
   if (settings.top_k > 0 && settings.top_k < std::ssize(row.logits)) {
     floor = floor_for_count(row, floor, settings.top_k, scratch.selection);
   }
-  if (settings.top_p >= 1) return draw(row, floor, likelihood, uniform, scratch.sums);
-  const Recorded recorded{row.logits.data(), scratch.weights};
-  floor = ShareSearch(row, floor, settings.top_p, likelihood, recorded, scratch.selection).find();
-  return draw(row, floor, recorded, uniform, scratch.sums);
+  if (settings.top_p < 1) {
+    const Recorded recorded{row.logits.data(), scratch.weights};
+    floor = ShareSearch(row, floor, settings.top_p, kept.likelihood(), recorded, scratch.selection)
+                .find();
+  }
+  return kept;
+}
+
+/// Finds the kept token with the largest sum of scaled logit and noise. It works out the noise of
+/// only those that could still win.
+class Draw {
+ public:
+  /// The likeliest token sets the first mark.
+  Draw(const Kept& kept, uint64_t noise, int likeliest)
+      : kept_(kept),
+        noise_(noise),
+        winner_(likeliest),
+        mark_(NoiseGroup(noise, likeliest).noise<double>(likeliest)) {}
+
+  int32_t find() {
+    const Logits logits = kept_.row.logits;
+    for (size_t first = 0; first < logits.size(); first += kStretch) {
+      const float peak = kept_.row.peaks[first / kRun];
+      if (peak < kept_.floor) continue;
+      const NoiseGroup group(noise_, static_cast<int>(first));
+      const double needed = mark_ - group.ceiling();
+      if (kept_.scaled(peak) < needed) continue;
+      search(group, static_cast<int>(first),
+             logits.subspan(first, std::min(kStretch, logits.size() - first)), needed);
+    }
+    return winner_;
+  }
+
+ private:
+  /// Lies within one run and one group.
+  static constexpr size_t kStretch = std::min<size_t>(kRun, NoiseGroup::kTokens);
+
+  void search(const NoiseGroup& group, int first, Logits stretch, double needed) {
+    // A float32 that rounds up still lets every float32 through that the exact bound does.
+    const auto least = static_cast<float>(
+        std::max<double>(kept_.floor, kept_.row.largest + needed / kept_.coldness));
+    const int end = first + static_cast<int>(stretch.size());
+    for_each_vector(stretch, kNan, [&](Floats x) {
+      if (!hn::AllFalse(kFloats, x >= splat(least))) {
+        for (int token = first; token < std::min(first + kLanes, end); ++token) {
+          if (kept_.row.logits[token] >= least) enter(group, token);
+        }
+      }
+      first += kLanes;
+    });
+  }
+
+  void enter(const NoiseGroup& group, int token) {
+    const double scaled = kept_.scaled(kept_.row.logits[token]);
+    if (scaled + group.ceiling(token) < mark_) return;
+    if (const double sum = scaled + group.noise<double>(token); sum > mark_) {
+      mark_ = sum;
+      winner_ = token;
+    }
+  }
+
+  const Kept& kept_;
+  uint64_t noise_;
+  int32_t winner_;
+  double mark_;
+};
+
+int32_t choose(const Kept& kept, const SampleRow& settings) {
+  if (!std::isfinite(kept.row.largest)) return kNoToken;
+  const auto likeliest = static_cast<int32_t>(find_at_least(kept.row, kept.row.largest));
+  return settings.temperature == 0 ? likeliest : Draw(kept, settings.noise, likeliest).find();
 }
 
 /// Copies the logits, with minus infinity for those left out. `to` may be where they are.
@@ -144,10 +193,11 @@ void list_best(const Row& row, std::span<ScoredToken> top, float* scratch) {
   }
 }
 
-void score(const Row& row, ScoredToken& chosen, std::span<ScoredToken> top, float* scratch) {
-  const double log_total = std::log(weight_from(row, kLowest, Likelihood{row.largest}));
-  const auto logprob = [&](double logit) {
-    return static_cast<float>(logit - row.largest - log_total);
+void score(const Kept& kept, ScoredToken& chosen, std::span<ScoredToken> top, float* scratch) {
+  const Row& row = kept.row;
+  const double log_total = std::log(weight_from(row, kept.floor, kept.likelihood()));
+  const auto logprob = [&](float logit) {
+    return logit < kept.floor ? -kInfinity : static_cast<float>(kept.scaled(logit) - log_total);
   };
   const float logit = row.logits[chosen.token];
   chosen.logprob = logprob(logit);
@@ -161,21 +211,25 @@ void sample_row(const SampleArgs& args, int index, const Scratch& scratch) {
   float* own = args.logits + index * args.stride;
   const Logits logits(own, args.vocabulary);
   const bool scored = row.top_count >= 0;
+  const bool scores_own = scored && row.processed == 0;
   const Row surveyed = survey(logits, scratch.peaks);
+  Kept kept{surveyed};
   int32_t token = row.forced_token;
   if (!std::isfinite(surveyed.largest)) {
     token = kNoToken;
-  } else if (token < 0 && row.adjustment_count == 0 && row.pending < 0 && row.first_mask < 0) {
-    token = choose(surveyed, row, scratch);
   } else if (token < 0) {
-    float* changed = scored ? scratch.copy : own;
-    if (row.first_mask >= 0) {
-      apply_mask(logits, args.masks + row.first_mask, changed);
-    } else if (scored) {
-      std::ranges::copy(logits, changed);
+    if (row.adjustment_count > 0 || row.pending >= 0 || row.first_mask >= 0) {
+      float* changed = scores_own ? scratch.copy : own;
+      if (row.first_mask >= 0) {
+        apply_mask(logits, args.masks + row.first_mask, changed);
+      } else if (scores_own) {
+        std::ranges::copy(logits, changed);
+      }
+      adjust(args, row, changed);
+      kept.row = survey({changed, logits.size()}, scratch.adjusted_peaks);
     }
-    adjust(args, row, changed);
-    token = choose(survey({changed, logits.size()}, scratch.adjusted_peaks), row, scratch);
+    kept = filter(kept.row, row, scratch);
+    token = choose(kept, row);
   }
   args.tokens[index] = token;
   args.chosen[index] = {.token = token};
@@ -183,8 +237,11 @@ void sample_row(const SampleArgs& args, int index, const Scratch& scratch) {
   const std::span top(args.top + row.first_top, row.top_count);
   if (token == kNoToken) {
     std::ranges::fill(top, ScoredToken{.token = kNoToken});
+  } else if (scores_own || row.forced_token < 0) {
+    score(scores_own ? Kept{surveyed} : kept, args.chosen[index], top, scratch.selection);
   } else {
-    score(surveyed, args.chosen[index], top, scratch.selection);
+    args.chosen[index] = listed_beside_forced(token, 0);
+    for (int i = 0; i < row.top_count; ++i) top[i] = listed_beside_forced(token, i);
   }
 }
 
@@ -193,13 +250,12 @@ void sample_row(const SampleArgs& args, int index, const Scratch& scratch) {
 void sample(Context& context, const SampleArgs& args) {
   const size_t row = round_up(args.vocabulary + kLanes, kCacheLine);
   const size_t runs = round_up(ceil_div(row, kRun), kCacheLine);
-  const size_t pitch = 3 * row + 3 * runs;
+  const size_t pitch = 3 * row + 2 * runs;
   auto* memory = context.workspace.reserve<float>(pitch * context.pool.size());
   context.pool.run(args.count, [&](int index, int thread) {
     float* own = memory + pitch * thread;
     float* by_run = own + 3 * row;
-    sample_row(args, index,
-               {own, own + row, own + 2 * row, by_run, by_run + runs, by_run + 2 * runs});
+    sample_row(args, index, {own, own + row, own + 2 * row, by_run, by_run + runs});
   });
 }
 

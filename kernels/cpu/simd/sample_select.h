@@ -132,15 +132,11 @@ double weight_from(Logits logits, float floor, Weigh weigh) {
   return total;
 }
 
-/// Leaves each run's weight in `sums`, unless that is null.
 template <typename Weigh>
-double weight_from(const Row& row, float floor, Weigh weigh, float* sums = nullptr) {
+double weight_from(const Row& row, float floor, Weigh weigh) {
   double total = 0;
   for (size_t index = 0; index < row.peaks.size(); ++index) {
-    const bool reaches = row.peaks[index] >= floor;
-    const float sum = reaches ? weight_of_run(run_at(row.logits, index), floor, weigh) : 0;
-    if (sums != nullptr) sums[index] = sum;
-    total += sum;
+    if (row.peaks[index] >= floor) total += weight_of_run(run_at(row.logits, index), floor, weigh);
   }
   return total;
 }

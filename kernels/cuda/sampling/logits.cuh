@@ -146,10 +146,13 @@ struct Logits {
   /// Likely tokens tend to be neighbours, so neighbouring runs go to different warps.
   __device__ static int own_run() { return lane_index() * kSampleWarps + warp_index(); }
 
-  /// The lanes of a warp visit its runs together.
+  __device__ bool own_reaches(float floor) const {
+    return own_run() * runs.run_tokens < runs.count && own.largest >= floor;
+  }
+
+  /// The lanes of a warp together visit the runs of those of them that want it.
   template <typename Visitor>
-  __device__ __forceinline__ void for_runs(float floor, Visitor visit) const {
-    const bool wanted = own_run() * runs.run_tokens < runs.count && own.largest >= floor;
+  __device__ __forceinline__ static void for_runs(bool wanted, Visitor visit) {
 #pragma unroll 1
     for (unsigned left = __ballot_sync(kWholeWarp, wanted); left != 0; left &= left - 1) {
       visit((__ffs(static_cast<int>(left)) - 1) * kSampleWarps + warp_index());
@@ -158,7 +161,7 @@ struct Logits {
 
   template <typename Visitor>
   __device__ __forceinline__ void for_each(float floor, Visitor visit) const {
-    for_runs(floor, [&](int run) {
+    for_runs(own_reaches(floor), [&](int run) {
       runs.for_run(run, [&](int token, float logit) {
         if (logit >= floor) visit(token, logit);
       });

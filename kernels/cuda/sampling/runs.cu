@@ -83,12 +83,13 @@ __global__ void __launch_bounds__(kThreads)
   const RowTask task(params, static_cast<int>(blockIdx.y));
   const int run = static_cast<int>(blockIdx.x) * kWarps + warp_index();
   Run raw{largest_in(task.raw(), run)};
-  if (task.row.top_count >= 0) raw.sum = sum_in(task.raw(), run, raw.largest, 1);
+  if (task.scores_own()) raw.sum = sum_in(task.raw(), run, raw.largest, 1);
 
   if (task.masks() || task.copies()) mask_or_copy(task, run);
   if (task.adjusts()) adjust(task);
   Run changed{task.masks() || task.adjusts() ? largest_in(task.changed(), run) : raw.largest};
-  if (task.chooses() && task.row.temperature != 0) {
+  if (task.scores_changed() ||
+      (task.chooses() && task.row.temperature != 0 && task.row.top_p < 1)) {
     changed.sum = sum_in(task.changed(), run, changed.largest, task.coldness());
   }
   if (lane_index() == 0 && run < params.runs) task.summary(run) = {raw, changed};

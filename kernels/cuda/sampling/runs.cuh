@@ -18,7 +18,8 @@ struct Run {
 };
 
 struct alignas(16) RunSummary {
-  Run raw;      ///< Of the model's logits. It has a sum only if the row is scored.
+  // Each has a sum only if it is scored, or if top-p needs it.
+  Run raw;      ///< Of the model's logits.
   Run changed;  ///< After the mask and the adjustments, at the row's temperature.
 };
 
@@ -66,10 +67,16 @@ struct RowTask {
     return chooses() && (row.adjustment_count > 0 || row.pending >= 0);
   }
   __device__ bool masks() const { return chooses() && row.first_mask >= 0; }
+  __device__ bool scores_own() const { return row.top_count >= 0 && row.processed == 0; }
+  __device__ bool scores_changed() const {
+    return chooses() && row.top_count >= 0 && row.processed != 0;
+  }
   /// The changes go into a copy if the model's own logits are needed later.
-  __device__ bool copies() const { return row.top_count >= 0 && (masks() || adjusts()); }
+  __device__ bool copies() const { return scores_own() && (masks() || adjusts()); }
   /// Clamped, since 0 times infinity would spoil the best token's weight.
-  __device__ float coldness() const { return fminf(1 / row.temperature, 1e38F); }
+  __device__ float coldness() const {
+    return row.temperature == 0 ? 1 : fminf(1 / row.temperature, 1e38F);
+  }
 
   __device__ RunsOfLogits raw() const {
     const SampleArgs& args = params.args;

@@ -6,25 +6,31 @@
 #include "kernels/cuda/operations.h"
 #include "kernels/cuda/sampling/operations.h"
 #include "kernels/cuda/sampling/top_tokens.cuh"
+#include "kernels/sample_rules.h"
 
 namespace lockstep::cuda {
 namespace {
 
-/// The tokens that are still kept, with their likelihoods. Each filter only raises a floor.
-class Candidates {
+constexpr float kLowest = -0x1.fffffep127F;
+
+/// Raises a floor, until it has below it the tokens that a row's settings leave out.
+class Filter {
  public:
-  __device__ Candidates(const Logits& logits, float largest, const RowTask& task)
-      : logits_(logits), largest_(largest), coldness_(task.coldness()), min_p_(task.row.min_p) {
-    // A little low, since `weight` has the last word.
-    if (min_p_ > 0) floor_ = floor_at(0.01F - __logf(min_p_));
+  __device__ Filter(const Logits& logits, Normaliser& kept) : logits_(logits), kept_(kept) {}
+
+  __device__ __forceinline__ void apply(const SampleRow& row) {
+    if (row.min_p > 0) {
+      const float floor = kept_.largest + row.temperature * logf(row.min_p);
+      kept_.floor = fminf(fmaxf(floor, kLowest), kept_.largest);
+    }
+    if (row.top_k > 0 && row.top_k < logits_.runs.count) keep_top_k(row.top_k);
+    if (row.top_p < 1) keep_top_p(row.top_p);
   }
 
-  // min_p and top_k both keep the best tokens, so their order does not matter.
+ private:
   __device__ __forceinline__ void keep_top_k(int count) {
-    const auto entry = [&](int, float logit) {
-      return Entry{order_key(logit), weight(logit) > 0 ? 1U : 0U};
-    };
-    raise_floor(logits_.select(fmaxf(floor_, logits_.floor_of(count)), entry,
+    const auto entry = [](int, float logit) { return Entry{order_key(logit), 1}; };
+    raise_floor(logits_.select(fmaxf(kept_.floor, logits_.floor_of(count)), entry,
                                [=](Weight seen) { return min(seen, static_cast<Weight>(count)); }));
   }
 
@@ -32,112 +38,132 @@ class Candidates {
     const auto part_of = [=](Weight total) {
       return max(static_cast<Weight>(ceil(static_cast<double>(total) * share)), Weight{1});
     };
-    const Weight goal = filtered() ? 0 : part_of(across_block(own_run_weight(), Sum{}));
-    const auto entry = [&](int, float logit) { return Entry{order_key(logit), weight(logit)}; };
-    raise_floor(logits_.select(goal > 0 ? floor_holding(goal) : floor_, entry, [=](Weight seen) {
-      return min(goal > 0 ? goal : part_of(seen), seen);
-    }));
-  }
-
-  /// Finds the run that holds the goal, and then the token.
-  __device__ __forceinline__ int draw(double uniform) const {
-    SampleShared& shared = sample_shared();
-    shared.bins[Logits::own_run()] = Bin::of(own_run_weight());
-    __syncthreads();
-    const Weight of_run = shared.bins[thread_index()].total();
-    const RunningSum before = sum_before(of_run);
+    // Until a filter has cut into the runs, their summaries have their weights.
+    const Run& own = logits_.own;
     const Weight goal =
-        min(static_cast<Weight>(uniform * static_cast<double>(before.total)), before.total - 1);
-    if (goal >= before.own && goal - before.own < of_run) {
-      shared.cut = {.key = static_cast<uint32_t>(thread_index()), .above = goal - before.own};
-    }
-    __syncthreads();
-    return draw_in(static_cast<int>(shared.cut.key), shared.cut.above);
+        kept_.floor > kLowest ? 0 : part_of(across_block(weight(own.largest, own.sum), Sum{}));
+    const auto entry = [&](int, float logit) { return Entry{order_key(logit), weight(logit)}; };
+    raise_floor(
+        logits_.select(goal > 0 ? floor_holding(goal) : kept_.floor, entry,
+                       [=](Weight seen) { return min(goal > 0 ? goal : part_of(seen), seen); }));
   }
-
- private:
-  __device__ bool filtered() const { return floor_ > -kInfinity; }
-  __device__ float likelihood(float logit) const { return __expf((logit - largest_) * coldness_); }
-  /// The logit of a token that is less likely than the best by this power of e.
-  __device__ float floor_at(float gap) const { return largest_ - __fdividef(gap, coldness_); }
 
   /// The best token's is 2^40, which leaves room to add up 2^23 tokens.
-  __device__ __forceinline__ Weight weight(float logit) const {
-    const float ratio = likelihood(logit);
-    return logit >= floor_ && ratio >= min_p_ ? static_cast<Weight>(ratio * 0x1p40F) : 0;
-  }
-
-  /// Until a filter has cut into the runs, their summaries have their weights.
-  __device__ __forceinline__ Weight own_run_weight() const {
-    if (!filtered()) {
-      const Run& run = logits_.own;
-      if (weight(run.largest) == 0) return 0;
-      return static_cast<Weight>(likelihood(run.largest) * run.sum * 0x1p40F);
-    }
-    Weight own = 0;
-    logits_.for_runs(floor_, [&](int run) {
-      Weight sum = 0;
-      logits_.runs.for_run(run, [&](int, float logit) { sum += weight(logit); });
-      sum = warp_reduce(sum, Sum{});
-      if (run == Logits::own_run()) own = sum;
-    });
-    return own;
+  __device__ __forceinline__ Weight weight(float logit, float times = 1) const {
+    return logit >= kept_.floor ? static_cast<Weight>(kept_.likelihood(logit) * times * 0x1p40F)
+                                : 0;
   }
 
   /// A floor with at least this weight above it. Trying a high one reads few runs.
   __device__ __forceinline__ float floor_holding(Weight goal) const {
 #pragma unroll 1
     for (int gap = 3; gap <= 24; gap *= 2) {
-      const float floor = floor_at(static_cast<float>(gap));
+      const float floor = kept_.largest - __fdividef(static_cast<float>(gap), kept_.coldness);
       if (logits_.sum<Weight>(floor, [&](float logit) { return weight(logit); }) >= goal) {
         return floor;
       }
     }
-    return floor_;
+    return kept_.floor;
   }
 
-  /// Each lane weighs a stretch of the run, and then all walk through the one with the goal.
-  __device__ __forceinline__ int draw_in(int run, Weight goal) const {
+  __device__ void raise_floor(const Cut& cut) { kept_.floor = logit_of(cut.key); }
+
+  const Logits& logits_;
+  Normaliser& kept_;
+};
+
+/// Finds the kept token with the largest sum of scaled logit and noise. The likeliest token and the
+/// groups' leaders set a mark, and only the runs that could beat it are read.
+class Draw {
+ public:
+  __device__ Draw(const Logits& logits, const Normaliser& kept, uint64_t noise)
+      : logits_(logits), kept_(kept), noise_(noise) {}
+
+  __device__ __forceinline__ int find(int likeliest) {
+    enter(NoiseGroup(noise_, likeliest), likeliest);
+    const float peak = kept_.scaled(logits_.own.largest);
+    float hope = -kInfinity;
+    if (logits_.own_reaches(kept_.floor)) {
+      for_groups(Logits::own_run(), [&](int /*first*/, const NoiseGroup& group) {
+        const float most = peak + group.ceiling();
+        hope = fmaxf(hope, most);
+        if (most >= mark() && reaches(group.leader(), -kInfinity)) enter(group, group.leader());
+      });
+    }
+    best_ = across_block(best_, Largest{});
+    Logits::for_runs(hope >= mark(), [&](int run) {
+      for_groups(run, [&](int first, const NoiseGroup& group) { search(first, group); });
+    });
+    return static_cast<int>(~static_cast<uint32_t>(across_block(best_, Largest{})));
+  }
+
+ private:
+  static_assert(kRunBatch * kWarpSize == NoiseGroup::kTokens, "a run is whole groups");
+
+  template <typename Visitor>
+  __device__ __forceinline__ void for_groups(int run, Visitor visit) const {
     const RunsOfLogits& runs = logits_.runs;
-    const int stretch = runs.run_tokens / kWarpSize;
-    const int start = run * runs.run_tokens + lane_index() * stretch;
-    Weight own = 0;
-#pragma unroll 4
-    for (int token = start; token < min(start + stretch, runs.count); ++token) {
-      own += weight(runs.data[token]);
-    }
-    const Weight through = warp_running_sum(own);
-    // A summary may be a rounding error above its run's weight.
-    goal = min(goal, __shfl_sync(kWholeWarp, through, kWarpSize - 1) - 1);
-    const int lane = first_lane(through > goal);
-    int token = __shfl_sync(kWholeWarp, start, lane);
+    const int end = min((run + 1) * runs.run_tokens, runs.count);
 #pragma unroll 1
-    for (Weight sum = __shfl_sync(kWholeWarp, through - own, lane);; ++token) {
-      sum += weight(runs.data[token]);
-      if (sum > goal) return token;
+    for (int first = run * runs.run_tokens; first < end; first += NoiseGroup::kTokens) {
+      visit(first, NoiseGroup(noise_, first));
     }
   }
 
-  __device__ void raise_floor(const Cut& cut) { floor_ = logit_of(cut.key); }
+  /// This lane's tokens of a group that its warp shares.
+  __device__ __forceinline__ void search(int first, const NoiseGroup& group) {
+    const float needed = mark() - group.ceiling();
+    first += lane_index();
+    unsigned open = 0;
+#pragma unroll
+    for (int i = 0; i < kRunBatch; ++i)
+      open |= reaches(first + i * kWarpSize, needed) ? 1U << i : 0;
+#pragma unroll 1
+    for (; open != 0; open &= open - 1) {
+      enter(group, first + (__ffs(static_cast<int>(open)) - 1) * kWarpSize);
+    }
+  }
 
-  Logits logits_;
-  float largest_;
-  float coldness_;
-  float min_p_;
-  float floor_ = -kInfinity;
+  __device__ __forceinline__ bool reaches(int token, float needed) const {
+    const float logit = token < logits_.runs.count ? logits_.runs.data[token] : -kInfinity;
+    return logit >= kept_.floor && kept_.scaled(logit) >= needed;
+  }
+
+  __device__ __forceinline__ void enter(const NoiseGroup& group, int token) {
+    const float sum = kept_.scaled(logits_.runs.data[token]) + group.noise<float>(token);
+    best_ = max(best_, uint64_t{order_key(sum)} << 32 | ~static_cast<uint32_t>(token));
+  }
+
+  __device__ float mark() const { return logit_of(static_cast<uint32_t>(best_ >> 32)); }
+
+  const Logits& logits_;
+  const Normaliser& kept_;
+  uint64_t noise_;
+  uint64_t best_ = 0;  ///< The key of the largest sum so far, above the complement of its token.
 };
 
 __device__ __forceinline__ bool is_usable(float largest) { return fabsf(largest) < kInfinity; }
 
-__device__ __forceinline__ int choose(const RowTask& task, const Logits& logits) {
+/// Leaves in `kept` all but the sum.
+__device__ __forceinline__ int choose(const RowTask& task, const Logits& logits, Normaliser& kept) {
   const SampleRow& row = task.row;
-  const float largest = logits.largest();
-  if (!is_usable(largest)) return kNoToken;
-  if (row.temperature == 0) return logits.first_to_reach(largest);
-  Candidates candidates(logits, largest, task);
-  if (row.top_k > 0 && row.top_k < logits.runs.count) candidates.keep_top_k(row.top_k);
-  if (row.top_p < 1) candidates.keep_top_p(row.top_p);
-  return candidates.draw(static_cast<double>(row.noise >> 11) * 0x1p-53);
+  kept = {logits.largest(), task.coldness(), kLowest};
+  if (!is_usable(kept.largest)) return kNoToken;
+  if (row.temperature != 0) Filter(logits, kept).apply(row);
+  const int likeliest = logits.first_to_reach(kept.largest);
+  return row.temperature == 0 ? likeliest : Draw(logits, kept, row.noise).find(likeliest);
+}
+
+__device__ __forceinline__ void score(const Logits& logits, Normaliser kept, const TopTokens& top,
+                                      ScoredToken& chosen) {
+  kept.log_sum =
+      logf(kept.floor > kLowest
+               ? logits.sum<float>(kept.floor, [&](float logit) { return kept.likelihood(logit); })
+               : across_block(logits.own.sum * kept.likelihood(logits.own.largest), Sum{}));
+  const float logit = logits.runs.data[chosen.token];
+  chosen.logprob = kept.logprob(logit);
+  chosen.rank = 1 + logits.sum<int>(logit, [=](float other) { return other > logit ? 1 : 0; });
+  top.fill(logits, kept);
 }
 
 __global__ void __launch_bounds__(kSampleThreads)
@@ -150,19 +176,21 @@ __global__ void __launch_bounds__(kSampleThreads)
   const float largest = across_block(own.raw.largest, Largest{});
 
   ScoredToken chosen{.token = is_usable(largest) ? row.forced_token : kNoToken};
+  Normaliser kept;
   if (is_usable(largest) && task.chooses()) {
-    chosen.token = choose(task, {task.changed(), own.changed});
+    chosen.token = choose(task, {task.changed(), own.changed}, kept);
   }
   const bool scored = chosen.token != kNoToken && row.top_count >= 0;
-  if (scored) {
-    const Logits logits{task.raw(), own.raw};
-    const Normaliser normaliser(own.raw, largest);
-    const float logit = logits.runs.data[chosen.token];
-    chosen.logprob = normaliser.logprob(logit);
-    chosen.rank = 1 + logits.sum<int>(logit, [=](float other) { return other > logit ? 1 : 0; });
-    if (row.top_count > 0) {
-      TopTokens(args.top + row.first_top, row.top_count).fill(logits, normaliser);
+  if (scored && (task.scores_own() || task.chooses())) {
+    if (task.scores_own()) kept = {largest};
+    // Changed logits that are scored have no copy.
+    score({task.raw(), task.scores_own() ? own.raw : own.changed}, kept,
+          TopTokens(args.top + row.first_top, row.top_count), chosen);
+  } else if (scored) {
+    for (int i = thread_index(); i < row.top_count; i += kSampleThreads) {
+      args.top[row.first_top + i] = listed_beside_forced(chosen.token, i);
     }
+    chosen = listed_beside_forced(chosen.token, 0);
   }
   if (thread_index() != 0) return;
   const int index = params.first_row + task.place;

@@ -5,22 +5,18 @@
 
 namespace lockstep::cuda {
 
-__device__ __forceinline__ float log_sum_of(const Run& own, float largest) {
-  return logf(across_block(own.sum * __expf(own.largest - largest), Sum{}));
-}
-
 /// Turns a row's logits into log-probabilities.
-class Normaliser {
- public:
-  /// From each thread's run.
-  __device__ __forceinline__ Normaliser(const Run& own, float largest)
-      : largest_(largest), log_sum_(log_sum_of(own, largest)) {}
+struct Normaliser {
+  float largest = 0;
+  float coldness = 1;
+  float floor = -kInfinity;  ///< Tokens below it are out.
+  float log_sum = 0;
 
-  __device__ float logprob(float logit) const { return logit - largest_ - log_sum_; }
-
- private:
-  float largest_ = 0;
-  float log_sum_ = 0;
+  __device__ float scaled(float logit) const { return (logit - largest) * coldness; }
+  __device__ float likelihood(float logit) const { return __expf(scaled(logit)); }
+  __device__ float logprob(float logit) const {
+    return logit < floor ? -kInfinity : scaled(logit) - log_sum;
+  }
 };
 
 /// Lists a row's best tokens. Until the last step, `logprob` holds the logit.
@@ -29,6 +25,7 @@ class TopTokens {
   __device__ TopTokens(ScoredToken* list, int count) : list_(list), count_(count) {}
 
   __device__ __forceinline__ void fill(const Logits& logits, const Normaliser& normaliser) const {
+    if (count_ == 0) return;
     gather(logits);
     sort();
     for (int i = thread_index(); i < count_; i += kSampleThreads) list_[i].rank = rank_at(i);

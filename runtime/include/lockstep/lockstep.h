@@ -170,6 +170,7 @@ typedef struct lockstep_options {
   bool enable_sleep_mode; /* It changes nothing: an engine can always sleep. */
   bool enable_return_routed_experts;
   bool reserved_for_trainers[6];
+  const char* logprobs_mode; /* "raw_logprobs" or "processed_logprobs". */
 } lockstep_options;
 
 /* ---- Requests ---- */
@@ -247,7 +248,7 @@ typedef struct lockstep_chat {
 
 typedef struct lockstep_logprob {
   lockstep_token token;
-  float logprob; /* The model's own, before temperature and penalties. */
+  float logprob; /* The model's own, unless `logprobs_mode` says otherwise. */
   int32_t rank;  /* 1 for the likeliest token. */
 } lockstep_logprob;
 

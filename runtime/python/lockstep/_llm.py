@@ -59,6 +59,7 @@ class LLM(Controls):
         reasoning_parser: str | None = None,
         generation_config: str | os.PathLike[str] = "auto",
         override_generation_config: Json | None = None,
+        logprobs_mode: str = "raw_logprobs",
         seed: int | None = 0,
         job: Job | None = None,
         tensor_parallel_size: int | None = None,

@@ -97,6 +97,15 @@ def test_logprobs_of_seeded_choices(engine, tiny_model):
     assert (scored.token_count, scored.prompt_logprob_count) == (0, len(LONG) - 1)
 
 
+def test_processed_logprobs(load, tiny_model):
+    sampling = {"max_tokens": 1, "temperature": 0.5, "top_k": 2, "top_logprobs": 3}
+    (answer,) = generate(load(logprobs_mode="processed_logprobs"), sampling, tokens=LONG)
+    best = np.sort(oracle.logprobs(tiny_model, LONG)[-1])[:-3:-1] / 0.5
+    expected = [*(best - np.logaddexp(*best)), -np.inf]
+    got = [entry.logprob for entry in answer.logprobs[0].top[0:3]]
+    assert got == pytest.approx(expected, abs=1e-3)
+
+
 def test_stops_and_biases(engine, tiny_model):
     fox, nul = (tokenizer(tiny_model).encode(each)[1] for each in (" fox", "\0"))
     (answer,) = generate(engine, {"logit_bias": [(fox, 100)], "stop": ["x f"]}, text=PROMPT)

@@ -16,7 +16,8 @@ def test_it_follows_the_formats_in_use_and_not_how_they_were_asked_for(load):
     assert fingerprint(load, tensor_parallel_size=3, block_size=32) == default
     assert fingerprint(load, kv_cache_dtype="bfloat16") == default
     others = [{"kv_cache_dtype": "float16"}, {"kv_cache_dtype": "fp8"}, {"quantization": "int8"}]
-    assert len({default, *(fingerprint(load, **options) for options in others)}) == 4
+    others += [{"logprobs_mode": "processed_logprobs"}]
+    assert len({default, *(fingerprint(load, **options) for options in others)}) == 5
 
 
 @pytest.mark.skipif(not has_cpu_flag("avx2"), reason="this chip has no AVX2")

@@ -1,9 +1,10 @@
 """Records the tokens and log-probabilities of each family's seeded tiny model.
 
-    python -m tests.runtime.pinned_bits.record [--change [FORMAT...]]
+    python -m tests.runtime.pinned_bits.record [--change [FORMAT... | draw]]
 
-It pins the cases that have no pin yet, for the instruction sets that this machine runs. --change
-first starts a new revision, which drops every set's pins of those formats, or of all.
+It pins what has no pin yet, for the instruction sets that this machine runs. --change first starts
+a new revision, which drops every set's pins of those formats, or of all. `--change draw` drops only
+what depends on the seeded draw.
 """
 
 import hashlib
@@ -28,6 +29,7 @@ INSTRUCTION_SETS = {
     "avx512": "avx512bw",
     "avx512bf16": "avx512_bf16",
     "amx": "amx_bf16",
+    "amxbf16": "amx_bf16",
 }
 FORMATS = {
     "default": (),
@@ -35,6 +37,7 @@ FORMATS = {
     "int8": ("--quantization", "int8", "--kv-cache-dtype", "float16"),
     "int4": ("--quantization", "int4", "--kv-cache-dtype", "fp8"),
 }
+PARTS = {"weights", "tokens", "logprobs", "greedy", "seeded"}
 
 
 def runs_here(instruction_set):
@@ -50,8 +53,16 @@ def digest(data):
     return hashlib.sha256(data).hexdigest()[:16]
 
 
+def digest_of(choice):
+    scores = choice["logprobs"]
+    numbers = [*choice["token_ids"]]
+    numbers += [value for value in scores["token_logprobs"] if value is not None]
+    numbers += [value for top in scores["top_logprobs"] if top for value in sorted(top.values())]
+    return digest(np.array(numbers, "<f4").tobytes())
+
+
 def measure(model, family, instruction_set, formats):
-    """A greedy answer in full, and a digest of it and of a seeded one, with the prompts' scores."""
+    """A greedy answer in full, and digests of it and of a seeded one, with the prompts' scores."""
     prompt = [3 + 37 * index % 397 for index in range(70)]  # Longer than any window here.
     common = {"max_tokens": 6, "ignore_eos": True, "logprobs": 2, "return_token_ids": True}
     common["echo"] = family not in ENCODER_DECODERS
@@ -59,20 +70,13 @@ def measure(model, family, instruction_set, formats):
     bodies += [{"prompt": prompt[:30], "temperature": 1, "top_p": 0.9, "seed": 1, **common}]
     flags = ("--device", "cpu", "--threads", 1, *FORMATS[formats])
     replies = batch(model, bodies, *flags, env={"LOCKSTEP_CPU_ISA": instruction_set})
-    choices = [reply["choices"][0] for reply in replies]
-    numbers = []
-    for choice in choices:
-        scores = choice["logprobs"]
-        numbers += choice["token_ids"]
-        numbers += [value for value in scores["token_logprobs"] if value is not None]
-        numbers += [
-            value for top in scores["top_logprobs"] if top for value in sorted(top.values())
-        ]
+    greedy, seeded = (reply["choices"][0] for reply in replies)
     return {
         "weights": digest((model / "model.safetensors").read_bytes()),
-        "tokens": choices[0]["token_ids"],
-        "logprobs": choices[0]["logprobs"]["token_logprobs"][-6:],
-        "all": digest(np.array(numbers, "<f4").tobytes()),
+        "tokens": greedy["token_ids"],
+        "logprobs": greedy["logprobs"]["token_logprobs"][-6:],
+        "greedy": digest_of(greedy),
+        "seeded": digest_of(seeded),
     }
 
 
@@ -86,13 +90,20 @@ def write_pins(instruction_set, pins):
     (FOLDER / f"{instruction_set}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
+def start_revision(changed):
+    REVISION.write_text(f"{int(REVISION.read_text()) + 1}\n")
+    for path in FOLDER.glob("*.json"):
+        pins = {k: pin for k, pin in read_pins(path.stem).items() if k.split()[-1] not in changed}
+        if "draw" in changed:
+            for pin in pins.values():
+                pin.pop("seeded", None)
+        write_pins(path.stem, pins)
+
+
 def main():
     changed = set(sys.argv[2:] or FORMATS)
-    if sys.argv[1:2] == ["--change"] and changed <= set(FORMATS):
-        REVISION.write_text(f"{int(REVISION.read_text()) + 1}\n")
-        for path in FOLDER.glob("*.json"):
-            pins = read_pins(path.stem).items()
-            write_pins(path.stem, {k: pin for k, pin in pins if k.split()[-1] not in changed})
+    if sys.argv[1:2] == ["--change"] and changed <= {*FORMATS, "draw"}:
+        start_revision(changed)
     elif sys.argv[1:]:
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as folder:
@@ -101,8 +112,11 @@ def main():
             pins = read_pins(instruction_set)
             for family, model in models.items():
                 for formats in FORMATS:
-                    if (case := f"{family} {formats}") not in pins:
-                        pins[case] = measure(model, family, instruction_set, formats)
+                    pin = pins.get(case := f"{family} {formats}", {})
+                    if set(pin) != PARTS:
+                        got = pins[case] = measure(model, family, instruction_set, formats)
+                        if got | pin != got:
+                            sys.exit(f"the bits of {case} have changed on {instruction_set}")
             write_pins(instruction_set, pins)
 
 

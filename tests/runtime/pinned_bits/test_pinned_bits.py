@@ -29,12 +29,14 @@ def test_the_bits_are_unchanged(checkpoint, family, instruction_set):
         pin = pins[f"{family} {formats}"]
         got = record.measure(checkpoint(family), family, instruction_set, formats)
         assert got["weights"] == pin["weights"], "the test's model has changed, not the engine"
-        assert got == pin, formats
+        assert {part: got[part] for part in pin} == pin, formats
 
 
 def test_the_sets_of_most_machines_are_pinned():
     for instruction_set in ("portable", "avx2"):
-        assert formats_of(record.read_pins(instruction_set)) == sorted(record.FORMATS)
+        pins = record.read_pins(instruction_set)
+        assert formats_of(pins) == sorted(record.FORMATS)
+        assert [case for case, pin in pins.items() if set(pin) != record.PARTS] == []
 
 
 def test_each_change_of_the_bits_is_in_the_changelog():

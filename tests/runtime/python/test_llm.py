@@ -99,6 +99,15 @@ def test_embeddings_mean_what_inputs_embeds_does(lockstep, params, torch, tmp_pa
     assert by_value.logprobs == by_id.logprobs != choice.logprobs
 
 
+def test_processed_logprobs(lockstep, params, model):
+    llm = lockstep.LLM(model, logprobs_mode="processed_logprobs")
+    (output,) = llm.generate(PROMPTS[0], params(max_tokens=1, top_k=1, logprobs=2))
+    (entries,) = output.outputs[0].logprobs
+    assert [(each.logprob, each.rank) for each in entries.values()] == [(0, 1), (-np.inf, 2)]
+    with pytest.raises(ValueError, match="raw_logprobs"):
+        lockstep.LLM(model, logprobs_mode="processed_logits")
+
+
 def test_logprobs(llm, params, model):
     (output,) = llm.generate(PROMPTS[0], params(n=2, max_tokens=5, logprobs=3, prompt_logprobs=1))
     assert [choice.index for choice in output.outputs] == [0, 1]
