@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,10 @@ collect_ignore = ["extended", *UNLOADABLE]
 # The check at start-up would cost every engine on the emulator seconds, and would meet the faults
 # that tests plant for the engine. `checked` in tests/support/cuda.py turns it on.
 os.environ["LOCKSTEP_GPU_CHECK"] = "0"
+# Such a chip rounds activations by default, which would hide small faults from the float32 oracles.
+# Tests of that rounding ask for it.
+if "avx512_bf16" in Path("/proc/cpuinfo").read_text().split():
+    os.environ.setdefault("LOCKSTEP_CPU_ISA", "avx512")
 
 
 def pytest_collection_modifyitems(items):

@@ -5,8 +5,8 @@ find_path(LOCKSTEP_HIGHWAY_INCLUDE hwy/highway.h HINTS ${highway_INCLUDEDIR} REQ
 lockstep_part(host SOURCES host.cc)
 
 lockstep_part(cpu
-  SOURCES attention_plan.cc cpu_backend.cc key_choice.cc memory.cc operator_device.cc
-    thread_pool.cc
+  SOURCES attention_plan.cc cpu_backend.cc instruction_sets.cc key_choice.cc memory.cc
+    operator_device.cc thread_pool.cc
   LINK lockstep_core lockstep_host lockstep_quantized)
 target_include_directories(lockstep_cpu SYSTEM PRIVATE ${LOCKSTEP_HIGHWAY_INCLUDE})
 # Other builds have its assertions, which call its library.

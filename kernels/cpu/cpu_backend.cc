@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstdlib>
 #include <cstring>
 
 #include "core/dtype.h"
@@ -133,26 +132,6 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-InstructionSet choose_instruction_set(std::string name, bool can_use_amx) {
-  const char* from_environment = std::getenv("LOCKSTEP_CPU_ISA");
-  const bool is_from_environment = name.empty() && from_environment != nullptr;
-  if (is_from_environment) name = from_environment;
-  std::string choices;
-  for (const InstructionSet& set : supported_instruction_sets()) {
-    if (name.empty() || name == set.name) {
-      if (set.has_amx && !can_use_amx) return choose_instruction_set("avx512", false);
-      if (!set.has_amx || request_amx()) return set;
-      if (name.empty()) continue;
-      reject(
-          "the system refuses this process AMX, as it does if a thread's signal stack is small; "
-          "enlarge that stack, or set LOCKSTEP_CPU_ISA=avx512");
-    }
-    choices += fmt::format("{}{}", choices.empty() ? "" : ", ", set.name);
-  }
-  reject("{} is '{}', which this processor does not run; choose from {}",
-         is_from_environment ? "LOCKSTEP_CPU_ISA" : "the instruction set", name, choices);
-}
-
 Context::Context(int threads, const InstructionSet& set)
     : pool(threads),
       core_cache_bytes(cpu::core_cache_bytes()),
@@ -171,22 +150,16 @@ std::unique_ptr<Backend> make_cpu_backend(const CpuOptions& options) {
   if (type != DType::float32 && type != DType::float16 && type != DType::bfloat16) {
     reject("CPU weights cannot be {}; use bfloat16, float16 or float32", name_of(type));
   }
-  cpu::InstructionSet set =
-      cpu::choose_instruction_set(options.instruction_set, type == DType::bfloat16);
+  cpu::InstructionSet set = cpu::choose_instruction_set(options.instruction_set, type);
   set.has_vnni &= options.vnni;
   return std::make_unique<cpu::CpuBackend>(options, set);
 }
 
 std::vector<std::string> usable_instruction_sets(DType weight_type) {
-  const bool is_bfloat16 = weight_type == DType::bfloat16;
-  const cpu::InstructionSet own = cpu::choose_instruction_set({}, is_bfloat16);
+  cpu::InstructionSet own = cpu::choose_instruction_set({}, weight_type);
   // Rounding concerns only bfloat16 weights.
-  const std::string_view best = own.rounds_matmul_inputs && !is_bfloat16 ? "avx512" : own.name;
-  std::vector<std::string> names;
-  for (const cpu::InstructionSet& set : cpu::supported_instruction_sets()) {
-    if (names.empty() ? set.name == best : !set.rounds_matmul_inputs) names.emplace_back(set.name);
-  }
-  return names;
+  if (own.rounds_matmul_inputs && weight_type != DType::bfloat16) own.name = "avx512";
+  return cpu::instruction_sets_from(own, cpu::this_chip());
 }
 
 }  // namespace lockstep

@@ -11,8 +11,8 @@ namespace lockstep {
 struct CpuOptions {
   DType weight_type = DType::float32;
   int threads = 1;  ///< The calling thread is one of them.
-  /// "amx", "avx512", "avx512bf16", "avx2" or "portable". Empty takes `LOCKSTEP_CPU_ISA`, or the
-  /// chip's default.
+  /// "amxbf16", "amx", "avx512bf16", "avx512", "avx2" or "portable". Empty takes
+  /// `LOCKSTEP_CPU_ISA`, or the chip's default.
   std::string instruction_set;
   bool vnni = true;  ///< Whether to use it if the chip has it. The bits are the same either way.
 };

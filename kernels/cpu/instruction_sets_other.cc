@@ -2,7 +2,9 @@
 
 namespace lockstep::cpu {
 
-std::vector<InstructionSet> supported_instruction_sets() {
+Chip this_chip() { return {}; }
+
+std::vector<InstructionSet> supported_instruction_sets(const Chip& /*chip*/) {
   return {{"portable", "portable", &portable::kKernels}};
 }
 

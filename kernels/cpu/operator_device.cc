@@ -134,7 +134,7 @@ class CpuOperatorDevice final : public OperatorDevice {
     });
   }
 
-  InstructionSet set_ = choose_instruction_set({}, false);
+  InstructionSet set_ = choose_instruction_set({}, DType::float32);
   Context context_;
   IndexFault fault_;
 };

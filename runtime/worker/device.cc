@@ -54,9 +54,6 @@ int choose_threads(const EngineOptions& options, const Placement& placement, con
 std::string agree_on_instruction_set(Communicator& host, DType weight_type, const Logger& log) {
   std::vector<std::string> usable;
   together(host, [&] { usable = usable_instruction_sets(weight_type); });
-  // This one trades accuracy for speed, so no rank may gain or lose it unasked.
-  constexpr std::string_view kRounding = "avx512bf16";
-  require_same(host, "LOCKSTEP_CPU_ISA", usable[0] == kRounding ? kRounding : "another or none");
   const std::vector<std::string> bests = all_gather(host, usable[0]);
   const std::vector<std::string> lists =
       all_gather(host, fmt::format(" {} ", fmt::join(usable, " ")));

@@ -22,7 +22,6 @@ from tests.bench.peers_rows import (
     IK_LLAMA_CPP,
     LLAMA_CPP,
     OURS,
-    OURS_ROUNDING,
     ROWS,
     SHAPES,
     Row,
@@ -33,14 +32,7 @@ from tests.bench.peers_rows import (
     setups_for,
 )
 from tests.support.checkpoints import REAL_MODEL, download
-from tests.support.program import (
-    PROGRAM,
-    ROUNDING,
-    command,
-    has_bfloat16_dot,
-    has_cpu_flag,
-    lockstep,
-)
+from tests.support.program import PROGRAM, command, lockstep
 
 START = "start"
 # Every side must give this answer, which also shows that they ran the same model.
@@ -81,17 +73,16 @@ class Bench:
         # One peer's llama-simple has no flag for threads.
         self.env = os.environ | {"OMP_THREAD_LIMIT": self.threads}
 
-    def run_ours(self, side: str, row: Row, config: Config) -> Run:
+    def run_ours(self, row: Row, config: Config) -> Run:
         (self.scratch / "config.json").write_text(json.dumps(config))
         flags = ["--load-format", "dummy", "--device", "cpu", "--json", "--batch-size", row.batch]
         # The first token of an answer belongs to the prefill.
         flags += ["--input-len", row.prompt, "--output-len", row.steps + 1]
         flags += [] if row.weights == "16-bit" else ["--quantization", row.weights]
-        env = ROUNDING if side == OURS_ROUNDING else {}
-        done = lockstep("bench", self.scratch, *flags, "--threads", self.threads, env=env)
+        done = lockstep("bench", self.scratch, *flags, "--threads", self.threads)
         speeds, limits = parse_lockstep(done.stdout)
         self.results.see(limits)
-        return Run(side, "", speeds)
+        return Run(OURS, "", speeds)
 
     def run_peer(self, setup: Setup, row: Row, config: Config) -> Run:
         name = f"{row.shape}-{config['num_hidden_layers']}-layers-{setup.file_type}.gguf"
@@ -129,12 +120,8 @@ class Bench:
             speeds = f"prefill {rate(run, 0):.1f}, decode {rate(run, 1):.1f}"
             print(f"{row.title}: {speeds}: {run.side} {run.setup}", file=sys.stderr)
 
-        sides = [OURS]
-        if row.weights == "16-bit" and has_bfloat16_dot() and not has_cpu_flag("amx_bf16"):
-            sides.append(OURS_ROUNDING)
         for _ in range(self.args.rounds):
-            for side in sides:
-                keep(self.run_ours(side, row, config))
+            keep(self.run_ours(row, config))
             for setup in [setup for setup in setups if is_contender(setup, runs)]:
                 keep(self.run_peer(setup, row, config))
 

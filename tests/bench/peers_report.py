@@ -6,9 +6,7 @@ from html import escape
 from pathlib import Path
 
 from tests.bench.peers_rows import (
-    OUR_SIDES,
     OURS,
-    OURS_ROUNDING,
     PHASES,
     ROWS,
     START_TARGET,
@@ -78,7 +76,7 @@ def best(runs: list[Run], phase: int) -> Run:
 
 
 def of_peers(runs: list[Run]) -> list[Run]:
-    return [run for run in runs if run.side not in OUR_SIDES]
+    return [run for run in runs if run.side != OURS]
 
 
 def is_contender(setup: Setup, runs: list[Run]) -> bool:
@@ -102,9 +100,8 @@ def against_peers(results: Results) -> list[Comparison]:
     found = []
     for name, row in ROWS.items():
         runs = results.runs.get(name, [])
-        for side, title in ((OURS, row.title), (OURS_ROUNDING, f"{row.title}, rounded")):
-            ours = [run for run in runs if run.side == side]
-            found += compare(title, ours, of_peers(runs), row.targets)
+        ours = [run for run in runs if run.side == OURS]
+        found += compare(row.title, ours, of_peers(runs), row.targets)
     return found
 
 

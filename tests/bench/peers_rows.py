@@ -9,8 +9,6 @@ from tests.bench.peers_files import Config, tensors_of
 from tests.support.program import has_bfloat16_dot
 
 OURS = "Lockstep"
-OURS_ROUNDING = "Lockstep, avx512bf16"
-OUR_SIDES = (OURS, OURS_ROUNDING)
 LLAMA_CPP, IK_LLAMA_CPP = "llama.cpp", "ik_llama.cpp"
 PHASES = ("prefill", "decode")
 

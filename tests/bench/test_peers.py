@@ -14,7 +14,6 @@ from tests.bench.peers_files import pair_rotary_rows, random_gguf, read_config
 from tests.bench.peers_report import Results, Run, against_peers, chart, is_contender, report
 from tests.bench.peers_rows import (
     OURS,
-    OURS_ROUNDING,
     ROWS,
     SHAPES,
     Limits,
@@ -105,13 +104,6 @@ def test_each_phase_takes_the_best_run_of_the_better_peer():
     assert not met
     assert "| prefill | 700 (35% of peak) | 500 (25% of peak) | 1.40 | 1.3 | a `F16` |" in text
     assert "| 120 (60% of bandwidth) | 100 (50% of bandwidth) | 1.20 | 1.25, **missed** | b" in text
-
-
-def test_rounded_activations_get_rows_of_their_own():
-    runs = [run(OURS, 100, 50), run(OURS_ROUNDING, 300, 60), run("a", 200, 40, "BF16")]
-    ratios = [(c.title, c.ratio) for c in against_peers(results(small=runs))]
-    exact, rounded = ROWS["135m"].title, ROWS["135m"].title + ", rounded"
-    assert ratios == [(exact, 0.5), (exact, 1.25), (rounded, 1.5), (rounded, 1.5)]
 
 
 def test_only_untried_and_leading_setups_run_again():

@@ -56,10 +56,11 @@ class DeviceTest : public testing::TestWithParam<std::string> {
 };
 
 inline auto instruction_sets() {
-  return testing::Values("amx", "avx512", "avx512bf16", "avx2", "portable");
+  return testing::Values("amxbf16", "amx", "avx512bf16", "avx512", "avx2", "portable");
 }
 inline auto all_devices() {
-  return testing::Values("amx", "avx512", "avx512bf16", "avx2", "portable", "emulated", "gpu");
+  return testing::Values("amxbf16", "amx", "avx512bf16", "avx512", "avx2", "portable", "emulated",
+                         "gpu");
 }
 inline std::string device_name(const testing::TestParamInfo<std::string>& info) {
   return info.param;

@@ -7,7 +7,13 @@ import pytest
 
 from tests.support import oracle
 from tests.support.checkpoints import llama_tensors, save_safetensors, write_llama
-from tests.support.program import ROUNDING, batch, has_bfloat16_dot, has_cpu_flag
+from tests.support.program import (
+    OWN_KERNELS,
+    batch,
+    has_bfloat16_dot,
+    has_cpu_flag,
+    rounding_environments,
+)
 
 PROMPT = np.random.default_rng(0).integers(3, 400, 150).tolist()
 SCORED = {"echo": True, "logprobs": 3, "return_token_ids": True, "ignore_eos": True}
@@ -57,10 +63,15 @@ def test_other_instruction_sets(tiny_model, instruction_set):
     assert oracle.logprob_error(tiny_model, choice) < 1e-3
 
 
+def test_float32_is_exact_with_the_kernels_that_the_chip_chooses(tiny_model):
+    assert oracle.logprob_error(tiny_model, scored_choice(tiny_model, env=OWN_KERNELS)) < 1e-3
+
+
 def test_bfloat16_weights_lose_nothing(tiny_model):
     body = {"prompt": PROMPT, "max_tokens": 12, "temperature": 0, **SCORED}
-    choice = batch(tiny_model, [body], "--kv-cache-dtype", "float32", "-tp", 3)[0]["choices"][0]
-    assert oracle.logprob_error(tiny_model, choice) < 1e-3
+    for env in [{}] + [{"LOCKSTEP_CPU_ISA": "amx"}] * has_cpu_flag("amx_bf16"):
+        (reply,) = batch(tiny_model, [body], "--kv-cache-dtype", "float32", "-tp", 3, env=env)
+        assert oracle.logprob_error(tiny_model, reply["choices"][0]) < 1e-3
 
 
 @pytest.mark.skipif(not has_bfloat16_dot(), reason="this chip has no AVX-512 BF16")
@@ -69,14 +80,15 @@ def test_rounded_activations_lose_less_than_transformers_does_in_bfloat16(tiny_m
     from transformers import AutoModelForCausalLM
 
     body = {"prompt": PROMPT, "max_tokens": 1, **SCORED}
-    choice = batch(tiny_model, [body], env=ROUNDING)[0]["choices"][0]
-    ours = np.array(choice["logprobs"]["token_logprobs"][1 : len(PROMPT)])
     places = np.arange(len(PROMPT) - 1), PROMPT[1:]
     peer = AutoModelForCausalLM.from_pretrained(tiny_model, dtype=torch.bfloat16)
     with torch.no_grad():
         theirs = peer(torch.tensor([PROMPT])).logits[0].double().log_softmax(-1).numpy()[places]
     expected = oracle.logprobs(tiny_model, PROMPT)[places]
-    assert np.abs(ours - expected).mean() < np.abs(theirs - expected).mean()
+    for env in rounding_environments():
+        choice = batch(tiny_model, [body], env=env)[0]["choices"][0]
+        ours = np.array(choice["logprobs"]["token_logprobs"][1 : len(PROMPT)])
+        assert np.abs(ours - expected).mean() < np.abs(theirs - expected).mean()
 
 
 def test_each_spelling_of_the_rope_settings_gives_the_same_logits(tmp_path):

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from tests.support.program import (
-    ROUNDING,
     batch,
     command,
     has_bfloat16_dot,
     has_cpu_flag,
     lockstep,
+    rounding_environments,
     unlike_ranks,
 )
 from tests.support.server import Server
@@ -72,20 +72,13 @@ def test_any_arrangement(tiny_model, formats, arrangement):
 
 
 @pytest.mark.skipif(not has_bfloat16_dot(), reason="this chip has no AVX-512 BF16")
-def test_with_rounded_activations(tiny_model):
-    expected = choices(tiny_model, requests(), *ONE_AT_A_TIME, env=ROUNDING)
+@pytest.mark.parametrize("env", rounding_environments())
+def test_with_rounded_activations(tiny_model, env):
+    expected = choices(tiny_model, requests(), *ONE_AT_A_TIME, env=env)
     assert expected != alone(tiny_model, ())
     for processes, flags in ARRANGEMENTS.values():
-        got = choices(tiny_model, requests(), *flags, processes=processes, env=ROUNDING)
+        got = choices(tiny_model, requests(), *flags, processes=processes, env=env)
         assert got == expected
-
-
-@pytest.mark.skipif(not has_bfloat16_dot(), reason="this chip has no AVX-512 BF16")
-def test_ranks_must_all_round_or_none(tiny_model):
-    rank = command("generate", tiny_model, "-p", "Hello", "--device", "cpu")
-    done = unlike_ranks(rank, ["env", "LOCKSTEP_CPU_ISA=avx512bf16", *rank])
-    assert done.returncode == 2
-    assert "LOCKSTEP_CPU_ISA" in done.stderr
 
 
 @pytest.mark.skipif(not has_cpu_flag("avx2"), reason="this chip has no AVX2")
@@ -99,6 +92,16 @@ def test_unlike_ranks_take_the_best_instruction_set_that_all_have(tiny_model, se
     assert done.stdout == lockstep(*words, env={"LOCKSTEP_CPU_ISA": shared}).stdout
     assert f"cpu ({shared}," in done.stderr.lower()
     assert "warning" not in done.stderr
+
+
+@pytest.mark.skipif(not has_bfloat16_dot(), reason="this chip has no AVX-512 BF16")
+def test_one_rank_that_does_not_round_keeps_all_from_it(tiny_model):
+    words = ["generate", tiny_model, "-p", "Hello", "--device", "cpu", "--max-tokens", 20]
+    words += ["--temperature", 0, "--logprobs", 1]
+    sets = ("avx512bf16", "avx512")
+    done = unlike_ranks(*(["env", f"LOCKSTEP_CPU_ISA={s}", *command(*words)] for s in sets))
+    assert done.returncode == 0, done.stderr
+    assert done.stdout == lockstep(*words, env={"LOCKSTEP_CPU_ISA": "avx512"}).stdout
 
 
 def test_ranks_that_share_no_memory(tiny_model):

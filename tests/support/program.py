@@ -14,8 +14,8 @@ USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
 if "LOCKSTEP_MPIEXEC" in os.environ:  # MPICH's, for a build with MPICH. It needs no such flags.
     MPIRUN = [os.environ["LOCKSTEP_MPIEXEC"]]
-# The environment in which matmuls round their activations to bfloat16.
-ROUNDING = {"LOCKSTEP_CPU_ISA": "avx512bf16"}
+# The chip's own choice of kernels, which tests/conftest.py otherwise overrules.
+OWN_KERNELS = {"LOCKSTEP_CPU_ISA": ""}
 
 
 def has_cpu_flag(flag):
@@ -24,6 +24,11 @@ def has_cpu_flag(flag):
 
 def has_bfloat16_dot():
     return has_cpu_flag("avx512_bf16")
+
+
+def rounding_environments():
+    """Those in which this chip's matmuls round their activations to bfloat16."""
+    return [{"LOCKSTEP_CPU_ISA": "avx512bf16"}] + [OWN_KERNELS] * has_cpu_flag("amx_bf16")
 
 
 def command(*args, processes=0):

@@ -29,7 +29,8 @@ constexpr int kLeastClaimPanels = 12;
 
 /// How one matmul is cut up: rows into bands and blocks of bands, and inputs into passes.
 struct Blocking {
-  Blocking(const Context& context, const MatmulArgs& args, int inputs) {
+  Blocking(const Context& context, const MatmulArgs& args, int inputs)
+      : terms(context.rounds_matmul_inputs ? 1 : kExactTerms) {
     const int rows = args.in.count;
     tiles = rows > amx::kMostRows ? 2 : 1;
     tile_rows = ceil_div(rows, tiles * ceil_div(rows, kMostBandRows));
@@ -52,9 +53,10 @@ struct Blocking {
 
   int band_rows() const { return tiles * tile_rows; }
   /// Of a band's terms.
-  size_t chunk_bytes() const { return size_t{kTerms} * band_rows() * amx::kRowBytes; }
+  size_t chunk_bytes() const { return amx::kRowBytes * terms * band_rows(); }
   size_t band_bytes() const { return pass_chunks * chunk_bytes(); }
 
+  int terms;      ///< Of each input.
   int tiles = 0;  ///< In a band.
   int tile_rows = 0;
   int bands = 0;
@@ -74,7 +76,7 @@ struct alignas(2 * kCacheLine) Share {
   int end;
 };
 
-template <typename Blocks, int kTiles, bool kOnGrid>
+template <typename Blocks, int kTerms, int kTiles, bool kOnGrid>
 class AmxWorker {
  public:
   AmxWorker(const MatmulArgs& args, const Blocking& blocking, std::byte* scratch)
@@ -137,7 +139,7 @@ class AmxWorker {
           const Range chunk = chunks.inputs();
           prefetch_far(from + stride + chunk.first);
           prefetch_far(from + stride + chunk.first + kLanes);
-          split_into_terms(from + chunk.first, chunk.count, to, term_pitch);
+          split_into_terms<kTerms>(from + chunk.first, chunk.count, to, term_pitch);
           to += kTerms * term_pitch;
         }
       }
@@ -165,7 +167,7 @@ class AmxWorker {
       widen<Float32>(row_of<float>(args_.out, rows.first + row) + columns.first, columns.count,
                      sums_ + row * kPanelWidth);
     }
-    multiply_band<Blocks, kTiles, kOnGrid>(
+    multiply_band<Blocks, kTerms, kTiles, kOnGrid>(
         {.matrix = &matrix_,
          .panel = panel,
          .inputs = inputs_,
@@ -243,10 +245,17 @@ void multiply_with(Context& context, const MatmulArgs& args, const Blocking& blo
   }
 }
 
-template <typename Blocks, int kTiles>
+template <typename Blocks, int kTerms, int kTiles>
 void multiply_in_bands(Context& context, const MatmulArgs& args, const Blocking& blocking) {
-  if (args.unit > 0) return multiply_with<AmxWorker<Blocks, kTiles, true>>(context, args, blocking);
-  multiply_with<AmxWorker<Blocks, kTiles, false>>(context, args, blocking);
+  if (args.unit > 0)
+    return multiply_with<AmxWorker<Blocks, kTerms, kTiles, true>>(context, args, blocking);
+  multiply_with<AmxWorker<Blocks, kTerms, kTiles, false>>(context, args, blocking);
+}
+
+template <typename Blocks, int kTerms>
+void multiply_terms(Context& context, const MatmulArgs& args, const Blocking& blocking) {
+  if (blocking.tiles == 1) return multiply_in_bands<Blocks, kTerms, 1>(context, args, blocking);
+  multiply_in_bands<Blocks, kTerms, 2>(context, args, blocking);
 }
 
 }  // namespace
@@ -258,8 +267,8 @@ bool try_amx_matmul(Context& context, const MatmulArgs& args) {
   }
   const Blocking blocking(context, args, matrix.inputs);
   const auto multiply = [&]<typename Blocks>(Blocks) {
-    if (blocking.tiles == 1) return multiply_in_bands<Blocks, 1>(context, args, blocking);
-    multiply_in_bands<Blocks, 2>(context, args, blocking);
+    if (blocking.terms == 1) return multiply_terms<Blocks, 1>(context, args, blocking);
+    multiply_terms<Blocks, kExactTerms>(context, args, blocking);
   };
   matrix.coded ? multiply(CodedBlocks()) : multiply(PlainBlocks<BFloat16>());
   return true;

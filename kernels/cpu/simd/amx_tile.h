@@ -1,7 +1,7 @@
 #pragma once
 
-// The inner loop of a matmul of bfloat16 weights on AMX. Each float32 input is the exact sum of
-// three bfloat16 terms, so only sums are rounded. Each output is one chain over chunks of inputs,
+// The inner loop of a matmul of bfloat16 weights on AMX. Each float32 input is rounded to one
+// bfloat16 term, or else is the exact sum of three. Each output is one chain over chunks of inputs,
 // which start afresh in each unit, whatever the tile that holds it.
 //
 // Vector work overlaps tile work only if their instructions alternate closely. So staging weights,
@@ -16,7 +16,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::LOCKSTEP_ISA {
 
-inline constexpr int kTerms = 3;
+inline constexpr int kExactTerms = 3;
 /// The inputs of one tile product.
 inline constexpr int kChunk = 32;
 /// A chunk has a slot for each of its blocks of weights.
@@ -55,16 +55,21 @@ class Chunks {
 };
 
 /// Writes a chunk of one row as its terms, the least first.
+template <int kTerms>
 HWY_INLINE void split_into_terms(const float* from, int count, std::byte* to, size_t term_pitch) {
   Floats rest[] = {load_some(from, count),
                    count > kLanes ? load_some(from + kLanes, count - kLanes) : splat(0)};
-  const Slots upper_halves = hn::Iota(kSlots, 0) * hn::Set(kSlots, 2) + hn::Set(kSlots, 1);
-  LOCKSTEP_UNROLL
-  for (int term = kTerms - 1; term >= 0; --term) {
-    _mm512_store_si512(
-        to + term * term_pitch,
-        _mm512_permutex2var_epi16(bits_of(rest[0]).raw, upper_halves.raw, bits_of(rest[1]).raw));
-    for (Floats& values : rest) values -= from_bits(bits_of(values) & word(0xffff0000U));
+  if constexpr (kTerms == 1) {
+    PairMath::store_two(rest[0], rest[1], reinterpret_cast<float*>(to));
+  } else {
+    const Slots upper_halves = hn::Iota(kSlots, 0) * hn::Set(kSlots, 2) + hn::Set(kSlots, 1);
+    LOCKSTEP_UNROLL
+    for (int term = kTerms - 1; term >= 0; --term) {
+      _mm512_store_si512(
+          to + term * term_pitch,
+          _mm512_permutex2var_epi16(bits_of(rest[0]).raw, upper_halves.raw, bits_of(rest[1]).raw));
+      for (Floats& values : rest) values -= from_bits(bits_of(values) & word(0xffff0000U));
+    }
   }
 }
 
@@ -230,13 +235,27 @@ struct BandProduct {
 };
 
 /// Calls `fill(slot)` for each slot. A lone tile's terms take the registers of the missing one.
-template <int kTiles, typename Filler>
+template <int kTerms, int kTiles, typename Filler>
 HWY_INLINE void multiply_chunk(const float* weights, const std::byte* terms, size_t tile_bytes,
                                const Filler& fill) {
   using amx::add_pair_products;
   amx::load_weights<0>(weights);
   fill(0);
-  if constexpr (kTiles == 1) {
+  if constexpr (kTerms == 1) {
+    kTiles == 1 ? amx::load<4>(terms, amx::kRowBytes) : amx::load_once<4>(terms, amx::kRowBytes);
+    fill(1);
+    add_pair_products<0, 4>();
+    fill(2);
+    amx::load_weights<1>(weights);
+    fill(3);
+    add_pair_products<1, 4>();
+    fill(4);
+    if constexpr (kTiles > 1) amx::load_once<5>(terms + tile_bytes, amx::kRowBytes);
+    fill(5);
+    if constexpr (kTiles > 1) add_pair_products<2, 5>();
+    fill(6);
+    if constexpr (kTiles > 1) add_pair_products<3, 5>();
+  } else if constexpr (kTiles == 1) {
     amx::load<2>(terms, amx::kRowBytes);
     add_pair_products<0, 2>();
     fill(1);
@@ -270,7 +289,7 @@ HWY_INLINE void multiply_chunk(const float* weights, const std::byte* terms, siz
   fill(7);
 }
 
-template <typename Blocks, int kTiles, bool kOnGrid>
+template <typename Blocks, int kTerms, int kTiles, bool kOnGrid>
 HWY_INLINE void multiply_band(const BandProduct& band, ReadAhead& ahead) {
   const size_t tile_bytes = amx::kRowBytes * band.tile_rows;
   float* const lower_sums = band.sums + band.tile_rows * kPanelWidth;
@@ -318,16 +337,16 @@ HWY_INLINE void multiply_band(const BandProduct& band, ReadAhead& ahead) {
   for (unsigned chunk = 0; !chunks.done(); ++chunk, terms += kTerms * kTiles * tile_bytes) {
     float* const to = place_of(chunk + kStagedAhead);
     if (unstaged.inputs().count == kChunk) {
-      multiply_chunk<kTiles>(place_of(chunk), terms, tile_bytes,
-                             [&](int slot) LOCKSTEP_INLINE_LAMBDA {
-                               stager.stage(block + slot * Blocks::kBytes, to + slot * kBlockWords);
-                               fill(slot);
-                             });
+      multiply_chunk<kTerms, kTiles>(
+          place_of(chunk), terms, tile_bytes, [&](int slot) LOCKSTEP_INLINE_LAMBDA {
+            stager.stage(block + slot * Blocks::kBytes, to + slot * kBlockWords);
+            fill(slot);
+          });
       block += kSlotsInChunk * Blocks::kBytes;
       unstaged.next();
     } else {
       if (!unstaged.done()) stage_at_once(to);
-      multiply_chunk<kTiles>(place_of(chunk), terms, tile_bytes, fill);
+      multiply_chunk<kTerms, kTiles>(place_of(chunk), terms, tile_bytes, fill);
     }
     if (!chunks.next()) continue;
     if (kOnGrid) totals.add_rest();

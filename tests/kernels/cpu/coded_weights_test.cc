@@ -6,6 +6,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <deque>
 #include <numeric>
 #include <random>
 #include <span>
@@ -194,12 +195,12 @@ class RoundedInputs : public testing::Test {
   void SetUp() override {
     for (const InstructionSet& set : supported_instruction_sets()) {
       if (!set.rounds_matmul_inputs) continue;
-      packed = std::make_unique<Packed>(set, weights_with_outliers(0.02F), DType::bfloat16);
+      each_set.emplace_back(set, weights_with_outliers(0.02F), DType::bfloat16);
     }
-    if (!packed) GTEST_SKIP() << "this chip has no AVX-512 BF16";
+    if (each_set.empty()) GTEST_SKIP() << "this chip has no AVX-512 BF16";
   }
 
-  std::unique_ptr<Packed> packed;
+  std::deque<Packed> each_set;
 };
 
 TEST_F(RoundedInputs, GoToTheNearestBfloat16) {
@@ -209,7 +210,9 @@ TEST_F(RoundedInputs, GoToTheNearestBfloat16) {
     for (int i = 0; i < std::ssize(near); ++i) {
       near[i] = std::bit_cast<float>(std::bit_cast<int32_t>(near[i]) + (i % 3 - 1) * 0x7fff);
     }
-    EXPECT_TRUE(packed->multiply(near, 0) == packed->multiply(exact, 0)) << rows;
+    for (Packed& packed : each_set) {
+      EXPECT_TRUE(packed.multiply(near, 0) == packed.multiply(exact, 0)) << rows;
+    }
   }
 }
 
@@ -217,12 +220,14 @@ TEST_F(RoundedInputs, GiveTheSameBitsInAnyBatch) {
   for (const float deviation : {1e-39F, 1e-36F, 1.0F, 1e4F, 1e20F, std::nanf("")}) {
     std::vector<float> in = noise(13 * kInputs, 1);
     for (float& value : in) value *= deviation;
-    for (const int unit : {0, 6, 64}) {
-      const std::vector<std::byte> all = packed->multiply(in, unit);
-      for (const int rows : {1, 2, 3, 8}) {
-        const auto some = packed->multiply({in.begin(), in.begin() + rows * kInputs}, unit);
-        EXPECT_TRUE(std::equal(some.begin(), some.end(), all.begin()))
-            << rows << " rows of " << deviation << ", unit " << unit;
+    for (Packed& packed : each_set) {
+      for (const int unit : {0, 6, 64}) {
+        const std::vector<std::byte> all = packed.multiply(in, unit);
+        for (const int rows : {1, 2, 3, 8}) {
+          const auto some = packed.multiply({in.begin(), in.begin() + rows * kInputs}, unit);
+          EXPECT_TRUE(std::equal(some.begin(), some.end(), all.begin()))
+              << rows << " rows of " << deviation << ", unit " << unit;
+        }
       }
     }
   }
