@@ -59,12 +59,18 @@ void add_experts(const ExpertFigures& own, const Links& links, ExpertFigures& al
   all.busiest_tokens += own.busiest_tokens / links.mesh.stages;
 }
 
+int count_tokens(const StepPlan& plan) { return static_cast<int>(plan.tokens.size()); }
+
 /// Runs a step on this rank's stage, and adds the stage's figures to the parcel.
 StepResult run_stage(const Worker& worker, OrderChannel& stage, const StepPlan& plan,
                      Parcel& parcel) {
   ModelRunner& runner = worker.runner();
   const Links& links = worker.links();
-  if (worker.settings().layers.first > 0) runner.handover().set_input(parcel.states);
+  if (worker.settings().layers.first > 0) {
+    Handover& handover = runner.handover();
+    const bool on_their_way = handover.connected() && parcel.states.empty();
+    on_their_way ? handover.expect_input(count_tokens(plan)) : handover.set_input(parcel.states);
+  }
   stage.send(ExecuteModel{&plan});
   runner.submit(plan);
   StepResult result = runner.wait();
@@ -98,7 +104,11 @@ void lead_stage(Worker& worker, OrderChannel& stage) {
     // This is no part of a step: rank 0 may take any time to ask for the result.
     ring.send(pack(parcel));
     ring.flush();
-    if (parcel.kind == kStep) continue;
+    if (parcel.kind == kStep) {
+      Handover& handover = worker.runner().handover();
+      if (handover.connected()) handover.send_output(count_tokens(plan));
+      continue;
+    }
     const Vitals::Stage busy = worker.busy();
     stage.send(order);
     if (const auto* call = std::get_if<CallWorkers>(&order)) run_worker_method(worker, *call);
@@ -159,8 +169,14 @@ void Pipeline::announce(const Order& order) {
   Parcel announcement{.kind = order.index()};
   write_order(order, announcement.order);
   ring.send(pack(announcement));
-  for (Parcel parcel; (parcel = await_parcel(worker_)).kind == kStep;)
+  for (Parcel parcel; (parcel = await_parcel(worker_)).kind == kStep;) {
+    // The stage before passes nothing else on until its states have been taken.
+    if (Handover& handover = worker_.runner().handover(); handover.connected()) {
+      const StepPlan& plan = plans_[(finished_ + early_.size()) % plans_.size()];
+      parcel.states = handover.collect_input(count_tokens(plan));
+    }
     early_.push_back(std::exchange(parcel, {}));
+  }
   ring.flush();
 }
 

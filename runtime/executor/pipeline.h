@@ -11,7 +11,8 @@ namespace lockstep {
 struct Parcel {
   size_t kind = 0;  ///< The order's index.
   Message order;
-  /// For the first stage, the embeddings that requests give. After it, the hidden states.
+  /// For the first stage, the embeddings that requests give. After it, the hidden states,
+  /// unless they go from GPU to GPU.
   Message states;
   std::vector<RankFigures> figures;  ///< By rank.
   ExpertFigures experts;

@@ -151,13 +151,14 @@ Device::Device(const EngineOptions& options, const Links& links, const DeviceMod
     throw AgreedError(
         ErrorCode::invalid_argument,
         "-pp with -tp needs a process for each GPU, since in one process a stage can deadlock "
-        "another's NCCL calls; start the ranks with mpirun or srun");
+        "another's NCCL calls; use mpirun or srun, or add --master-addr localhost");
   }
   const int gpu = choose_gpu(options, host, *module, placement);
   if (shares_process && !options.enforce_eager) {
     log.info(
         "decoding without CUDA graphs, in which NCCL can deadlock when one process has several "
-        "GPUs; to have them, start a process for each GPU with mpirun or srun");
+        "GPUs; to have them, start a process for each GPU with mpirun, srun or --master-addr "
+        "localhost");
   }
   const bool graphs = !options.enforce_eager && !shares_process;
   GpuOptions chosen{.device = gpu,
@@ -178,6 +179,11 @@ Device::Device(const EngineOptions& options, const Links& links, const DeviceMod
     backend_ = module->make_backend(chosen);
     if (host_.size() > 1) nccl = module->make_communicator(*backend_, host_);
   });
+  // Threads would share the driver, where one's allocation can wait for another's transfer.
+  if (links.mesh.stages > 1 && !links.ranks_are_threads) {
+    together(host, [&] { between_stages_ = module->make_communicator(*backend_, host); });
+    join(*between_stages_, host, time_to_join_);
+  }
   if (!nccl) return;
   in_each_stage(links, [&] { join(*nccl, host_, time_to_join_); });
   nccl_ = nccl.get();

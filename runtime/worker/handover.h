@@ -17,7 +17,7 @@ class Handover {
   Handover(RankContext rank, const Model& model, int max_tokens);
   ~Handover();
 
-  /// All stages' first ranks call this together, with the ranks of those before and after them.
+  /// On each stage's first rank, with the ranks of those before and after them.
   void connect(DeviceCommunicator& gpus, int previous, int next);
   /// In place of `set_input`: the next step starts from so many tokens that the stage before sends.
   void expect_input(int tokens);

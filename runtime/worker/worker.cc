@@ -127,6 +127,12 @@ void Worker::load(const EngineOptions& options, CacheGroups groups, const Folder
   require_same(host, "--enable-return-routed-experts", settings_.records_routes ? "on" : "off");
 
   together(host, [&] { make_runner(); });
+  if (device_->between_stages() && links_.ring) {
+    // NCCL takes its memory at the first transfer, which must be before the cache is sized.
+    const Vitals::Stage stage = busy();
+    if (settings_.layers.first > 0) runner_->handover().collect_input(1);
+    if (host.rank() > 0) runner_->handover().send_output(1);
+  }
   make_pool(options);
   record_graphs(log);
   has_pool_ = true;
@@ -138,6 +144,10 @@ void Worker::make_runner() {
   runner_ = std::make_unique<ModelRunner>(device_->context(), links_.stage(), weights_->spec(),
                                           *weights_->source(), settings_);
   runner_->carry_over(retired_figures_);
+  if (DeviceCommunicator* gpus = device_->between_stages(); gpus && links_.ring) {
+    const int rank = links_.control->rank();
+    runner_->handover().connect(*gpus, rank + links_.mesh.width, rank - links_.mesh.width);
+  }
 }
 
 void Worker::fill_pool() { runner_->pool().resize(settings_.cache.pool_blocks(num_blocks_)); }
@@ -186,6 +196,7 @@ DeviceLimits Worker::measure_limits() const {
 std::string Worker::abort(const std::exception& error) const {
   std::string reason = links_.abort(error);
   if (device_) device_->context().ranks.abort(reason);
+  if (device_ && device_->between_stages()) device_->between_stages()->abort(reason);
   return reason;
 }
 

@@ -20,8 +20,9 @@ from tests.support.checkpoints import write_llama
 from tests.support.cuda import checked, emulated, needs_emulator
 from tests.support.families import CONFIGS, ENCODER_DECODERS, write_family
 from tests.support.faults import TRANSPORTS, hang, shared_files
-from tests.support.program import command, lockstep, unlike_ranks
-from tests.support.server import Server
+from tests.support.nodes import free_port
+from tests.support.program import command, lockstep, started, unlike_ranks
+from tests.support.server import PATIENCE, Server
 
 LAYERS = 5
 SCHEMA = {"type": "array", "items": {"type": "boolean"}, "minItems": 4, "maxItems": 6}
@@ -131,6 +132,72 @@ def test_on_gpus(tmp_path, stages, processes):
     expected = deterministic.choices(model, 20, *deterministic.ALONE, "--deterministic")
     flags = (*deterministic.TOGETHER, "--deterministic", "-pp", stages)
     assert deterministic.choices(model, 20, *flags, processes=processes) == expected
+
+
+@pytest.fixture(scope="module")
+def narrow(tmp_path_factory):
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 32}
+    return write_llama(tmp_path_factory.mktemp("narrow"), num_hidden_layers=3, **sizes)
+
+
+def on_gpu_processes(stages):
+    """With no MPI: a process for each GPU."""
+    return ("-pp", stages, "--master-addr", "localhost", "--master-port", free_port())
+
+
+@needs_emulator
+def test_states_go_from_gpu_to_gpu(narrow, tmp_path):
+    # Three sequences are padded to four in a graph.
+    flags = ("--deterministic", "--max-num-seqs", 12, "--max-num-batched-tokens", 21)
+    bodies = [{**deterministic.COMMON, "prompt": [5 + n], "seed": n} for n in range(9)]
+    bodies.append({**deterministic.COMMON, "prompt": list(range(5, 26)), "seed": 9})
+    flags += (*deterministic.CUDA, "--max-model-len", 32)
+    expected = choices(narrow, bodies, *flags, "--enforce-eager", env=emulated())
+    env = emulated(trace=tmp_path / "trace")
+    assert choices(narrow, bodies, *flags, *on_gpu_processes(3), env=env) == expected
+    work = [json.loads(line) for line in (tmp_path / "trace").read_text().splitlines()]
+    # The first stage is rank 2's. It downloads nothing, and sends each token, and one to connect.
+    first = [each for each in work if each["device"] == 2 and "kind" in each]
+    first = first[[each["kind"] for each in first].index("collective") :]
+    assert "download" not in {each["kind"] for each in first}
+    tokens = sum(len(body["prompt"]) + 1 for body in bodies)
+    sent = sum(each["bytes"] for each in first if each["kind"] == "collective")
+    assert sent == (tokens + 1) * 16 * 6
+
+
+@needs_emulator
+def test_gpu_stages_wake_connected(narrow):
+    flags = (*deterministic.CUDA, *deterministic.ALONE, "--max-model-len", 32, *on_gpu_processes(2))
+    flags += ("--enable-sleep-mode", "--admin-key", "k")
+    body = {**deterministic.COMMON, "prompt": [5, 6, 7], "seed": 1}
+    with Server(narrow, *flags, processes=0, env=emulated()) as server:
+        before = server.complete(**body)["choices"]
+        for route in ("/sleep", "/wake_up"):
+            assert server.request(route, {}, {"Authorization": "Bearer k"}).status == 200
+        assert server.complete(**body)["choices"] == before
+
+
+GPU_GENERATE = (*deterministic.CUDA, "--max-num-batched-tokens", 8, "--max-num-seqs", 3, "-p", "Hi")
+GPU_GENERATE += ("--ignore-eos", "--max-tokens", 200, "--max-model-len", 256, "--enforce-eager")
+
+
+@needs_emulator
+def test_gpu_stages_end_with_steps_in_flight(narrow):
+    flags = (*GPU_GENERATE, "-n", 3, *on_gpu_processes(3))
+    with started("generate", narrow, *flags, env=emulated()) as job:
+        assert job.stdout.read(1)
+        job.stdout.close()
+        assert job.wait(PATIENCE) == 0
+        assert "error" not in job.stderr.read()
+
+
+@needs_emulator
+def test_a_transfer_between_gpus_that_never_ends(narrow):
+    flags = (*GPU_GENERATE, "--step-timeout", 5, *on_gpu_processes(2))
+    env = emulated(nccl_failure="1:12", nccl_silent=1)
+    result = lockstep("generate", narrow, *flags, env=env, status=1)
+    assert result.stdout, "it failed before the planted fault"
+    assert "rank 0 cannot finish a step" in result.stderr
 
 
 @needs_emulator
