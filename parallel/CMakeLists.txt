@@ -42,6 +42,7 @@ if(LOCKSTEP_GLOO AND LOCKSTEP_GLOO_LIBRARY AND gloo_is_recent)
   target_include_directories(lockstep_host_ranks SYSTEM PRIVATE
     ${LOCKSTEP_GLOO_HEADERS} ${CMAKE_CURRENT_BINARY_DIR}/stand-in)
   target_link_libraries(lockstep_host_ranks PRIVATE ${LOCKSTEP_GLOO_LIBRARY})
+  set(LOCKSTEP_HAS_GLOO ON PARENT_SCOPE)
 elseif(LOCKSTEP_GLOO AND NOT LOCKSTEP_GLOO STREQUAL "AUTO")
   message(FATAL_ERROR "LOCKSTEP_GLOO needs Gloo of 2022 or later; install libgloo-dev")
 else()

@@ -1,15 +1,17 @@
 """Batch throughput of two pipeline stages on two cores, over that of one stage on one.
 
-chrt -r 1 python -m tests.bench.stages [--batch-size N] [--input-len N] [--output-len N]
+chrt -r 1 python -m tests.bench.stages [--batch-size N] [--input-len N] [--output-len N] [--gloo]
 
-The stages are MPI processes that talk over TCP, in a network namespace of their own, where a relay
-holds every packet for 1 ms. That takes root. It fails if the ratio is below 1.6.
+The stages are MPI processes, or with --gloo nodes. They talk over TCP, in a network namespace of
+their own, where a relay holds every packet for 1 ms.
+That takes root. It fails if the ratio is below 1.6.
 """
 
 import argparse
 import fcntl
 import json
 import os
+import secrets
 import select
 import socket
 import struct
@@ -75,14 +77,32 @@ def round_trip() -> float:
             return time.monotonic() - start
 
 
-def throughput(cores: list[int], sizes: argparse.Namespace) -> float:
+def run_under_mpi(words: list[str], cores: list[int]) -> bytes:
+    ranks = [w for core in cores for w in (":", "-np", "1", "taskset", "-c", str(core), *words)]
+    env = os.environ | OVER_THE_RELAY
+    return subprocess.check_output([*MPIRUN, *ranks[1:]], env=env, timeout=600)
+
+
+def run_as_nodes(words: list[str], cores: list[int]) -> bytes:
+    words = [*words, f"--nnodes={len(cores)}", f"--master-addr={ADDRESS}"]
+    nodes = [
+        ["taskset", "-c", str(core), *words, f"--node-rank={n}"] for n, core in enumerate(cores)
+    ]
+    env = os.environ | OVER_THE_RELAY | {"LOCKSTEP_JOB_TOKEN": secrets.token_hex()}
+    others = [subprocess.Popen(node, env=env) for node in nodes[1:]]
+    try:
+        return subprocess.check_output(nodes[0], env=env, timeout=600)
+    finally:
+        for other in others:
+            other.kill()
+
+
+def throughput(cores: list[int], sizes: argparse.Namespace, gloo: bool) -> float:
     """In tokens of prompts and answers a second, with a stage on each of the cores."""
     words = command("bench", MODEL, "--load-format", "dummy", "--skip-tokenizer-init", "--json")
     words += ["--device", "cpu", "--threads", "1", "-pp", str(len(cores))]
     words += [f"--{name.replace('_', '-')}={value}" for name, value in vars(sizes).items()]
-    ranks = [w for core in cores for w in (":", "-np", "1", "taskset", "-c", str(core), *words)]
-    env = os.environ | OVER_THE_RELAY
-    result = json.loads(subprocess.check_output([*MPIRUN, *ranks[1:]], env=env, timeout=600))
+    result = json.loads((run_as_nodes if gloo else run_under_mpi)(words, cores))
     print(f"prompts: {result['prefill_seconds']:.2f} s, answers: {result['decode_seconds']:.2f} s")
     tokens = sizes.batch_size * (sizes.input_len + sizes.output_len)
     return float(tokens / (result["prefill_seconds"] + result["decode_seconds"]))
@@ -93,7 +113,9 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--input-len", type=int, default=32)
     parser.add_argument("--output-len", type=int, default=32)
+    parser.add_argument("--gloo", action="store_true")
     sizes = parser.parse_args()
+    gloo = vars(sizes).pop("gloo")
     if os.environ.get("STAGES_NAMESPACE") != "1":
         again = ["unshare", "--net", sys.executable, "-m", "tests.bench.stages", *sys.argv[1:]]
         sys.exit(subprocess.call(again, env=os.environ | {"STAGES_NAMESPACE": "1"}))
@@ -102,7 +124,7 @@ def main() -> None:
         sys.exit("two stages need two cores")
     relay = Relay()
     print(f"a round trip takes {1000 * round_trip():.1f} ms")
-    one, two = throughput(cores[:1], sizes), throughput(cores[:2], sizes)
+    one, two = throughput(cores[:1], sizes, gloo), throughput(cores[:2], sizes, gloo)
     print(f"1 stage: {one:.0f} tokens/s; 2 stages: {two:.0f} tokens/s; ratio {two / one:.2f}")
     print(f"the relay carried {relay.bytes / 1e6:.1f} MB")
     sys.exit(0 if two >= GOAL * one else f"the goal is {GOAL}")

@@ -1,5 +1,8 @@
 lockstep_test(parallel SOURCES parallel_test.cc LINK lockstep_parallel)
 lockstep_test(watch SOURCES watch_test.cc LINK lockstep_host_ranks)
+if(LOCKSTEP_HAS_GLOO)
+  lockstep_test(gloo SOURCES gloo_test.cc LINK lockstep_host_ranks)
+endif()
 
 if(LOCKSTEP_MPI)
   find_package(MPI REQUIRED COMPONENTS C)

@@ -301,7 +301,7 @@ def test_a_hang_while_loading(generate, tmp_path):
 
 
 def test_a_suspended_job_goes_on_and_a_signal_to_every_rank_drains_it(serve):
-    with serve("-tp", 4, *TIMEOUT) as (server, other):
+    with serve("-pp", 2, "-tp", 2, *TIMEOUT, env={}) as (server, other):
         for rank in server.ranks:
             rank.suspend()
         with server.send(COMPLETIONS, {"prompt": "Hello"}) as connection:

@@ -287,6 +287,8 @@ bool Meeting::is_local() const {
 std::vector<Socket> meet(const Meeting& meeting) {
   if (meeting.rank == 0) return Reception(meeting).run();
   Socket listener = listen_on(meeting, 0);
+  // The kernel may pick the very port that rank 0 is about to take.
+  if (listener.local().port == meeting.port) listener = listen_on(meeting, 0);
   std::vector<Socket> sockets(meeting.size);
   const std::string addresses =
       register_with_host(meeting, {meeting.rank, meeting.size, listener.local().port}, sockets[0]);
