@@ -26,7 +26,7 @@ endif()
 if(LOCKSTEP_GLOO)
   find_path(LOCKSTEP_GLOO_HEADERS gloo/transport/tcp/pair.h)
   find_library(LOCKSTEP_GLOO_LIBRARY gloo)
-  # Its transport can be extended since the commits of 2021.
+  # Its transport can be extended since 2021.
   if(LOCKSTEP_GLOO_HEADERS)
     file(STRINGS ${LOCKSTEP_GLOO_HEADERS}/gloo/transport/tcp/pair.h gloo_is_recent
          REGEX "virtual void handleReadWrite")

@@ -96,7 +96,7 @@ class GlooCommunicator final : public Communicator {
     gloo::GatherOptions options(context_);
     options.setTag(channel_.tag);
     options.setRoot(0);
-    // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): Gloo only reads it.
+    // Gloo only reads it.
     options.setInput(static_cast<char*>(const_cast<void*>(from)), bytes);
     if (rank() == 0) options.setOutput(static_cast<char*>(to), bytes * size());
     gloo::gather(options);

@@ -33,7 +33,7 @@ std::string prove(const Key& key, std::string_view role, std::string_view challe
   return proof;
 }
 
-bool same_proof(std::string_view given, std::string_view expected) {
+bool same_proof(const std::string& given, const std::string& expected) {
   return CRYPTO_memcmp(given.data(), expected.data(), kProofBytes) == 0;
 }
 

@@ -139,7 +139,8 @@ class LLM(Controls):
 
         def work() -> None:
             try:
-                outcome.set_result(self._engine.follow())
+                self._engine.follow()
+                outcome.set_result(None)
             except Exception as error:
                 outcome.set_exception(error)
 
