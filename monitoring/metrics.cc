@@ -37,6 +37,12 @@ struct SchedulerMetrics {
       catalog.counter("num_preemptions_total", "Times that a running request gave up its blocks.");
   Counter& evictions =
       catalog.counter("kv_cache_evictions_total", "Cached blocks dropped to make room.");
+  Counter& drafts = catalog.counter("spec_decode_num_drafts_total",
+                                    "Times that a step verified draft tokens of a choice.");
+  Counter& draft_tokens =
+      catalog.counter("spec_decode_num_draft_tokens_total", "Draft tokens that were verified.");
+  Counter& accepted_tokens =
+      catalog.counter("spec_decode_num_accepted_tokens_total", "Draft tokens that were accepted.");
   Counter& hits_on_device = catalog.counter("prompt_tokens_cached_by_source_total",
                                             "Tokens found in the prefix cache, by where they were.",
                                             {{"source", "device"}});
@@ -268,6 +274,9 @@ void Metrics::record_scheduler(const SchedulerFigures& figures) {
   raise_to(metrics.hits_on_device, static_cast<double>(figures.prefix_hits));
   raise_to(metrics.preemptions, static_cast<double>(figures.preemptions));
   raise_to(metrics.evictions, static_cast<double>(figures.evictions));
+  raise_to(metrics.drafts, static_cast<double>(figures.drafts));
+  raise_to(metrics.draft_tokens, static_cast<double>(figures.draft_tokens));
+  raise_to(metrics.accepted_tokens, static_cast<double>(figures.accepted_tokens));
 }
 
 void Metrics::record_step(int tokens, std::span<const RankFigures> ranks) {

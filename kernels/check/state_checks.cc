@@ -98,7 +98,7 @@ struct Problem {
 };
 
 /// A first chunk leaves a state. Two sequences go on from that, in other blocks and then in its
-/// own.
+/// own, and drafts leave no trace.
 CheckResult check_scan(Backend& backend, const StateCase& shape) {
   const DType type = backend.traits().activation_type;
   const StateHeads& heads = shape.heads;
@@ -124,6 +124,7 @@ CheckResult check_scan(Backend& backend, const StateCase& shape) {
     Range tokens;
     int from;
     int to;
+    int drafts = 0;
   };
   const auto run = [&](std::initializer_list<Chunk> chunks) {
     const auto append = [](Values& to, const Values& from, Range part) {
@@ -135,11 +136,11 @@ CheckResult check_scan(Backend& backend, const StateCase& shape) {
     std::vector<StateSpan> spans(1);  // One that only pads the batch.
     int rows = 0;
     int longest = 0;
-    for (const auto& [tokens, from, to] : chunks) {
+    for (const auto& [tokens, from, to, drafts] : chunks) {
       append(in, problem.in, tokens.times(heads.channels()));
       append(gates, problem.gates, tokens.times(problem.gate_width));
       append(expected, want, tokens.times(heads.value_width()));
-      spans.push_back({rows, tokens.count, from, to});
+      spans.push_back({rows, tokens.count, from, to, drafts});
       rows += tokens.count;
       longest = std::max(longest, tokens.count);
     }
@@ -170,8 +171,8 @@ CheckResult check_scan(Backend& backend, const StateCase& shape) {
     append(result.values, got, {0, static_cast<int>(got.size())});
   };
   run({{{0, 2}, -1, -1}, {{0, start}, -1, 0}});
-  run({{{start, 1}, 0, blocks}, {{start, 2}, 0, 2 * blocks}});
-  run({{{start + 1, 1}, blocks, blocks}, {{start + 2, 3}, 2 * blocks, 2 * blocks}});
+  run({{{start, 1}, 0, blocks}, {{start, 4}, 0, 2 * blocks, 2}});
+  run({{{start + 1, 4}, blocks, blocks, 3}, {{start + 2, 3}, 2 * blocks, 2 * blocks}});
   run({{{start + 2, 1}, blocks, blocks}, {{start, 5}, 0, 0}});
   bench.check_guards(result);
   return result;

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 #include <set>
 #include <utility>
@@ -17,6 +18,11 @@ namespace {
 
 constexpr std::string_view kNames = "--served-model-name";
 constexpr int kDeepestMember = 32;
+/// vLLM's short ways to set members of `--speculative-config`.
+constexpr auto kSpeculativeMembers = std::to_array<std::pair<std::string_view, std::string_view>>(
+    {{"--spec-method", "method"},
+     {"--spec-model", "model"},
+     {"--spec-tokens", "num_speculative_tokens"}});
 
 bool is_flag(const std::string& word) { return word.size() > 1 && word.starts_with('-'); }
 
@@ -135,6 +141,11 @@ Arguments::Given Arguments::identify(std::string spelling) const {
   std::ranges::replace(spelling, '_', '-');
   if (!own_(spelling) && !find_with_negation(spelling)) {
     spelling = complete_vllm_flag(spelling).value_or(spelling);
+  }
+  for (const auto& [name, member] : kSpeculativeMembers) {
+    if (spelling != name || !flag.member.empty()) continue;
+    spelling = "--speculative-config";
+    flag.member = member;
   }
   const VllmFlag* theirs = own_(spelling) ? nullptr : find_with_negation(spelling);
   flag.name = theirs && theirs->short_name == spelling ? theirs->name : spelling;

@@ -103,6 +103,7 @@ Result measure(Engine& engine, const BenchOptions& options) {
 void bench(Session& session, EngineOptions engine, const BenchOptions& options) {
   engine.skip_tokenizer_init = true;
   engine.enable_prefix_caching = false;
+  if (engine.speculative_config.empty()) engine.speculative_config = R"({"method": "none"})";
   if (engine.max_num_seqs == 0) engine.max_num_seqs = options.batch_size;
   session.run(std::move(engine), {.work = [&](Engine& loaded) {
                 const Result result = measure(loaded, options);

@@ -63,6 +63,8 @@ void add_cache_flags(CLI::App& command, EngineOptions& engine) {
               "Publishes cache events over ZeroMQ");
   flags.value("--scheduling-policy POLICY", engine.scheduling_policy,
               "With priority, a lower one displaces running work [fcfs]");
+  flags.value("--speculative-config JSON", engine.speculative_config,
+              "Drafts: a method (ngram, mtp, none) or a model [ngram, if no bit changes]");
   flags.value("--quantization TYPE", engine.quantization,
               "int8, int4 or fp8 while loading, or the checkpoint's own");
   flags.value("--kv-cache-dtype TYPE", engine.kv_cache_dtype,

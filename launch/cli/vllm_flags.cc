@@ -36,6 +36,8 @@ constexpr auto kRows = std::to_array<Row>({
      "the nodes need one `LOCKSTEP_JOB_TOKEN`, unless the address is a loopback one"},
     {works, "--distributed-timeout-seconds=", "it bounds the wait for the other nodes"},
     {works, "--logprobs-mode=", "`raw_logprobs` or `processed_logprobs`; no mode gives logits"},
+    {works, "--speculative-config,-sc= --spec-method= --spec-model= --spec-tokens=",
+     "the methods are `ngram`, `draft_model` and `mtp`, and none changes an answer"},
     {works, "--host=", "the default is 127.0.0.1"},
     {works, "--seed=", "without it, a request that has no seed gets a random one"},
     {works, "--shutdown-timeout=", "without it, a drain waits for every open request"},
@@ -150,10 +152,7 @@ constexpr auto kRows = std::to_array<Row>({
      "--disable-nccl-for-dp-synchronization --enable-elastic-ep --elastic-ep-max-dp-size= "
      "--enable-fault-tolerance --fault-tolerance-config=",
      "replicas on one host need only -dp; for more, start a job for each behind `lockstep route`"},
-    {refused,
-     "--speculative-config,-sc= --spec-method= --spec-model= --spec-tokens= "
-     "--per-request-spec-decode-metrics=",
-     "there is no speculative decoding; leave it out"},
+    {refused, "--per-request-spec-decode-metrics=none", "only the totals are counted, in /metrics"},
     {refused,
      "--enable-lora --lora-modules... --max-loras= --max-lora-rank= --lora-dtype= --max-cpu-loras= "
      "--fully-sharded-loras --lora-target-modules... --default-mm-loras= --specialize-active-lora "

@@ -124,6 +124,7 @@ EngineOptions engine_options(const lockstep_options& given) {
   options.tokenizer_revision = text_or(given.tokenizer_revision);
   options.download_dir = text_or(given.download_dir);
   options.hf_overrides = text_or(given.hf_overrides);
+  options.speculative_config = text_or(given.speculative_config);
   options.generation_config = text_or(given.generation_config, options.generation_config);
   options.override_generation_config = text_or(given.override_generation_config);
   if (given.seed != nullptr) options.seed = *given.seed;

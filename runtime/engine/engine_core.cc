@@ -50,13 +50,14 @@ WorkFigures estimate_work(const StepPlan& plan, const Roofline& work) {
 EngineCore::EngineCore(const SchedulerConfig& config, Parts parts)
     : parts_(std::move(parts)),
       block_ages_(config.cache.pool_blocks(config.num_blocks), parts_.metrics),
-      scheduler_(with_masks(config)) {
+      scheduler_(with_parts(config)) {
   scheduler_.watch_blocks(std::bind_front(&BlockAges::note, &block_ages_));
   if (parts_.on_cache_events) scheduler_.report_to(&cache_events_);
 }
 
-SchedulerConfig EngineCore::with_masks(SchedulerConfig config) {
+SchedulerConfig EngineCore::with_parts(SchedulerConfig config) {
   config.run_mask = [this](const std::shared_ptr<TokenMask>& mask) { masks_.run(mask); };
+  if (parts_.proposer) config.draft_costs.round = parts_.proposer->cost();
   return config;
 }
 
@@ -155,6 +156,7 @@ void EngineCore::finish_step(std::unique_lock<std::mutex>& held, Clock::time_poi
   latest_step_ = Clock::now() - start;
   commit(result);
   if (scheduler_.owes_samples()) settle_samples(held);
+  if (parts_.proposer) propose(held);
 }
 
 // The ranks are at that step's layers meanwhile. It comes before the host's code, which may take
@@ -163,6 +165,19 @@ void EngineCore::settle_samples(std::unique_lock<std::mutex>& held) {
   masks_.await_quick(latest_step_ / 2);
   const StepPlan& settled = scheduler_.settle_samples();
   unlocked(held, [&] { parts_.executor.submit_samples(settled); });
+}
+
+void EngineCore::propose(std::unique_lock<std::mutex>& held) {
+  // Tokens do not wait for the next drafts. A last output does, so that its blocks are free by
+  // then.
+  const auto ends = [](const Output& output) { return output.finish_reason != FinishReason::none; };
+  if (std::ranges::none_of(outputs_, ends)) deliver();
+  const std::span<DraftRequest> requests = scheduler_.draft_requests();
+  if (requests.empty()) return;
+  unlocked(held, [&] { parts_.proposer->propose(requests); });
+  parts_.executor.check();
+  const std::scoped_lock lock(cache_mutex_);
+  scheduler_.take_drafts();
 }
 
 const StepPlan* EngineCore::plan() {
@@ -195,6 +210,7 @@ void EngineCore::commit(const StepResult& result) {
       failed.emplace_back(progress.request, progress.out_of_memory ? kNoMemory : kNoneChosen);
       continue;
     }
+    if (!failed.empty() && failed.back().first == progress.request) continue;
     try {
       std::optional<Output> output = requests_.at(progress.request).advance(progress, now);
       if (!output) continue;

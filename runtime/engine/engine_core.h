@@ -43,6 +43,7 @@ class EngineCore {
     std::function<void(const SchedulerFigures&)> on_figures;
     Roofline work;  ///< What a step costs, for the metrics.
     std::function<const std::string&()> fingerprint;
+    Proposer* proposer = nullptr;  ///< Where a model drafts.
   };
 
   /// Unless it is open, new requests are held back.
@@ -94,10 +95,11 @@ class EngineCore {
   void start(Submission&& submission);
   /// Does nothing for a request that is not held back.
   void release(RequestId request);
-  SchedulerConfig with_masks(SchedulerConfig config);
+  SchedulerConfig with_parts(SchedulerConfig config);
   const StepPlan* plan();
   void finish_step(std::unique_lock<std::mutex>& held, Clock::time_point start);
   void settle_samples(std::unique_lock<std::mutex>& held);
+  void propose(std::unique_lock<std::mutex>& held);
   void note_start(const StepPlan& plan);
   void commit(const StepResult& result);
   void end(RequestId request, FinishReason reason, const std::string& error);

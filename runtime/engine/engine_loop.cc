@@ -1,5 +1,6 @@
 #include <pthread.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <utility>
 
@@ -38,6 +39,20 @@ CacheEventSink cache_event_sink(const EngineOptions& options, const Logger& log)
   };
 }
 
+/// Estimated from the model and not timed, so that the same requests always get the same drafts.
+DraftCosts draft_costs(const Worker& worker, const Roofline& work, bool has_experts) {
+  const bool on_gpu = worker.backend().traits().instruction_set.empty();
+  const double flops_per_byte =
+      (work.layer_flops_per_token + work.logit_flops_per_row) / work.weight_bytes_per_step;
+  double row = std::min(flops_per_byte * (on_gpu ? 0.01 : 0.15), 0.35);
+  // Most of another token's experts are not those of the first.
+  if (has_experts) row = std::max(row, 0.5);
+  // A draft that is accepted is computed again.
+  if (worker.settings().cache.state_blocks > 0) row = std::min(2 * row, 0.6);
+  // On a GPU, a step with drafts is neither replayed nor planned ahead.
+  return {.row = row, .step = on_gpu && !worker.settings().speculation.runs_model() ? 0.5 : 0};
+}
+
 }  // namespace
 
 Engine::Impl::Impl(const EngineOptions& options)
@@ -72,6 +87,9 @@ void Engine::Impl::start(const EngineOptions& options) {
         "refused",
         cache.longest(int64_t{info.num_blocks} * cache.decoder_groups()), info.max_model_len);
   }
+  if (worker.settings().speculation.runs_model()) {
+    reject(R"(--speculative-config: only the method "ngram" is implemented; use that)");
+  }
   const Roofline work = least_work();
   core.emplace(SchedulerConfig{.num_blocks = info.num_blocks,
                                .cache = cache,
@@ -83,7 +101,9 @@ void Engine::Impl::start(const EngineOptions& options) {
                                    options.max_num_batched_tokens > 0
                                        ? 0
                                        : work.layer_flops_per_token / work.attention_flops_per_key,
-                               .stages = worker.links().mesh.stages},
+                               .stages = worker.links().mesh.stages,
+                               .speculation = worker.settings().speculation,
+                               .draft_costs = draft_costs(worker, work, experts != nullptr)},
                EngineCore::Parts{.executor = executor,
                                  .metrics = *metrics,
                                  .output_queue = outputs,

@@ -80,6 +80,7 @@ Request RequestState::remainder() const {
 
 std::optional<Output> RequestState::advance(Progress& progress, Clock::time_point now) {
   Choice& choice = choices_[progress.choice];
+  if (choice.finished) return std::nullopt;
   cached_tokens_ = progress.cached_tokens;
   choice.preemptions = progress.preemptions;
   if (progress.routes) choice.routes = progress.routes;
@@ -97,6 +98,10 @@ std::optional<Output> RequestState::advance(Progress& progress, Clock::time_poin
     metrics_.record_first_output(seconds_between(submission_.arrival, now));
     output.prompt_logprobs = (task_.resume.empty() ? choices_.front() : choice).prompt_logprobs;
     output.resumed_text = std::exchange(choice.resumed_text, {});
+  }
+  // The tokens of one step share its time evenly.
+  if (const auto& before = choice.latest_output) {
+    now = *before + (now - *before) / (1 + progress.later_tokens);
   }
   if (progress.token) {
     metrics_.record_token(choice.latest_output ? seconds_between(*choice.latest_output, now) : -1);

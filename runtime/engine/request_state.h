@@ -37,7 +37,8 @@ class RequestState {
                std::vector<Output>& outputs);
 
   void note_start(Clock::time_point now) { start_ = now; }
-  /// Nothing while the prompt is only partly read. A stop string can end the choice here.
+  /// Nothing while the prompt is only partly read. A stop string can end the choice here, and the
+  /// same step's later tokens then give nothing.
   std::optional<Output> advance(Progress& progress, Clock::time_point now);
   /// Ends every unfinished choice, and appends their outputs.
   void end(FinishReason reason, const std::string& error, std::vector<Output>& outputs);

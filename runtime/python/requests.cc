@@ -72,6 +72,7 @@ EngineOptions read_options(const Arguments& given) {
   options.download_dir = given.text("download_dir");
   options.kv_events_config = given.text("kv_events_config");
   options.hf_overrides = given.text("hf_overrides");
+  options.speculative_config = given.text("speculative_config");
   options.generation_config = given.text("generation_config");
   options.override_generation_config = given.text("override_generation_config");
   options.metrics_prefix = given.text("metrics_prefix");

@@ -194,6 +194,13 @@ int BlockTables::extend(Sequence& sequence, int wanted) {
   return std::min(wanted, room());
 }
 
+void BlockTables::shrink(Sequence& sequence) {
+  const size_t size = ceil_div(sequence.length(), block_size_);
+  for (BlockTable& table : std::span(sequence.tables).first(groups_)) {
+    for (; table.size() > size; table.pop_back()) release(table.back());
+  }
+}
+
 void BlockTables::share_prompt(const Sequence& parent, const BlockTable& state, Sequence& child) {
   if (std::ssize(state) < layout_.state_blocks) return;
   const int length = parent.task->prompt_length();

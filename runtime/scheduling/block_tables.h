@@ -41,6 +41,8 @@ class BlockTables {
   bool is_copied(const Sequence& sequence, std::span<const BlockCopy> copies) const;
   /// How many of the next `wanted` positions the sequence can get blocks for, in one chunk.
   int extend(Sequence& sequence, int wanted);
+  /// Releases the blocks after its last token, which only drafts had a use for.
+  void shrink(Sequence& sequence);
   /// Starts `child` one token short of the end of the parent's prompt, in the same blocks. A
   /// recurrent model needs the `state` there, and without it the child is not admitted.
   void share_prompt(const Sequence& parent, const BlockTable& state, Sequence& child);

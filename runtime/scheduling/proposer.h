@@ -15,8 +15,8 @@ struct DraftRequest {
   int position = 0;   ///< Of that row.
   /// How many rows, from there, had the sequence's own tokens. Rejected drafts came after them.
   int count = 0;
-  /// The most drafts that it can use; 0 within a prompt. Its tables have blocks for as many
-  /// positions after its last token.
+  /// The most drafts that it can use; 0 within a prompt. Above 0, it may write to its last token's
+  /// position and as many after that.
   int wanted = 0;
   std::vector<TokenId> drafts;  ///< Out. They are cut at the first that is not in the vocabulary.
 };

@@ -16,10 +16,6 @@ auto place_of(TokenId token, auto& adjustments) {
   return std::ranges::lower_bound(adjustments, token, {}, &TokenAdjustment::token);
 }
 
-bool allows(std::span<const uint32_t> mask, TokenId token) {
-  return (mask[token / 32] >> token % 32 & 1) != 0;
-}
-
 /// Whether the biases forbid every token that the mask allows.
 bool forbid_all(const std::map<TokenId, float>& biases, std::span<const uint32_t> mask) {
   int allowed = 0;
@@ -98,6 +94,12 @@ void SamplerState::add_generated(TokenId token) {
   if (thinking_budget_) thinking_budget_->add(token);
 }
 
+void SamplerState::add_draft(TokenId token) {
+  if (penalised()) ++adjustment(token).generated;
+  if (thinking_budget_) thinking_budget_->add(token);
+  ++drafted_;
+}
+
 bool SamplerState::prepare_mask(const MaskRunner& runner) {
   if (!mask_) return true;
   if (mask_->request()) runner ? runner(mask_) : mask_->compute();
@@ -108,7 +110,8 @@ std::span<const uint32_t> SamplerState::add_mask(bool may_end, StepPlan& plan) {
   const size_t first = plan.masks.size();
   plan.masks.resize(first + ceil_div(task_.vocab_size, 32));
   const std::span<uint32_t> words = std::span(plan.masks).subspan(first);
-  std::ranges::copy(mask_ ? mask_->words() : std::span<const uint32_t>(allowed_), words.begin());
+  std::ranges::copy(mask_ ? mask_->words(drafted_) : std::span<const uint32_t>(allowed_),
+                    words.begin());
   if (!may_end) {
     for (const TokenId token : task_.end_tokens) words[token / 32] &= ~(1U << token % 32);
   }

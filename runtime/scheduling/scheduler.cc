@@ -11,6 +11,7 @@ namespace lockstep {
 Scheduler::Scheduler(const SchedulerConfig& config)
     : config_(config),
       tables_(config.cache, config.num_blocks, config.prefix_caching, config.hash),
+      speculation_(config.speculation, config.draft_costs, tables_),
       queue_(config.by_priority, config.max_sequences),
       plan_(config.cache) {}
 
@@ -74,9 +75,22 @@ bool Scheduler::awaits_mask_with_state() const {
          });
 }
 
+// Drafts follow a token that is known, and how many are accepted decides the next position.
+bool Scheduler::awaits_tokens_for_drafts() const {
+  if (config_.stages > 1 || in_flight_.empty()) return false;
+  return config_.speculation.runs_model() ||
+         std::ranges::any_of(in_flight_.back().chunks, [](const Chunk& chunk) {
+           return chunk.samples && !chunk.sequence->drafts().empty();
+         });
+}
+
+int Scheduler::load() const {
+  return std::max(1, ceil_div(static_cast<int>(queue_.seated().size()), config_.stages));
+}
+
 const StepPlan* Scheduler::plan() {
   started_.clear();
-  if (owes_samples() || awaits_mask_with_state()) return nullptr;
+  if (owes_samples() || awaits_mask_with_state() || awaits_tokens_for_drafts()) return nullptr;
   StepBudget budget(config_, queue_, tables_);
   budget.share_out();
   totals_.preemptions += budget.preemptions;
@@ -86,7 +100,9 @@ const StepPlan* Scheduler::plan() {
   step.chunks.reserve(queue_.seated().size());
   for (Sequence* sequence : queue_.seated()) {
     if (const int count = std::exchange(sequence->scheduled, 0)) {
-      step.chunks.push_back({.sequence = sequence, .count = count});
+      step.chunks.push_back({.sequence = sequence,
+                             .count = count,
+                             .drafts = std::exchange(sequence->scheduled_drafts, 0)});
     }
   }
   if (step.chunks.empty()) return nullptr;
@@ -95,10 +111,11 @@ const StepPlan* Scheduler::plan() {
   plan_.copies = step.copies;
   for (const bool single : {true, false}) {
     for (Chunk& chunk : step.chunks) {
-      if ((chunk.count == 1) != single) continue;
+      if ((chunk.count + chunk.drafts == 1) != single) continue;
       write_tokens(chunk);
       write_encoder(chunk);
       write_samples(chunk);
+      write_draft_samples(chunk);
     }
   }
   in_flight_.push_back(std::move(step));
@@ -135,7 +152,8 @@ void Scheduler::write_tokens(Chunk& chunk) {
        .state = sequence.state.table,
        .state_source = chunk.source,
        .encoder_length = static_cast<int>(task.encoder_input.size()),
-       .short_rope = task.short_context > 0 && !sequence.long_rope});
+       .short_rope = task.short_context > 0 && !sequence.long_rope,
+       .drafts = sequence.drafts().first(chunk.drafts)});
   ++sequence.steps_in_flight;
 }
 
@@ -154,7 +172,7 @@ void Scheduler::write_samples(Chunk& chunk) {
   chunk.first_sample = static_cast<int>(plan_.samples.size());
   chunk.first_top = plan_.top_count;
   const auto sample_at = [&](int position, const SampleRow& row) {
-    return plan_.add_sample(static_cast<int>(plan_.tokens.size()) - (chunk.end - position), row);
+    return plan_.add_sample(chunk.first_row + chunk.count - (chunk.end - position), row);
   };
   for (int& position = sequence.scored; sequence.scoring() && position < chunk.end; ++position) {
     sample_at(position, {.forced_token = task.prompt[position + 1],
@@ -172,6 +190,20 @@ void Scheduler::write_samples(Chunk& chunk) {
                 chunk.awaits_token
                     ? SampleRow{.forced_token = 0, .top_count = task.sampling.logprobs.value_or(-1)}
                     : sequence.sampler.row(sequence.tokens, chunk.end, pending, plan_));
+}
+
+/// Each is the sample that a later step would have had, were the drafts before it generated.
+void Scheduler::write_draft_samples(const Chunk& chunk) {
+  if (chunk.drafts == 0) return;
+  Sequence& sequence = *chunk.sequence;
+  SamplerState sampler = sequence.sampler;
+  for (int row = chunk.first_row + chunk.count; row < std::ssize(plan_.tokens); ++row) {
+    sequence.tokens.push_back(plan_.tokens[row]);
+    sampler.add_draft(plan_.tokens[row]);
+    const auto position = static_cast<int>(sequence.tokens.size());
+    plan_.add_sample(row, sampler.row(sequence.tokens, position, -1, plan_));
+  }
+  sequence.tokens.resize(chunk.end);
 }
 
 const StepPlan& Scheduler::settle_samples() {
@@ -232,56 +264,137 @@ void Scheduler::commit(const Chunk& chunk, const StepResult& result) {
   if (std::ranges::count(chosen.first(chosen.size() - exhausted), kNoToken, &ScoredToken::token) >
       0) {
     if (sequence.trust != Sequence::Trust::proven) tables_.forget(sequence);
-    if (sequence.trust == Sequence::Trust::borrowed) return start_over(chunk);
+    // A draft's NaN spoils the rows before it too.
+    if (chunk.drafts > 0) sequence.speculates = false;
+    if (sequence.trust == Sequence::Trust::borrowed || chunk.drafts > 0) return start_over(chunk);
     progress.finish_reason = FinishReason::error;
     progress_.push_back(std::move(progress));
     finish(sequence);
     return;
   }
 
-  int first_top = chunk.first_top;
   for (int index = 0; index < chunk.scored; ++index) {
     const int count = *task.sampling.prompt_logprobs;
     progress.prompt_logprobs.push_back(
-        result.logprobs(chunk.first_sample + index, first_top, count));
-    first_top += count;
+        result.logprobs(chunk.first_sample + index, chunk.first_top + index * count, count));
   }
+  const int accepted = count_accepted(chunk, result);
   if (const size_t width = task.routes) {
     set_routes(sequence, chunk.end - chunk.count,
-               result.routes.subspan(chunk.first_row * width, chunk.count * width));
+               result.routes.subspan(chunk.first_row * width, (chunk.count + accepted) * width));
     progress.routes = sequence.routes;
   }
-  tables_.remember(sequence, chunk.end);
-  if (chunk.encodes) tables_.remember_encoding(sequence);
   const bool prompt_done = chunk.end == task.prompt_length() && sequence.generated() == 0;
   if (exhausted) {
     progress.finish_reason = FinishReason::stop;
   } else if (chunk.samples) {
-    const TokenId token = chosen.back().token;
-    --sequence.unsampled;
-    sequence.add_generated(token);
-    sequence.trust = Sequence::Trust::proven;
-    progress.token = token;
-    if (const auto& count = task.sampling.logprobs) {
-      progress.logprobs = result.logprobs(chunk.first_sample + chunk.scored, first_top, *count);
-    }
-    progress.finish_reason = task.reason_after(token, sequence.generated());
+    add_tokens(chunk, result, 1 + accepted, progress);
   } else if (prompt_done) {
     progress.finish_reason = FinishReason::length;
   }
+  // A recurrent state has left the drafts out, so the next chunk starts with those accepted.
+  const int kept = config_.cache.state_blocks > 0 ? 0 : accepted;
+  sequence.planned += kept;
+  tables_.remember(sequence, chunk.end + kept);
+  if (chunk.encodes) tables_.remember_encoding(sequence);
 
   const bool finished = progress.finish_reason != FinishReason::none;
   if (finished || !chosen.empty()) progress_.push_back(std::move(progress));
+  const bool forks = prompt_done && sequence.choice == 0 && task.resume.empty();
   try {
-    if (prompt_done && sequence.choice == 0 && task.resume.empty()) fork(sequence, chunk.source);
+    if (forks) fork(sequence, chunk.source);
   } catch (const std::bad_alloc&) {
     progress_.push_back(
         {.request = task.id, .finish_reason = FinishReason::error, .out_of_memory = true});
   }
-  tables_.slide_window(sequence, chunk.end);
-  if (finished) return finish(sequence);
+  const bool proposes = config_.speculation.runs_model();
+  if (chunk.samples && (chunk.drafts > 0 || proposes)) tables_.shrink(sequence);
+  if (proposes) {
+    // A proposer would write into the block that the other choices now share.
+    ask_for_drafts(chunk, accepted, chunk.samples && !finished && !(forks && task.sampling.n > 1));
+    if (finished) finish(sequence);
+    return;
+  }
+  if (finished) {
+    tables_.slide_window(sequence, chunk.end + kept);
+    return finish(sequence);
+  }
+  if (chunk.samples) speculation_.look_up(sequence, load());
+  move_on(sequence, chunk.end + kept, chunk.samples);
+}
+
+// A row that gave no token is left for the next step, which knows what to make of that.
+int Scheduler::count_accepted(const Chunk& chunk, const StepResult& result) {
+  const std::span<const TokenId> drafts = chunk.sequence->drafts().first(chunk.drafts);
+  const auto chosen = result.chosen.subspan(chunk.first_sample + chunk.scored);
+  int count = 0;
+  while (count < chunk.drafts && chosen[count].token == drafts[count] &&
+         chosen[count + 1].token != kNoToken) {
+    ++count;
+  }
+  return count;
+}
+
+/// Reports all but the last, which it leaves in `progress`.
+void Scheduler::add_tokens(const Chunk& chunk, const StepResult& result, int count,
+                           Progress& progress) {
+  Sequence& sequence = *chunk.sequence;
+  const Task& task = *sequence.task;
+  const int first = chunk.first_sample + chunk.scored;
+  const int first_top = chunk.first_top + chunk.scored * task.sampling.prompt_logprobs.value_or(0);
+  const auto chosen = result.chosen.subspan(first, count);
+  sequence.drafter.learn(chosen, sequence.drafts().first(chunk.drafts));
+  totals_.drafts += chunk.drafts > 0;
+  totals_.draft_tokens += chunk.drafts;
+  totals_.accepted_tokens += count - 1;
+
+  --sequence.unsampled;
+  sequence.trust = Sequence::Trust::proven;
+  for (int index = 0; index < count; ++index) {
+    if (index > 0) progress_.push_back(progress);
+    const TokenId token = chosen[index].token;
+    sequence.add_generated(token);
+    progress.token = token;
+    if (const auto& top = task.sampling.logprobs) {
+      progress.logprobs = result.logprobs(first + index, first_top + index * *top, *top);
+    }
+    progress.finish_reason = task.reason_after(token, sequence.generated());
+    progress.later_tokens = count - 1 - index;
+  }
+}
+
+/// The proposer counts as a step in flight, so the sequence keeps its blocks until `take_drafts`.
+void Scheduler::ask_for_drafts(const Chunk& chunk, int accepted, bool wanted) {
+  Sequence& sequence = *chunk.sequence;
+  ++sequence.steps_in_flight;
+  draft_requests_.push_back({.sequence = &sequence,
+                             .first_row = chunk.first_row,
+                             .position = chunk.end - chunk.count,
+                             .count = chunk.count + accepted,
+                             .wanted = wanted ? speculation_.reserve(sequence, load()) : 0});
+  drafting_.push_back({&sequence, chunk.samples ? sequence.planned : chunk.end, chunk.samples});
+}
+
+void Scheduler::take_drafts() {
+  for (size_t index = 0; index < drafting_.size(); ++index) {
+    const auto [sequence, computed, sampled] = drafting_[index];
+    --sequence->steps_in_flight;
+    if (sequence->finished) {
+      tables_.slide_window(*sequence, computed);
+      retire_if_idle(*sequence);
+      continue;
+    }
+    if (sampled) speculation_.take(*sequence, std::move(draft_requests_[index].drafts), load());
+    move_on(*sequence, computed, sampled);
+  }
+  drafting_.clear();
+  draft_requests_.clear();
+}
+
+void Scheduler::move_on(Sequence& sequence, int computed, bool sampled) {
+  tables_.slide_window(sequence, computed);
   if (sequence.outgrown() && sequence.steps_in_flight == 0) compute_again(sequence);
-  if (chunk.samples) sequence.sampler.prepare_mask(config_.run_mask);
+  if (sampled) sequence.sampler.prepare_mask(config_.run_mask);
 }
 
 void Scheduler::compute_again(Sequence& sequence) {

@@ -8,12 +8,13 @@
 #include <vector>
 
 #include "monitoring/metrics.h"
+#include "runtime/scheduling/proposer.h"
 #include "runtime/scheduling/step_budget.h"
 #include "runtime/scheduling/step_plan.h"
 
 namespace lockstep {
 
-/// What a committed step gave one choice.
+/// What a committed step gave one choice. With drafts, there is one for each token.
 struct Progress {
   RequestId request = 0;
   int choice = 0;
@@ -28,6 +29,7 @@ struct Progress {
   int preemptions = 0;  ///< Of this choice, so far.
   /// As in `Sequence`.
   std::shared_ptr<const std::vector<uint16_t>> routes;
+  int later_tokens = 0;  ///< How many more the same step gave it.
 };
 
 /// Decides what each step computes. It is pure: no thread, clock, device or I/O.
@@ -61,6 +63,10 @@ class Scheduler {
   std::span<const RequestId> started() const { return started_; }
   /// Takes in the oldest step in flight. The result lasts until the next commit.
   std::span<Progress> commit(const StepResult& result);
+  /// Where a model drafts, these go to the `Proposer` after each commit, and `take_drafts` follows
+  /// before the next plan.
+  std::span<DraftRequest> draft_requests() { return draft_requests_; }
+  void take_drafts();
 
   SchedulerFigures figures() const;
   int cached_tokens(const Task& task) const { return tables_.cached_tokens(task); }
@@ -75,10 +81,11 @@ class Scheduler {
   struct Chunk {
     Sequence* sequence = nullptr;
     int count = 0;
-    int end = 0;  ///< The position after its last token.
+    int end = 0;     ///< The position after its last token.
+    int drafts = 0;  ///< They follow those tokens, each with one more sample.
+    int first_row = 0;
     int first_sample = 0;
     int first_top = 0;
-    int first_row = 0;
     int scored = 0;  ///< How many samples score the prompt. One more may choose a token.
     bool samples = false;
     bool awaits_token = false;  ///< Its sample cannot be written before the last one is known.
@@ -89,15 +96,30 @@ class Scheduler {
     std::vector<Chunk> chunks;
     std::vector<BlockCopy> copies;
   };
+  /// What is left of a chunk's commit, while a proposer drafts.
+  struct Drafting {
+    Sequence* sequence = nullptr;
+    int computed = 0;
+    bool sampled = false;
+  };
 
   bool awaits_mask_with_state() const;
+  bool awaits_tokens_for_drafts() const;
+  /// How many sequences share a step.
+  int load() const;
   void note_admission(Sequence& sequence);
   void write_tokens(Chunk& chunk);
   void write_encoder(Chunk& chunk);
   void write_samples(Chunk& chunk);
+  void write_draft_samples(const Chunk& chunk);
   static void take_back(Chunk& chunk);
 
   void commit(const Chunk& chunk, const StepResult& result);
+  /// How many of its drafts are what was sampled in their place.
+  static int count_accepted(const Chunk& chunk, const StepResult& result);
+  void add_tokens(const Chunk& chunk, const StepResult& result, int count, Progress& progress);
+  void ask_for_drafts(const Chunk& chunk, int accepted, bool wanted);
+  void move_on(Sequence& sequence, int computed, bool sampled);
   void start_over(const Chunk& chunk);
   void fork(const Sequence& parent, const BlockTable& state);
   void compute_again(Sequence& sequence);
@@ -106,6 +128,7 @@ class Scheduler {
 
   SchedulerConfig config_;
   BlockTables tables_;
+  Speculation speculation_;
   std::map<std::pair<RequestId, int>, Sequence> sequences_;
   RequestQueue queue_;
   std::deque<Step> in_flight_;
@@ -113,6 +136,8 @@ class Scheduler {
   StepPlan plan_;
   std::vector<RequestId> started_;
   std::vector<Progress> progress_;
+  std::vector<DraftRequest> draft_requests_;
+  std::vector<Drafting> drafting_;  ///< One for each of those.
   SchedulerFigures totals_;
 };
 

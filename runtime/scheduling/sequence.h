@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kvcache/prefix_index.h"
+#include "runtime/scheduling/drafter.h"
 #include "runtime/scheduling/sampler_state.h"
 #include "runtime/scheduling/task.h"
 
@@ -61,6 +62,11 @@ struct Sequence {
   bool scoring() const { return scores && scored < task->prompt_length() - 1; }
   /// Whether its keys were turned for a short sequence, which it no longer is.
   bool outgrown() const { return !long_rope && task->is_long(length()); }
+  /// What its next step may verify after its tokens.
+  std::span<const TokenId> drafts() const {
+    if (!speculates) return {};
+    return task->grammar ? sampler.allowed_drafts() : drafter.drafts();
+  }
   const std::string& salt() const { return task->salt(long_rope); }
 
   std::shared_ptr<const Task> task;
@@ -85,13 +91,16 @@ struct Sequence {
   int preemptions = 0;
   Trust trust = Trust::computed;
   bool borrows = true;  ///< Until borrowed blocks have failed it.
+  Drafter drafter;
+  bool speculates = true;  ///< Until a step with drafts has failed it.
 
   // What `RequestQueue` orders it by. These change only while it is out of the queue.
   bool paused = false;
   int work = 0;   ///< About how many tokens it has to compute before it can sample.
   int seat = -1;  ///< While it has one: how many of its group's were taken before.
 
-  int scheduled = 0;  ///< Its tokens in the step that is being planned.
+  int scheduled = 0;         ///< Its tokens in the step that is being planned.
+  int scheduled_drafts = 0;  ///< And the drafts after them.
   int steps_in_flight = 0;
   int unsampled = 0;           ///< How many of those steps sample a token for it.
   int latest_sample = 0;       ///< Its logit row in the latest of them.

@@ -93,6 +93,11 @@ int StateTables::until_stop(const Sequence& sequence, int wanted) const {
   return wanted;
 }
 
+int StateTables::before_answer_stop(int length, int wanted) const {
+  const int spacing = kSnapshotSpacing * block_size_;
+  return size_ > 0 && prefix_caching_ ? std::min(wanted, spacing - 1 - length % spacing) : wanted;
+}
+
 // This comes after the step has been shared out, so a snapshot takes only blocks that are left.
 BlockTable StateTables::take_source(Sequence& sequence) {
   const int position = sequence.planned;

@@ -40,6 +40,9 @@ class StateTables {
   void make_writable(Sequence& sequence, bool spares = false);
   /// How many of the next `wanted` positions come before a state that is worth keeping.
   int until_stop(const Sequence& sequence, int wanted) const;
+  /// How many of `wanted` drafts may follow so many tokens, if no answer's snapshot is to be
+  /// skipped.
+  int before_answer_stop(int length, int wanted) const;
   /// Returns the table that its next chunk reads, unless that is its own. The caller releases it.
   BlockTable take_source(Sequence& sequence);
   /// Offers such a table, of the state at `position`, to later requests.

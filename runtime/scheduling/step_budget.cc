@@ -45,6 +45,9 @@ void StepBudget::share_out() {
   // at the back may lose their seats.
   const std::vector<Sequence*>& seated = queue_.seated();
   for (size_t index = 0; index < seated.size() && begin(*seated[index]);) ++index;
+  for (Sequence* sequence : seated) {
+    if (decodes(*sequence)) grant(*sequence, left_);
+  }
 
   while (Sequence* next = queue_.next()) {
     const Sequence* reader = config_.by_priority ? first_reader() : nullptr;
@@ -54,6 +57,12 @@ void StepBudget::share_out() {
   serve_shorter_prompts();
   for (Sequence* sequence : seated) grant(*sequence, left_);
   serve_queue();
+  for (Sequence* sequence : seated) grant_drafts(*sequence);
+}
+
+bool StepBudget::decodes(const Sequence& sequence) const {
+  const int again = config_.cache.state_blocks > 0 ? config_.speculation.max_drafts : 0;
+  return sequence.generated() > 0 && sequence.behind() <= 1 + again;
 }
 
 int StepBudget::ready(Sequence& sequence) const {
@@ -84,15 +93,14 @@ bool StepBudget::can_encode(const Sequence& sequence) const {
 bool StepBudget::begin(Sequence& sequence) {
   const auto encoded = static_cast<int>(sequence.encoded ? 0 : sequence.task->encoder_input.size());
   if (ready(sequence) == 0 || (encoded > 0 && !can_encode(sequence))) return true;
-  const bool decodes = sequence.generated() > 0 && sequence.behind() == 1;
-  if (decodes && decodes_left_ == 0) return true;
+  if (decodes(sequence) && decodes_left_ == 0) return true;
   while (!tables_.make_writable(sequence, copies)) {
     short_of_blocks_ = true;
     Sequence& victim = next_victim();
     if (&victim == &sequence || !preempt(victim)) return false;
   }
   sequence.scheduled = 1;
-  decodes_left_ -= decodes;
+  decodes_left_ -= decodes(sequence);
   left_ -= 1 + encoded;
   encodes_ |= encoded > 0;
   return true;
@@ -169,6 +177,16 @@ void StepBudget::serve_queue() {
     if (next.paused || admit(next) != Outcome::seated) return;
     grant(next, left_);
   }
+}
+
+/// Drafts take only the tokens and blocks that are left.
+void StepBudget::grant_drafts(Sequence& sequence) {
+  const int count = sequence.scheduled;
+  if (count == 0 || count < sequence.behind() || sequence.unsampled > 0) return;
+  const int wanted = std::min(static_cast<int>(sequence.drafts().size()), left_);
+  if (wanted <= 0) return;
+  sequence.scheduled_drafts = tables_.extend(sequence, count + wanted) - count;
+  left_ -= sequence.scheduled_drafts;
 }
 
 StepBudget::Outcome StepBudget::admit(Sequence& sequence) {

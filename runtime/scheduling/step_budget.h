@@ -5,6 +5,7 @@
 
 #include "runtime/scheduling/block_tables.h"
 #include "runtime/scheduling/request_queue.h"
+#include "runtime/scheduling/speculation.h"
 
 namespace lockstep {
 
@@ -24,10 +25,12 @@ struct SchedulerConfig {
   int stages = 1;
   int max_loras = 0;    ///< The most adapters in one step.
   int host_blocks = 0;  ///< How many evicted blocks of the pool the ranks' host memory holds.
+  SpeculativeConfig speculation;
+  DraftCosts draft_costs;
 };
 
 /// Shares out one step's seats, blocks and tokens. Afterwards each seated sequence has its tokens
-/// in `scheduled`.
+/// in `scheduled`, and its drafts in `scheduled_drafts`.
 class StepBudget {
  public:
   StepBudget(const SchedulerConfig& config, RequestQueue& queue, BlockTables& tables);
@@ -47,6 +50,8 @@ class StepBudget {
 
   /// How many of its tokens could be computed now.
   int ready(Sequence& sequence) const;
+  /// Whether it is in its answer. With a recurrent state, its accepted drafts are still to compute.
+  bool decodes(const Sequence& sequence) const;
   /// The first seated sequence that wants more tokens than it has, or null.
   Sequence* first_reader() const;
   bool can_encode(const Sequence& sequence) const;
@@ -58,6 +63,7 @@ class StepBudget {
   void grant(Sequence& sequence, int most);
   void serve_shorter_prompts();
   void serve_queue();
+  void grant_drafts(Sequence& sequence);
 
   Outcome admit(Sequence& sequence);
   Outcome find_blocks(Sequence& sequence);

@@ -48,7 +48,7 @@ int32_t add_state(StepPlan& plan, std::span<const BlockId> table) {
 
 int StepPlan::add_chunk(const ChunkInput& chunk) {
   const auto row = static_cast<int32_t>(tokens.size());
-  const auto count = static_cast<int32_t>(chunk.tokens.size());
+  const auto count = static_cast<int32_t>(chunk.tokens.size() + chunk.drafts.size());
   if (chunk.short_rope) short_rope.push_back(static_cast<int32_t>(sequences[0].size()));
   for (size_t index = 0; index < cache.groups.size(); ++index) {
     const CacheGroup& group = cache.groups[index];
@@ -62,9 +62,11 @@ int StepPlan::add_chunk(const ChunkInput& chunk) {
   if (cache.state_blocks > 0) {
     const int32_t to = add_state(*this, chunk.state);
     const int32_t from = chunk.state_source.empty() ? to : add_state(*this, chunk.state_source);
-    states.push_back({row, count, chunk.position > 0 ? from : -1, to});
+    states.push_back({row, count, chunk.position > 0 ? from : -1, to,
+                      static_cast<int32_t>(chunk.drafts.size())});
   }
   append(tokens, chunk.tokens);
+  append(tokens, chunk.drafts);
   loras.push_back(chunk.lora);
   append(embeddings, chunk.embeddings);
   return row;

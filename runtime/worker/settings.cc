@@ -112,6 +112,16 @@ CacheLayout lay_out_cache(const ModelSpec& spec, Backend& backend, int ranks,
   return own;
 }
 
+SpeculativeConfig choose_speculation(const EngineOptions& options, const BackendTraits& traits,
+                                     bool hosted) {
+  const auto given = parse_speculative_config(options.speculative_config);
+  if (hosted && given && given->method != DraftMethod::none) {
+    reject("a Runner takes no speculative_config, since its host plans each step; use an Engine");
+  }
+  const bool same_bits = !traits.instruction_set.empty() || asks_for_same_bits(options);
+  return given.value_or(same_bits && !hosted ? default_lookup() : SpeculativeConfig());
+}
+
 }  // namespace
 
 size_t Settings::max_table_entries() const {
@@ -130,6 +140,7 @@ void check_options(const EngineOptions& options) {
   parse_overrides(options.hf_overrides, "--hf-overrides");
   parse_overrides(options.override_generation_config, "--override-generation-config");
   KvEventsConfig::parse(options.kv_events_config);
+  parse_speculative_config(options.speculative_config);
   asks_for_same_bits(options);
   require_one_of("--load-format", options.load_format, {"auto", "safetensors", "dummy"});
   require_one_of("--dtype", options.dtype,
@@ -259,6 +270,7 @@ Settings choose_settings(const EngineOptions& options, const ModelSpec& spec, Ba
           .hosted = groups == CacheGroups::one,
           .deterministic = traits.instruction_set.empty() && asks_for_same_bits(options),
           .layers = stages[stage],
+          .speculation = choose_speculation(options, traits, groups == CacheGroups::one),
           .records_routes = options.enable_return_routed_experts};
 }
 

@@ -125,7 +125,7 @@ def own_bytes(server: Server) -> int:
 def measure(model: Path, client: Client, seconds: float) -> tuple[list[float], int]:
     """The times of short requests, one after another, and the most memory that was added."""
     short = client.short or SHORT
-    flags = ["--max-num-seqs", SEATS, "--kv-cache-memory-bytes", "2G"]
+    flags = ["--max-num-seqs", SEATS, "--kv-cache-memory-bytes", "2G", "--spec-method", "none"]
     with Server(model, *flags, threads=None) as server:
         server.complete(**ENDLESS | {"n": SEATS, "max_tokens": 2})
         server.complete(**short)

@@ -161,7 +161,10 @@ def cpu_seconds(process: psutil.Process) -> float:
 
 def cost(model: Path, streams: int) -> bool:
     endless = {"prompt": [5], "max_tokens": 4000, "ignore_eos": True, "stream": True}
-    with Server(model, processes=0) as replica, Front([replica.url]) as front:
+    with (
+        Server(model, "--spec-method", "none", processes=0) as replica,
+        Front([replica.url]) as front,
+    ):
         ways = [http.client.HTTPConnection(urlsplit(each.url).netloc) for each in (replica, front)]
         pairs = [[first_token_seconds(way) for way in ways] for _ in range(1000)]
         direct, routed = (1e3 * statistics.median(each) for each in zip(*pairs, strict=True))

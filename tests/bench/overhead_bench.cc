@@ -97,7 +97,8 @@ void compare(const std::string& model, const std::string& quantization) {
                         .quantization = quantization,
                         .num_blocks = 256,
                         .max_model_len = 128,
-                        .own_thread = false};
+                        .own_thread = false,
+                        .speculative_config = R"({"method": "none"})"};
   const RealSteps real = time_real_model(options);
 
   const HollowModel hollow(real.vocabulary);

@@ -25,7 +25,7 @@ PREFIX_TOKENS, QUESTION_TOKENS = 2000, 16
 CLIENTS, REQUESTS, INPUT_TOKENS, OUTPUT_TOKENS = 32, 64, 16, 48
 # With no prefix cache a round gains nothing from the one before, and with CLIENTS places `batch`
 # runs as many at once as the server is given.
-STREAM_FLAGS = ["--max-num-seqs", str(CLIENTS), "--no-enable-prefix-caching"]
+STREAM_FLAGS = ["--max-num-seqs", str(CLIENTS), "--no-enable-prefix-caching", "--spec-method=none"]
 
 
 def random_tokens(rng: random.Random, count: int) -> list[int]:

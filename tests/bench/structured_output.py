@@ -74,7 +74,7 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--batch-size", type=int, nargs="+", default=[1, 16])
     options = parser.parse_args()
-    with Server(options.model, processes=0, threads=None) as server:
+    with Server(options.model, "--spec-method", "none", processes=0, threads=None) as server:
         server.complete(**BODY, response_format=FORMAT)
         met = [bench(server, size, options.rounds) for size in options.batch_size]
     return 0 if all(met) else 1

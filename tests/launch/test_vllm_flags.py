@@ -84,7 +84,7 @@ def test_spellings(tiny_model, words, ranks, length):
     ("words", "message"),
     [
         ("-pcp 2", "--prefill-context-parallel-size 2 is not supported (only 1)"),
-        ("--speculative_config.method mtp", "--speculative-config is not supported"),
+        ("--speculative_config.method eagle", 'method is "eagle"'),
         ("--max-num 3", "--max-num"),
         ("--swap-space", "--swap-space needs a value"),
         ("--enforce-eager.a 1", "no member a"),

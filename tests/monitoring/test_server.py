@@ -20,7 +20,8 @@ VLLM_NAMES = {
         prompt_tokens_by_source_total prompt_tokens_cached_total
         prompt_tokens_cached_by_source_total admission_rejections_total corrupted_requests_total
         estimated_flops_per_gpu_total estimated_read_bytes_per_gpu_total
-        estimated_write_bytes_per_gpu_total""",
+        estimated_write_bytes_per_gpu_total spec_decode_num_drafts_total
+        spec_decode_num_draft_tokens_total spec_decode_num_accepted_tokens_total""",
     "histogram": """time_to_first_token_seconds inter_token_latency_seconds
         e2e_request_latency_seconds request_queue_time_seconds request_prefill_time_seconds
         request_decode_time_seconds request_prompt_tokens request_generation_tokens

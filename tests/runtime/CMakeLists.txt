@@ -1,5 +1,5 @@
 lockstep_test(scheduling
-  SOURCES mask_pool_test.cc scheduler_test.cc stop_strings_test.cc
+  SOURCES mask_pool_test.cc scheduler_test.cc speculation_test.cc stop_strings_test.cc
   LINK lockstep_scheduling rapidcheck)
 lockstep_test(engine
   SOURCES engine_test.cc hosting_test.cc runner_test.cc tiny_model.cc

@@ -78,7 +78,8 @@ TEST_P(Scheduling, EveryRequestGetsItsOwnAnswerAndEveryBlockComesBack) {
   uint64_t mixed_hits = 0;
   uint64_t state_hits = 0;
   size_t failures = 0;
-  const auto property = [&](bool recurs) {
+  std::map<std::pair<bool, DraftMethod>, uint64_t> accepted;
+  const auto property = [&](bool recurs, DraftMethod method) {
     SchedulerConfig config{.num_blocks = pick(1, 14),
                            .cache = layout_of(pick(1, 4), random_windows()),
                            .max_sequences = pick(0, 5) > 0 ? pick(1, 6) : pick(16, 24),
@@ -93,7 +94,20 @@ TEST_P(Scheduling, EveryRequestGetsItsOwnAnswerAndEveryBlockComesBack) {
     if (encoder) config.cache.groups = {{}, {.cross = true}};
     const bool with_poison = !encoder && pick(0, 2) == 0;
     const int short_context = !encoder && pick(0, 2) == 0 ? pick(1, 15) : 0;
+    if (method != DraftMethod::none) {
+      config.speculation = {.method = method,
+                            .max_drafts = pick(1, 6),
+                            .adaptive = pick(0, 3) == 0,
+                            .lookup_min = 1,
+                            .lookup_max = pick(1, 3)};
+      config.draft_costs = {.row = 0.1};
+      if (!encoder) config.stages = pick(1, static_cast<int>(GetParam()));
+    }
     Simulation simulation(config, GetParam());
+    simulation.propose = [&](DraftRequest& request) {
+      request.drafts = drafts_alone(request, config.cache);
+      for (TokenId& draft : request.drafts) draft = pick(0, 3) > 0 ? draft : pick(-1, 5);
+    };
     simulation.slow_masks = pick(0, 1) > 0;
     std::vector<Task> tasks;
     std::set<RequestId> cancelled;
@@ -151,6 +165,7 @@ TEST_P(Scheduling, EveryRequestGetsItsOwnAnswerAndEveryBlockComesBack) {
     hits += figures.prefix_hits;
     if (config.cache.decoder_groups() > 1) mixed_hits += figures.prefix_hits;
     if (recurs) state_hits += figures.prefix_hits;
+    accepted[{recurs, method}] += figures.accepted_tokens;
     failures += simulation.failed.size();
     if (!recurs) return;
 
@@ -160,7 +175,12 @@ TEST_P(Scheduling, EveryRequestGetsItsOwnAnswerAndEveryBlockComesBack) {
     add(simulation, task_of(tasks.size() + 1, std::min(slots, 300), 1));
     simulation.finish_all();
   };
-  for (const bool recurs : {false, true}) expect_property([&] { property(recurs); });
+  for (const bool recurs : {false, true}) {
+    for (const auto method : {DraftMethod::none, DraftMethod::ngram, DraftMethod::draft_model}) {
+      expect_property([&] { property(recurs, method); });
+      EXPECT_EQ((accepted[{recurs, method}] > 0), method != DraftMethod::none);
+    }
+  }
   EXPECT_GT(state_hits, 0);
   EXPECT_GT(preemptions, 0);
   EXPECT_GT(hits, 0);

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <deque>
+#include <functional>
 #include <map>
 #include <optional>
 #include <set>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #include "runtime/scheduling/scheduler.h"
@@ -74,7 +76,18 @@ class NoRepeats : public Grammar {
     void fill_mask(std::span<uint32_t> words) override { words[0] = mask_after(tokens); }
     bool accept(TokenId token) override { return tokens.emplace_back(token) == token; }
     bool complete() const override { return true; }
+    bool try_token(TokenId token) override {
+      ++tried;
+      return accept(token);
+    }
+    void end_trial() override { tokens.resize(tokens.size() - std::exchange(tried, 0)); }
+    // A guess, which is as good for a draft.
+    std::optional<TokenId> forced_token(std::span<const uint32_t> words) const override {
+      const TokenId token = first_allowed(0, words[0]);
+      return token == kNoToken ? std::nullopt : std::optional(token);
+    }
     std::vector<TokenId> tokens;
+    size_t tried = 0;
   };
 };
 
@@ -104,6 +117,15 @@ inline std::vector<TokenId> answer_alone(const Task& task, int choice,
     if (std::ranges::count(task.end_tokens, tokens.back()) > 0) break;
   }
   return {tokens.begin() + task.prompt_length(), tokens.end()};
+}
+
+/// The drafts that would all be accepted.
+inline std::vector<TokenId> drafts_alone(const DraftRequest& request, const CacheLayout& cache) {
+  const Sequence& sequence = *request.sequence;
+  const std::vector<TokenId> answer = answer_alone(*sequence.task, sequence.choice, cache);
+  const auto left =
+      std::span(answer).subspan(std::min<size_t>(sequence.generated(), answer.size()));
+  return {left.begin(), left.begin() + std::min<int>(request.wanted, left.size())};
 }
 
 /// Runs a scheduler's plans on a pool of tokens, so that any wrong block changes an answer. A plan
@@ -148,6 +170,11 @@ class Simulation {
       cached_tokens[key.first] = progress.cached_tokens;
     }
     if (scheduler.owes_samples()) queue_.back() = scheduler.settle_samples();
+    for (DraftRequest& request : scheduler.draft_requests()) {
+      check_request(plan, request);
+      if (request.wanted > 0) propose(request);
+    }
+    scheduler.take_drafts();
     return plan;
   }
 
@@ -165,6 +192,7 @@ class Simulation {
     }
   }
 
+  std::function<void(DraftRequest&)> propose;
   bool slow_masks = false;  ///< They then wait for `compute_mask`.
   std::deque<std::shared_ptr<TokenMask>> late_masks;
   Scheduler scheduler;
@@ -185,6 +213,26 @@ class Simulation {
 
   static void require(bool holds, const char* otherwise) {
     if (!holds) throw std::logic_error(otherwise);
+  }
+
+  /// Does what a proposer may do to the cache: it reads its rows, and writes ahead of them.
+  void check_request(const StepPlan& plan, const DraftRequest& request) {
+    const Sequence& sequence = *request.sequence;
+    const int size = config_.cache.block_size;
+    const auto last = static_cast<int>(sequence.tokens.size()) - 1;
+    for (int row = 0; row < request.count; ++row) {
+      require(plan.tokens.at(request.first_row + row) == sequence.tokens.at(request.position + row),
+              "a proposer is told of a row that is not the sequence's");
+    }
+    for (int group = 0; group < groups_; ++group) {
+      const BlockTable& table = sequence.tables.at(group);
+      for (int key = window_start(request.position, window_of(group));
+           key < request.position + request.count; ++key) {
+        require(table.at(key / size) != kNoBlock, "a proposer lacks a block that its rows see");
+      }
+      for (int key = last; request.wanted > 0 && key <= last + request.wanted; ++key)
+        pool_.at(table.at(key / size))[key % size] = -9;
+    }
   }
 
   TokenId& slot(const StepPlan& plan, const SequenceSpan& sequence, int position) {
@@ -302,13 +350,15 @@ class Simulation {
       const bool recurs = config_.cache.state_blocks > 0;
       TokenId state = recurs ? read_state(plan, plan.states.at(index).from) : 0;
       const bool spoilt = spread_poison(plan, index, state == kPoison);
+      TokenId kept = kPoison;
       for (int i = 0; !spoilt && i < sequence.query_len; ++i) {
         const int position = sequence.key_len - sequence.query_len + i;
         const uint64_t digest = digest_at(plan, index, position);
         state = next_state(state, slot(plan, sequence, position));
         digests[sequence.first_row + i] = recurs ? extend_digest(digest, state) : digest;
+        if (recurs && i < sequence.query_len - plan.states[index].drafts) kept = state;
       }
-      if (recurs) write_state(plan, plan.states[index].to, spoilt ? kPoison : state);
+      if (recurs) write_state(plan, plan.states[index].to, kept);
     }
     previous_.clear();
     for (size_t i = 0; i < plan.samples.size(); ++i) {

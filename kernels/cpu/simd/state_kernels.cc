@@ -82,8 +82,9 @@ void convolve_tile(const ConvolveArgs& args, const StateSpan& span, Range tile) 
     }
   }
   const StoredState after(args.state, args.batch, span.to);
+  const int kept = span.count - span.drafts;
   for (int row = 0; row < kTail; ++row) {
-    after.write(input(span.count - kTail + row), kTail * tile.first + row * tile.count, tile.count);
+    after.write(input(kept - kTail + row), kTail * tile.first + row * tile.count, tile.count);
   }
 }
 
@@ -115,10 +116,10 @@ void prepare_row(const ScanArgs& args, int row, Gates* gates) {
   }
 }
 
-/// Runs some columns of a head through a span. `strip` is [key_dim, kStrip].
+/// Runs some columns of a head through some rows. `strip` is [key_dim, kStrip].
 template <bool kDelta>
-void scan_strip(const ScanArgs& args, const StateSpan& span, int head, Range columns,
-                const Gates* gates, float* strip) {
+void scan_strip(const ScanArgs& args, Range rows, int head, Range columns, const Gates* gates,
+                float* strip) {
   const StateHeads& heads = args.heads;
   const int size = heads.key_dim;
   const int key_head = (heads.first_head + head) / heads.group - heads.first_head / heads.group;
@@ -130,11 +131,11 @@ void scan_strip(const ScanArgs& args, const StateSpan& span, int head, Range col
   for (Floats& sum : held) sum = splat(0);
   for (int k = 0; kDelta && k < size; ++k) {
     for (int v = 0; v < kStripVectors; ++v) {
-      held[v] = hn::MulAdd(load(strip + k * kStrip + v * kLanes), splat(key_of(span.first_row)[k]),
-                           held[v]);
+      held[v] =
+          hn::MulAdd(load(strip + k * kStrip + v * kLanes), splat(key_of(rows.first)[k]), held[v]);
     }
   }
-  for (int row = span.first_row, end = row + span.count; row < end; ++row) {
+  for (int row = rows.first, end = row + rows.count; row < end; ++row) {
     const float* key = key_of(row);
     const float* query = key - heads.key_width();
     const float* next_key = key_of(std::min(row + 1, end - 1));
@@ -175,6 +176,8 @@ void scan_head(const ScanArgs& args, const StateSpan& span, int head, const Gate
   const StateHeads& heads = args.heads;
   const StoredState before(args.state, args.batch, span.from);
   const StoredState after(args.state, args.batch, span.to);
+  const auto scan = args.rule == StateRule::delta ? scan_strip<true> : scan_strip<false>;
+  const int kept = span.count - span.drafts;
   alignas(kCacheLine) float strip[kLargestStateKey * kStrip];
   for (int column = 0; column < heads.value_dim; column += kStrip) {
     const Range columns{column, std::min(kStrip, heads.value_dim - column)};
@@ -185,9 +188,10 @@ void scan_head(const ScanArgs& args, const StateSpan& span, int head, const Gate
     const int run = whole ? heads.key_dim * kStrip : columns.count;
     if (!whole) std::fill_n(strip, heads.key_dim * kStrip, 0.0F);
     for (int i = 0; i < runs; ++i) before.read(first + i * run, run, strip + i * kStrip);
-    (args.rule == StateRule::delta ? scan_strip<true> : scan_strip<false>)(args, span, head,
-                                                                           columns, gates, strip);
+    scan(args, {span.first_row, kept}, head, columns, gates, strip);
     for (int i = 0; i < runs; ++i) after.write(strip + i * kStrip, first + i * run, run);
+    if (span.drafts > 0)
+      scan(args, {span.first_row + kept, span.drafts}, head, columns, gates, strip);
   }
 }
 

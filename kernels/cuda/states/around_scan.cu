@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kRowThreads)
     // In this order, no row is read after it has been replaced.
 #pragma unroll
     for (int row = 0; row < kTail; ++row) {
-      const float value = input(span.count - kTail + row);
+      const float value = input(span.count - span.drafts - kTail + row);
       *params.states.at(span.to, row * channels + channel) = value;
     }
   }

@@ -133,8 +133,9 @@ __global__ void __launch_bounds__(kThreads) scan_kernel(const __grid_constant__ 
   };
   for_each_stored(span.from, [](Quad& quad, const float* from) { quad = load_floats<4>(from); });
 
-  for (int done = 0; done < span.count; done += kStaged) {
-    const int count = min(kStaged, span.count - done);
+  const int kept = span.count - span.drafts;
+  for (int done = 0, count = 0; done < span.count; done += count) {
+    count = min(kStaged, (done < kept ? kept : span.count) - done);
     if (done > 0) __syncthreads();
     for (int t = warp_index(); t < count; t += kWarps)
       stage(params, span.first_row + done + t, head, first_column, tokens[t]);
@@ -177,8 +178,9 @@ __global__ void __launch_bounds__(kThreads) scan_kernel(const __grid_constant__ 
         if (thread_index() % kLanes == c && column < heads.value_dim) values[column] = out[c];
       }
     }
+    if (done + count == kept)
+      for_each_stored(span.to, [](const Quad& quad, float* to) { store_floats(to, quad); });
   }
-  for_each_stored(span.to, [](const Quad& quad, float* to) { store_floats(to, quad); });
 }
 
 template <int kLanes>

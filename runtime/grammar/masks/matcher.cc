@@ -3,7 +3,9 @@
 #include <xgrammar/matcher.h>
 
 #include <algorithm>
+#include <bit>
 #include <optional>
+#include <utility>
 
 #include "runtime/grammar/masks/marker.h"
 
@@ -36,6 +38,32 @@ void finish_mask(std::span<uint32_t> words, const Vocabulary& vocabulary,
   for (const TokenId token : end_tokens) {
     if (vocabulary.has(token)) set_bit(words, token, may_end);
   }
+}
+
+// The forced text is the longest that every allowed token either begins or begins with.
+std::optional<TokenId> longest_forced(std::span<const uint32_t> words,
+                                      const Vocabulary& vocabulary) {
+  std::vector<TokenId> allowed;
+  std::string_view forced;
+  bool branches = false;
+  for (size_t index = 0; index < words.size(); ++index) {
+    for (uint32_t word = words[index]; word != 0; word &= word - 1) {
+      allowed.push_back(static_cast<TokenId>(32 * index) + std::countr_zero(word));
+      const std::string_view bytes = vocabulary.bytes[allowed.back()];
+      const size_t shared = std::ranges::mismatch(bytes, forced).in1 - bytes.begin();
+      if (shared < std::min(bytes.size(), forced.size())) {
+        if (shared == 0) return std::nullopt;
+        forced = forced.substr(0, shared);
+        branches = true;
+      } else if (!branches && bytes.size() > forced.size()) {
+        forced = bytes;
+      }
+    }
+  }
+  const auto size_of = [&](TokenId token) { return vocabulary.bytes[token].size(); };
+  std::erase_if(allowed, [&](TokenId token) { return size_of(token) > forced.size(); });
+  if (allowed.empty()) return std::nullopt;
+  return std::ranges::max(allowed, {}, size_of);
 }
 
 struct MaskedGrammar final : Grammar, std::enable_shared_from_this<MaskedGrammar> {
@@ -116,7 +144,38 @@ class ParsingMatcher final : public Matcher {
 
   bool complete() const override { return !is_free() && parser_.IsCompleted(); }
 
+  // Each token that is accepted, but for an end token, is one step of the parser's.
+  bool try_token(TokenId token) override {
+    if (std::ranges::binary_search(end_tokens_, token)) return false;
+    if (trial_.tokens == 0) trial_ = {.at_start = at_start_, .marker_state = marker_state_};
+    const int marker_state = marker_state_;
+    if (!accept(token)) {
+      marker_state_ = marker_state;
+      return false;
+    }
+    ++trial_.tokens;
+    return true;
+  }
+
+  void end_trial() override {
+    if (trial_.tokens == 0) return;
+    parser_.Rollback(std::exchange(trial_.tokens, 0));
+    at_start_ = trial_.at_start;
+    marker_state_ = trial_.marker_state;
+  }
+
+  std::optional<TokenId> forced_token(std::span<const uint32_t> words) const override {
+    return longest_forced(words, vocabulary_);
+  }
+
  private:
+  // How many tokens have been tried, and what stood before them.
+  struct Trial {
+    int tokens = 0;
+    bool at_start = false;
+    int marker_state = 0;
+  };
+
   bool is_free() const { return grammar_->marker && !grammar_->marker->is_found(marker_state_); }
 
   std::shared_ptr<const MaskedGrammar> grammar_;
@@ -125,6 +184,7 @@ class ParsingMatcher final : public Matcher {
   std::vector<TokenId> end_tokens_;
   bool at_start_;
   int marker_state_ = 0;
+  Trial trial_;
 };
 
 std::unique_ptr<Matcher> MaskedGrammar::start(std::span<const TokenId> end_tokens,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <optional>
 #include <utility>
 
 #include "runtime/grammar/budget.h"
@@ -37,7 +38,8 @@ class LimitedMatcher final : public Matcher {
   void fill_mask(std::span<uint32_t> words) override {
     const nanoseconds start = thread_time();
     inner_->fill_mask(words);
-    masks_.charge_since(start);
+    latest_mask_ = thread_time() - start;
+    if (!trial_start_) masks_.charge_since(start);
   }
 
   bool accept(TokenId token) override {
@@ -49,8 +51,28 @@ class LimitedMatcher final : public Matcher {
 
   bool complete() const override { return inner_->complete(); }
 
+  // Drafts never fail a request, or make its mask late: they stop once their time is up.
+  bool try_token(TokenId token) override {
+    const nanoseconds now = thread_time();
+    if (!trial_start_) trial_start_ = now - latest_mask_;
+    return now - *trial_start_ + latest_mask_ < trial_time && inner_->try_token(token);
+  }
+
+  void end_trial() override {
+    trial_start_.reset();
+    inner_->end_trial();
+  }
+
+  std::optional<TokenId> forced_token(std::span<const uint32_t> words) const override {
+    return inner_->forced_token(words);
+  }
+
  private:
+  static constexpr nanoseconds trial_time = std::chrono::microseconds(1500);
+
   std::unique_ptr<Matcher> inner_;
+  nanoseconds latest_mask_{};
+  std::optional<nanoseconds> trial_start_;
   Allowance masks_{std::chrono::milliseconds(200)};
   Allowance tokens_{std::chrono::milliseconds(2)};
 };

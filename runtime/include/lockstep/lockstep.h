@@ -170,7 +170,8 @@ typedef struct lockstep_options {
   bool enable_sleep_mode; /* It changes nothing: an engine can always sleep. */
   bool enable_return_routed_experts;
   bool reserved_for_trainers[6];
-  const char* logprobs_mode; /* "raw_logprobs" or "processed_logprobs". */
+  const char* logprobs_mode;      /* "raw_logprobs" or "processed_logprobs". */
+  const char* speculative_config; /* A JSON object. */
 } lockstep_options;
 
 /* ---- Requests ---- */

@@ -83,6 +83,7 @@ class LLM(Controls):
         max_num_batched_tokens: int | None = None,
         kv_events_config: Json | None = None,
         scheduling_policy: str = "fcfs",
+        speculative_config: Json | None = None,
         served_model_name: str | None = None,
         metrics_prefix: str = "lockstep_",
         enable_sleep_mode: bool = False,
@@ -100,7 +101,12 @@ class LLM(Controls):
         flags["tokenizer"] = tokenizer and os.fspath(tokenizer)
         flags["download_dir"] = download_dir and os.fspath(download_dir)
         flags["generation_config"] = os.fspath(generation_config)
-        for name in ("hf_overrides", "override_generation_config", "kv_events_config"):
+        for name in (
+            "hf_overrides",
+            "override_generation_config",
+            "kv_events_config",
+            "speculative_config",
+        ):
             flags[name] = json.dumps(flags[name]) if flags[name] else None
         flags["dtype"] = str(dtype).removeprefix("torch.")
         flags["num_gpu_blocks_override"] = num_gpu_blocks_override or num_blocks

@@ -418,6 +418,13 @@ def test_a_c_host_hands_in_its_communicator(tiny_model, tmp_path):
     assert printed == f"engine on 2 ranks: {token}\nrunner on 2 ranks: {token}\n"
 
 
+def test_speculative_config(load):
+    with pytest.raises(CError, match='method is "eagle"'):
+        load(speculative_config='{"method": "eagle"}')
+    with pytest.raises(CError, match="a Runner takes no speculative_config"):
+        load("runner", speculative_config='{"method": "ngram"}')
+
+
 def test_options_that_override_the_folder(load, tiny_model, tmp_path):
     bare = shutil.copytree(tiny_model, tmp_path / "bare")
     (bare / "tokenizer.json").unlink()

@@ -41,6 +41,15 @@ def test_pipeline_stages(lockstep, params, model):
         lockstep.LLM(model, pipeline_parallel_size=9)
 
 
+def test_speculative_config(lockstep, params, model):
+    config = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 4}
+    llm = lockstep.LLM(model, dtype="float32", speculative_config=config | {"adaptive": False})
+    (output,) = llm.generate(PROMPTS[0], params(temperature=0, max_tokens=60))
+    assert output.outputs[0].text == greedy_text(model, PROMPTS[0], 60)
+    with pytest.raises(ValueError, match="num_speculative_tokens is 0"):
+        lockstep.LLM(model, speculative_config=config | {"num_speculative_tokens": 0})
+
+
 def test_text_prompts_come_back_in_order_with_sixteen_tokens(llm, params, model):
     outputs = llm.generate(PROMPTS, params(temperature=0))
     assert int(outputs[1].request_id) == int(outputs[0].request_id) + 1

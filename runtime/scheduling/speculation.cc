@@ -1,0 +1,78 @@
+#include "runtime/scheduling/speculation.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/scheduling/text_lookup.h"
+
+namespace lockstep {
+namespace {
+
+/// Nothing follows an end token, so there is no need to compute it.
+void cut(std::vector<TokenId>& drafts, const Task& task) {
+  const auto ends = [&](TokenId token) {
+    return token < 0 || token >= task.vocab_size || task.ends_with(token);
+  };
+  drafts.erase(std::ranges::find_if(drafts, ends), drafts.end());
+}
+
+}  // namespace
+
+int Speculation::room(const Sequence& sequence) const {
+  const Task& task = *sequence.task;
+  const auto length = static_cast<int>(sequence.tokens.size());
+  int most = sequence.speculates ? config_.max_drafts : 0;
+  most = std::min(most, task.max_tokens - sequence.generated() - 1);
+  // With `longrope`, a sequence that passes this length is computed again.
+  if (task.short_context > 0 && !sequence.long_rope) {
+    most = std::min(most, task.short_context - length);
+  }
+  return std::max(0, tables_.states().before_answer_stop(length, most));
+}
+
+// A step takes 1 + row * (load - 1). What one sequence's drafts add to it delays all the others.
+DraftPrice Speculation::price(int load, double round) const {
+  if (!config_.adaptive) return {};
+  return {.each = costs_.row * load / (1 + costs_.row * (load - 1)) + round,
+          .any = costs_.step * load};
+}
+
+void Speculation::look_up(Sequence& sequence, int load) const {
+  const Task& task = *sequence.task;
+  const int most = room(sequence);
+  if (most == 0) return;
+  // One more than can be verified, since the step's last token scores a guess too.
+  Continuation found =
+      lockstep::look_up(sequence.tokens, task.encoder_input, config_.lookup_max, most + 1);
+  if (found.matched >= config_.lookup_min) {
+    cut(found.tokens, task);
+    const int usable = std::min(most, static_cast<int>(found.tokens.size()));
+    const int drafts = sequence.drafter.worth(found.matched, usable, price(load, 0));
+    sequence.drafter.guess(std::move(found.tokens), found.matched, drafts);
+  }
+  offer(sequence, load);
+}
+
+int Speculation::reserve(Sequence& sequence, int load) const {
+  const int wanted =
+      sequence.drafter.worth(Drafter::kModel, room(sequence), price(load, costs_.round));
+  if (wanted == 0) return 0;
+  const int behind = sequence.behind();
+  return std::max(0, tables_.extend(sequence, behind + wanted) - behind);
+}
+
+void Speculation::take(Sequence& sequence, std::vector<TokenId> drafts, int load) const {
+  cut(drafts, *sequence.task);
+  const int count = std::min(room(sequence), static_cast<int>(drafts.size()));
+  sequence.drafter.guess(std::move(drafts), Drafter::kModel, count);
+  offer(sequence, load);
+}
+
+/// A grammar checks the drafts, and adds the tokens that it forces.
+void Speculation::offer(Sequence& sequence, int load) const {
+  if (!sequence.task->grammar) return;
+  const int forced = sequence.drafter.worth(Drafter::kGrammar, room(sequence), price(load, 0));
+  sequence.sampler.offer_drafts(sequence.drafter.drafts(), forced);
+}
+
+}  // namespace lockstep
