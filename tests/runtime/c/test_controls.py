@@ -1,6 +1,7 @@
 """Pause, sleep and updates in the middle of an answer, on an engine that the test steps."""
 
 import ctypes
+import os
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 
 from tests.support.c_api import NULL, CError, call, ffi, lib, linked, new, owned, text, tokens_of
 from tests.support.checkpoints import TINY_LLAMA, llama_tensors, write_llama
+from tests.support.cuda import emulated, needs_emulator
 from tests.support.program import MPIRUN, ROOT
 
 ABORT, WAIT, KEEP = lib.LOCKSTEP_PAUSE_ABORT, lib.LOCKSTEP_PAUSE_WAIT, lib.LOCKSTEP_PAUSE_KEEP
@@ -172,14 +174,18 @@ def test_a_failed_update_ends_the_kept_answers(load):
     assert caught.value.status == lib.LOCKSTEP_UNAVAILABLE
 
 
-def as_a_rank(model, other):
+def as_a_rank(model, other, device, stages):
     job = call("job_join")
-    flags = {"dtype": "float32", "device": "cpu", "threads": 1}
-    engine = call(
-        "engine_create", new("options", model=model, job=job, pipeline_parallel_size=2, **flags)
-    )
+    flags = {"device": device, "threads": 1, "deterministic": True, "dtype": "bfloat16"}
+    flags |= {"max_num_batched_tokens": 8, "max_num_seqs": 1, "num_blocks": 4}
+    options = new("options", model=model, job=job, pipeline_parallel_size=stages, **flags)
+    engine = call("engine_create", options)
+
+    def bits(engine):
+        return whole(engine, PROMPT[:4], 4), fingerprint(engine)
+
     if call("job_rank", job)[0] == 0:
-        before = whole(engine)
+        before = bits(engine)
         _capsules, given = named_tensors(llama_tensors(TINY_LLAMA, 1))
         call("engine_sleep", engine, 2, ABORT)
         call("engine_wake_up", engine, None, 0)
@@ -187,18 +193,23 @@ def as_a_rank(model, other):
             call("engine_update_weights", engine, given, 5)
         call("engine_update_weights", engine, given, len(given))
         fresh = call("engine_create", new("options", model=other, **flags))
-        assert (whole(engine), fingerprint(engine)) == (whole(fresh), fingerprint(fresh))
+        assert bits(engine) == bits(fresh)
+        assert bits(engine)[0] != before[0]
         call("engine_update_weights_from_disk", engine, model)
-        assert whole(engine) == before
+        assert bits(engine) == before
     else:
         call("engine_follow", engine)
     lib.lockstep_engine_destroy(engine)
     lib.lockstep_job_destroy(job)
 
 
-@pytest.mark.parametrize("shared_memory", [0, 1])
-def test_among_processes(tiny_model, other, shared_memory):
+@pytest.mark.parametrize(
+    ("device", "stages", "shared_memory"),
+    [("cpu", 2, 0), pytest.param("cuda", 1, 1, marks=needs_emulator)],
+)
+def test_among_processes(tiny_model, other, device, stages, shared_memory):
     script = "from tests.runtime.c.test_controls import as_a_rank"
-    script += f"; as_a_rank('{tiny_model}', '{other}')"
-    launcher = [*MPIRUN, "-np", "2", "-x", f"LOCKSTEP_SHARED_MEMORY={shared_memory}"]
-    subprocess.run([*launcher, sys.executable, "-c", script], cwd=ROOT, check=True, timeout=300)
+    script += f"; as_a_rank('{tiny_model}', '{other}', '{device}', {stages})"
+    env = os.environ | emulated() | {"LOCKSTEP_SHARED_MEMORY": str(shared_memory)}
+    command = [*MPIRUN, "-np", "2", sys.executable, "-c", script]
+    subprocess.run(command, cwd=ROOT, env=env, check=True, timeout=300)

@@ -6,9 +6,12 @@ import io
 import numpy as np
 import pytest
 
+from tests.launch.server.faulty_link import FaultyLink
 from tests.support.cuda import emulated, needs_emulator
 from tests.support.families import write_family
+from tests.support.front import Front
 from tests.support.program import batch
+from tests.support.server import Server
 
 FLAGS = {"device": "cpu", "threads": 1, "dtype": "float32", "enable_return_routed_experts": True}
 PROMPT = np.random.default_rng(0).integers(3, 400, 37).tolist()
@@ -114,3 +117,24 @@ def test_in_replies(model, router_logits, device):
     for choice in reply["choices"]:
         logits = router_logits(body["prompt"] + choice["token_ids"])
         check(decoded(choice), logits, 2, 0.05 if device == "cuda" else 1e-4)
+
+
+def test_from_a_server_and_through_a_front_that_resumes(model, router_logits):
+    body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4, "n": 2, "seed": 0}
+    body |= {"return_token_ids": True, "ignore_eos": True}
+    flags = ["--device", "cpu", "--dtype", "float32", "--enable-return-routed-experts"]
+    with Server(model, *flags, processes=0) as server, FaultyLink(server) as link:
+        reply = server.complete(**body)
+        for choice in reply["choices"]:
+            check(decoded(choice), router_logits(reply["prompt_token_ids"] + choice["token_ids"]))
+        expected = [choice["routed_experts"] for choice in reply["choices"]]
+        events = server.request("/v1/chat/completions", body | {"stream": True}).events()
+        pieces = [choice for event in events for choice in event["choices"]]
+        assert [each["routed_experts"] for each in pieces if "routed_experts" in each] == expected
+        # The last break comes when one choice has finished, and only the journal has its experts.
+        with Front([link.url]) as front:
+            for link.frames in (3, 7):
+                link.orders.clear()
+                resumed = front.complete(**body)["choices"]
+                assert [choice["routed_experts"] for choice in resumed] == expected
+                assert len(link.orders) > 1
