@@ -10,6 +10,7 @@
 #include "core/arithmetic.h"
 #include "core/fail.h"
 #include "kernels/cpu/host.h"
+#include "kernels/cpu/thread_pool.h"
 
 namespace lockstep::cpu {
 namespace {
@@ -17,6 +18,8 @@ namespace {
 constexpr size_t kAlignment = 256;
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kArenaChunk = size_t{64} << 20;
+/// `MADV_POPULATE_WRITE`. Before Linux 5.14 it is refused, and the pages come as they are used.
+constexpr int kPopulateForWriting = 23;
 
 [[noreturn]] void out_of_memory(size_t bytes) {
   fail(
@@ -57,11 +60,24 @@ std::shared_ptr<std::byte> WeightArena::take(size_t bytes) {
   }
   if (!chunk_ || used_ + bytes > kArenaChunk) {
     chunk_ = allocate(kArenaChunk, Memory::device);
-    used_ = 0;
+    used_ = resident_ = 0;
   }
   std::byte* data = chunk_.get() + used_;
   used_ += round_up(bytes, kAlignment);
   return {chunk_, data};
+}
+
+void WeightArena::fault_in(ThreadPool& pool) {
+  if (used_ <= resident_) return;
+  // A tiny model gets no page that it will not use, and nor does the end that a chunk may leave.
+  const size_t ahead = std::min(resident_ + pool.size() * kHugePage, 2 * resident_);
+  const size_t end = std::max(round_up(used_, kHugePage), std::min(ahead, kArenaChunk * 3 / 4));
+  std::byte* first = chunk_.get() + resident_;
+  const auto pages = static_cast<int>((end - resident_) / kHugePage);
+  pool.run(pages, [first](int page, int /*thread*/) {
+    madvise(first + page * kHugePage, kHugePage, kPopulateForWriting);
+  });
+  resident_ = end;
 }
 
 void Workspace::grow(size_t bytes) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <future>
 #include <tuple>
 
 #include "core/checkpoint/hub.h"
@@ -103,10 +104,17 @@ void Worker::load(const EngineOptions& options, CacheGroups groups, const Folder
     std::shared_ptr<const Checkpoint> checkpoint;
     if (options.load_format != "dummy")
       checkpoint = std::make_shared<Checkpoint>(folder, unread_tensors(spec_));
-    weights_ = std::make_unique<ModelWeights>(spec_, std::move(checkpoint), folder);
+    // They are hashed on another thread, if one can start. Their errors still come first.
+    auto weights = std::async(
+        [&] { return std::make_unique<ModelWeights>(spec_, std::move(checkpoint), folder); });
+    std::packaged_task<void()> more([&] {
+      if (read_more) read_more(folder);
+    });
+    more();
+    weights_ = weights.get();
     spec_ = weights_->spec();
     weight_type = choose_weight_type(options, spec_, module != nullptr, log);
-    if (read_more) read_more(folder);
+    more.get_future().get();
   });
   require_same(host, "model", fmt::format("{:016x}", spec_.fingerprint() ^ weights_->hash()));
 

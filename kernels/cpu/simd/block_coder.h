@@ -3,6 +3,7 @@
 // Makes `CodedBlocks` from plain ones.
 
 #include <array>
+#include <numeric>
 #include <optional>
 #include <vector>
 
@@ -16,35 +17,41 @@ namespace lockstep::cpu::LOCKSTEP_ISA {
 class ExponentSurvey {
  public:
   void add(const std::byte* plain, int blocks) {
-    const auto* weights = reinterpret_cast<const uint16_t*>(plain);
-    for (int block = 0; block < blocks; ++block, weights += kBlockSteps * kPanelWidth) {
-      int16_t least = INT16_MAX;
-      int16_t most = 0;
-      for (int i = 0; i < kBlockSteps * kPanelWidth; ++i) {
-        const auto magnitude = static_cast<int16_t>(weights[i] & INT16_MAX);
-        least = std::min<int16_t>(least, magnitude == 0 ? INT16_MAX : magnitude);
-        most = std::max(most, magnitude);
+    const Slots top = hn::Set(kSlots, INT16_MAX);
+    for (int block = 0; block < blocks; ++block) {
+      Slots lows = top;
+      Slots highs = hn::Zero(kSlots);
+      for (int step = 0; step < kBlockSteps; ++step, plain += kVectorBytes) {
+        const Slots magnitudes = load_slots(plain) & top;
+        lows = hn::Min(lows, hn::IfThenElse(magnitudes == hn::Zero(kSlots), top, magnitudes));
+        highs = hn::Max(highs, magnitudes);
       }
-      for (int offset = std::max((most >> kMantissaBits) - CodedBlocks::kExponents, 0);
-           offset < std::min(least >> kMantissaBits, kOffsets); ++offset) {
-        ++coded_[offset];
-      }
+      const int least = hn::GetLane(hn::MinOfLanes(kSlots, lows));
+      const int most = hn::GetLane(hn::MaxOfLanes(kSlots, highs));
+      const int first = std::max((most >> kMantissaBits) - CodedBlocks::kExponents, 0);
+      const int end = std::min(least >> kMantissaBits, kOffsets);
+      if (first >= end) continue;
+      ++steps_[first];
+      --steps_[end];
     }
     blocks_ += blocks;
   }
 
   /// None if so many blocks would escape that coding does not pay.
   std::optional<int> best() const {
-    const auto* most = std::ranges::max_element(coded_);
+    std::array<int64_t, kOffsets + 1> coded = {};
+    std::partial_sum(steps_.begin(), steps_.end(), coded.begin());
+    const auto* most = std::ranges::max_element(coded);
     if (*most * 8 < blocks_ * 7) return std::nullopt;
-    return static_cast<int>(most - coded_.data());
+    return static_cast<int>(most - coded.data());
   }
 
  private:
   /// With a larger offset, ordinary inputs would overflow when they make up for it.
   static constexpr int kOffsets = 119;
 
-  std::array<int64_t, kOffsets> coded_ = {};
+  /// How many more blocks each offset can code than the one before it.
+  std::array<int64_t, kOffsets + 1> steps_ = {};
   int64_t blocks_ = 0;
 };
 

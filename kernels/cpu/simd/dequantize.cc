@@ -108,6 +108,7 @@ std::unique_ptr<Matrix> pack_quantized(Context& context, const MatrixSource& sou
                             (!layout.form.is_stored() || type != DType::float32);
   if (layout.bytes() == 0) return weights;
   weights->data = context.weights.take(layout.bytes());
+  context.weights.fault_in(context.pool);
   const int tasks = std::min(layout.panels, kPackingTasksPerThread * context.pool.size());
   context.pool.run(tasks, [&](int task, int /*thread*/) {
     const Range panels = share_of(layout.panels, task, tasks);

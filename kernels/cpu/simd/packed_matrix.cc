@@ -150,6 +150,7 @@ std::unique_ptr<Matrix> pack(Context& context, const MatrixSource& source, DType
   choose_code(reader, scratch, *matrix);
   // `CodedBlocks` reads a little before its first block.
   const auto memory = context.weights.take(kCacheLine + panels * matrix->panel_bytes());
+  context.weights.fault_in(context.pool);
   matrix->data = {memory, memory.get() + kCacheLine};
 
   const int batch = reader.batch();

@@ -22,7 +22,7 @@ constexpr int kLeastSets = 3;
 
 /// Each group has its own scale, so an outlier coarsens only its neighbours. If the group is not
 /// finite its scale is NaN, and so is every output that it feeds.
-HWY_INLINE void quantize_group(const float* from, int count, InputGroup& to) {
+HWY_INLINE void quantize_group(const float* from, int count, bool in_halves, InputGroup& to) {
   constexpr int kVectors = kGroup / kLanes;
   Floats values[kVectors];
   // As integers, NaN is the largest of magnitudes.
@@ -52,7 +52,7 @@ HWY_INLINE void quantize_group(const float* from, int count, InputGroup& to) {
   to.int8_start = -quantized::Int8::kZero * sum;
   to.quarter_sum = static_cast<float>(sum) / 4;
   to.first_half_quarter_sum =
-      static_cast<float>(hn::GetLane(hn::SumOfLanes(kInts, first_half))) / 4;
+      in_halves ? static_cast<float>(hn::GetLane(hn::SumOfLanes(kInts, first_half))) / 4 : 0;
 }
 
 const QuantizedMethod& method_for(Quantization type, bool has_vnni, int rows) {
@@ -128,6 +128,7 @@ class QuantizedProduct {
     std::byte* to = inputs_of(rows) + (row - rows.first) * method_.input_bytes;
     const size_t pitch = rows.count * method_.input_bytes;
     const float* from = row_of<float>(args_.in, row);
+    const bool in_halves = layout_.form.codes == Quantization::fp4;
     // In batches, so that a group's stores have landed by the time that it is read again.
     InputGroup batch[16];
     int count = 0;
@@ -139,8 +140,9 @@ class QuantizedProduct {
       for (int index = 0; index < layout_.unit_blocks && block < layout_.blocks; ++index, ++block) {
         const Range span = layout_.span_in(start, index);
         // A constant count leaves out the masks.
-        span.count == kGroup ? quantize_group(from + span.first, kGroup, batch[count])
-                             : quantize_group(from + span.first, span.count, batch[count]);
+        span.count == kGroup
+            ? quantize_group(from + span.first, kGroup, in_halves, batch[count])
+            : quantize_group(from + span.first, span.count, in_halves, batch[count]);
         if (++count == std::ssize(batch)) convert();
       }
     }
