@@ -75,41 +75,47 @@ Kept filter(const Row& row, const SampleRow& settings, const Scratch& scratch) {
   return kept;
 }
 
-/// Finds the kept token with the largest sum of scaled logit and noise. It works out the noise of
-/// only those that could still win.
+/// Finds the kept token with the largest sum of scaled logit and noise. The likeliest token and the
+/// groups' leaders set a mark, and only the groups that could beat it are read.
 class Draw {
  public:
-  /// The likeliest token sets the first mark.
   Draw(const Kept& kept, uint64_t noise, int likeliest)
       : kept_(kept),
         noise_(noise),
         winner_(likeliest),
         mark_(NoiseGroup(noise, likeliest).noise<double>(likeliest)) {}
 
-  int32_t find() {
-    const Logits logits = kept_.row.logits;
-    for (size_t first = 0; first < logits.size(); first += kStretch) {
+  /// `hopes` has room for the row.
+  int32_t find(float* hopes) {
+    const auto size = static_cast<int>(kept_.row.logits.size());
+    for (int first = 0; first < size; first += kStretch) {
       const float peak = kept_.row.peaks[first / kRun];
+      float& hope = hopes[first / kStretch] = -kInfinity;
       if (peak < kept_.floor) continue;
-      const NoiseGroup group(noise_, static_cast<int>(first));
-      const double needed = mark_ - group.ceiling();
-      if (kept_.scaled(peak) < needed) continue;
-      search(group, static_cast<int>(first),
-             logits.subspan(first, std::min(kStretch, logits.size() - first)), needed);
+      const NoiseGroup group(noise_, first);
+      hope = static_cast<float>(kept_.scaled(peak) + group.ceiling());
+      const int leader = group.leader();
+      if (hope >= mark_ && leader < size && kept_.row.logits[leader] >= kept_.floor) {
+        enter(group, leader);
+      }
+    }
+    for (int first = 0; first < size; first += kStretch) {
+      if (hopes[first / kStretch] >= mark_) search(first, std::min(first + kStretch, size));
     }
     return winner_;
   }
 
  private:
   /// Lies within one run and one group.
-  static constexpr size_t kStretch = std::min<size_t>(kRun, NoiseGroup::kTokens);
+  static constexpr int kStretch = std::min<int>(kRun, NoiseGroup::kTokens);
 
-  void search(const NoiseGroup& group, int first, Logits stretch, double needed) {
+  void search(int first, int end) {
+    const NoiseGroup group(noise_, first);
+    const double needed = mark_ - group.ceiling();
     // A float32 that rounds up still lets every float32 through that the exact bound does.
     const auto least = static_cast<float>(
         std::max<double>(kept_.floor, kept_.row.largest + needed / kept_.coldness));
-    const int end = first + static_cast<int>(stretch.size());
-    for_each_vector(stretch, kNan, [&](Floats x) {
+    for_each_vector(kept_.row.logits.subspan(first, end - first), kNan, [&](Floats x) {
       if (!hn::AllFalse(kFloats, x >= splat(least))) {
         for (int token = first; token < std::min(first + kLanes, end); ++token) {
           if (kept_.row.logits[token] >= least) enter(group, token);
@@ -134,10 +140,11 @@ class Draw {
   double mark_;
 };
 
-int32_t choose(const Kept& kept, const SampleRow& settings) {
+int32_t choose(const Kept& kept, const SampleRow& settings, float* scratch) {
   if (!std::isfinite(kept.row.largest)) return kNoToken;
   const auto likeliest = static_cast<int32_t>(find_at_least(kept.row, kept.row.largest));
-  return settings.temperature == 0 ? likeliest : Draw(kept, settings.noise, likeliest).find();
+  return settings.temperature == 0 ? likeliest
+                                   : Draw(kept, settings.noise, likeliest).find(scratch);
 }
 
 /// Copies the logits, with minus infinity for those left out. `to` may be where they are.
@@ -229,7 +236,7 @@ void sample_row(const SampleArgs& args, int index, const Scratch& scratch) {
       kept.row = survey({changed, logits.size()}, scratch.adjusted_peaks);
     }
     kept = filter(kept.row, row, scratch);
-    token = choose(kept, row);
+    token = choose(kept, row, scratch.selection);
   }
   args.tokens[index] = token;
   args.chosen[index] = {.token = token};
