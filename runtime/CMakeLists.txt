@@ -10,7 +10,7 @@ add_subdirectory(trials)
 file(GLOB engine_sources CONFIGURE_DEPENDS engine/*.cc)
 list(FILTER engine_sources EXCLUDE REGEX "/(final_outputs|mask_pool|stop_strings)\\.cc$")
 lockstep_part(runtime
-  FOLDERS executor inspect runner worker
+  FOLDERS executor inspect lora runner worker
   SOURCES ${engine_sources}
   LINK lockstep_chat lockstep_check lockstep_cpu lockstep_cuda_loader lockstep_grammar lockstep_kvcache_events
        lockstep_models lockstep_monitoring lockstep_scheduling lockstep_text lockstep_trials)

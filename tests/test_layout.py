@@ -31,7 +31,17 @@ SUBFOLDERS = {
     "parallel/weights": ["codecs"],
     "parallel/world": ["watch", "meeting"],
     "runtime": [
-        *("calls", "grammar", "chat", "scheduling", "models", "trials", "worker", "executor"),
+        *(
+            "calls",
+            "grammar",
+            "chat",
+            "scheduling",
+            "models",
+            "lora",
+            "trials",
+            "worker",
+            "executor",
+        ),
         *("engine", "runner", "inspect", "c", "python"),
     ],
     "runtime/grammar": ["regex", "schema", "ebnf", "answers", "masks"],

@@ -32,6 +32,12 @@ bool is_hub_name(std::string_view model) {
          (slash == model.npos || is_name(model.substr(slash + 1)));
 }
 
+/// The file by which a folder is known.
+const char* first_file(const ModelRequest& request) {
+  if (request.adapter) return kAdapterConfigFile;
+  return request.config ? kConfigFile : "tokenizer_config.json";
+}
+
 bool is_multimodal(const fs::path& snapshot) {
   try {
     return Config(snapshot / kConfigFile).has("text_config");
@@ -45,6 +51,11 @@ bool is_multimodal(const fs::path& snapshot) {
 /// the required ones is never half fetched.
 std::optional<std::string> first_missing(const ModelRequest& request, const fs::path& snapshot,
                                          const std::function<bool(const std::string&)>& obtain) {
+  if (request.adapter) {
+    if (!obtain(kAdapterConfigFile)) return kAdapterConfigFile;
+    return obtain(kAdapterWeightsFile) ? std::nullopt
+                                       : std::optional<std::string>(kAdapterWeightsFile);
+  }
   for (const char* file : {"generation_config.json", kQuantizationFile}) obtain(file);
   if (!obtain(kConfigFile) && request.config) return kConfigFile;
   if (request.tokenizer) {
@@ -150,7 +161,7 @@ class HubModel {
 
   fs::path fetch() {
     client_.emplace(settings_);
-    const char* first = request_.config ? kConfigFile : "tokenizer_config.json";
+    const char* first = first_file(request_);
     const HubReply config = ask(revision_, first);
     if (!config.ok()) refuse(config, first);
     const std::string commit = config.header("x-repo-commit");
@@ -284,7 +295,8 @@ fs::path find_model(const ModelRequest& request) {
   const fs::file_status status = fs::status(model, error);
   if (fs::is_directory(status)) return model;
   if (fs::exists(status)) {
-    reject("{} is a file; give the folder that holds the model's {}", model, kConfigFile);
+    reject("{} is a file; give the folder that holds the model's {}", model,
+           request.adapter ? kAdapterConfigFile : kConfigFile);
   }
   if (!is_hub_name(model)) reject("cannot open the model folder {}: {}", model, error.message());
   try {

@@ -12,6 +12,7 @@
 #include "kernels/cpu/instruction_sets.h"
 #include "kernels/expert_kernels.h"
 #include "kernels/latent_kernels.h"
+#include "kernels/lora_kernels.h"
 #include "kernels/state_kernels.h"
 
 namespace lockstep {
@@ -116,6 +117,7 @@ class CpuBackend final : public Backend {
   ExpertKernels& experts() override { return *experts_; }
   StateKernels& states() override { return *states_; }
   LatentKernels& latents() override { return *latents_; }
+  LoraKernels* loras() override { return loras_.get(); }
 
   DeviceLimits measure_limits(const std::function<void()>& together) override {
     return kernels_.measure_limits(context_, together);
@@ -128,6 +130,7 @@ class CpuBackend final : public Backend {
   std::unique_ptr<ExpertKernels> experts_ = kernels_.make_expert_kernels(context_);
   std::unique_ptr<StateKernels> states_ = kernels_.make_state_kernels(context_);
   std::unique_ptr<LatentKernels> latents_ = kernels_.make_latent_kernels(context_);
+  std::unique_ptr<LoraKernels> loras_ = kernels_.make_lora_kernels(context_);
 };
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include "kernels/cuda/device_limits.h"
 #include "kernels/cuda/devices.h"
 #include "kernels/cuda/exact_sums.h"
+#include "kernels/cuda/lora.h"
 #include "kernels/cuda/operations.h"
 #include "kernels/cuda/quantized/operations.h"
 #include "kernels/cuda/sampling/operations.h"
@@ -49,7 +50,8 @@ CudaBackend::CudaBackend(const GpuOptions& options)
                                   options.log)),
       experts_(make_expert_kernels(*this)),
       states_(make_state_kernels(*this)),
-      latents_(make_latent_kernels(*this)) {}
+      latents_(make_latent_kernels(*this)),
+      loras_(make_lora_kernels(queue_)) {}
 
 CudaBackend::~CudaBackend() {
   cudaSetDevice(queue_.device());

@@ -45,6 +45,7 @@ class CudaBackend final : public GpuBackend, public DecodeKernels {
   ExpertKernels& experts() override { return *experts_; }
   StateKernels& states() override { return *states_; }
   LatentKernels& latents() override { return *latents_; }
+  LoraKernels* loras() override { return loras_.get(); }
 
   int replay_size(int sequences, int limit) const override;
   void replay(int size, const std::function<void()>& work) override;
@@ -74,6 +75,7 @@ class CudaBackend final : public GpuBackend, public DecodeKernels {
   std::unique_ptr<ExpertKernels> experts_;
   std::unique_ptr<StateKernels> states_;
   std::unique_ptr<LatentKernels> latents_;
+  std::unique_ptr<LoraKernels> loras_;
 };
 
 std::unique_ptr<ExpertKernels> make_expert_kernels(CudaBackend& backend);

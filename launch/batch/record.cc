@@ -73,27 +73,35 @@ Recorder::Recorder(const ModelInfo& model, const ChatParsers& parsers)
   }
 }
 
+void Recorder::note_lora(const Digest& request, const LoraInfo& lora) {
+  loras_[request] = Digest::of(lora.fingerprint);
+}
+
 std::string Recorder::line(const Ticket& ticket, const openai::Reply& reply) const {
   return fmt::format(
       R"({0}{1}{2}-{3}","custom_id":{4},)"
       R"("response":{{"status_code":{5},"request_id":"{2}","body":{6}}},"error":{7}}})"
       "\n",
-      kLineStart, kVersion, ticket.request.hex(), stamp(models_.front(), reply.status, ticket.line),
-      ticket.custom_id, reply.status, reply.body, error_field(ticket, reply));
+      kLineStart, kVersion, ticket.request.hex(),
+      stamp(models_.front(), ticket.request, reply.status, ticket.line), ticket.custom_id,
+      reply.status, reply.body, error_field(ticket, reply));
 }
 
 bool Recorder::stands(const Record& record, uint64_t line) const {
-  return record.status < 500 && std::ranges::any_of(
-                                    models_,
-                                    [&](const std::string& model) {
-                                      return record.stamp == stamp(model, record.status, line);
-                                    });
+  return record.status < 500 &&
+         std::ranges::any_of(
+             models_,
+             [&](const std::string& model) {
+               return record.stamp == stamp(model, record.request, record.status, line);
+             });
 }
 
-std::string Recorder::stamp(const std::string& model, int status, uint64_t line) const {
+std::string Recorder::stamp(const std::string& model, const Digest& request, int status,
+                            uint64_t line) const {
   // A refusal names its line, and may be lifted by another name or a longer context.
-  const std::string conditions =
-      status == 200 ? model : fmt::format("{}\n{}\n{}", model, limits_, line);
+  std::string conditions = status == 200 ? model : fmt::format("{}\n{}\n{}", model, limits_, line);
+  if (const auto lora = loras_.find(request); lora != loras_.end())
+    conditions += "\nlora " + lora->second.hex();
   return Digest::of(conditions).hex().substr(0, kStampDigits);
 }
 

@@ -7,6 +7,7 @@
 #include <lockstep/engine.h>
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -40,16 +41,21 @@ class Recorder {
  public:
   Recorder(const ModelInfo& model, const ChatParsers& parsers);
 
+  /// The answers to this request stand only for this version of its adapter.
+  void note_lora(const Digest& request, const LoraInfo& lora);
+
   /// With its newline.
   std::string line(const Ticket& ticket, const openai::Reply& reply) const;
   /// Whether a result still stands for its request, which is now on line `line` of the input.
   bool stands(const Record& record, uint64_t line) const;
 
  private:
-  std::string stamp(const std::string& model, int status, uint64_t line) const;
+  std::string stamp(const std::string& model, const Digest& request, int status,
+                    uint64_t line) const;
 
   std::vector<std::string> models_;  ///< See `ModelInfo::stamps`.
   std::string limits_;
+  std::map<Digest, Digest> loras_;  ///< The version of each request that has an adapter.
 };
 
 }  // namespace lockstep::batch

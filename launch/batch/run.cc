@@ -6,6 +6,7 @@
 
 #include "core/channel.h"
 #include "core/fail.h"
+#include "core/fields.h"
 
 namespace lockstep::batch {
 namespace {
@@ -37,6 +38,7 @@ class BatchRun {
         total_(files.unfinished.size()) {}
 
   void run() {
+    note_loras();
     files_.output.resume(recorder_, lifted_refusals(), files_.unfinished);
     kept_ = total_ - files_.unfinished.size();
     if (kept_ > 0) log_.info("{} of {} lines are already finished", kept_, total_);
@@ -70,6 +72,18 @@ class BatchRun {
                             .on_ready = std::move(on_ready)});
     call->submit();
     return call;
+  }
+
+  void note_loras() {
+    const std::vector<LoraInfo> loras = engine_.loras();
+    if (loras.empty()) return;
+    while (const std::optional<BatchRequest> request = files_.input.next()) {
+      const Fields name = request->body ? Fields(*request->body)["model"] : Fields();
+      if (!name.is_text()) continue;
+      const auto lora = std::ranges::find(loras, name.as_text(), &LoraInfo::name);
+      if (lora != loras.end()) recorder_.note_lora(request->ticket.request, *lora);
+    }
+    files_.input.rewind();
   }
 
   /// The requests that the output refuses and this run takes, as after an upgrade.
@@ -179,7 +193,7 @@ class BatchRun {
   Engine& engine_;
   const openai::Model model_;
   BatchFiles& files_;
-  const Recorder recorder_;
+  Recorder recorder_;
   Channel<uint64_t> ready_;  // Outlives the calls that send to it.
   std::map<uint64_t, Running> running_;
   size_t running_bytes_ = 0;

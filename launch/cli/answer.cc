@@ -12,6 +12,11 @@ void stream_answer(Engine& engine, Request request, const std::function<void(con
                    const std::function<bool()>& interrupted) {
   const auto outputs = std::make_shared<Channel<Output>>();
   request.on_output = [outputs](Output output) { outputs->send(std::move(output)); };
+  const std::vector<LoraInfo> loras = engine.loras();
+  if (loras.size() > 1)
+    reject("--lora-modules has {} adapters, but this command uses one; give only that",
+           loras.size());
+  if (!loras.empty()) request.lora.name = loras.front().name;
   const RequestId id = engine.submit(std::move(request));
   for (bool cancelled = false;;) {
     const std::optional<Output> output = outputs->receive(std::chrono::milliseconds(50));

@@ -105,6 +105,8 @@ void bench(Session& session, EngineOptions engine, const BenchOptions& options) 
   engine.enable_prefix_caching = false;
   if (engine.speculative_config.empty()) engine.speculative_config = R"({"method": "none"})";
   if (engine.max_num_seqs == 0) engine.max_num_seqs = options.batch_size;
+  // The whole batch runs in each step.
+  engine.max_loras = std::max(engine.max_loras, static_cast<int>(engine.lora_modules.size()));
   session.run(std::move(engine), {.work = [&](Engine& loaded) {
                 const Result result = measure(loaded, options);
                 print(options.json ? as_json(result) : as_table(result));

@@ -120,8 +120,10 @@ std::shared_ptr<Race> start(Engine& engine, const Workload& workload, std::mt199
     request.sampling = {
         .max_tokens = may_wait ? spare : workload.output_len, .temperature = 0, .ignore_eos = true};
   }
+  const std::vector<LoraInfo> loras = engine.loras();
   auto race = std::make_shared<Race>(engine, workload);
   for (int i = 0; i < workload.batch_size; ++i) {
+    if (!loras.empty()) requests[i].lora.name = loras[i % loras.size()].name;
     requests[i].on_output = [race, i](const Output& output) { race->take(i, output); };
   }
   engine.submit(std::move(requests));

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/fail.h"
+#include "core/fields.h"
 #include "core/json.h"
 
 namespace lockstep::cli {
@@ -77,6 +78,35 @@ void add_cache_flags(CLI::App& command, EngineOptions& engine) {
               engine.gpu_memory_utilization, "The share of a device's memory to use [0.9]");
   flags.toggle("--enable-prefix-caching,!--no-enable-prefix-caching", engine.enable_prefix_caching,
                "Reuse the blocks of prompts that start alike [on]");
+}
+
+/// NAME=PATH, or vLLM's JSON object.
+LoraRequest parse_lora_module(const std::string& text) {
+  if (text.starts_with('{')) {
+    const Json json = parse_json(text, "--lora-modules");
+    const Fields fields(json, "--lora-modules");
+    return {.name = fields["name"].as_text(), .path = fields["path"].as_text()};
+  }
+  const size_t equals = text.find('=');
+  if (equals == std::string::npos) {
+    reject("--lora-modules has '{}', but takes NAME=PATH; if that is the model, put it first",
+           text);
+  }
+  return {.name = text.substr(0, equals), .path = text.substr(equals + 1)};
+}
+
+void add_lora_flags(CLI::App& command, EngineOptions& engine) {
+  const Flags flags(command, "LoRA adapters");
+  flags.toggle("--enable-lora,!--no-enable-lora", engine.enable_lora, "Make room for adapters");
+  const auto set_modules = [&engine](const std::vector<std::string>& given) {
+    for (const std::string& text : given) engine.lora_modules.push_back(parse_lora_module(text));
+  };
+  flags
+      .call<std::vector<std::string>>("--lora-modules NAME=PATH...", set_modules,
+                                      "PEFT folders or hub names; implies --enable-lora")
+      ->take_all();
+  flags.count("--max-loras N", engine.max_loras, "Adapters in one step; any number may load [8]");
+  flags.count("--max-lora-rank N", engine.max_lora_rank, "The largest rank of an adapter [16]");
 }
 
 std::pair<TokenId, float> parse_bias(const std::string& text) {
@@ -199,6 +229,7 @@ void add_engine_flags(CLI::App& command, EngineOptions& engine) {
   add_rank_flags(command, engine);
   add_cache_flags(command, engine);
   add_trainer_flags(command, engine);
+  add_lora_flags(command, engine);
   // `Arguments` has read the file by the time that this is parsed.
   command.add_option("--config", "Flags from a YAML file; the command line wins")
       ->type_name("FILE");

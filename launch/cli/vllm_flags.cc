@@ -38,6 +38,8 @@ constexpr auto kRows = std::to_array<Row>({
     {works, "--logprobs-mode=", "`raw_logprobs` or `processed_logprobs`; no mode gives logits"},
     {works, "--speculative-config,-sc= --spec-method= --spec-model= --spec-tokens=",
      "the methods are `ngram`, `draft_model` and `mtp`, and none changes an answer"},
+    {works, "--enable-lora --lora-modules... --max-loras= --max-lora-rank=",
+     "`--max-loras` is 8 unless given"},
     {works, "--host=", "the default is 127.0.0.1"},
     {works, "--seed=", "without it, a request that has no seed gets a random one"},
     {works, "--shutdown-timeout=", "without it, a drain waits for every open request"},
@@ -94,6 +96,9 @@ constexpr auto kRows = std::to_array<Row>({
      "--enable-prefill-hold --prefill-hold-max-wait= --prefill-hold-ttft-weight= "
      "--pp-microbatch-min-tokens= --max-async-kv-loads-per-step= --max-num-inflight-kv-loads=",
      "Lockstep has its own scheduler and cache"},
+    {ignored,
+     "--max-cpu-loras= --fully-sharded-loras --specialize-active-lora --lora-split-k-reduction=",
+     "every adapter that is loaded stays in host memory, and Lockstep has its own kernels"},
     {ignored,
      "--mamba-backend= --mamba-prefill-backend= --mamba-ssu-algorithm= --mamba-cache-dtype= "
      "--mamba-ssm-cache-dtype= --mamba-block-size= --mamba-cache-mode= "
@@ -154,12 +159,10 @@ constexpr auto kRows = std::to_array<Row>({
      "replicas on one host need only -dp; for more, start a job for each behind `lockstep route`"},
     {refused, "--per-request-spec-decode-metrics=none", "only the totals are counted, in /metrics"},
     {refused,
-     "--enable-lora --lora-modules... --max-loras= --max-lora-rank= --lora-dtype= --max-cpu-loras= "
-     "--fully-sharded-loras --lora-target-modules... --default-mm-loras= --specialize-active-lora "
+     "--lora-dtype=auto --lora-target-modules... --default-mm-loras= "
      "--enable-tower-connector-lora --enable-mixed-moe-lora-format --enable-moe-shared-loras "
-     "--max-lora-cls-labels= --max-expert-lora-rank= --enable-lora-embedding-modules "
-     "--lora-split-k-reduction=",
-     "there are no adapters; merge one into the weights"},
+     "--max-lora-cls-labels= --max-expert-lora-rank= --enable-lora-embedding-modules",
+     "an adapter changes only attention and dense MLPs, in the type of the weights; leave it out"},
     {refused,
      "--kv-transfer-config= --kv-offloading-size= --kv-offloading-backend= "
      "--ec-transfer-config= --ec-manager-config= --ec-events-config= --enable-prompt-token-ids "

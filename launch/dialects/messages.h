@@ -20,8 +20,7 @@ std::string count_tokens(const openai::Model& model, std::string_view body);
 openai::Reply messages_error(const std::exception& error);
 
 /// `fills_context` says that the request's `max_tokens` is all that the context had room for.
-std::unique_ptr<openai::Writer> messages_writer(const openai::Model& model,
-                                                const openai::ParsedRequest& request,
+std::unique_ptr<openai::Writer> messages_writer(const openai::ParsedRequest& request,
                                                 const std::string& request_id, bool fills_context);
 
 }  // namespace lockstep::dialects

@@ -156,10 +156,9 @@ openai::Reply messages_error(const std::exception& error) {
   return reply;
 }
 
-std::unique_ptr<openai::Writer> messages_writer(const openai::Model& model,
-                                                const openai::ParsedRequest& request,
+std::unique_ptr<openai::Writer> messages_writer(const openai::ParsedRequest& request,
                                                 const std::string& request_id, bool fills_context) {
-  return std::make_unique<MessagesWriter>(model.info.name, request, "msg_" + request_id,
+  return std::make_unique<MessagesWriter>(request.model, request, "msg_" + request_id,
                                           fills_context);
 }
 

@@ -151,10 +151,10 @@ class MessagesReader final : public Translation {
     return request;
   }
 
-  std::unique_ptr<openai::Writer> writer(const openai::Model& model,
+  std::unique_ptr<openai::Writer> writer(const openai::Model& /*model*/,
                                          const openai::ParsedRequest& request,
                                          const std::string& request_id) override {
-    return messages_writer(model, request, request_id, request.sampling.max_tokens < max_tokens_);
+    return messages_writer(request, request_id, request.sampling.max_tokens < max_tokens_);
   }
 
  private:

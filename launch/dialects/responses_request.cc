@@ -111,13 +111,13 @@ class ResponsesReader final : public Translation {
     }
   }
 
-  std::unique_ptr<openai::Writer> writer(const openai::Model& model,
+  std::unique_ptr<openai::Writer> writer(const openai::Model& /*model*/,
                                          const openai::ParsedRequest& request,
                                          const std::string& request_id) override {
     // A client may choose its request's id, and must not choose where its response is stored.
     setting_.id =
         "resp_" + stamp(request.stamps, has_store_ ? openai::new_request_id() : request_id);
-    const std::string echo = to_text(echo_of(model, request.sampling));
+    const std::string echo = to_text(echo_of(request.model, request.sampling));
     setting_.echo = echo.substr(1, echo.size() - 2);
     if (setting_.shelf.store) setting_.history = to_text(history_);
     return responses_writer(request, std::move(setting_));
@@ -180,7 +180,7 @@ class ResponsesReader final : public Translation {
     return messages;
   }
 
-  Json echo_of(const openai::Model& model, const SamplingParams& sampling) {
+  Json echo_of(const std::string& model, const SamplingParams& sampling) {
     // As a double, a float of 0.7 would show its last bits.
     const auto shortest = [](float value) { return Json::parse(fmt::format("{}", value)); };
     Json echo = {{"instructions", nullptr},
@@ -202,7 +202,7 @@ class ResponsesReader final : public Translation {
       if (const Json* given = body().find(key)) value = *given;
     }
     if (!body()["text"].has("format")) echo["text"]["format"]["type"] = "text";
-    echo["model"] = model.info.name;
+    echo["model"] = model;
     echo["background"] = false;
     echo["store"] = setting_.shelf.store != nullptr;
     echo["tools"] = std::move(offered_);

@@ -115,8 +115,10 @@ Passage::Passage(HttpRequest request, std::optional<size_t> key, Commons& common
 void Passage::read_order(const std::string& body) {
   const Json fields = parse_request_body(body);
   streams_ = member(fields, "stream") == true;
+  // The model may be an adapter, whose prefixes are its own.
   const std::string salt =
-      fmt::format("{} {}", key_ ? *key_ + 1 : 0, text_in(member(fields, "cache_salt")));
+      fmt::format("{} {} {}", key_ ? *key_ + 1 : 0, text_in(member(fields, "model")),
+                  text_in(member(fields, "cache_salt")));
   prefixes_ = hash_prefixes(prompt_text(fields), salt);
 
   relay::Order order{.path = path_, .seed = commons_.seed, .body = body};

@@ -40,6 +40,7 @@ std::vector<Request> engine_requests(const ParsedRequest& parsed, const CallOpti
                         .resume = parsed.prompts[i].resume,
                         .abandoned = options.abandoned});
     requests.back().fingerprint = parsed.fingerprint;
+    requests.back().lora = parsed.lora;
     if (parsed.prompts[i].seed) requests.back().sampling.seed = parsed.prompts[i].seed;
     requests.back().on_output = [collector, i](Output output) {
       collector->put(i, std::move(output));
@@ -68,6 +69,7 @@ Model model_of(const Engine& engine, const ChatParsers& parsers) {
   if (model.tokenizer) model.chat.emplace(model.tokenizer, parsers);
   model.room_to_answer = [&engine](size_t tokens) { return engine.room_to_answer(tokens); };
   model.fingerprint = [&engine] { return engine.info().fingerprint; };
+  model.loras = [&engine] { return engine.loras(); };
   return model;
 }
 

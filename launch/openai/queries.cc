@@ -46,13 +46,14 @@ std::string detokenize(const Model& model, std::string_view body) {
 std::string tokenizer_info(const Model& model) { return model.tokenizer_for("").info_json(); }
 
 std::string describe_model(const Model& model, const std::string& name, const std::string& root,
-                           int64_t created) {
+                           int64_t created, const std::optional<LoraInfo>& lora) {
   Json entry;
   entry["id"] = name;
   entry["object"] = "model";
   entry["created"] = created;
   entry["owned_by"] = "lockstep";
-  entry["root"] = root;
+  entry["root"] = lora ? lora->path : root;
+  if (lora) entry["parent"] = model.info.name;
   entry["max_model_len"] = model.info.max_model_len;
   return to_text(entry);
 }

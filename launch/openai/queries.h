@@ -15,6 +15,6 @@ std::string detokenize(const Model& model, std::string_view body);
 std::string tokenizer_info(const Model& model);
 /// `root` is the folder or hub name that was loaded, and `created` the Unix time at which it was.
 std::string describe_model(const Model& model, const std::string& name, const std::string& root,
-                           int64_t created);
+                           int64_t created, const std::optional<LoraInfo>& lora);
 
 }  // namespace lockstep::openai

@@ -137,7 +137,7 @@ ReplyWriter::ReplyWriter(const Model& model, const ParsedRequest& request,
                          const std::string& request_id)
     : request_(request),
       tokenizer_(model.tokenizer),
-      model_(model.info.name),
+      model_(request.model),
       encoder_decoder_(model.info.encoder_decoder),
       routes_{model.info.routed_layers, model.info.experts_per_token, model.info.num_experts},
       id_((request.route == Route::chat ? "chatcmpl-" : "cmpl-") + request_id),

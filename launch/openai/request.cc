@@ -244,13 +244,17 @@ PreparedChat prepare_chat(const Model& model, const Fields& body, SamplingParams
 
 }  // namespace
 
-void check_model(const Model& model, const Fields& body) {
+std::optional<LoraInfo> check_model(const Model& model, const Fields& body) {
   const std::string name = body.text("model");
-  if (name.empty() || name == model.info.name) return;
-  if (std::ranges::count(model.info.aliases, name) > 0) return;
+  if (name.empty() || name == model.info.name) return std::nullopt;
+  if (std::ranges::count(model.info.aliases, name) > 0) return std::nullopt;
+  for (LoraInfo& lora : model.loras ? model.loras() : std::vector<LoraInfo>()) {
+    if (lora.name == name) return std::move(lora);
+  }
   throw Refusal(404, "model_not_found",
-                fmt::format("the model {} is not served here; ask for {}, or leave model out",
-                            describe(name), to_text(model.info.name)),
+                fmt::format("the model {} is not served here; ask for {}{}, or leave model out",
+                            describe(name), to_text(model.info.name),
+                            model.info.max_loras > 0 ? " or an adapter that /v1/models lists" : ""),
                 "model");
 }
 
@@ -276,6 +280,9 @@ void check_unsupported(const Fields& body, Route route) {
 }
 
 void throw_as_sent(const Error& error, Route route, const Fields& body) {
+  // It was unloaded after the body was read.
+  if (dynamic_cast<const UnknownLoraError*>(&error))
+    throw Refusal(404, "model_not_found", error.what(), "model");
   std::string message = error.what();
   const std::string field = error.param() == "structured_outputs"
                                 ? field_behind_form(body, message)
@@ -294,12 +301,14 @@ bool ParsedRequest::constrained() const {
 }
 
 ParsedRequest parse_request(const Model& model, Route route, const Fields& body) {
-  check_model(model, body);
+  const std::optional<LoraInfo> lora = check_model(model, body);
   check_unsupported(body, route);
   ParsedRequest request{.route = route,
                         .sampling = read_sampling(body, model.info.default_sampling),
                         .priority = body.get<int>("priority").value_or(0),
                         .cache_salt = body.text("cache_salt")};
+  request.model = lora ? lora->name : model.info.name;
+  if (lora) request.lora.name = lora->name;
   read_reply_shape(body, request);
   check_consistency(body, request);
   // Without a tokenizer the ids are all the answer that there is.

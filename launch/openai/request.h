@@ -42,8 +42,9 @@ struct ParsedRequest {
 
 ParsedRequest parse_request(const Model& model, Route route, const Fields& body);
 
-/// Throws a 404 if the body names a model other than the served one.
-void check_model(const Model& model, const Fields& body);
+/// Gives the adapter that the body names, or nothing for the model itself. Throws a 404 for any
+/// other name.
+std::optional<LoraInfo> check_model(const Model& model, const Fields& body);
 
 /// Throws if a field that would change the answer is set, and is not one that we support.
 void check_unsupported(const Fields& body, Route route);

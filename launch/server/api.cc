@@ -277,18 +277,18 @@ HttpReply Api::answer(const HttpRequest& request) const {
   }
   if (path == "/tokenizer_info") return {.body = openai::tokenizer_info(model())};
   if (path == "/version") return {.body = R"({"version":")" LOCKSTEP_VERSION R"("})"};
-  const auto entry = [this](const std::string& name) {
-    return openai::describe_model(model(), name, options_.model, started_);
+  const auto entry = [this](const std::string& name, const std::optional<LoraInfo>& lora = {}) {
+    return openai::describe_model(model(), name, options_.model, started_, lora);
   };
   if (path.size() <= kOneModel.size()) {
     std::string entries = entry(model().info.name);
     for (const std::string& alias : model().info.aliases) entries += "," + entry(alias);
+    for (const LoraInfo& lora : model().loras()) entries += "," + entry(lora.name, lora);
     return {.body = R"({"object":"list","data":[)" + entries + "]}"};
   }
   const std::string name = unescaped(std::string_view(path).substr(kOneModel.size()));
   const Json wanted = {{"model", name}};
-  openai::check_model(model(), Fields(wanted));
-  return {.body = entry(name)};
+  return {.body = entry(name, openai::check_model(model(), Fields(wanted)))};
 }
 
 HttpReply Api::health() const {

@@ -7,6 +7,7 @@
 #include <bit>
 #include <climits>
 #include <map>
+#include <nlohmann/json.hpp>
 #include <set>
 #include <utility>
 
@@ -72,9 +73,10 @@ class JournalReader {
   JournalReader(std::string_view journal, const openai::Model& model, const ParsedRequest& request)
       : in_{journal}, model_(model), request_(request) {
     if (journal.empty()) return;
-    if (in_.text() != identity_of(model)) {
-      throw openai::Refusal(503, "unavailable",
-                            "the answer was begun with another model, release or number format");
+    if (in_.text() != identity_of(model) + request.lora.fingerprint) {
+      throw openai::Refusal(
+          503, "unavailable",
+          "the answer was begun with another model, adapter, release or number format");
     }
     chat_prompt = tokens();
     for (const openai::Prompt& prompt : request.prompts) {
@@ -225,7 +227,7 @@ class FrameWriter final : public openai::Writer {
     // Only now, since the weights may have changed while the request waited.
     if (!std::exchange(opened_, true)) {
       const ParsedRequest& request = errand_->request;
-      journal_.text(identity_of(model_));
+      journal_.text(identity_of(model_) + request.lora.fingerprint);
       pack_tokens(journal_, request.route == Route::chat ? request.prompts.front().tokens
                                                          : std::vector<TokenId>());
     }
@@ -307,6 +309,10 @@ class OrderReader final : public openai::Reader {
   ParsedRequest parse(const openai::Model& model) override {
     ParsedRequest& meant = errand_->request = inner_->parse(model);
     meant.stamps = &errand_->stamps;
+    // So that another replica goes on only with the same version.
+    const Json named = {{"model", meant.model}};
+    if (const auto lora = openai::check_model(model, Fields(named)))
+      meant.lora.fingerprint = lora->fingerprint;
     meant.cache_salt = openai::salt_under(errand_->key, meant.cache_salt);
     for (uint64_t number = errand_->seeds_given; openai::Prompt& prompt : meant.prompts) {
       prompt.seed = meant.sampling.seed.value_or(

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "core/fail.h"
+#include "runtime/c/loras.h"
 #include "runtime/c/models.h"
 #include "runtime/c/requests.h"
 #include "runtime/engine/final_outputs.h"
@@ -99,6 +100,7 @@ Request request_of(lockstep_engine& engine, const lockstep_request& given) {
   if (given.text != nullptr) tokens = engine.model->tokenizer().text->encode(given.text, true);
   if (!tokens.empty()) request.prompt = std::move(tokens);
   request.prompt_embeds = copy(given.embeddings, given.float_count, "embeddings");
+  request.lora = lora_request(given.lora, "lora");
   request.priority = given.priority;
   request.cache_salt = text_or(given.cache_salt);
   for (const lockstep_resumed& each : view(given.resume, given.resume_count, "resume")) {
@@ -301,6 +303,22 @@ lockstep_status lockstep_engine_update_weights(lockstep_engine* engine,
     for (const auto& [name, tensor] : view(tensors, count, "tensors"))
       all.push_back({&need(name, "tensors"), tensor});
     engine_of(engine).update_weights(all);
+  });
+}
+
+lockstep_status lockstep_engine_load_lora(lockstep_engine* engine, const lockstep_lora* lora) {
+  return guard([&] { engine_of(engine).load_lora(lora_request(&need(lora, "lora"), "lora")); });
+}
+
+lockstep_status lockstep_engine_unload_lora(lockstep_engine* engine, const char* name) {
+  return guard([&] { engine_of(engine).unload_lora(&need(name, "name")); });
+}
+
+lockstep_status lockstep_engine_loras(const lockstep_engine* engine, lockstep_lora_info** loras) {
+  return guard([&] {
+    auto& out = result(loras, "loras");
+    Store store;
+    out = hand_over(describe(engine_of(engine).loras(), store), store);
   });
 }
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "core/fail.h"
+#include "runtime/c/loras.h"
 #include "runtime/c/requests.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming): the C API names it.
@@ -143,6 +144,12 @@ EngineOptions engine_options(const lockstep_options& given) {
   }
   if (given.registry != nullptr) options.registry = given.registry->registry;
   options.kv_events_config = text_or(given.kv_events_config);
+  options.enable_lora = given.enable_lora;
+  options.max_loras = given.max_loras;
+  options.max_lora_rank = given.max_lora_rank;
+  check_array(given.lora_modules, given.lora_module_count, "lora_modules");
+  for (size_t index = 0; index < given.lora_module_count; ++index)
+    options.lora_modules.push_back(lora_request(given.lora_modules, "lora_modules", index));
   add_callbacks(given, options);
   return options;
 }

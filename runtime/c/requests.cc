@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/fail.h"
+#include "runtime/c/loras.h"
 
 namespace lockstep::c {
 namespace {
@@ -227,7 +228,8 @@ lockstep_request describe(Request request, Store& store) {
           .priority = kept.priority,
           .cache_salt = store.text_or_null(kept.cache_salt),
           .resume = store.array(std::move(resume)),
-          .resume_count = kept.resume.size()};
+          .resume_count = kept.resume.size(),
+          .lora = describe(kept.lora, store)};
 }
 
 ParsedOutput parse(Output output, ChatParser& parser) {

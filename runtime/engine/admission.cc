@@ -10,6 +10,7 @@
 
 #include "core/arithmetic.h"
 #include "core/fail.h"
+#include "runtime/engine/lora_registry.h"
 #include "runtime/engine/request_checks.h"
 #include "runtime/engine/request_limits.h"
 #include "runtime/engine/text_rules.h"
@@ -32,7 +33,12 @@ void check_stops(std::span<const std::string> stops, bool has_tokenizer) {
   }
 }
 
+/// The salt of a task with an adapter starts with this, which is not UTF-8.
+constexpr std::string_view kLoraMark = "\xFFlora:";
+
 void check_salt(std::string_view salt) {
+  if (salt.starts_with(kLoraMark))
+    reject_field("cache_salt", "cache_salt starts as only an adapter's may; choose another");
   if (salt.size() > Request::kLongestCacheSalt) {
     reject_field("cache_salt", "cache_salt has {} bytes, but the limit is {}; shorten or hash it",
                  salt.size(), Request::kLongestCacheSalt);
@@ -123,6 +129,15 @@ void give_to_encoder(Task& task, const GenerationConfig& generation) {
   if (task.embeddings.empty()) return;
   const EmbeddingDigest digest = digest_embeddings(task.embeddings);
   append_bytes(task.cache_salt, std::span(digest));
+}
+
+/// Keeps the blocks of each version of each adapter apart from all others.
+void note_lora(Task& task, const LoraRequest& lora, const Admission& admission) {
+  if (lora.name.empty() && lora.path.empty()) return;
+  task.lora = require_enabled(admission.loras).resolve(lora);
+  const LoraInfo& info = task.lora->info;
+  task.cache_salt = fmt::format("{}{}:{}:{}:{}", kLoraMark, info.fingerprint, info.name.size(),
+                                info.name, task.cache_salt);
 }
 
 /// Keeps the keys of a sequence that has outgrown the short context apart from all others.
@@ -252,6 +267,7 @@ Task make_task(Request& request, const Admission& admission) {
             .resume = std::move(request.resume),
             .rules = &generation.rules};
   task.processed_logprobs = model.processed_logprobs;
+  note_lora(task, request.lora, admission);
   note_short_context(task, model);
   const size_t embedded = count_embeddings("prompt_embeds", task.embeddings, model);
   if (embedded > 0) task.prompt.assign(embedded, kEmbedded);
@@ -288,11 +304,12 @@ Task make_task(Request& request, const Admission& admission) {
   return task;
 }
 
-Task make_lookup(std::span<const TokenId> prompt, std::string_view salt,
-                 const Admission& admission) {
+Task make_lookup(std::span<const TokenId> prompt, std::string_view salt, const Admission& admission,
+                 const LoraRequest& lora) {
   check_tokens("prompt", prompt, admission.model);
   check_salt(salt);
   Task task{.prompt = {prompt.begin(), prompt.end()}, .cache_salt = std::string(salt)};
+  note_lora(task, lora, admission);
   note_short_context(task, admission.model);
   if (admission.model.encoder_decoder) give_to_encoder(task, admission.generation);
   return task;
@@ -303,6 +320,11 @@ Request request_of(const Task& task) {
                   .priority = task.priority,
                   .cache_salt = task.client_salt,
                   .prompt_embeds = task.embeddings};
+  if (task.lora) {
+    const LoraInfo& info = task.lora->info;
+    request.lora = {
+        .name = info.name, .path = info.path, .id = info.id, .fingerprint = info.fingerprint};
+  }
   if (task.embeddings.empty()) {
     request.prompt = task.encoder_input.empty() ? task.prompt : task.encoder_input;
   }

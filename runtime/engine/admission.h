@@ -31,8 +31,8 @@ int room_to_answer(size_t prompt_tokens, const Admission& admission);
 Task make_task(Request& request, const Admission& admission);
 
 /// Only as much of a task as it takes to look its prompt up in the prefix cache.
-Task make_lookup(std::span<const TokenId> prompt, std::string_view salt,
-                 const Admission& admission);
+Task make_lookup(std::span<const TokenId> prompt, std::string_view salt, const Admission& admission,
+                 const LoraRequest& lora = {});
 
 /// The request that gave this task, with its seed fixed, and with no callback and nothing to
 /// resume.

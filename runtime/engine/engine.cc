@@ -1,5 +1,6 @@
 #include <xxhash.h>
 
+#include <set>
 #include <tuple>
 #include <utility>
 
@@ -13,7 +14,8 @@ Admission Engine::Impl::admission() {
           .cache = executor.worker().settings().cache,
           .generation = executor.language().generation,
           .grammars = grammars,
-          .tokenizer = executor.language().tokenizer.get()};
+          .tokenizer = executor.language().tokenizer.get(),
+          .loras = loras.get()};
 }
 
 Roofline Engine::Impl::least_work() const {
@@ -76,9 +78,15 @@ int Engine::room_to_answer(size_t prompt_tokens) const {
 }
 
 int Engine::cached_tokens(std::span<const TokenId> prompt, std::string_view cache_salt) const {
+  return cached_tokens(prompt, cache_salt, {});
+}
+
+int Engine::cached_tokens(std::span<const TokenId> prompt, std::string_view cache_salt,
+                          std::string_view lora_name) const {
   impl_->executor.require_leader();
   if (prompt.empty()) return 0;
-  return impl_->core->cached_tokens(make_lookup(prompt, cache_salt, impl_->admission()));
+  return impl_->core->cached_tokens(
+      make_lookup(prompt, cache_salt, impl_->admission(), {.name = std::string(lora_name)}));
 }
 
 RequestId Engine::submit(Request request) {
@@ -92,11 +100,14 @@ std::vector<RequestId> Engine::submit(std::vector<Request> requests) {
   self.executor.require_leader();
   std::vector<Task> tasks;
   tasks.reserve(requests.size());
+  std::set<std::string> reloaded;
   for (Request& request : requests) {
     if (self.seed && !request.sampling.seed) {
       const uint64_t number = self.seeds_given++;
       request.sampling.seed = XXH3_64bits_withSeed(&number, sizeof(number), *self.seed);
     }
+    LoraRequest& lora = request.lora;
+    lora.load_inplace = lora.load_inplace && reloaded.insert(lora.name).second;
     tasks.push_back(make_task(request, self.admission()));
   }
   std::vector<RequestId> ids;

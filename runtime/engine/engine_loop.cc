@@ -90,6 +90,7 @@ void Engine::Impl::start(const EngineOptions& options) {
   if (worker.settings().speculation.runs_model()) {
     reject(R"(--speculative-config: only the method "ngram" is implemented; use that)");
   }
+  start_loras(options);
   const Roofline work = least_work();
   core.emplace(SchedulerConfig{.num_blocks = info.num_blocks,
                                .cache = cache,
@@ -102,6 +103,7 @@ void Engine::Impl::start(const EngineOptions& options) {
                                        ? 0
                                        : work.layer_flops_per_token / work.attention_flops_per_key,
                                .stages = worker.links().mesh.stages,
+                               .max_loras = info.max_loras,
                                .speculation = worker.settings().speculation,
                                .draft_costs = draft_costs(worker, work, experts != nullptr)},
                EngineCore::Parts{.executor = executor,

@@ -154,7 +154,9 @@ ModelInfo TensorParallelExecutor::describe(const EngineOptions& options) const {
           .takes_embeddings = !ModelShard(spec, {}).needs.token_ids,
           .state_blocks = ceil_div(settings.cache.state_blocks, settings.cache.decoder_groups()),
           .aliases = options.model_aliases,
-          .processed_logprobs = options.logprobs_mode == "processed_logprobs"};
+          .processed_logprobs = options.logprobs_mode == "processed_logprobs",
+          .max_loras = settings.max_loras,
+          .max_lora_rank = settings.max_lora_rank};
 }
 
 void TensorParallelExecutor::describe_new_weights() {

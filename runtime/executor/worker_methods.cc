@@ -3,6 +3,7 @@
 #include <map>
 
 #include "parallel/transport/agreement.h"
+#include "runtime/worker/lora_store.h"
 #include "runtime/worker/worker.h"
 
 namespace lockstep {
@@ -10,6 +11,8 @@ namespace lockstep {
 void call_worker_method(Worker& worker, const CallWorkers& call) {
   using Method = void (*)(Worker&, std::string_view arguments);
   const std::map<std::string_view, Method> methods{
+      {"change_loras",
+       [](Worker& self, std::string_view) { self.loras()->change(*self.links().control, {}); }},
       {"measure_limits", [](Worker& self, std::string_view) { self.measure_limits(); }},
       {"stage_folder", [](Worker& self, std::string_view folder) { self.stage_folder(folder); }},
       {"stage_tensors", [](Worker& self, std::string_view) { self.stage_tensors(nullptr); }},

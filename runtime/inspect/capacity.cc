@@ -8,6 +8,7 @@
 #include "runtime/models/families/registry.h"
 #include "runtime/models/model.h"
 #include "runtime/worker/device.h"
+#include "runtime/worker/lora_store.h"
 #include "runtime/worker/settings.h"
 
 namespace lockstep {
@@ -63,7 +64,12 @@ Capacity plan_capacity(const EngineOptions& options) {
     const Needs& needs = shard.needs;
     const size_t block_bytes =
         BlockPool(*backend, stages[stage].cache, needs.caches, settings.cache_type).block_bytes();
-    const uint64_t taken = gpu ? std::min(spare, needs.weight_bytes + kGpuWorkingBytes) : 0;
+    const LoraLayout loras =
+        lay_out_loras(spec, stages[stage], *backend, rank % mesh.width, mesh.width);
+    const uint64_t weight_bytes =
+        needs.weight_bytes +
+        settings.max_loras * loras.slot_bytes(settings.max_lora_rank, weight_type);
+    const uint64_t taken = gpu ? std::min(spare, weight_bytes + kGpuWorkingBytes) : 0;
     capacity.num_blocks = std::min(capacity.num_blocks,
                                    choose_num_blocks(options, cache, block_bytes, spare - taken));
     capacity.ranks.push_back(
@@ -74,7 +80,7 @@ Capacity plan_capacity(const EngineOptions& options) {
          .mlp_width = needs.mlp_width,
          .vocab_rows =
              shard.embeds || shard.predicts ? shard.vocabulary.embedding.kept_outputs() : 0,
-         .weight_bytes = needs.weight_bytes,
+         .weight_bytes = weight_bytes,
          .cache_bytes_per_token = block_bytes * cache.decoder_groups() / cache.block_size,
          .state_bytes = block_bytes * cache.state_blocks,
          .stage = stage,

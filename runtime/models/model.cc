@@ -80,7 +80,8 @@ ModelShard::ModelShard(const ModelSpec& spec, const Shard& shard)
     const Needs& encoder = sides.emplace_back(spec, *spec.encoder, shard).stack.needs();
     needs.add({.weight_bytes = encoder.weight_bytes,
                .expanded_width = encoder.expanded_width,
-               .mixed_width = encoder.mixed_width});
+               .mixed_width = encoder.mixed_width,
+               .adaptable = encoder.adaptable});
   }
   for (const Side& side : sides) {
     if (side.positions) needs.weight_bytes += side.positions->kept_bytes(shard.format);

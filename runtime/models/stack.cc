@@ -203,7 +203,8 @@ void Stack::forward(const BlockStep& step) const {
 
 bool Stack::can_overlap(const BlockStep& step, const Stage& stage) const {
   const StackInput& input = step.input;
-  if (step.lane == nullptr || input.count < kLeastTokensToOverlap) return false;
+  // An adapter takes all of the rows at once, and may have a sum of its own.
+  if (step.lane == nullptr || input.lora || input.count < kLeastTokensToOverlap) return false;
   const bool has_prefill = input.groups.front().batch.max_query_len > 1;
   const bool has_all_rows = !input.kept || &stage < &stages_[last_whole_];
   return has_prefill && has_all_rows && model_.residual != Residual::side_by_side &&

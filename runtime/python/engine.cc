@@ -183,6 +183,7 @@ class PythonEngine {
     } else {
       request.prompt = encode(given.text("prompt"), true);
     }
+    request.lora = read_lora(given);
     request.priority = given.integer("priority");
     request.cache_salt = given.text("cache_salt");
     // As in vLLM, an answer ends with the context, where a server would refuse the request.
@@ -257,6 +258,24 @@ void bind_engine(nb::module_& module) {
       .def("abort", [](Self self, Stream& stream) { stream.abort(self.engine()); })
       .def("default_sampling",
            [](Self self) { return to_dict(self.engine().info().default_sampling); })
+      .def("load_lora",
+           [](Self self, const nb::dict& fields) {
+             const LoraRequest lora = read_lora(Arguments(fields));
+             without_gil([&] { self.engine().load_lora(lora); });
+           })
+      .def("unload_lora",
+           [](Self self, const nb::dict& fields) {
+             const std::string name = Arguments(fields).text("lora_name");
+             without_gil([&] { self.engine().unload_lora(name); });
+           })
+      .def("loras",
+           [](Self self) {
+             nb::list all;
+             for (const LoraInfo& lora : self.engine().loras())
+               all.append(nb::make_tuple(to_str(lora.name), static_cast<uint64_t>(lora.id),
+                                         to_str(lora.path)));
+             return all;
+           })
       .def("metrics", [](Self self) { return to_str(self.engine().metrics()); })
       .def("encode",
            [](Self self, const nb::dict& fields) {

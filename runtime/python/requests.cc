@@ -85,6 +85,9 @@ EngineOptions read_options(const Arguments& given) {
   options.max_model_len = count("max_model_len");
   options.max_num_seqs = count("max_num_seqs");
   options.max_num_batched_tokens = count("max_num_batched_tokens");
+  options.enable_lora = given.flag("enable_lora");
+  options.max_loras = count("max_loras");
+  options.max_lora_rank = count("max_lora_rank");
   if (given.has("step_timeout")) options.step_timeout = given.real64("step_timeout");
   if (given.has("kv_cache_memory_bytes")) {
     options.kv_cache_memory_bytes = given.unsigned64("kv_cache_memory_bytes");
@@ -127,6 +130,14 @@ SamplingParams read_sampling(const Arguments& given) {
   form.choice = given.texts("choice");
   form.grammar = given.text("grammar");
   return sampling;
+}
+
+LoraRequest read_lora(const Arguments& given) {
+  if (!given.has("lora_name")) return {};
+  return {.name = given.text("lora_name"),
+          .path = given.text("lora_path"),
+          .id = static_cast<int64_t>(given.unsigned64("lora_int_id")),
+          .load_inplace = given.flag("load_inplace")};
 }
 
 ChatRequest read_chat(const Arguments& given) {

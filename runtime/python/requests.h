@@ -15,6 +15,7 @@ namespace lockstep::python {
 
 EngineOptions read_options(const Arguments& given);
 SamplingParams read_sampling(const Arguments& given);
+LoraRequest read_lora(const Arguments& given);
 ChatRequest read_chat(const Arguments& given);
 std::vector<float> read_embeddings(Arguments& given, int hidden_size);
 

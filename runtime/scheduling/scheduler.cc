@@ -153,6 +153,7 @@ void Scheduler::write_tokens(Chunk& chunk) {
        .state_source = chunk.source,
        .encoder_length = static_cast<int>(task.encoder_input.size()),
        .short_rope = task.short_context > 0 && !sequence.long_rope,
+       .lora = task.lora_number(),
        .drafts = sequence.drafts().first(chunk.drafts)});
   ++sequence.steps_in_flight;
 }
@@ -163,7 +164,8 @@ void Scheduler::write_encoder(Chunk& chunk) {
   if (task.encoder_input.empty()) return;
   chunk.encodes = !std::exchange(sequence.encoded, true);
   if (!chunk.encodes) return;
-  plan_.add_encoder(task.encoder_input, task.embeddings, sequence.tables.back());
+  plan_.add_encoder(task.encoder_input, task.embeddings, sequence.tables.back(),
+                    task.lora_number());
 }
 
 void Scheduler::write_samples(Chunk& chunk) {

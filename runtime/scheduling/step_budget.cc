@@ -88,9 +88,19 @@ bool StepBudget::can_encode(const Sequence& sequence) const {
   return !encodes_ || std::ssize(sequence.task->encoder_input) <= left_;
 }
 
+// The strongest claims choose the adapters. Others keep their seats, and so get their turn.
+bool StepBudget::take_lora(const Sequence& sequence) {
+  const int32_t lora = sequence.task->lora_number();
+  if (lora == 0 || std::ranges::count(loras_, lora) > 0) return true;
+  if (std::ssize(loras_) >= config_.max_loras) return false;
+  loras_.push_back(lora);
+  return true;
+}
+
 // The first seated sequence can always take all the blocks that it needs, so every request
 // finishes.
 bool StepBudget::begin(Sequence& sequence) {
+  if (!take_lora(sequence)) return true;
   const auto encoded = static_cast<int>(sequence.encoded ? 0 : sequence.task->encoder_input.size());
   if (ready(sequence) == 0 || (encoded > 0 && !can_encode(sequence))) return true;
   if (decodes(sequence) && decodes_left_ == 0) return true;

@@ -55,6 +55,8 @@ class StepBudget {
   /// The first seated sequence that wants more tokens than it has, or null.
   Sequence* first_reader() const;
   bool can_encode(const Sequence& sequence) const;
+  /// False if the step has as many adapters as it may, and not this sequence's.
+  bool take_lora(const Sequence& sequence);
   /// Gives a seated sequence its first token, if it can use one. False if it has no block for it.
   bool begin(Sequence& sequence);
   /// How much of the budget each of its next tokens takes.
@@ -80,6 +82,7 @@ class StepBudget {
   int decodes_left_;
   bool encodes_ = false;
   bool short_of_blocks_ = false;
+  std::vector<int32_t> loras_;
 };
 
 /// Puts a sequence that is out of the queue in line.

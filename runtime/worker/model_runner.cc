@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "runtime/worker/lora_slots.h"
 #include "runtime/worker/trial_plans.h"
 
 namespace lockstep {
@@ -24,7 +25,7 @@ int32_t* as_tokens(const Buffer& buffer) { return reinterpret_cast<int32_t*>(buf
 
 ModelRunner::ModelRunner(RankContext rank, Communicator& host, const ModelSpec& spec,
                          const WeightSource& weights, const Settings& settings,
-                         const LoraStore* /*loras*/)
+                         const LoraStore* loras)
     : rank_(rank),
       decode_kernels_(dynamic_cast<DecodeKernels*>(&rank.backend)),
       host_(host),
@@ -46,6 +47,7 @@ ModelRunner::ModelRunner(RankContext rank, Communicator& host, const ModelSpec& 
       embeddings_(rank.backend) {
   const size_t rows = settings.max_logit_rows();
 
+  if (loras) loras_ = std::make_shared<LoraSlots>(rank.backend, *loras, settings);
   sampled_tokens_ = rank.backend.allocate(rows * sizeof(int32_t), Memory::device);
   previous_tokens_ = rank.backend.allocate(rows * sizeof(int32_t), Memory::device);
   for (Flight& flight : flights_) {
@@ -101,7 +103,8 @@ std::function<void()> ModelRunner::rehearse(int size) {
   const StepPlan plan = smallest_plan(settings_);
   Flight& flight = flights_[submitted_ % 2];
   flight.start->record();
-  const StagedPlan staged = stage(plan, std::abs(size));
+  StagedPlan staged = stage(plan, std::abs(size));
+  if (loras_) loras_->stage(plan, submitted_, true, staged);
   if (!model_.embeds()) handover_->upload(staged.decoder.count);
   std::function<void()> work = [this, input = staged.decoder] { model_.decode(input, {}, pool_); };
   if (size < 0)
@@ -139,6 +142,7 @@ void ModelRunner::submit(const StepPlan& plan, bool counted) {
       Stack::can_keep(plan.logit_rows.size(), plan.tokens.size())) {
     staged.decoder.kept.emplace(std::exchange(staged.logit_rows, nullptr), plan.logit_rows.size());
   }
+  if (loras_) loras_->stage(plan, submitted_, padded_size > 0, staged);
   pool_.copy(staged.copies, static_cast<int>(plan.copies.size()));
   model_.embeds() ? stage_embeddings(plan) : handover_->upload(staged.decoder.count);
   if (staged.encoder.count > 0) model_.encode(staged.encoder, encoder_runs_, pool_);

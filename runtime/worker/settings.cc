@@ -11,6 +11,7 @@
 #include "core/arithmetic.h"
 #include "core/dtype.h"
 #include "core/fail.h"
+#include "kernels/lora_kernels.h"
 #include "kvcache/event_publisher.h"
 #include "runtime/models/model.h"
 #include "runtime/models/overrides.h"
@@ -21,6 +22,8 @@ namespace lockstep {
 namespace {
 
 constexpr int kDefaultBlockSize = 16;
+constexpr int kDefaultLoras = 8;
+constexpr int kDefaultLoraRank = 16;
 constexpr int kDefaultSequences = 256;
 constexpr int kMostBlocks = 1 << 30;
 
@@ -167,6 +170,8 @@ void check_options(const EngineOptions& options) {
   require_at_most("--max-num-seqs", options.max_num_seqs, 1 << 16);
   require_at_most("--max-num-batched-tokens", options.max_num_batched_tokens, 1 << 20);
   require_at_most("--max-queued-requests", options.max_queued_requests, 1 << 30);
+  require_at_most("--max-loras", options.max_loras, 1024);
+  require_at_most("--max-lora-rank", options.max_lora_rank, kMostLoraRank);
   if (options.block_size < 0 || options.block_size > 256 || options.block_size % 16 != 0) {
     reject("--block-size is {}; use a multiple of 16, up to 256", options.block_size);
   }
@@ -232,6 +237,9 @@ Settings choose_settings(const EngineOptions& options, const ModelSpec& spec, Ba
         "a Runner has no pipeline stages, since it runs one step at a time; use an Engine, or give "
         "the ranks to tensor_parallel_size");
   }
+  const bool has_loras = options.enable_lora || !options.lora_modules.empty();
+  if (groups == CacheGroups::one && has_loras)
+    reject("a Runner applies no LoRA adapters; use an Engine, or leave out enable_lora");
   const std::vector<Range> stages = cut_into_stages(spec, options.pipeline_parallel_size);
   const BackendTraits& traits = backend.traits();
   if (options.max_model_len > spec.context && spec.context_is_a_limit) {
@@ -270,6 +278,8 @@ Settings choose_settings(const EngineOptions& options, const ModelSpec& spec, Ba
           .hosted = groups == CacheGroups::one,
           .deterministic = traits.instruction_set.empty() && asks_for_same_bits(options),
           .layers = stages[stage],
+          .max_loras = has_loras ? or_default(options.max_loras, kDefaultLoras) : 0,
+          .max_lora_rank = has_loras ? or_default(options.max_lora_rank, kDefaultLoraRank) : 0,
           .speculation = choose_speculation(options, traits, groups == CacheGroups::one),
           .records_routes = options.enable_return_routed_experts};
 }

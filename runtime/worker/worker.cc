@@ -11,6 +11,7 @@
 #include "parallel/world/placement.h"
 #include "runtime/models/families/registry.h"
 #include "runtime/models/stages.h"
+#include "runtime/worker/lora_store.h"
 #include "runtime/worker/slow_callbacks.h"
 
 namespace lockstep {
@@ -133,6 +134,14 @@ void Worker::load(const EngineOptions& options, CacheGroups groups, const Folder
   together(host, [&] { settings_ = settings_for(backend()); });
   require_same(host, "set of options", describe(settings_));
   require_same(host, "--enable-return-routed-experts", settings_.records_routes ? "on" : "off");
+  require_same(host, "room for adapters",
+               fmt::format("--max-loras {} --max-lora-rank {}", settings_.max_loras,
+                           settings_.max_lora_rank));
+  if (settings_.max_loras > 0) {
+    loras_ = std::make_shared<LoraStore>(
+        backend(), lay_out_loras(spec_, settings_, backend(), links_.stage().rank(), mesh.width));
+    loras_->load_first(host, spec_, settings_, options);
+  }
 
   together(host, [&] { make_runner(); });
   if (device_->between_stages() && links_.ring) {
@@ -150,7 +159,7 @@ void Worker::load(const EngineOptions& options, CacheGroups groups, const Folder
 
 void Worker::make_runner() {
   runner_ = std::make_unique<ModelRunner>(device_->context(), links_.stage(), weights_->spec(),
-                                          *weights_->source(), settings_);
+                                          *weights_->source(), settings_, loras_.get());
   runner_->carry_over(retired_figures_);
   if (DeviceCommunicator* gpus = device_->between_stages(); gpus && links_.ring) {
     const int rank = links_.control->rank();

@@ -48,7 +48,7 @@ def test_a_flag_works_exactly_if_serve_has_it():
 def test_what_only_tunes_vllm_takes_one_line_of_the_log(tiny_model):
     words = [word for flag in treated("ignored") for word in words_of(flag)]
     words += [word for flag in table() for value in flag.harmless for word in (flag.name, value)]
-    words += ["--no-enable-lora", "--no-async-scheduling"]
+    words += ["--no-enable-tower-connector-lora", "--no-async-scheduling"]
     plain = lockstep("generate", tiny_model, "-p", "Hello", *GREEDY)
     tuned = lockstep("generate", tiny_model, "-p", "Hello", *GREEDY, *words, processes=2)
     assert tuned.stdout == plain.stdout
@@ -150,7 +150,7 @@ def test_the_command_line_wins(tiny_model, config):
         ("dtpye: auto", "flags.yaml sets dtpye"),
         ("config: other.yaml", "flags.yaml sets config"),
         ("dtype: [a, b]", "takes one value"),
-        ("enable-lora: true", "--enable-lora is not supported"),
+        ("enable-tower-connector-lora: true", "--enable-tower-connector-lora is not supported"),
         ("hf-overrides: &a {b: *a}", "too large or too deep"),
         ("hf-overrides: " + "[" * 5000, "flags.yaml, line 1"),
         ("#" * (1 << 20) + "\n", "1048576 bytes"),

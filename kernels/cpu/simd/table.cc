@@ -15,6 +15,7 @@ const KernelTable kKernels = {.pack = pack,
                               .measure_limits = measure_limits,
                               .make_expert_kernels = make_expert_kernels,
                               .make_state_kernels = make_state_kernels,
-                              .make_latent_kernels = make_latent_kernels};
+                              .make_latent_kernels = make_latent_kernels,
+                              .make_lora_kernels = make_lora_kernels};
 
 }  // namespace lockstep::cpu::LOCKSTEP_ISA

@@ -108,6 +108,16 @@ LOCKSTEP_API lockstep_status lockstep_registry_metrics(const lockstep_registry* 
 /* An engine keeps its registry alive, so either may be destroyed first. */
 LOCKSTEP_API void lockstep_registry_destroy(lockstep_registry* registry);
 
+/* Names a LoRA adapter, and may say where it is. */
+typedef struct lockstep_lora {
+  size_t size;
+  const char* name;
+  const char* path; /* A folder that PEFT saved, or a hub name. Null if it is loaded already. */
+  int64_t id; /* Your own. In a request, another path or id replaces the adapter of that name. */
+  bool load_inplace;       /* Reads the path again, and replaces any adapter of this name. */
+  const char* fingerprint; /* If set, only this version will do. */
+} lockstep_lora;
+
 /* A field means what the command-line flag of its name does. Only `model` is needed. */
 typedef struct lockstep_options {
   size_t size;
@@ -169,7 +179,11 @@ typedef struct lockstep_options {
 
   bool enable_sleep_mode; /* It changes nothing: an engine can always sleep. */
   bool enable_return_routed_experts;
-  bool reserved_for_trainers[6];
+  bool enable_lora;
+  int32_t max_loras;
+  int32_t max_lora_rank;
+  const lockstep_lora* lora_modules; /* Loaded at the start. They imply `enable_lora`. */
+  size_t lora_module_count;
   const char* logprobs_mode;      /* "raw_logprobs" or "processed_logprobs". */
   const char* speculative_config; /* A JSON object. */
 } lockstep_options;
@@ -336,6 +350,8 @@ typedef struct lockstep_request {
    * for lockstep_engine_poll. One with `last` set always comes, unless the request is extracted. */
   void (*on_output)(const lockstep_output* output, void* user);
   void* user;
+
+  const lockstep_lora* lora; /* Null for the base model. With a path, it is loaded if it must be. */
 } lockstep_request;
 
 /* ---- Models ---- */
@@ -534,6 +550,26 @@ LOCKSTEP_API lockstep_status lockstep_engine_extract(lockstep_engine* engine, ui
                                                      lockstep_request** request);
 /* Refuses new requests, and returns when the accepted ones have finished. */
 LOCKSTEP_API lockstep_status lockstep_engine_drain(lockstep_engine* engine);
+
+/* An adapter that is loaded. */
+typedef struct lockstep_lora_info {
+  size_t size;
+  const struct lockstep_lora_info* next;
+  const char* name;
+  const char* path;
+  const char* fingerprint; /* Of its weights and scales. */
+  int64_t id;
+  int64_t rank;
+} lockstep_lora_info;
+
+/* Not from a callback. If loading fails, nothing has changed. A request keeps the version that it
+ * was submitted with. */
+LOCKSTEP_API lockstep_status lockstep_engine_load_lora(lockstep_engine* engine,
+                                                       const lockstep_lora* lora);
+LOCKSTEP_API lockstep_status lockstep_engine_unload_lora(lockstep_engine* engine, const char* name);
+/* By name. Null if there are none. */
+LOCKSTEP_API lockstep_status lockstep_engine_loras(const lockstep_engine* engine,
+                                                   lockstep_lora_info** loras);
 
 LOCKSTEP_API lockstep_status lockstep_engine_stats(const lockstep_engine* engine,
                                                    lockstep_stats** stats);

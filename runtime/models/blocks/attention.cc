@@ -1,4 +1,5 @@
 #include "runtime/models/blocks/attention_base.h"
+#include "runtime/models/blocks/lora.h"
 #include "runtime/models/blocks/position_bias.h"
 
 namespace lockstep {
@@ -23,7 +24,7 @@ class Attention final : public AttentionBase {
   Attention(const AttentionSpec& spec, const BlockSite& site) : AttentionBase(spec, site) {
     WeightSpec input = input_weight();
     for (Segment& segment : input.segments) segment.precise = site.precise;
-    in_ = declare(std::move(input));
+    in_ = declare_adaptable(std::move(input));
     if (spec.values_are_keys && !spec.reads_layer) copied_ = of_keys(spec.key).kept.count;
     needs_.expanded_width += copied_;
     for (const Projection& normed : {of_queries(spec.query_norm), of_keys(spec.key_norm)}) {
@@ -57,7 +58,7 @@ class Attention final : public AttentionBase {
   Rows mix(const BlockStep& step, const Rows& normed) const override {
     const Rows qkv = step.space.expanded.first(normed.count, needs_.expanded_width);
     const int projected = qkv.width - copied_;
-    in_.apply(step.backend, normed, columns(qkv, 0, projected));
+    apply_adapted(step, in_, normed, columns(qkv, 0, projected));
     if (copied_ > 0) {
       step.backend.copy_rows({.from = columns(qkv, projected - copied_, copied_).data,
                               .from_pitch = pitch_of(qkv),

@@ -14,7 +14,7 @@ AttentionBase::AttentionBase(const AttentionSpec& spec, const BlockSite& site)
     : Block(site),
       spec_(spec),
       heads_(shard_heads(spec.shape, site.shard.rank, site.shard.ranks)),
-      out_(declare(site.rows(of_queries(spec.out), spec.shape.head_dim))) {
+      out_(declare_adaptable(site.rows(of_queries(spec.out), spec.shape.head_dim))) {
   needs_.all_tokens = true;
   needs_.query_heads = heads_.query_heads;
   needs_.kv_heads = heads_.kv_heads;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/models/blocks/block.h"
+#include "runtime/models/blocks/lora.h"
 
 namespace lockstep {
 
@@ -10,7 +11,7 @@ class AttentionBase : public Block {
   void load(const WeightLoader& loader) override;
   void project(const BlockStep& step, const Rows& mixed, const Rows& sum,
                bool accumulates) const override {
-    out_.apply_partial(step.backend, mixed, sum, accumulates);
+    apply_partial_adapted(step, out_, mixed, sum, accumulates);
   }
 
   bool takes_any_rows() const override { return true; }

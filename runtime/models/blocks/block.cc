@@ -18,6 +18,7 @@ void Needs::add(const Needs& other) {
   routes += other.routes;
   experts.insert(experts.end(), other.experts.begin(), other.experts.end());
   token_ids |= other.token_ids;
+  adaptable.insert(adaptable.end(), other.adaptable.begin(), other.adaptable.end());
   query_heads = std::ranges::max(query_heads, other.query_heads, {}, &Range::count);
   kv_heads = std::ranges::max(kv_heads, other.kv_heads, {}, &Range::count);
   mlp_width = std::max(mlp_width, other.mlp_width);

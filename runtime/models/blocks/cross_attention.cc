@@ -1,4 +1,5 @@
 #include "runtime/models/blocks/attention_base.h"
+#include "runtime/models/blocks/lora.h"
 
 namespace lockstep {
 namespace {
@@ -7,8 +8,9 @@ class CrossAttention final : public AttentionBase {
  public:
   CrossAttention(const CrossAttentionSpec& spec, const BlockSite& site)
       : AttentionBase(spec, site),
-        query_(declare(site.columns({of_queries(spec.query)}, spec.in_bias))),
-        memory_(declare(site.columns({of_keys(spec.key), of_keys(spec.value)}, spec.in_bias), 0)) {
+        query_(declare_adaptable(site.columns({of_queries(spec.query)}, spec.in_bias))),
+        memory_(declare_adaptable(
+            site.columns({of_keys(spec.key), of_keys(spec.value)}, spec.in_bias), 0)) {
     declare_cache({.cross = true});
   }
 
@@ -19,17 +21,18 @@ class CrossAttention final : public AttentionBase {
   }
 
   Rows mix(const BlockStep& step, const Rows& normed) const override {
-    return attend(step, query_.apply(step.backend, normed, step.space.expanded), cache(step),
+    return attend(step, apply_adapted(step, query_, normed, step.space.expanded), cache(step),
                   {.scale = spec_.scale, .window_right = -1});
   }
 
   void remember_encoder(const BlockStep& step, const Rows& encoded) const override {
     HeadLayout heads = heads_.layout;
     heads.query_heads = 0;
-    step.backend.rotate_and_cache({.qkv = memory_.apply(step.backend, encoded, step.space.expanded),
-                                   .heads = heads,
-                                   .slots = step.input.groups.front().slots,
-                                   .cache = cache(step)});
+    step.backend.rotate_and_cache(
+        {.qkv = apply_adapted(step, memory_, encoded, step.space.expanded),
+         .heads = heads,
+         .slots = step.input.groups.front().slots,
+         .cache = cache(step)});
   }
 
  private:

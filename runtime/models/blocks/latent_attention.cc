@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "runtime/models/blocks/indexer.h"
+#include "runtime/models/blocks/lora.h"
 
 namespace lockstep {
 namespace {
@@ -74,7 +75,7 @@ class LatentAttention final : public IndexedBlock {
 
   void project(const BlockStep& step, const Rows& mixed, const Rows& sum,
                bool accumulates) const override {
-    out_.apply_partial(step.backend, mixed, sum, accumulates);
+    apply_partial_adapted(step, out_, mixed, sum, accumulates);
   }
 
   bool takes_any_rows() const override { return true; }
@@ -91,7 +92,7 @@ class LatentAttention final : public IndexedBlock {
 
   void declare_weights() {
     const int rank = spec_.query_rank;
-    down_ = declare(
+    down_ = declare_adaptable(
         site_.columns({{rank > 0 ? "self_attn.q_a_proj" : "", rank, {0, rank}},
                        {"self_attn.kv_a_proj_with_mqa", spec_.key_dim(), {0, spec_.key_dim()}}},
                       spec_.bias));
@@ -100,9 +101,9 @@ class LatentAttention final : public IndexedBlock {
                         spec_.heads * query_dim(), heads_.query_heads.times(query_dim())}},
                       false);
     if (rank > 0) query.inputs = query.kept_inputs.count = rank;
-    query_ = declare(std::move(query));
+    query_ = declare_adaptable(std::move(query));
     const int size = spec_.value_dim;
-    out_ = declare(
+    out_ = declare_adaptable(
         site_.rows({"self_attn.o_proj", spec_.heads * size, heads_.query_heads.times(size)}, size));
 
     // The heads' own matrices are always held as floats.
@@ -138,7 +139,7 @@ class LatentAttention final : public IndexedBlock {
 
   /// Caches the tokens' latents, and returns what their queries are made from.
   Rows make_latents(const BlockStep& step, const Rows& normed, const GroupInput& group) const {
-    const Rows down = down_.apply(step.backend, normed, step.space.expanded);
+    const Rows down = apply_adapted(step, down_, normed, step.space.expanded);
     LatentKernels& kernels = step.backend.latents();
     kernels.prepare_heads({.in = {columns(down, spec_.query_rank, spec_.key_dim())},
                            .normed = spec_.latent_rank,
@@ -160,7 +161,7 @@ class LatentAttention final : public IndexedBlock {
   }
 
   Rows make_queries(const BlockStep& step, const Rows& query_latent) const {
-    const Rows projected = query_.apply(step.backend, query_latent, step.space.expanded);
+    const Rows projected = apply_adapted(step, query_, query_latent, step.space.expanded);
     const Rows queries = queries_.first(step, projected.count);
     LatentKernels& kernels = step.backend.latents();
     kernels.multiply_heads({.in = {columns(projected, 0, spec_.plain_dim), query_dim()},

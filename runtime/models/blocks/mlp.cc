@@ -1,4 +1,5 @@
 #include "runtime/models/blocks/block.h"
+#include "runtime/models/blocks/lora.h"
 
 namespace lockstep {
 namespace {
@@ -7,9 +8,9 @@ class Mlp final : public Block {
  public:
   Mlp(const MlpSpec& spec, const BlockSite& site) : Block(site), spec_(spec) {
     const Range own = deal(spec.width, kMlpUnit, site.shard.rank, site.shard.ranks);
-    in_ = declare(
+    in_ = declare_adaptable(
         site.columns({{spec.gate, spec.width, own}, {spec.up, spec.width, own}}, spec.bias));
-    out_ = declare(site.rows({spec.down, spec.width, own}, kMlpUnit));
+    out_ = declare_adaptable(site.rows({spec.down, spec.width, own}, kMlpUnit));
     needs_.mlp_width = own.count;
     if (spec.bias) out_bias_ = site.full(spec.down + ".bias");
   }
@@ -21,7 +22,7 @@ class Mlp final : public Block {
 
   Rows mix(const BlockStep& step, const Rows& normed) const override {
     const int width = needs_.mlp_width;
-    const Rows projected = in_.apply(step.backend, normed, step.space.expanded);
+    const Rows projected = apply_adapted(step, in_, normed, step.space.expanded);
     const Rows activated = step.space.mixed.first(normed.count, width);
     step.backend.activate({.activation = spec_.activation,
                            .gate = columns(projected, 0, width),
@@ -32,7 +33,7 @@ class Mlp final : public Block {
 
   void project(const BlockStep& step, const Rows& mixed, const Rows& sum,
                bool accumulates) const override {
-    out_.apply_partial(step.backend, mixed, sum, accumulates);
+    apply_partial_adapted(step, out_, mixed, sum, accumulates);
   }
 
   bool takes_any_rows() const override { return true; }

@@ -32,7 +32,7 @@ Recurrent::Recurrent(const RecurrentSpec& spec, const BlockSite& site, StateRule
   for (int rank = 0; rank < site.shard.ranks; ++rank)
     norms_span_ranks_ |=
         shard_of(spec, rank, site.shard.ranks).query_heads.first % heads_per_norm_ != 0;
-  out_ = declare(
+  out_ = declare_adaptable(
       site.rows({spec.module + ".out_proj", value_width(), values_from(0)}, spec.value_dim));
   const int tokens = site.shard.max_tokens;
   qkv_ = reserve(DType::float32, tokens, heads.channels());
@@ -61,10 +61,10 @@ Range Recurrent::values_from(int first) const {
 void Recurrent::declare_inputs(std::vector<Segment> in, std::vector<Segment> gates, bool bias) {
   WeightSpec weight = site_.columns({}, bias);
   weight.segments = std::move(in);
-  in_ = declare(weight);
+  in_ = declare_adaptable(weight);
   weight.segments = std::move(gates);
   weight.role = Role::plain;
-  gates_ = declare(weight);
+  gates_ = declare_adaptable(weight);
   gate_rows_ = reserve(DType::float32, site_.shard.max_tokens, weight.kept_outputs());
 }
 
@@ -113,8 +113,8 @@ Rows Recurrent::mix(const BlockStep& step, const Rows& normed) const {
   scan.state = step.pool.state(site_.cache);
   scan.batch = step.input.states;
 
-  const Rows projected = in_.apply(step.backend, normed, step.space.expanded);
-  gates_.apply(step.backend, normed, scan.gates);
+  const Rows projected = apply_adapted(step, in_, normed, step.space.expanded);
+  apply_adapted(step, gates_, normed, scan.gates);
   kernels.convolve({.in = columns(projected, 0, heads.channels()),
                     .weights = conv_weights_.get(),
                     .bias = conv_bias_.get(),

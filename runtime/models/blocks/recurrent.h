@@ -3,6 +3,7 @@
 #include <array>
 
 #include "runtime/models/blocks/block.h"
+#include "runtime/models/blocks/lora.h"
 #include "runtime/models/blocks/recurrent_spec.h"
 
 namespace lockstep {
@@ -15,7 +16,7 @@ class Recurrent : public Block {
   Rows mix(const BlockStep& step, const Rows& normed) const final;
   void project(const BlockStep& step, const Rows& mixed, const Rows& sum,
                bool accumulates) const final {
-    out_.apply_partial(step.backend, mixed, sum, accumulates);
+    apply_partial_adapted(step, out_, mixed, sum, accumulates);
   }
 
  protected:

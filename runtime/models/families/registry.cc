@@ -140,6 +140,13 @@ std::string_view take_part(std::string_view& name) {
   return part;
 }
 
+/// The first that is not a wrapper's.
+std::string_view take_first_own_part(std::string_view& name) {
+  std::string_view part = take_part(name);
+  while (part == "model" || part == "language_model" || part == "backbone") part = take_part(name);
+  return part;
+}
+
 }  // namespace
 
 ModelSpec read_model_spec(const std::filesystem::path& folder, int max_model_len,
@@ -167,6 +174,10 @@ ModelSpec read_model_spec(const std::filesystem::path& folder, int max_model_len
   return spec;
 }
 
+bool is_outside_text_model(std::string_view tensor) {
+  return std::ranges::count(kOtherParts, take_first_own_part(tensor)) > 0;
+}
+
 TensorFilter unread_tensors(const ModelSpec& spec) {
   if (spec.config_hash == 0) return nullptr;  // Stored batches know these by all their tensors.
   std::vector<std::vector<std::string>> unread_by_layer;
@@ -179,9 +190,7 @@ TensorFilter unread_tensors(const ModelSpec& spec) {
     }
   }
   return [unread_by_layer = std::move(unread_by_layer)](std::string_view name) {
-    std::string_view part = take_part(name);
-    while (part == "model" || part == "language_model" || part == "backbone")
-      part = take_part(name);
+    const std::string_view part = take_first_own_part(name);
     if (part != "layers") return std::ranges::count(kOtherParts, part) > 0;
     const std::string_view number = take_part(name);
     size_t layer = 0;

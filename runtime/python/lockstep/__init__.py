@@ -9,6 +9,7 @@ from lockstep._job import Job
 from lockstep._llm import LLM
 from lockstep._paged import paged_attention, paged_attention_v1, paged_attention_v2
 from lockstep.inputs import EmbedsPrompt, TextPrompt, TokensPrompt
+from lockstep.lora import LoRARequest
 from lockstep.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 from lockstep.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
@@ -20,6 +21,7 @@ __all__ = [
     "CompletionOutput",
     "EmbedsPrompt",
     "Job",
+    "LoRARequest",
     "Logprob",
     "RequestOutput",
     "RequestOutputKind",

@@ -14,6 +14,7 @@ from lockstep._core import Stream
 from lockstep._llm import LLM, prompt_fields
 from lockstep._streams import open_stream
 from lockstep.inputs import PromptType
+from lockstep.lora import LoRARequest, lora_fields
 from lockstep.outputs import CompletionOutput, RequestOutput
 from lockstep.sampling_params import RequestOutputKind, SamplingParams
 
@@ -42,10 +43,12 @@ class AsyncLLM(AsyncControls):
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Streams one prompt's outputs. Cancelling or closing the stream aborts the request."""
-        return self._stream(prompt_fields(prompt), sampling_params, request_id, priority)
+        fields = prompt_fields(prompt) | lora_fields(lora_request)
+        return self._stream(fields, sampling_params, request_id, priority)
 
     def chat(
         self,
@@ -53,6 +56,7 @@ class AsyncLLM(AsyncControls):
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -71,11 +75,22 @@ class AsyncLLM(AsyncControls):
             continue_final_message=continue_final_message,
             chat_template_kwargs=chat_template_kwargs,
         )
-        return self._stream(fields, sampling_params, request_id, priority)
+        return self._stream(
+            fields | lora_fields(lora_request), sampling_params, request_id, priority
+        )
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Their streams end with the finish reason "abort". Unknown ids are ignored."""
         self._abort([request_id] if isinstance(request_id, str) else request_id)
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        return await asyncio.to_thread(self._running().add_lora, lora_request)
+
+    async def remove_lora(self, lora_id: int) -> bool:
+        return await asyncio.to_thread(self._running().remove_lora, lora_id)
+
+    async def list_loras(self) -> set[int]:
+        return self._running().list_loras()
 
     def shutdown(self) -> None:
         """Aborts every request. The model is freed once their streams have ended."""

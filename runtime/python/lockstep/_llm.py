@@ -17,10 +17,12 @@ from lockstep._core import Engine
 from lockstep._job import Job
 from lockstep._progress import bars
 from lockstep.inputs import PromptType
+from lockstep.lora import LoRARequest, lora_fields
 from lockstep.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 from lockstep.sampling_params import SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Loras = LoRARequest | Sequence[LoRARequest | None] | None
 
 # vLLM's flags that change no answer here.
 _IGNORED = {
@@ -31,6 +33,8 @@ _IGNORED = {
     "enable_chunked_prefill",
     "enable_log_requests",
     "enable_prompt_embeds",
+    "fully_sharded_loras",
+    "max_cpu_loras",
     "swap_space",
     "trust_remote_code",
 }
@@ -84,6 +88,9 @@ class LLM(Controls):
         kv_events_config: Json | None = None,
         scheduling_policy: str = "fcfs",
         speculative_config: Json | None = None,
+        enable_lora: bool = False,
+        max_loras: int | None = None,
+        max_lora_rank: int | None = None,
         served_model_name: str | None = None,
         metrics_prefix: str = "lockstep_",
         enable_sleep_mode: bool = False,
@@ -128,12 +135,13 @@ class LLM(Controls):
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Loras = None,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Completes all the prompts together, and gives their outputs in the same order."""
         listed = [prompts] if isinstance(prompts, (str, Mapping)) else prompts
         inputs = [prompt_fields(prompt) for prompt in listed]
-        return self._run(inputs, sampling_params, priority, use_tqdm)
+        return self._run(_with_loras(inputs, lora_request), sampling_params, priority, use_tqdm)
 
     def follow(self) -> None:
         """On a job's ranks other than 0: computes until rank 0's LLM is deleted.
@@ -160,6 +168,7 @@ class LLM(Controls):
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         use_tqdm: bool = True,
+        lora_request: Loras = None,
         *,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -182,7 +191,27 @@ class LLM(Controls):
             )
             for conversation in cast(Sequence[Conversation], messages if several else [messages])
         ]
-        return self._run(inputs, sampling_params, None, use_tqdm)
+        return self._run(_with_loras(inputs, lora_request), sampling_params, None, use_tqdm)
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Loads an adapter now, as a request would. False if it was loaded already."""
+        fields = lora_fields(lora_request)
+        loaded = (fields["lora_name"], fields["lora_int_id"], fields["lora_path"])
+        if loaded in self._engine.loras() and not lora_request.load_inplace:
+            return False
+        self._engine.load_lora({**fields, "load_inplace": True})
+        return True
+
+    def remove_lora(self, lora_id: int) -> bool:
+        """Unloads the adapters of this id, if there are any. Their requests still finish."""
+        names = [name for name, number, _ in self._engine.loras() if number == lora_id]
+        for name in names:
+            self._engine.unload_lora({"lora_name": name})
+        return bool(names)
+
+    def list_loras(self) -> set[int]:
+        """The ids of the adapters that are loaded."""
+        return {number for _, number, _ in self._engine.loras()}
 
     def get_default_sampling_params(self) -> SamplingParams:
         """With the settings of the model's `generation_config.json`."""
@@ -303,6 +332,13 @@ def _one_each(given: SamplingParams | Sequence[SamplingParams], count: int) -> l
     if len(params) != count:
         raise ValueError(f"there are {count} prompts, but sampling_params has {len(params)}")
     return params
+
+
+def _with_loras(inputs: list[dict[str, object]], given: Loras) -> list[dict[str, object]]:
+    loras = given if isinstance(given, (list, tuple)) else [given] * len(inputs)
+    if len(loras) != len(inputs):
+        raise ValueError(f"there are {len(inputs)} prompts, but lora_request has {len(loras)}")
+    return [fields | lora_fields(lora) for fields, lora in zip(inputs, loras, strict=True)]
 
 
 def prompt_fields(prompt: object) -> dict[str, object]:

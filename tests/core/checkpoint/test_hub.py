@@ -12,6 +12,7 @@ import pytest
 
 from tests.support.checkpoints import TINY_LLAMA, llama_tensors, save_safetensors
 from tests.support.file_faults import fault
+from tests.support.loras import write_lora
 from tests.support.mock_hub import MODEL, PAGE, MockHub, etag_of
 from tests.support.program import PROGRAM, batch, lockstep, started, unlike_ranks
 from tests.support.server import wait_for
@@ -579,3 +580,14 @@ def test_a_mistyped_folder(hub, tiny_model):
     assert not hub.seen
     assert "no folder models/tiny" in generate(hub, model="models/tiny", status=2).stderr
     assert not hub.cache.exists()
+
+
+def test_an_adapter_is_fetched_by_name(hub, tiny_model, tmp_path, answer):
+    folder = write_lora(tmp_path / "adapter", tiny_model)
+    hub.publish({path.name: path.read_bytes() for path in folder.iterdir()} | {"README.md": b"no"})
+    expected = generate(hub, "--lora-modules", f"a={folder}", model=tiny_model).stdout
+    assert expected != answer
+    for env in ({}, {"HF_HUB_OFFLINE": "1"}):
+        fetched = generate(hub, "--lora-modules", f"a={MODEL}", model=tiny_model, **env)
+        assert fetched.stdout == expected
+    assert {seen.file for seen in hub.seen} == {path.name for path in folder.iterdir()}

@@ -300,7 +300,7 @@ def test_mistakes_are_named_and_leave_nothing_running(lockstep, llm, params, mod
         (ValueError, "surrogates", lambda: llm.generate("\ud800")),
         (ValueError, "messages", lambda: llm.chat([])),
         (ValueError, "tool_choice", lambda: llm.chat(MESSAGES, tools=TOOLS, tool_choice={})),
-        (TypeError, "enable_lora", lambda: lockstep.LLM(model, enable_lora=True)),
+        (TypeError, "lora_dtype", lambda: lockstep.LLM(model, lora_dtype="float16")),
         (ValueError, "dtype", lambda: lockstep.LLM(model, dtype="int3")),
         (ValueError, "config.json", lambda: lockstep.LLM(model.parent)),
     ]:
