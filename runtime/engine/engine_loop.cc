@@ -39,18 +39,29 @@ CacheEventSink cache_event_sink(const EngineOptions& options, const Logger& log)
   };
 }
 
-/// Estimated from the model and not timed, so that the same requests always get the same drafts.
+/// For 16-bit weights. AVX2's were measured, on Zen 3, and the others are scaled from those.
+DraftCosts device_costs(std::string_view instruction_set) {
+  // On a GPU, a step with drafts is neither replayed nor planned ahead.
+  if (instruction_set.empty()) return {.row = 0.01, .step = 0.5};
+  if (instruction_set.starts_with("amx")) return {.row = 0.1};
+  if (instruction_set.starts_with("avx512"))
+    return {.row = 0.2, .streamed_rows = 8, .staging = 0.6};
+  return {.row = 0.28, .streamed_rows = 4, .staging = 0.8};
+}
+
+/// Estimated from the model and not timed, so that the scheduler needs no clock.
 DraftCosts draft_costs(const Worker& worker, const Roofline& work, bool has_experts) {
-  const bool on_gpu = worker.backend().traits().instruction_set.empty();
+  DraftCosts costs = device_costs(worker.backend().traits().instruction_set);
   const double flops_per_byte =
       (work.layer_flops_per_token + work.logit_flops_per_row) / work.weight_bytes_per_step;
-  double row = std::min(flops_per_byte * (on_gpu ? 0.01 : 0.15), 0.35);
+  costs.row = std::min(costs.row * flops_per_byte, 0.36);
   // Most of another token's experts are not those of the first.
-  if (has_experts) row = std::max(row, 0.5);
+  if (has_experts) costs.row = 0.5;
   // A draft that is accepted is computed again.
-  if (worker.settings().cache.state_blocks > 0) row = std::min(2 * row, 0.6);
-  // On a GPU, a step with drafts is neither replayed nor planned ahead.
-  return {.row = row, .step = on_gpu && !worker.settings().speculation.runs_model() ? 0.5 : 0};
+  if (worker.settings().cache.state_blocks > 0) costs.row = std::min(2 * costs.row, 0.7);
+  // With a proposer, no step is planned ahead anyway.
+  if (worker.settings().speculation.runs_model()) costs.step = 0;
+  return costs;
 }
 
 }  // namespace

@@ -46,7 +46,8 @@ int Drafter::worth(int kind, int most, const DraftPrice& price) {
   for (int count = 1; count <= most; ++count) {
     all_right *= chance(slot(kind, count - 1));
     tokens += all_right;
-    const double speed = tokens / (1 + price.any + count * price.each);
+    const double once = price.any + (count > price.few ? price.many : 0);
+    const double speed = tokens / (1 + once + count * price.each);
     if (speed <= best_speed) continue;
     best = count;
     best_speed = speed;

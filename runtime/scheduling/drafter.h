@@ -14,6 +14,8 @@ namespace lockstep {
 struct DraftPrice {
   double each = 0;
   double any = 0;  ///< Once, if there are any.
+  int few = 0;
+  double many = 0;  ///< Once, if there are more than `few`.
 };
 
 /// One sequence's guesses at its next tokens, and how such guesses have fared. From those it says

@@ -30,11 +30,14 @@ int Speculation::room(const Sequence& sequence) const {
   return std::max(0, tables_.states().before_answer_stop(length, most));
 }
 
-// A step takes 1 + row * (load - 1). What one sequence's drafts add to it delays all the others.
+// What one sequence's drafts add to it delays all the others.
 DraftPrice Speculation::price(int load, double round) const {
   if (!config_.adaptive) return {};
-  return {.each = costs_.row * load / (1 + costs_.row * (load - 1)) + round,
-          .any = costs_.step * load};
+  const double step = 1 + costs_.row * (load - 1);
+  return {.each = costs_.row * load / step + round,
+          .any = costs_.step * load,
+          .few = costs_.streamed_rows / load - 1,
+          .many = load <= costs_.streamed_rows ? costs_.staging / step : 0};
 }
 
 void Speculation::look_up(Sequence& sequence, int load) const {

@@ -13,6 +13,8 @@ struct DraftCosts {
   double row = 0;    ///< One more token in a step.
   double round = 0;  ///< One more token from a proposer.
   double step = 0;   ///< What a step loses by having any drafts.
+  int streamed_rows = 0;
+  double staging = 0;  ///< What it loses by having more tokens than that.
 };
 
 /// Gives a sequence the drafts for its next step, once a step has given it tokens. `load` is how

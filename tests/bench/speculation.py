@@ -25,6 +25,7 @@ CODE = '''def summarize(orders):
         res[name]["largest"] = max(res[name]["largest"], amount)
     return res
 '''
+RENAME = "Rewrite this code so that the variable `res` is called `totals`."
 LETTER = (
     "Thank you for you're letter of last week. The committee has now read the proposal for a new "
     "footbridge over the canal, and we agrees that the old one is no longer safe. Work could begin "
@@ -59,7 +60,7 @@ class Task:
 
 
 TASKS = {
-    "edit-code": Task([f"Rename the variable res to totals in this code:\n\n{CODE}"], 2),
+    "edit-code": Task([f"```python\n{CODE}```\n\n{RENAME}"], 2),
     "edit-text": Task([f"Correct the grammar of this text:\n\n{LETTER}"], 2),
     "quote": Task([f"{RULES}\n\nQuote rule 2 word for word."], 2),
     "schema": Task(

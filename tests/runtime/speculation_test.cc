@@ -38,6 +38,7 @@ TEST(Drafter, LearnsFromGuessesThatWereNeverVerified) {
   EXPECT_EQ(worth_after(20, false, 30, {.each = 0.3}), 0);
   EXPECT_EQ(worth_after(20, true, 30, {.each = 0.3}), 8);
   EXPECT_EQ(worth_after(20, true, 30, {.each = 0.3, .any = 9}), 0);
+  EXPECT_EQ(worth_after(20, true, 30, {.each = 0.3, .few = 3, .many = 2}), 3);
   EXPECT_EQ(worth_after(20, false, 30, {}), 8);
 }
 
