@@ -48,6 +48,11 @@ std::string version_in(const load::HttpResult& result) {
   return result.body.substr(0, result.body.find('\n'));
 }
 
+bool says_awake(const load::HttpResult& result) {
+  const Json reply = Json::parse(result.body.substr(result.body.find('\n') + 1), nullptr, false);
+  return reply.contains("status") && reply["status"] == "awake";
+}
+
 HttpReply reply_in(const load::HttpResult& result, admin::Action action) {
   if (!answered(result)) {
     return http_error(
@@ -209,6 +214,11 @@ void AdminRelay::end_round() {
               "other replicas have made the change, but replica {} has not: {}. It takes no "
               "requests until it has, and is asked again",
               index, trouble)));
+    }
+    // The last of several wakes, each of one part, has ended the sleep as one of all parts does.
+    if (change.command.action == wake_up && says_awake(best->second)) {
+      change.command.tags.clear();
+      change.query.clear();
     }
     record(change, done);
   }

@@ -74,10 +74,13 @@ void Server::run(Engine& engine) {
     return shutdown_seconds_ && elapsed.count() >= *shutdown_seconds_;
   };
   wait_until([&] {
-    // Nobody can resume or wake it now, so the open requests would wait for ever.
+    // Nobody can resume, wake or update it now, so the open requests would wait for ever.
     if (const EngineStats stats = engine.stats(); !answered() && stats.failure.empty()) {
-      if (stats.sleeping) engine.pause(PauseMode::abort);
-      if (stats.paused && !stats.sleeping) engine.resume();
+      if (stats.sleeping || stats.lacks_weights) {
+        engine.pause(PauseMode::abort);
+      } else if (stats.paused) {
+        engine.resume();
+      }
     }
     return failed() || answered() || overdue() || stop_signals_caught() > 1;
   });
