@@ -17,7 +17,9 @@ OLDEST = "12.2"
 PACKAGES = ["cuda-nvcc-tools", "cuda-nvcc-impl", "cuda-cudart-dev", "cuda-cccl", "libcublas-dev"]
 KERNELS = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("kernels/cuda/**/*.cu"))
 HOST_CODE = sorted(
-    str(path.relative_to(ROOT)) for path in ROOT.glob("*/cuda/*.cc") if "without" not in path.name
+    str(path.relative_to(ROOT))
+    for path in ROOT.glob("[kp]*/**/cuda/**/*.cc")
+    if "without" not in path.name
 )
 
 
