@@ -137,9 +137,20 @@ class LaunchedProcesses final : public MpiProcesses {
   void check_thread_level(bool /*own_thread*/) const override {}
 };
 
-std::unique_ptr<Processes> adopt(MPI_Comm comm) {
+/// MPI would end the process on such a handle.
+bool is_unknown(MPI_Comm comm) {
+#ifdef MPICH
+  // Its handles are integers, in which these bits give the kind of object.
+  constexpr int kKind = 0x3c000000;
+  return (comm & kKind) != (MPI_COMM_NULL & kKind);
+#else
   // Open MPI turns a Fortran handle that it does not know into a null pointer.
-  if (comm == MPI_COMM_NULL || comm == MPI_Comm()) {
+  return comm == MPI_Comm();
+#endif
+}
+
+std::unique_ptr<Processes> adopt(MPI_Comm comm) {
+  if (comm == MPI_COMM_NULL || is_unknown(comm)) {
     reject("the communicator is null; only its members make a job of one");
   }
   int joins_groups = 0;
@@ -167,6 +178,16 @@ std::unique_ptr<Processes> join_processes() {
         "ranks "
         "with srun --mpi=pmix, or set LOCKSTEP_STANDALONE=1 to run this one alone",
         launched_process_count());
+  }
+#elif defined(MPICH)
+  // Unless it was built with PMIx, it would end the process with a stack of its internals.
+  std::string version(MPI_MAX_LIBRARY_VERSION_STRING, '\0');
+  int length = 0;
+  MPI_Get_library_version(version.data(), &length);
+  if (std::getenv("OMPI_COMM_WORLD_SIZE") && version.find("pmix") == std::string::npos) {
+    reject(
+        "Open MPI started this process, but Lockstep has MPICH; use the mpirun of the MPI that "
+        "Lockstep was built with, or set LOCKSTEP_STANDALONE=1 to run this one alone");
   }
 #endif
   int level = 0;

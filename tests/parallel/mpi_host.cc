@@ -11,6 +11,7 @@
 #include <filesystem>
 #include <fstream>
 #include <sstream>
+#include <vector>
 
 namespace {
 
@@ -61,6 +62,7 @@ std::string run_engine(EngineOptions options, MPI_Comm comm, int tokens) {
   return "followed";
 }
 
+#ifdef OPEN_MPI
 /// Open MPI gives a null pointer for a Fortran handle that is not in use.
 template <typename Handle>
 int count_handles(Handle (*from_fortran)(MPI_Fint)) {
@@ -68,6 +70,21 @@ int count_handles(Handle (*from_fortran)(MPI_Fint)) {
   for (int handle = 0; handle < 4096; ++handle) count += from_fortran(handle) != nullptr;
   return count;
 }
+int count_communicators() { return count_handles(MPI_Comm_f2c); }
+int count_windows() { return count_handles(MPI_Win_f2c); }
+#else
+/// Up to a constant: MPICH has room for a fixed number, so this takes all that are left.
+int count_communicators() {
+  MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN);
+  std::vector<MPI_Comm> taken;
+  for (MPI_Comm comm; MPI_Comm_dup(MPI_COMM_SELF, &comm) == MPI_SUCCESS;) taken.push_back(comm);
+  for (MPI_Comm& comm : taken) MPI_Comm_free(&comm);
+  MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_ARE_FATAL);
+  return -static_cast<int>(taken.size());
+}
+/// There, each window holds a communicator.
+int count_windows() { return count_communicators(); }
+#endif
 
 auto entries(const char* folder) {
   return std::distance(std::filesystem::directory_iterator(folder), {});
@@ -79,8 +96,8 @@ void take_census(const std::string& when) {
   for (std::string line; std::getline(maps, line);) {
     mappings += line.find("/dev/shm/") != std::string::npos;
   }
-  report(when + " communicators", count_handles(MPI_Comm_f2c));
-  report(when + " windows", count_handles(MPI_Win_f2c));
+  report(when + " communicators", count_communicators());
+  report(when + " windows", count_windows());
   report(when + " threads", entries("/proc/self/task"));
   report(when + " descriptors", entries("/proc/self/fd"));
   report(when + " shared mappings", mappings);
@@ -98,7 +115,7 @@ void cycles(const EngineOptions& options) {
   take_census("after");
 
   const auto job = job_from_mpi(MPI_COMM_WORLD);
-  report("with a job", count_handles(MPI_Comm_f2c));
+  report("with a job", count_communicators());
 }
 
 std::string signal_handlers() {
