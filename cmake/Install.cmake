@@ -46,6 +46,7 @@ install(FILES ${made}/lockstep.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 install(FILES monitoring/alerts.yml monitoring/grafana.json monitoring/prometheus.yml
   DESTINATION ${data}/monitoring)
 install(PROGRAMS launch/multi-node launch/serve.sbatch DESTINATION ${data}/launch)
+install(DIRECTORY launch/kubernetes DESTINATION ${data}/launch)
 install(FILES README.md CHANGELOG.md CONTRIBUTING.md DESTINATION ${doc})
 install(DIRECTORY docs examples DESTINATION ${doc} PATTERN build EXCLUDE)
 lockstep_install_notices(${doc}/third-party)

@@ -108,7 +108,7 @@ class LaunchedProcesses final : public MpiProcesses {
       fail("this MPI library lacks MPI_THREAD_SERIALIZED; use one built with thread support");
     }
     if (size() != launched_process_count()) {
-      fail(
+      reject(
           "the launcher started {} processes, but MPI sees {}; use the mpirun of the MPI that "
           "Lockstep was built with, or srun --mpi=pmix, or set LOCKSTEP_STANDALONE=1 to run this "
           "one alone",
@@ -180,6 +180,13 @@ std::unique_ptr<Processes> join_processes() {
         launched_process_count());
   }
 #elif defined(MPICH)
+  // With no such variable it finds its way through Slurm's own library, or else runs alone.
+  if (std::getenv("PMI_FD") && launched_without_pmi()) {
+    reject(
+        "the launcher announces {} tasks, but this process lacks the socket in PMI_FD; have the "
+        "launcher start it, or set LOCKSTEP_STANDALONE=1 to run this one alone",
+        launched_process_count());
+  }
   // Unless it was built with PMIx, it would end the process with a stack of its internals.
   std::string version(MPI_MAX_LIBRARY_VERSION_STRING, '\0');
   int length = 0;

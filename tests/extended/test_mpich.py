@@ -35,7 +35,8 @@ TESTS = [
 def env():
     """The environment in which the tests use that build, and MPICH's programs."""
     mpich = from_conda_forge("mpich", "mpich=5.0.2")
-    variables = {"MPICH_CC": "cc", "PATH": f"{mpich}:{os.environ['PATH']}"}
+    variables = {"PATH": f"{mpich}:{os.environ['PATH']}"}
+    variables["MPICH_CC"] = f"cc -Wl,-rpath,{mpich.parent / 'lib'}"
     variables |= {"LOCKSTEP_BUILD": str(OTHER_BUILD), "LOCKSTEP_MPIEXEC": str(mpich / "mpiexec")}
     usual = re.findall(rf"(?m)^(?:{SETTINGS}):.*", (BUILD / "CMakeCache.txt").read_text())
     flags = [*usual, "LOCKSTEP_TESTS=ON", f"MPI_C_COMPILER={mpich / 'mpicc'}"]
@@ -80,4 +81,13 @@ def test_the_other_mpis_launcher_is_refused(env, tiny_model):
 
 @pytest.mark.parametrize("tests", TESTS)
 def test_what_holds_with_open_mpi(env, tests):
-    subprocess.run([sys.executable, "-m", "pytest", tests], cwd=ROOT, env=env, check=True)
+    # This build has no CUDA emulator, and the families' stages add nothing about MPI.
+    words = [
+        sys.executable,
+        "-m",
+        "pytest",
+        tests,
+        "-k",
+        "not (gpu or nccl or every_decoder_family)",
+    ]
+    subprocess.run(words, cwd=ROOT, env=env, check=True)

@@ -70,9 +70,11 @@ int count_handles(Handle (*from_fortran)(MPI_Fint)) {
   for (int handle = 0; handle < 4096; ++handle) count += from_fortran(handle) != nullptr;
   return count;
 }
+constexpr size_t kOtherSize = sizeof(int);  // Of the other MPI's handles.
 int count_communicators() { return count_handles(MPI_Comm_f2c); }
 int count_windows() { return count_handles(MPI_Win_f2c); }
 #else
+constexpr size_t kOtherSize = sizeof(void*);
 /// Up to a constant: MPICH has room for a fixed number, so this takes all that are left.
 int count_communicators() {
   MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN);
@@ -158,7 +160,7 @@ void mistakes(EngineOptions options) {
   MPI_Intercomm_create(MPI_COMM_SELF, 0, world, 1 - world_rank(), 0, &bridge);
   attempt("null", [] { job_from_mpi(MPI_COMM_NULL); });
   attempt("no address", [] { job_from_mpi(nullptr, 8); });
-  attempt("another MPI", [&] { job_from_mpi(static_cast<const void*>(&world), 4); });
+  attempt("another MPI", [&] { job_from_mpi(static_cast<const void*>(&world), kOtherSize); });
   attempt("unknown handle", [] { job_from_fortran(4000); });
   attempt("intercommunicator", [&] { job_from_mpi(bridge); });
   attempt("join", [] { Job::join(); });
