@@ -40,6 +40,7 @@ def env():
     variables |= {"LOCKSTEP_BUILD": str(OTHER_BUILD), "LOCKSTEP_MPIEXEC": str(mpich / "mpiexec")}
     usual = re.findall(rf"(?m)^(?:{SETTINGS}):.*", (BUILD / "CMakeCache.txt").read_text())
     flags = [*usual, "LOCKSTEP_TESTS=ON", f"MPI_C_COMPILER={mpich / 'mpicc'}"]
+    flags.append("LOCKSTEP_GLOO=OFF")  # Debian's would load its libibverbs in place of MPICH's.
     configure = [
         "cmake",
         "-GNinja",
