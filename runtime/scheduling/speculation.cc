@@ -45,9 +45,8 @@ void Speculation::look_up(Sequence& sequence, int load) const {
   const int most = room(sequence);
   if (most == 0) return;
   // One more than can be verified, since the step's last token scores a guess too.
-  Continuation found =
-      lockstep::look_up(sequence.tokens, task.encoder_input, config_.lookup_max, most + 1);
-  if (found.matched >= config_.lookup_min) {
+  Continuation found = lockstep::look_up(sequence.tokens, task.encoder_input, config_, most + 1);
+  if (found.matched > 0) {
     cut(found.tokens, task);
     const int usable = std::min(most, static_cast<int>(found.tokens.size()));
     const int drafts = sequence.drafter.worth(found.matched, usable, price(load, 0));

@@ -10,14 +10,30 @@ namespace {
 
 using Tokens = std::vector<TokenId>;
 
+SpeculativeConfig matches(int shortest, int longest) {
+  return {.lookup_min = shortest, .lookup_max = longest};
+}
+
 TEST(TextLookup, FollowsTheLongestMatchAndOfThoseTheLatest) {
   const Tokens text{1, 2, 3, 7, 7, 9, 2, 3, 8, 8, 3, 6, 1, 2, 3};
-  EXPECT_EQ(look_up(text, {}, 9, 3).tokens, (Tokens{7, 7, 9}));
-  EXPECT_EQ(look_up(text, {}, 9, 3).matched, 3);
-  EXPECT_EQ(look_up(text, {}, 2, 2).tokens, (Tokens{8, 8}));
-  EXPECT_EQ(look_up(text, {}, 1, 7).tokens, (Tokens{6, 1, 2, 3, 6, 1, 2}));
-  EXPECT_EQ(look_up(text, Tokens{6, 1, 2, 3, 5}, 9, 3).tokens, Tokens{5});
-  EXPECT_EQ(look_up(Tokens{1, 2}, Tokens{2}, 9, 3).matched, 0);
+  EXPECT_EQ(look_up(text, {}, matches(1, 9), 3).tokens, (Tokens{7, 7, 9}));
+  EXPECT_EQ(look_up(text, {}, matches(1, 9), 3).matched, 3);
+  EXPECT_EQ(look_up(text, {}, matches(4, 9), 3).matched, 0);
+  EXPECT_EQ(look_up(text, {}, matches(1, 2), 2).tokens, (Tokens{8, 8}));
+  EXPECT_EQ(look_up(text, {}, matches(1, 1), 7).tokens, (Tokens{6, 1, 2, 3, 6, 1, 2}));
+  EXPECT_EQ(look_up(text, Tokens{6, 1, 2, 3, 5}, matches(1, 9), 3).tokens, Tokens{5});
+  EXPECT_EQ(look_up(Tokens{1, 2}, Tokens{2}, matches(1, 9), 3).matched, 0);
+}
+
+TEST(TextLookup, KeepsItsPlaceAcrossAnEdit) {
+  const Tokens source{1, 2, 3, 4, 5, 6, 7, 8, 9, 6, 0, 7, 0};
+  const auto next = [&](const Tokens& text, int shortest = 1) {
+    return look_up(text, source, matches(shortest, 9), 2).tokens;
+  };
+  EXPECT_EQ(next({1, 2, 3, 4, 50}), (Tokens{6, 7}));
+  EXPECT_EQ(next({1, 2, 3, 4, 50, 51, 6}), (Tokens{7, 8}));
+  EXPECT_EQ(next({1, 2, 3, 4, 50, 7}), (Tokens{8, 9}));
+  EXPECT_EQ(next({1, 2, 3, 4, 50, 7}, 2), Tokens());
 }
 
 /// How many drafts it wants after `count` guesses in turn, each with so long a match.
