@@ -32,7 +32,7 @@ def as_read(text):
 
 
 def test_each_sampling_flag_means_what_its_field_does(tiny_model):
-    base = {"seed": -3, "max_tokens": 24}
+    base = {"seed": -3, "max_tokens": 100}  # Enough for each penalty to change a draw.
     cases = [
         {},
         {"seed": 4},
