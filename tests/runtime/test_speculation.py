@@ -85,6 +85,15 @@ def test_ranks_and_stages(tiny_model, processes, flags):
     check(tiny_model, *EAGER, *flags, processes=processes)
 
 
+def test_processed_logprobs(tiny_model):
+    mode = ("--logprobs-mode", "processed_logprobs")
+    expected = [reply["choices"] for reply in batch(tiny_model, requests(), *NONE, *mode)]
+    assert expected != without(tiny_model)
+    with Server(tiny_model, *EAGER, *mode, processes=0) as server:
+        assert choices(server, requests()) == expected
+        assert counters(server)[2] > 0
+
+
 def test_preemption(tiny_model):
     assert check(tiny_model, *EAGER, "--num-blocks", 9) > 0
 
