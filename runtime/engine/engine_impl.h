@@ -91,6 +91,7 @@ class [[gnu::visibility("hidden")]] Engine::Impl {
   GrammarCompiler grammars;
   OutputQueue outputs;
   std::optional<Metrics> metrics;
+  std::unique_ptr<Proposer> proposer;  ///< Where a model drafts.
   std::shared_ptr<LoraRegistry> loras;
   const Logger log;
   const size_t max_queued;

@@ -8,6 +8,7 @@
 #include "kvcache/event_publisher.h"
 #include "runtime/engine/engine_impl.h"
 #include "runtime/engine/request_checks.h"
+#include "runtime/executor/model_proposer.h"
 
 namespace lockstep {
 namespace {
@@ -99,7 +100,9 @@ void Engine::Impl::start(const EngineOptions& options) {
         cache.longest(int64_t{info.num_blocks} * cache.decoder_groups()), info.max_model_len);
   }
   if (worker.settings().speculation.runs_model()) {
-    reject(R"(--speculative-config: only the method "ngram" is implemented; use that)");
+    proposer = std::make_unique<ModelProposer>(
+        worker.spec(), worker.settings(), worker.links().mesh.width,
+        [this](const StepPlan& plan) { return executor.draft(plan); });
   }
   start_loras(options);
   const Roofline work = least_work();
@@ -131,7 +134,8 @@ void Engine::Impl::start(const EngineOptions& options) {
                                  .work = work,
                                  .fingerprint = [this]() -> const std::string& {
                                    return executor.info().fingerprint;
-                                 }});
+                                 },
+                                 .proposer = proposer.get()});
   if (own_thread) thread_ = std::thread([this] { run(); });
 }
 

@@ -9,6 +9,7 @@ namespace lockstep {
 void write_order(const Order& order, std::vector<std::byte>& message) {
   message.clear();
   if (const auto* step = std::get_if<ExecuteModel>(&order)) step->plan->write(message);
+  if (const auto* step = std::get_if<ExecuteDraft>(&order)) step->plan->write(message);
   if (const auto* call = std::get_if<CallWorkers>(&order)) {
     for (const std::string_view part : {call->method, std::string_view(" "), call->arguments}) {
       const auto bytes = std::as_bytes(std::span(part));
@@ -22,6 +23,10 @@ Order read_order(size_t kind, std::span<const std::byte> message, StepPlan& plan
   if (kind == Order(ExecuteModel()).index()) {
     plan.read(message);
     return ExecuteModel{&plan};
+  }
+  if (kind == Order(ExecuteDraft()).index()) {
+    plan.read(message);
+    return ExecuteDraft{&plan};
   }
   const std::string_view text(reinterpret_cast<const char*>(message.data()), message.size());
   const size_t space = text.find(' ');
@@ -103,6 +108,11 @@ void OrderChannel::obey(const ExecuteModel& order) const {
   ModelRunner& runner = worker_.runner();
   runner.submit(*order.plan);
   if (!runner.has_room()) runner.wait();
+}
+
+void OrderChannel::obey(const ExecuteDraft& order) const {
+  const Vitals::Stage stage = worker_.busy();
+  worker_.runner().draft(*order.plan);
 }
 
 void OrderChannel::obey(const CallWorkers& order) const {

@@ -14,9 +14,13 @@ struct Shutdown {};
 struct ExecuteModel {
   const StepPlan* plan = nullptr;
 };
+/// A step of the drafter, for the last stage.
+struct ExecuteDraft {
+  const StepPlan* plan = nullptr;
+};
 
 /// All that rank 0 can ask of the others, once the model is loaded.
-using Order = std::variant<Shutdown, ExecuteModel, CallWorkers>;
+using Order = std::variant<Shutdown, ExecuteModel, CallWorkers, ExecuteDraft>;
 
 void write_order(const Order& order, std::vector<std::byte>& message);
 /// The order of this index. It points into `message`, or to `plan`.
@@ -47,6 +51,7 @@ class OrderChannel {
   void obey(const Shutdown& /*order*/) { released_ = true; }
   void obey(const ExecuteModel& order) const;
   void obey(const CallWorkers& order) const;
+  void obey(const ExecuteDraft& order) const;
 
   Worker& worker_;
   Communicator& host_;

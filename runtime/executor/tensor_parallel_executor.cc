@@ -7,6 +7,7 @@
 #include "core/text/load_tokenizer.h"
 #include "parallel/transport/agreement.h"
 #include "runtime/executor/identity.h"
+#include "runtime/models/draft_spec.h"
 #include "runtime/worker/slow_callbacks.h"
 
 namespace lockstep {
@@ -124,6 +125,12 @@ StepResult TensorParallelExecutor::wait() {
   const StepResult result = worker_->runner().wait();
   orders_->figures[0] = worker_->runner().figures();
   return result;
+}
+
+StepResult TensorParallelExecutor::draft(const StepPlan& plan) {
+  const Vitals::Stage stage = worker_->busy();
+  if (!worker_->spec().draft->alone) orders_->send(ExecuteDraft{&plan});
+  return worker_->runner().draft(plan);
 }
 
 void TensorParallelExecutor::dismiss() {

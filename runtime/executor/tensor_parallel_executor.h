@@ -46,6 +46,8 @@ class TensorParallelExecutor final : public Executor {
   const ExpertFigures* expert_figures() const override {
     return pipeline_ ? pipeline_->expert_figures() : worker_->runner().expert_figures();
   }
+  /// Runs a step of the model's `draft`, and waits for it. The last stage has none in flight.
+  StepResult draft(const StepPlan& plan);
   /// Has the other ranks run `call`, while this one runs `own_part` on its worker. If that throws
   /// an `AgreedError` the ranks go on; after any other error they cannot.
   template <typename Part>

@@ -8,6 +8,7 @@
 #include "runtime/models/families/registry.h"
 #include "runtime/models/model.h"
 #include "runtime/worker/device.h"
+#include "runtime/worker/draft_choice.h"
 #include "runtime/worker/lora_store.h"
 #include "runtime/worker/settings.h"
 
@@ -20,19 +21,35 @@ Mesh mesh_of(const EngineOptions& options) {
   return {stages, std::max((options.job ? options.job->size() : 1) / stages, 1)};
 }
 
+std::filesystem::path find_config(const EngineOptions& options) {
+  return find_model({.model = options.model,
+                     .revision = options.revision,
+                     .weights = false,
+                     .tokenizer = false,
+                     .log = Logger(options.log),
+                     .progress = options.progress,
+                     .cache = options.download_dir});
+}
+
+/// With any model that drafts for it.
+ModelSpec read_spec(const EngineOptions& options) {
+  ModelSpec spec =
+      read_model_spec(find_config(options), options.max_model_len, options.hf_overrides);
+  const SpeculativeConfig config = given_speculation(options);
+  std::filesystem::path folder;
+  if (config.method == DraftMethod::draft_model)
+    as_draft_model([&] { folder = find_config(draft_model_options(options)); });
+  if (config.runs_model())
+    spec.draft = std::make_shared<DraftSpec>(choose_draft(options, spec, folder, mesh_of(options)));
+  return spec;
+}
+
 }  // namespace
 
 Capacity plan_capacity(const EngineOptions& options) {
   check_options(options);
   const Logger log(options.log);
-  const ModelSpec spec = read_model_spec(find_model({.model = options.model,
-                                                     .revision = options.revision,
-                                                     .weights = false,
-                                                     .tokenizer = false,
-                                                     .log = log,
-                                                     .progress = options.progress,
-                                                     .cache = options.download_dir}),
-                                         options.max_model_len, options.hf_overrides);
+  const ModelSpec spec = read_spec(options);
   const DeviceModule* gpu = choose_module(options, log);
   const DType weight_type = choose_weight_type(options, spec, gpu != nullptr, log);
   const std::unique_ptr<Backend> backend = gpu ? gpu->make_backend({.weight_type = weight_type})

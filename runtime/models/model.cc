@@ -1,6 +1,7 @@
 #include "runtime/models/model.h"
 
 #include "kernels/expert_kernels.h"
+#include "runtime/models/draft_spec.h"
 
 namespace lockstep {
 namespace {
@@ -86,6 +87,19 @@ ModelShard::ModelShard(const ModelSpec& spec, const Shard& shard)
   for (const Side& side : sides) {
     if (side.positions) needs.weight_bytes += side.positions->kept_bytes(shard.format);
   }
+  if (spec.mtp) {
+    const uint64_t input_bytes = MtpInput::weight_bytes(spec, shard);
+    needs.bytes_per_step += static_cast<double>(input_bytes);
+    needs.weight_bytes += input_bytes;
+    if (spec.mtp->own_embedding)
+      needs.weight_bytes += vocabulary.embedding.kept_bytes(shard.format);
+    return;
+  }
+  if (const auto own = predicts && spec.draft ? spec.draft->shard_beside(shard) : std::nullopt) {
+    const Needs draft = ModelShard(spec.draft->model, *own).needs;
+    needs.add({.weight_bytes = draft.weight_bytes, .caches = draft.caches});
+    needs.draft_caches = static_cast<int>(draft.caches.size());
+  }
   if (!embeds && !predicts) return;
   if (!predicts) vocabulary.head_bias.clear();
   if (predicts && !spec.tied_embeddings) {
@@ -101,17 +115,20 @@ ModelShard::ModelShard(const ModelSpec& spec, const Shard& shard)
 }
 
 Model::Model(RankContext rank, const ModelSpec& spec, const Shard& shard,
-             const WeightLoader& loader)
+             const WeightLoader& loader, const Model* target)
     : rank_(rank),
       shard_(spec, shard),
       space_(make_workspace(rank, shard_, shard.max_tokens)),
       picked_(rank.backend, rank.backend.traits().activation_type,
-              rank.backend.traits().max_logit_rows, shard_.spec.hidden_size) {
+              rank.backend.traits().max_logit_rows, shard_.spec.hidden_size),
+      target_(target) {
+  if (spec.mtp ? spec.mtp->own_embedding : shard_.embeds || shard_.predicts)
+    vocabulary_.emplace(rank, loader, shard_.vocabulary);
+  if (spec.mtp) mtp_.emplace(spec, shard, loader);
   if (shard.records_routes && shard.rank == 0 && shard_.needs.routes > 0) {
     const auto words = static_cast<int>(shard_.needs.routes * sizeof(ExpertChoice) / sizeof(float));
     space_.routes.emplace(rank.backend, DType::float32, shard.max_tokens, words, 1);
   }
-  if (shard_.embeds || shard_.predicts) vocabulary_.emplace(rank, loader, shard_.vocabulary);
   for (ModelShard::Side& side : shard_.sides) {
     side.stack.load(loader);
     positions_.push_back(side.positions ? loader.matrix(*side.positions) : nullptr);
@@ -125,7 +142,11 @@ Model::Model(RankContext rank, const ModelSpec& spec, const Shard& shard,
 void Model::run(size_t side, const StackInput& input, EmbeddedRuns given,
                 const BlockPool& pool) const {
   const Rows sum = space_.sum.first(input.count);
-  if (shard_.embeds) vocabulary_->embed(rank_, input.tokens, input.previous_tokens, sum);
+  if (shard_.embeds) {
+    (vocabulary_ ? vocabulary_ : target_->vocabulary_)
+        ->embed(rank_, input.tokens, input.previous_tokens, sum);
+  }
+  if (mtp_) mtp_->apply(rank_, space_, input.count);
   const size_t pitch = pitch_of(sum);
   for (const EmbeddedRun& run : given) {
     rank_.backend.copy_rows({.from = run.values,
@@ -198,7 +219,7 @@ Rows Model::logits(const int32_t* rows, Range part) const {
                            .to_pitch = pitch_of(picked),
                            .count = part.count,
                            .bytes = picked.width * size_of(picked.dtype)});
-  return vocabulary_->logits(rank_, picked);
+  return (mtp_ ? target_->vocabulary_ : vocabulary_)->logits(rank_, picked);
 }
 
 }  // namespace lockstep

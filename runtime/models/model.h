@@ -3,6 +3,7 @@
 #include <optional>
 #include <span>
 
+#include "runtime/models/mtp_input.h"
 #include "runtime/models/stack.h"
 
 namespace lockstep {
@@ -32,15 +33,17 @@ struct ModelShard {
   bool embeds;                   ///< It has the first layer.
   bool predicts;                 ///< It has the last.
   VocabularyWeights vocabulary;  ///< Used only if it does either.
-  Needs needs;
+  Needs needs;                   ///< With the weights and caches of any drafter on this rank.
   double flops_per_logit_row = 0;
 };
 
 /// One rank's share of a model, with room for a step.
 class Model {
  public:
-  /// Loads the weights, and makes no collective call.
-  Model(RankContext rank, const ModelSpec& spec, const Shard& shard, const WeightLoader& loader);
+  /// Loads the weights, and makes no collective call. A prediction head uses its `target`,
+  /// which outlives it.
+  Model(RankContext rank, const ModelSpec& spec, const Shard& shard, const WeightLoader& loader,
+        const Model* target = nullptr);
 
   const Needs& needs() const { return shard_.needs; }
   bool embeds() const { return shard_.embeds; }
@@ -60,6 +63,11 @@ class Model {
   /// Queues the logits of a `part` of `rows` (device memory), at most `max_logit_rows` long. With
   /// null they are the tokens that `decode` was told to keep.
   Rows logits(const int32_t* rows, Range part) const;
+  /// For a prediction head's next `decode`: queues the copy of these `rows` (device memory) of the
+  /// final hidden states of `from`, which is itself or its target.
+  void take_hidden_states(const Model& from, const int32_t* rows, int count) const {
+    mtp_->take_hidden_states(rank_.backend, from.space_.normed.first(0), rows, count);
+  }
 
  private:
   void run(size_t side, const StackInput& input, EmbeddedRuns given, const BlockPool& pool) const;
@@ -73,6 +81,8 @@ class Model {
   std::vector<std::unique_ptr<Matrix>> positions_;  ///< By side.
   std::vector<DeviceVector> frequencies_;
   std::vector<DeviceVector> short_frequencies_;
+  const Model* target_;
+  std::optional<MtpInput> mtp_;
 };
 
 }  // namespace lockstep

@@ -4,6 +4,8 @@
 #include <fmt/ranges.h>
 #include <xxhash.h>
 
+#include "runtime/models/draft_spec.h"
+
 namespace lockstep {
 
 uint64_t ModelSpec::fingerprint() const {
@@ -53,6 +55,10 @@ void ModelSpec::reconcile(const WeightSource& weights) {
   const auto found = std::ranges::find_if(embedding, stored);
   if (found != embedding.end()) std::swap(embedding.front(), *found);
   if (stored(head) && embedding.front() != head) tied_embeddings = false;
+  if (!feeds_mtp_head(*this)) return;
+  const auto reconciled = std::make_shared<DraftSpec>(*draft);
+  reconciled->share_vocabulary(*this);
+  draft = reconciled;
 }
 
 }  // namespace lockstep

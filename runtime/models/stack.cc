@@ -79,7 +79,7 @@ Stack::Stack(const ModelSpec& model, const StackSpec& spec, const Shard& shard)
     const std::string norm = site.full(block_spec.norm);
     if (!beside && residual != Residual::post_norm)
       add_join(next, norm, residual == Residual::from_norm);
-    site.cache = static_cast<int>(needs_.caches.size());
+    site.cache = shard.first_cache + static_cast<int>(needs_.caches.size());
     site.counter = needs_.counters;
     site.route = needs_.routes;
     std::unique_ptr<Block> made = make_block(block_spec, site);
@@ -100,7 +100,7 @@ Stack::Stack(const ModelSpec& model, const StackSpec& spec, const Shard& shard)
   const std::vector<bool> precise = choose_precise_layers(spec, site);
   for (const LayerSpec& layer : spec.layers) {
     number = &layer - spec.layers.data();
-    site.prefix = fmt::format("{}.{}.", spec.prefix, number);
+    site.prefix = fmt::format("{}.{}.", spec.prefix, spec.first_number + number);
     site.precise = precise[number];
     for (const BlockSpec& block : layer.blocks) {
       const bool beside = residual == Residual::side_by_side && &block != layer.blocks.data();

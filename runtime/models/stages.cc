@@ -5,7 +5,8 @@
 
 #include "core/dtype.h"
 #include "core/fail.h"
-#include "runtime/models/blocks/block.h"
+#include "runtime/models/draft_spec.h"
+#include "runtime/models/model.h"
 
 namespace lockstep {
 namespace {
@@ -44,6 +45,10 @@ std::vector<Boundary> find_boundaries(const ModelSpec& spec) {
   constexpr double kHeadShare = 0.5;
   boundaries.back().bytes += kHeadShare * static_cast<double>(size_of(site.shard.format.type)) *
                              spec.vocab_size * spec.hidden_size;
+  if (spec.draft) {
+    boundaries.back().bytes +=
+        static_cast<double>(ModelShard(spec.draft->model, {}).needs.weight_bytes);
+  }
   return boundaries;
 }
 

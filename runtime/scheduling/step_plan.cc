@@ -17,6 +17,7 @@ void for_each_sent(Plan& plan, Visitor visit) {
   visit(plan.block_tables);
   visit(plan.copies);
   visit(plan.logit_rows);
+  visit(plan.hidden_rows);
   visit(plan.encoder_tokens);
   visit(plan.encoder_sequences);
   visit(plan.loras);

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "runtime/models/draft_spec.h"
 #include "runtime/worker/lora_slots.h"
 #include "runtime/worker/trial_plans.h"
 
@@ -13,6 +14,15 @@ namespace {
 
 /// It changes no logit, and costs the least.
 constexpr SampleRow kPaddingRow{.forced_token = 0};
+
+/// Added to the sizes that name a drafter's replays. No batch is as large.
+constexpr int kDraftReplays = 1 << 20;
+
+int away_from_zero(int size, int distance) { return size + (size < 0 ? -distance : distance); }
+
+int first_draft_cache(const Needs& target) {
+  return static_cast<int>(target.caches.size()) - target.draft_caches;
+}
 
 size_t table_bytes(size_t adjustments, size_t mask_words) {
   return StepBuffer::bytes_for<TokenAdjustment>(adjustments) +
@@ -25,21 +35,29 @@ int32_t* as_tokens(const Buffer& buffer) { return reinterpret_cast<int32_t*>(buf
 
 ModelRunner::ModelRunner(RankContext rank, Communicator& host, const ModelSpec& spec,
                          const WeightSource& weights, const Settings& settings,
-                         const LoraStore* loras)
+                         const LoraStore* loras, ModelRunner* target)
     : rank_(rank),
       decode_kernels_(dynamic_cast<DecodeKernels*>(&rank.backend)),
       host_(host),
       settings_(settings),
       vocab_size_(spec.vocab_size),
       hidden_size_(spec.hidden_size),
+      feeds_mtp_head_(feeds_mtp_head(spec)),
+      target_(target),
       model_(rank, spec,
              {host.rank(), host.size(), settings.weights,
               std::max(settings.max_batched_tokens, settings.max_encoder_tokens),
               rank.backend.traits().activation_type, rank.backend.traits().partial_type,
-              spec.encoder ? std::nullopt : std::optional(settings.layers), /*first_cache=*/0,
+              spec.encoder ? std::nullopt : std::optional(settings.layers),
+              target != nullptr ? first_draft_cache(target->model_.needs()) : 0,
               settings.records_routes},
-             {weights, rank.backend, settings.weights}),
-      pool_(rank.backend, settings.cache, model_.needs().caches, settings.cache_type),
+             {weights, rank.backend, settings.weights},
+             target != nullptr ? &target->model_ : nullptr),
+      own_pool_(target != nullptr
+                    ? nullptr
+                    : std::make_unique<BlockPool>(rank.backend, settings.cache,
+                                                  model_.needs().caches, settings.cache_type)),
+      pool_(target != nullptr ? target->pool_ : *own_pool_),
       inputs_(rank.backend, settings),
       sample_rows_(rank.backend),
       sample_tables_(rank.backend),
@@ -56,8 +74,11 @@ ModelRunner::ModelRunner(RankContext rank, Communicator& host, const ModelSpec& 
   }
   if (!model_.embeds() || !model_.predicts())
     handover_ = std::make_unique<Handover>(rank, model_, settings.max_batched_tokens);
+  if (spec.mtp) hidden_rows_.reserve(StepBuffer::bytes_for<int32_t>(settings.max_batched_tokens));
+  if (spec.draft && model_.predicts()) make_drafter(*spec.draft, weights);
   if (host.rank() != 0) return;
-  if (!model_.needs().experts.empty()) experts_.emplace(rank.backend, model_, host.size());
+  if (target == nullptr && !model_.needs().experts.empty())
+    experts_.emplace(rank.backend, model_, host.size());
   if (model_.routes()) routes_.emplace(rank.backend, *model_.routes(), settings.max_batched_tokens);
   sample_rows_.reserve(StepBuffer::bytes_for<SampleTables>(1) +
                        StepBuffer::bytes_for<SampleRow>(rows));
@@ -76,16 +97,22 @@ ModelRunner::~ModelRunner() {
 }
 
 int ModelRunner::warm_up_blocks() const {
-  return static_cast<int>(largest_plan(settings_, 0).block_tables.size());
+  return std::max(static_cast<int>(largest_plan(settings_, 0).block_tables.size()),
+                  drafter_ ? drafter_->warm_up_blocks() : 0);
 }
 
 void ModelRunner::warm_up() {
+  run_largest_step();
+  if (drafter_) drafter_->run_largest_step();
+  pool_.resize(0);
+}
+
+void ModelRunner::run_largest_step() {
   const StepPlan plan = largest_plan(settings_, rank_.backend.traits().max_logit_rows);
   const bool replay = std::exchange(settings_.replay, false);
   submit(plan, false);
   wait();
   settings_.replay = replay;
-  pool_.resize(0);
 }
 
 std::vector<int> ModelRunner::replay_sizes() const {
@@ -96,10 +123,20 @@ std::vector<int> ModelRunner::replay_sizes() const {
     sizes.push_back(size);
     if (!settings_.hosted && model_.predicts()) sizes.push_back(-size);
   }
+  for (size_t index = 0, own = sizes.size(); has_draft_ && index < own; ++index)
+    sizes.push_back(away_from_zero(sizes[index], kDraftReplays));
   return sizes;
 }
 
+int ModelRunner::replay_name(int size) const {
+  return away_from_zero(size, target_ != nullptr ? kDraftReplays : 0);
+}
+
 std::function<void()> ModelRunner::rehearse(int size) {
+  if (std::abs(size) > kDraftReplays) {
+    if (!drafter_) return [] {};
+    return drafter_->rehearse(away_from_zero(size, -kDraftReplays));
+  }
   const StepPlan plan = smallest_plan(settings_);
   Flight& flight = flights_[submitted_ % 2];
   flight.start->record();
@@ -138,17 +175,18 @@ void ModelRunner::submit(const StepPlan& plan, bool counted) {
   if (counted) experts_->begin_step();
   const int padded_size = replay_size(plan);
   StagedPlan staged = stage(plan, padded_size);
-  if (padded_size == 0 && model_.predicts() && !settings_.records_routes &&
+  if (padded_size == 0 && model_.predicts() && !settings_.records_routes && !feeds_mtp_head_ &&
       Stack::can_keep(plan.logit_rows.size(), plan.tokens.size())) {
     staged.decoder.kept.emplace(std::exchange(staged.logit_rows, nullptr), plan.logit_rows.size());
   }
+  if (!plan.hidden_rows.empty()) take_hidden_states(plan, staged.decoder.kept.has_value());
   if (loras_) loras_->stage(plan, submitted_, padded_size > 0, staged);
   pool_.copy(staged.copies, static_cast<int>(plan.copies.size()));
   model_.embeds() ? stage_embeddings(plan) : handover_->upload(staged.decoder.count);
   if (staged.encoder.count > 0) model_.encode(staged.encoder, encoder_runs_, pool_);
   const auto forward = [this, &staged] { model_.decode(staged.decoder, decoder_runs_, pool_); };
   if (padded_size > 0) {
-    rank_.backend.replay(padded_size, forward);
+    rank_.backend.replay(replay_name(padded_size), forward);
   } else if (staged.decoder.count > 0) {
     forward();
   }
@@ -166,7 +204,7 @@ void ModelRunner::submit_samples(const StepPlan& plan) {
     const bool replays = !settings_.hosted && std::ssize(plan.logit_rows) <= step.padded_size;
     const Head head = stage_head(plan, step.logit_rows, replays ? step.padded_size : 0);
     const auto work = [this, &head] { run_head(head); };
-    replays ? rank_.backend.replay(-step.padded_size, work) : work();
+    replays ? rank_.backend.replay(replay_name(-step.padded_size), work) : work();
     if (host_.rank() == 0) results_.download();
   }
   if (flight.counted) experts_->end_step();

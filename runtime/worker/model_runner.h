@@ -25,10 +25,11 @@ class LoraStore;
 class ModelRunner {
  public:
   /// Loads the weights, and makes no collective call. `host` is only watched for failure.
-  /// `spec` outlives the worker.
+  /// `spec` outlives the worker. It makes a second runner for the model's `draft`, whose `target`
+  /// it is, and which keeps its keys in this one's pool.
   ModelRunner(RankContext rank, Communicator& host, const ModelSpec& spec,
               const WeightSource& weights, const Settings& settings,
-              const LoraStore* loras = nullptr);
+              const LoraStore* loras = nullptr, ModelRunner* target = nullptr);
   ~ModelRunner();
 
   /// It may be resized only before a step is recorded.
@@ -43,6 +44,7 @@ class ModelRunner {
   int warm_up_blocks() const;
   /// The names of all that is replayed. Each size that a decode step may be padded to, from the
   /// largest down, names the step's layers, and its negative names the head and the sampling.
+  /// A drafter's names are further from 0.
   std::vector<int> replay_sizes() const;
   /// Runs one of those once, on all ranks together, while the pool holds nothing. Returns what its
   /// replays do.
@@ -58,6 +60,8 @@ class ModelRunner {
   void submit_samples(const StepPlan& plan);
   /// Waits for the oldest step. The result is empty on ranks other than 0.
   StepResult wait();
+  /// Runs a step of the drafter, and waits for it.
+  StepResult draft(const StepPlan& plan);
 
   /// Only one of several stages has it.
   Handover& handover() { return *handover_; }
@@ -99,6 +103,14 @@ class ModelRunner {
   /// A trial at start-up is not `counted` in the experts' figures.
   void submit(const StepPlan& plan, bool counted);
 
+  void run_largest_step();
+  /// See `replay_sizes`.
+  int replay_name(int size) const;
+
+  void make_drafter(const DraftSpec& draft, const WeightSource& weights);
+  /// For a prediction head. See `StepPlan::hidden_rows`.
+  void take_hidden_states(const StepPlan& plan, bool keeps_only_logit_rows);
+
   void grow(StepBuffer& buffer, size_t bytes);
   void stage_embeddings(const StepPlan& plan);
   void add_embeddings(std::span<const TokenId> tokens, std::span<const float> values,
@@ -115,8 +127,11 @@ class ModelRunner {
   Settings settings_;
   int vocab_size_;
   int hidden_size_;
+  bool feeds_mtp_head_;  ///< Then every token needs its final hidden state.
+  ModelRunner* target_;
   Model model_;
-  BlockPool pool_;
+  std::unique_ptr<BlockPool> own_pool_;  ///< A drafter has none.
+  BlockPool& pool_;
   std::shared_ptr<HostPool> host_pool_;
 
   StepInputs inputs_;
@@ -143,6 +158,14 @@ class ModelRunner {
   uint64_t finished_ = 0;
   double step_seconds_ = 0;
   double collective_seconds_ = 0;
+
+  // Of a prediction head.
+  StepBuffer hidden_rows_{rank_.backend};
+  std::vector<int32_t> last_logit_rows_;  ///< Where their hidden states are.
+
+  bool has_draft_ = false;               ///< In this stage, though maybe not on this rank.
+  std::unique_ptr<Communicator> alone_;  ///< For a drafter on this rank alone.
+  std::unique_ptr<ModelRunner> drafter_;
 };
 
 }  // namespace lockstep

@@ -8,6 +8,8 @@
 
 #include "core/fail.h"
 #include "parallel/transport/agreement.h"
+#include "runtime/models/draft_spec.h"
+#include "runtime/models/families/mtp.h"
 #include "runtime/models/families/registry.h"
 
 namespace lockstep {
@@ -88,6 +90,12 @@ ModelWeights::ModelWeights(ModelSpec config, std::shared_ptr<const Checkpoint> c
                           : make_dummy_weights()),
       hash_(source_->fingerprint()) {
   spec_.reconcile(*source_);
+  if (checkpoint_ && feeds_mtp_head(spec_)) {
+    require_mtp_head(spec_.draft->model, *source_);
+    // A draft head changes no answer, so it does not count.
+    hash_ = Checkpoint(nullptr, *checkpoint_, unread_tensors(spec_, /*reads_head=*/false))
+                .fingerprint();
+  }
   if (checkpoint_) names_ = checkpoint_->names();
 }
 

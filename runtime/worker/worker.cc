@@ -9,13 +9,19 @@
 #include "core/fail.h"
 #include "parallel/transport/agreement.h"
 #include "parallel/world/placement.h"
+#include "runtime/models/families/mtp.h"
 #include "runtime/models/families/registry.h"
 #include "runtime/models/stages.h"
+#include "runtime/worker/draft_choice.h"
 #include "runtime/worker/lora_store.h"
 #include "runtime/worker/slow_callbacks.h"
 
 namespace lockstep {
 namespace {
+
+bool asks_for_mtp(const EngineOptions& options) {
+  return given_speculation(options).method == DraftMethod::mtp;
+}
 
 /// Rank 0 looks first, and then one rank on each host that does not see its folder. So a model is
 /// downloaded once for each file system.
@@ -30,10 +36,15 @@ std::filesystem::path locate_model(const EngineOptions& options, Communicator& h
       .progress = first ? options.progress : nullptr,
       .vet =
           [&](const std::filesystem::path& folder) {
-            choose_quantization(
-                options, read_model_spec(folder, options.max_model_len, options.hf_overrides));
+            const ModelSpec spec =
+                read_model_spec(folder, options.max_model_len, options.hf_overrides);
+            choose_quantization(options, spec);
+            if (asks_for_mtp(options)) mtp_head_of(spec);
           },
-      .unread = unread_tensors_in,
+      .unread =
+          [&](const std::filesystem::path& folder) {
+            return unread_tensors_in(folder, asks_for_mtp(options));
+          },
       .cache = options.download_dir};
   std::string folder;
   together(host, [&] { folder = first ? find_model(request).string() : ""; });
@@ -51,6 +62,36 @@ std::filesystem::path locate_model(const EngineOptions& options, Communicator& h
     });
   }
   return folder;
+}
+
+/// Null unless a model or a head is to draft. A head's weights are opened with its target's.
+std::shared_ptr<const DraftSpec> open_draft(const EngineOptions& options, const ModelSpec& target,
+                                            const Links& links) {
+  Communicator& host = *links.control;
+  const SpeculativeConfig config = given_speculation(options);
+  const bool mtp = config.method == DraftMethod::mtp;
+  require_same(host, "drafter", mtp ? "mtp" : config.runs_model() ? "a draft model" : "none");
+  if (!config.runs_model()) return nullptr;
+  std::filesystem::path folder;
+  if (!mtp) as_draft_model([&] { folder = locate_model(draft_model_options(options), host); });
+  const auto draft = std::make_shared<DraftSpec>();
+  together(host, [&] { *draft = choose_draft(options, target, folder, links.mesh); });
+  if (mtp) return draft;
+  uint64_t hash = 0;
+  as_draft_model([&] {
+    together(host, [&] {
+      if (options.load_format != "dummy")
+        draft->checkpoint = std::make_shared<Checkpoint>(folder, unread_tensors(draft->model));
+      draft->weights =
+          draft->checkpoint ? make_stored_weights(draft->checkpoint, folder) : make_dummy_weights();
+      draft->model.reconcile(*draft->weights);
+      hash = draft->model.fingerprint() ^ draft->weights->fingerprint();
+    });
+  });
+  require_same(host, "draft model",
+               fmt::format("{:016x} as {}{}", hash, draft->format(target.stored_type).name(),
+                           draft->alone ? " on one rank" : ""));
+  return draft;
 }
 
 std::string describe(const Settings& settings) {
@@ -102,6 +143,9 @@ void Worker::load(const EngineOptions& options, CacheGroups groups, const Folder
     // Before any device is opened: this refuses too many ranks.
     std::ignore = ModelShard(spec_, {.ranks = mesh.width});
     std::ignore = cut_into_stages(spec_, mesh.stages);
+  });
+  spec_.draft = open_draft(options, spec_, links_);
+  together(host, [&] {
     std::shared_ptr<const Checkpoint> checkpoint;
     if (options.load_format != "dummy")
       checkpoint = std::make_shared<Checkpoint>(folder, unread_tensors(spec_));

@@ -18,7 +18,10 @@ AttentionBase::AttentionBase(const AttentionSpec& spec, const BlockSite& site)
   needs_.all_tokens = true;
   needs_.query_heads = heads_.query_heads;
   needs_.kv_heads = heads_.kv_heads;
-  if (spec.reads_layer) site_.cache = *spec.reads_layer - site.shard.layers.value_or(Range()).first;
+  if (spec.reads_layer) {
+    site_.cache =
+        site.shard.first_cache + *spec.reads_layer - site.shard.layers.value_or(Range()).first;
+  }
   if (spec.out_bias) out_bias_ = site.full(spec.out + ".bias");
 }
 

@@ -12,6 +12,7 @@
 #include <string_view>
 
 #include "parallel/weights/codecs/schemes.h"
+#include "runtime/models/draft_spec.h"
 #include "runtime/models/families/families.h"
 #include "runtime/models/overrides.h"
 
@@ -179,6 +180,10 @@ bool is_outside_text_model(std::string_view tensor) {
 }
 
 TensorFilter unread_tensors(const ModelSpec& spec) {
+  return unread_tensors(spec, feeds_mtp_head(spec));
+}
+
+TensorFilter unread_tensors(const ModelSpec& spec, bool reads_head) {
   if (spec.config_hash == 0) return nullptr;  // Stored batches know these by all their tensors.
   std::vector<std::vector<std::string>> unread_by_layer;
   for (const LayerSpec& layer : spec.decoder.layers) {
@@ -189,8 +194,10 @@ TensorFilter unread_tensors(const ModelSpec& spec) {
       unread = {attention->key + ".", attention->value + ".", attention->key_norm + "."};
     }
   }
-  return [unread_by_layer = std::move(unread_by_layer)](std::string_view name) {
+  if (reads_head) unread_by_layer.emplace_back();
+  return [unread_by_layer = std::move(unread_by_layer), reads_head](std::string_view name) {
     const std::string_view part = take_first_own_part(name);
+    if (part == "mtp" && reads_head) return false;
     if (part != "layers") return std::ranges::count(kOtherParts, part) > 0;
     const std::string_view number = take_part(name);
     size_t layer = 0;
@@ -201,9 +208,9 @@ TensorFilter unread_tensors(const ModelSpec& spec) {
   };
 }
 
-TensorFilter unread_tensors_in(const std::filesystem::path& folder) {
+TensorFilter unread_tensors_in(const std::filesystem::path& folder, bool reads_head) {
   try {
-    return unread_tensors(read_model_spec(folder, 0));
+    return unread_tensors(read_model_spec(folder, 0), reads_head);
   } catch (const Error&) {
     return nullptr;  // Loading says why, unless a newer commit has mended it.
   }

@@ -17,9 +17,10 @@ ModelSpec read_model_spec(const std::filesystem::path& folder, int max_model_len
 bool is_outside_text_model(std::string_view tensor);
 
 /// What a checkpoint may hold that the text model does not use: vision and audio towers, draft
-/// heads, and keys and values of layers that read another's.
+/// heads unless one is the model's `draft`, and keys and values of layers that read another's.
 TensorFilter unread_tensors(const ModelSpec& spec);
+TensorFilter unread_tensors(const ModelSpec& spec, bool reads_head);
 /// The same from a folder's `config.json`. If that cannot be run, nothing is picked.
-TensorFilter unread_tensors_in(const std::filesystem::path& folder);
+TensorFilter unread_tensors_in(const std::filesystem::path& folder, bool reads_head);
 
 }  // namespace lockstep
