@@ -95,16 +95,22 @@ void LoraStore::add(int32_t number, std::string_view message) {
     return static_cast<int64_t>(std::exchange(adapter.bytes, adapter.bytes + bytes));
   };
   std::vector<LoraPart> table(parts.size());
+  // In the order in which they are read: all of a layer's A, and then all of its B.
+  std::vector<size_t> without_b;
   for (size_t index = 0; index < parts.size(); ++index) {
     const LoraLayout::Part& part = parts[index];
-    const auto found = modules.find(part.module);
-    if (found == modules.end()) continue;
-    const LoraModule& module = found->second;
-    table[index] = {.a = take(LoraLayout::a_bytes(part, module.rank, type)),
-                    .b = take(LoraLayout::b_bytes(part, module.rank, type)),
-                    .rank = round_up(module.rank, kLoraRankStep),
-                    .scale = module.scale,
-                    .outputs = part.outputs};
+    if (const auto found = modules.find(part.module); found != modules.end()) {
+      const int rank = round_up(found->second.rank, kLoraRankStep);
+      table[index] = {.a = take(LoraLayout::a_bytes(part, rank, type)),
+                      .rank = rank,
+                      .scale = found->second.scale,
+                      .outputs = part.outputs};
+      without_b.push_back(index);
+    }
+    const bool ends_layer = index + 1 == parts.size() || parts[index + 1].layer != part.layer;
+    if (!ends_layer || without_b.empty()) continue;
+    for (const size_t each : std::exchange(without_b, {}))
+      table[each].b = take(LoraLayout::b_bytes(parts[each], table[each].rank, type));
     adapter.layers.push_back(part.layer);
   }
 

@@ -1,10 +1,10 @@
 """What it costs on the CPU to give each request of a batch one of several LoRA adapters.
 
-python -m tests.bench.lora [--adapters N] [--rank N] [--batch-sizes N...] [--layers N] [--rounds N]
+python -m tests.bench.lora [--shape 1B|135M] [--batch-sizes N...] [--adapters N] [--rank N]
 
-The model has the layers of Llama-3.2-1B and next to no vocabulary, which would cost the same with
-adapters and without. Each adapter changes all seven projections. The exit status is 1 if they take
-15% or more off the speed.
+135M is all of SmolLM2-135M. 1B is four layers of Llama-3.2-1B and next to no vocabulary, which
+would cost the same with adapters and without. Each adapter changes all seven projections. The exit
+status is 1 if they take 15% or more off the speed.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from tests.support.loras import modules_flag, write_lora
 from tests.support.program import lockstep
 
 MOST_COST = 0.15
+CUTS: dict[str, Config] = {"1B": {"vocab_size": 256, "num_hidden_layers": 4}, "135M": {}}
 
 
 def shapes_of(config: Config) -> dict[str, tuple[int, int]]:
@@ -46,11 +47,11 @@ def main() -> int:
     parser.add_argument("--adapters", type=int, default=8, help="[8]")
     parser.add_argument("--rank", type=int, default=16, help="[16]")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[8, 16], help="[8 16]")
-    parser.add_argument("--layers", type=int, default=4, help="[4]")
-    parser.add_argument("--rounds", type=int, default=3, help="take the best of this many [3]")
+    parser.add_argument("--shape", choices=list(CUTS), default="1B", help="[1B]")
+    parser.add_argument("--rounds", type=int, default=2, help="take the best of this many [2]")
     parser.add_argument("--threads", type=int, default=2, help="[2]")
     args = parser.parse_args()
-    config = read_config(SHAPES["1B"]) | {"vocab_size": 256, "num_hidden_layers": args.layers}
+    config = read_config(SHAPES[args.shape]) | CUTS[args.shape]
 
     met = True
     print("| batch | base model | with adapters | cost |\n| --- | --- | --- | --- |")

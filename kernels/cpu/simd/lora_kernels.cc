@@ -10,6 +10,8 @@ namespace lockstep::cpu::LOCKSTEP_ISA {
 namespace {
 
 constexpr int kTaskPanels = 8;
+/// B is read once and in order, in runs too short for the chip to find by itself.
+constexpr int kAheadElements = 2048;
 
 /// One tile's work on one part.
 struct Job {
@@ -34,46 +36,79 @@ struct Job {
   LoraPart part;
 };
 
+template <typename Tag>
+HWY_INLINE void store_sum_of_quads(Tag tag, hn::Vec<Tag> quads, float* to) {
+  if constexpr (hn::MaxLanes(Tag{}) == 4) {
+    hn::StoreU(quads, tag, to);
+  } else {
+    const hn::Half<Tag> half;
+    store_sum_of_quads(half, LowerHalf(half, quads) + UpperHalf(half, quads), to);
+  }
+}
+
+/// The sum of each of four vectors' lanes. It is the same in any of the four places.
+template <typename Tag = hn::ScalableTag<float>>
+HWY_INLINE void add_lanes(const hn::Vec<Tag>* sums, float* totals, Tag tag = {}) {
+  if constexpr (hn::MaxLanes(Tag{}) == 1) {
+    for (int i = 0; i < 4; ++i) totals[i] = hn::GetLane(sums[i]);
+  } else {
+    const auto fold = [&](auto a, auto b) LOCKSTEP_INLINE_LAMBDA {
+      return InterleaveLower(tag, a, b) + InterleaveUpper(tag, a, b);
+    };
+    store_sum_of_quads(tag, fold(fold(sums[0], sums[2]), fold(sums[1], sums[3])), totals);
+  }
+}
+
 /// Each sum runs along the inputs in its own lanes, which are added at the end of each unit.
 template <typename Format, int kRows, int kRanks>
 void shrink_block(const Job& job, int first_row, int first_rank) {
   using Stored = typename Format::Stored;
+  constexpr int kSums = kRows * kRanks;
   const int width = job.args.in.width;
   const int64_t stride = round_up(width, kLoraInputStep);
   const Stored* a = reinterpret_cast<const Stored*>(job.slot + job.part.a) + first_rank * stride;
   const float* in[kRows];
+  LOCKSTEP_UNROLL
   for (int i = 0; i < kRows; ++i) in[i] = row_of<float>(job.args.in, job.tile.rows[first_row + i]);
-  const int unit = job.args.unit > 0 ? job.args.unit : width;
+  const bool in_units = job.args.unit > 0;
+  const int unit = in_units ? job.args.unit : width;
+  float latest[round_up(kSums, kLanes)] = {};
+  double totals[round_up(kSums, kLanes)] = {};
   for (int start = 0; start < width; start += unit) {
     const int end = std::min(start + unit, width);
-    Floats sums[kRows * kRanks];
-    for (Floats& sum : sums) sum = splat(0);
+    const int whole = end - (end - start) % kLanes;
+    Floats sums[kSums];
     const auto add = [&](int at, int count) LOCKSTEP_INLINE_LAMBDA {
+      Floats inputs[kRows];
+      LOCKSTEP_UNROLL
+      for (int i = 0; i < kRows; ++i) inputs[i] = load_some(in[i] + at, count);
       LOCKSTEP_UNROLL
       for (int rank = 0; rank < kRanks; ++rank) {
         const Floats weights = load_some<Format>(a + rank * stride + at, count);
         LOCKSTEP_UNROLL
-        for (int i = 0; i < kRows; ++i) {
-          add_product(weights, load_some(in[i] + at, count), sums[i * kRanks + rank]);
-        }
+        for (int i = 0; i < kRows; ++i)
+          sums[i * kRanks + rank] = hn::MulAdd(weights, inputs[i], sums[i * kRanks + rank]);
       }
     };
-    int at = start;
-    for (; at + kLanes <= end; at += kLanes) {
+    LOCKSTEP_UNROLL
+    for (int i = 0; i < kSums; ++i) sums[i] = splat(0);
+    // The short end comes first, since its calls would take the loop's sums out of the registers.
+    if (HWY_UNLIKELY(whole < end)) add(whole, end - whole);
+    for (int at = start; at < whole; at += kLanes) {
       prefetch_far(a + kRanks * (stride + at));  // The next ranks, at the pace of these.
       add(at, kLanes);
     }
-    if (at < end) add(at, end - at);
     LOCKSTEP_UNROLL
-    for (int i = 0; i < kRows * kRanks; ++i) {
-      const Floats total = hn::SumOfLanes(kFloats, sums[i]);
-      const int row = first_row + i / kRanks;
-      const int rank = first_rank + i % kRanks;
-      if (job.args.unit > 0) {
-        job.low<double>(row)[rank] += hn::GetLane(on_grid(total));
-      } else {
-        job.low<float>(row)[rank] = hn::GetLane(total);
-      }
+    for (int i = 0; i < kSums; i += 4) add_lanes(sums + i, latest + i);
+    for (int i = 0; in_units && i < kSums; i += kLanes) add_on_grid(load(latest + i), totals + i);
+  }
+  for (int i = 0; i < kSums; ++i) {
+    const int row = first_row + i / kRanks;
+    const int rank = first_rank + i % kRanks;
+    if (in_units) {
+      job.low<double>(row)[rank] = totals[i];
+    } else {
+      job.low<float>(row)[rank] = latest[i];
     }
   }
 }
@@ -82,9 +117,11 @@ void shrink_block(const Job& job, int first_row, int first_rank) {
 template <typename Format>
 void shrink_ranks(const Job& job, int rank) {
   const int count = job.tile.count;
-  for (int row = 0; job.args.unit > 0 && row < count; ++row)
-    std::fill_n(job.low<double>(row) + rank, kLoraRankStep, 0);
-  if (rank >= job.part.rank) return;
+  if (rank >= job.part.rank) {
+    for (int row = 0; job.args.unit > 0 && row < count; ++row)
+      std::fill_n(job.low<double>(row) + rank, kLoraRankStep, 0);
+    return;
+  }
   int row = 0;
   for (; row + 4 <= count; row += 4) {
     shrink_block<Format, 4, 2>(job, row, rank);
@@ -94,49 +131,69 @@ void shrink_ranks(const Job& job, int rank) {
   if (count % 2 == 1) shrink_block<Format, 1, 4>(job, count - 1, rank);
 }
 
-HWY_INLINE void add_to_row(const LoraArgs& args, int row, int column, int count, Floats sums) {
-  if (args.unit == 0) {
-    float* out = row_of<float>(args.out, row) + column;
-    return store_some(load_some(out, count) + sums, out, count);
-  }
-  double* out = row_of<double>(args.out, row) + column;
-  if (count >= kLanes) return add_on_grid(sums, out);
-  float rounded[kLanes];
-  store(on_grid(sums), rounded);
-  for (int i = 0; i < count; ++i) out[i] += rounded[i];
-}
+/// What a tile's rows start from, and where their outputs are.
+struct TileRows {
+  float low[kMostLoraRank][kLoraTileRows];
+  void* out[kLoraTileRows];
+};
 
-using ScaledLow = float[kLoraTileRows][kMostLoraRank];
+HWY_NOINLINE void add_short_run(const float* sums, int count, bool in_units, void* out, int first) {
+  for (int i = 0; i < count; ++i) {
+    if (in_units) {
+      static_cast<double*>(out)[first + i] += hn::GetLane(on_grid(splat(sums[i])));
+    } else {
+      static_cast<float*>(out)[first + i] += sums[i];
+    }
+  }
+}
 
 /// Each output is one chain over the ranks.
 template <typename Format, int kRows, int kVectors>
-void expand_block(const Job& job, const ScaledLow& low, int first_row, int panel) {
+void expand_block(const Job& job, const TileRows& rows, int first_row, int panel) {
   using Stored = typename Format::Stored;
+  constexpr int kWidth = kVectors * kLanes;
   const int ranks = job.part.rank;
-  const Range outputs = job.part.outputs;
-  const int64_t panel_size = int64_t{ranks} * kLoraPanel;
-  const Stored* b = reinterpret_cast<const Stored*>(job.slot + job.part.b) + panel * panel_size;
-  const int first = panel * kLoraPanel;
-  for (int at = 0; at < kLoraPanel && first + at < outputs.count; at += kVectors * kLanes) {
+  const bool in_units = job.args.unit > 0;
+  const Stored* b =
+      reinterpret_cast<const Stored*>(job.slot + job.part.b) + int64_t{panel} * ranks * kLoraPanel;
+  const int end = std::min((panel + 1) * kLoraPanel, job.part.outputs.count);
+  for (int first = panel * kLoraPanel; first < end; first += kWidth, b += kWidth) {
     Floats sums[kRows * kVectors];
-    for (Floats& sum : sums) sum = splat(0);
+    LOCKSTEP_UNROLL
+    for (int i = 0; i < kRows * kVectors; ++i) sums[i] = splat(0);
     for (int rank = 0; rank < ranks; ++rank) {
-      const Stored* from = b + rank * kLoraPanel + at;
-      prefetch_far(from + 2 * panel_size);
+      const Stored* from = b + rank * kLoraPanel;
+      prefetch_far(from + kAheadElements);
       LOCKSTEP_UNROLL
       for (int vector = 0; vector < kVectors; ++vector) {
         const Floats weights = Format::load(from + vector * kLanes);
         LOCKSTEP_UNROLL
-        for (int i = 0; i < kRows; ++i)
-          add_product(weights, splat(low[first_row + i][rank]), sums[i * kVectors + vector]);
+        for (int i = 0; i < kRows; ++i) {
+          Floats& sum = sums[i * kVectors + vector];
+          sum = hn::MulAdd(weights, splat(rows.low[rank][first_row + i]), sum);
+        }
       }
     }
-    LOCKSTEP_UNROLL
-    for (int i = 0; i < kRows * kVectors; ++i) {
-      const int column = first + at + i % kVectors * kLanes;
-      if (column >= outputs.count) continue;
-      add_to_row(job.args, job.tile.rows[first_row + i / kVectors], outputs.first + column,
-                 outputs.count - column, sums[i]);
+    const auto for_each_sum = [&](const auto& use) LOCKSTEP_INLINE_LAMBDA {
+      LOCKSTEP_UNROLL
+      for (int i = 0; i < kRows * kVectors; ++i) use(sums[i], i / kVectors, i % kVectors * kLanes);
+    };
+    void* const* out = rows.out + first_row;
+    if (HWY_UNLIKELY(first + kWidth > end)) {
+      float spilt[kRows][kWidth];
+      for_each_sum([&](Floats sum, int row, int at)
+                       LOCKSTEP_INLINE_LAMBDA { store(sum, spilt[row] + at); });
+      for (int row = 0; row < kRows; ++row)
+        add_short_run(spilt[row], end - first, in_units, out[row], first);
+    } else if (in_units) {
+      for_each_sum([&](Floats sum, int row, int at) LOCKSTEP_INLINE_LAMBDA {
+        add_on_grid(sum, static_cast<double*>(out[row]) + first + at);
+      });
+    } else {
+      for_each_sum([&](Floats sum, int row, int at) LOCKSTEP_INLINE_LAMBDA {
+        float* to = static_cast<float*>(out[row]) + first + at;
+        store(load(to) + sum, to);
+      });
     }
   }
 }
@@ -146,19 +203,22 @@ void expand_panels(const Job& job, int first) {
   const int end = std::min(first + kTaskPanels, ceil_div(job.part.outputs.count, kLoraPanel));
   if (job.part.rank == 0 || first >= end) return;
   const int count = job.tile.count;
-  ScaledLow low;
+  const Rows& out = job.args.out;
+  TileRows rows;
   for (int row = 0; row < count; ++row) {
+    const int64_t start = job.tile.rows[row] * out.stride + job.part.outputs.first;
+    rows.out[row] = static_cast<std::byte*>(out.data) + start * size_of(out.dtype);
     for (int rank = 0; rank < job.part.rank; ++rank) {
-      low[row][rank] =
+      rows.low[rank][row] =
           job.part.scale * (job.args.unit > 0 ? static_cast<float>(job.low<double>(row)[rank])
                                               : job.low<float>(row)[rank]);
     }
   }
   for (int panel = first; panel < end; ++panel) {
     int row = 0;
-    for (; row + 4 <= count; row += 4) expand_block<Format, 4, 2>(job, low, row, panel);
-    if (row + 2 <= count) expand_block<Format, 2, 4>(job, low, row, panel);
-    if (count % 2 == 1) expand_block<Format, 1, 4>(job, low, count - 1, panel);
+    for (; row + 4 <= count; row += 4) expand_block<Format, 4, 2>(job, rows, row, panel);
+    if (row + 2 <= count) expand_block<Format, 2, 4>(job, rows, row, panel);
+    if (count % 2 == 1) expand_block<Format, 1, 4>(job, rows, count - 1, panel);
   }
 }
 
