@@ -1,7 +1,5 @@
 #include "runtime/lora/lora_weights.h"
 
-#include <cstring>
-
 #include "core/dtype.h"
 
 namespace lockstep {
@@ -33,7 +31,7 @@ std::map<std::string_view, LoraModule> read_lora_modules(std::string_view messag
   std::map<std::string_view, LoraModule> modules;
   while (!message.empty()) {
     Header header;
-    std::memcpy(&header, take(sizeof(header)).data(), sizeof(header));
+    take(sizeof(header)).copy(reinterpret_cast<char*>(&header), sizeof(header));
     const std::string_view name = take(header.name_size);
     const size_t column_bytes = size_of(type) * header.rank;
     modules[name] = {.rank = header.rank,

@@ -11,6 +11,7 @@ OWN_ORACLES = {*family_configs.LOGITS, *plain_models.BY_MODEL_TYPE}
 # As docs/lora.md lists them.
 NOT_ADAPTED = ("lm_head", "experts", "shared_expert.", "shared_expert_gate", "router", "kv_b_proj")
 NOT_ADAPTED += ("indexer", "per_layer", "latent_proj", "vision", "visual", "audio", "projector")
+NOT_ADAPTED += ("mixer.out_proj",)  # `peft` refuses it in Mamba's layers.
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")

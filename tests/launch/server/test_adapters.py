@@ -1,10 +1,15 @@
 """A request picks a LoRA adapter by `model`: on each route, in a batch file, and behind a front."""
 
+import re
+
 import pytest
 
 from tests.launch.batch_job import Job, request
+from tests.launch.server.faulty_link import RELAY
+from tests.launch.server.test_relay import output, pack
 from tests.support.front import Front
 from tests.support.loras import modules_flag, write_lora
+from tests.support.program import batch
 from tests.support.server import Server
 
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -57,11 +62,34 @@ def test_every_route_takes_one(adapted):
     assert len(texts) == 3
 
 
+def test_drafts_change_no_answer(adapted, tiny_model, paths):
+    # Text of so few tokens repeats itself, so that many drafts are right.
+    body = {"model": "poems", "prompt": [40, 41, 42] * 4, "allowed_token_ids": [40, 41, 42]}
+    body |= {"max_tokens": 60, "temperature": 0, "logprobs": 1}
+    plain = ("--speculative-config", '{"method": "none"}')
+    (expected,) = batch(tiny_model, [body], *modules_flag(poems=paths[1]), *plain)
+    before = adapted.metric("spec_decode_num_accepted_tokens_total")
+    assert adapted.complete(**body)["choices"] == expected["choices"]
+    assert adapted.metric("spec_decode_num_accepted_tokens_total") > before
+
+
 def test_a_front_passes_them_on(adapted):
     with Front([adapted.url]) as front:
         assert front.json("/v1/models") == adapted.json("/v1/models")
         body = {"model": "poems", "messages": CHAT, **GREEDY}
         assert front.complete(**body)["choices"] == adapted.complete(**body)["choices"]
+
+
+def test_an_answer_is_resumed_only_on_the_version_that_began_it(adapted):
+    def order(name, journal=b""):
+        body = {"model": name, "prompt": [40, 41], "max_tokens": 4, "stream": True}
+        return adapted.request(RELAY, pack("/v1/completions", 0, 0, 0, 0, body) + journal)
+
+    identity = adapted.request(RELAY).read().decode().splitlines()[0]
+    (begun,) = re.findall(re.escape(identity).encode() + rb"[0-9a-f]{32}", order("poems").read())
+    journal = pack(begun.decode(), 0) + output()
+    statuses = [order(name, journal).status for name in ("poems", "org/sql", "base")]
+    assert statuses == [200, 503, 503]
 
 
 def test_a_batch_runs_again_only_the_lines_whose_adapter_changed(tiny_model, paths, tmp_path):
