@@ -91,6 +91,14 @@ class ByModule {
   std::vector<std::pair<text::Pattern, Config>> exceptions_;
 };
 
+/// PEFT goes by the names in memory, where `transformers` calls a checkpoint's backbone "model".
+std::vector<std::string> trained_names_of(const std::string& module) {
+  constexpr std::string_view kBackbone = "backbone.";
+  std::vector<std::string> names = spellings_of(module);
+  if (module.starts_with(kBackbone)) names.push_back("model." + module.substr(kBackbone.size()));
+  return names;
+}
+
 /// A module's A and B, by name.
 using TensorPair = std::array<std::string, 2>;
 
@@ -187,7 +195,7 @@ PeftReader::PeftReader(const ModelSpec& spec, DType weight_type, int max_rank,
   const ModelShard whole(spec, {});
   for (const WeightSpec& weight : whole.needs.adaptable) {
     for (const Segment& segment : weight.segments) {
-      for (const std::string& spelling : spellings_of(segment.name))
+      for (const std::string& spelling : trained_names_of(segment.name))
         targets_[spelling] = {segment.name, weight.inputs, segment.outputs};
     }
   }
