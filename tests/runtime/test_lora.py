@@ -121,6 +121,13 @@ def test_nor_do_they_in_other_formats(tiny_model, adapters, formats):
     assert choices(tiny_model, mixed(20), *flags, "-tp", 2) == alone(tiny_model, *flags)
 
 
+def test_nor_on_a_draft_model_that_has_no_adapter(tiny_model, adapters):
+    modules = modules_flag(**adapters)
+    drafts = json.dumps({"model": str(tiny_model), "num_speculative_tokens": 2})
+    flags = ("--speculative-config", drafts, "--max-num-seqs", 2, "-tp", 2)
+    assert choices(tiny_model, mixed(20), *modules, *flags) == alone(tiny_model, *modules)
+
+
 def test_the_base_model_keeps_its_bits(tiny_model, adapters):
     answers = zip(mixed(20), alone(tiny_model, *modules_flag(**adapters)), strict=True)
     bodies, expected = zip(*(pair for pair in answers if not pair[0]["model"]), strict=True)
