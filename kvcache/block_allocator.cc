@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <iterator>
 
+#include "kvcache/host_tier.h"
+
 namespace lockstep {
 
 BlockAllocator::BlockAllocator(int num_blocks, int block_size, PrefixIndex::Hash hash)
@@ -19,6 +21,7 @@ BlockId BlockAllocator::take() {
     block = oldest_;
     uncache(block);
     ++evictions_;
+    if (tier_) tier_->evict(block);
     if (watcher_) watcher_(block, BlockChange::evicted);
   }
   if (watcher_) watcher_(block, BlockChange::allocated);
@@ -78,7 +81,7 @@ void BlockAllocator::release(BlockId block) {
   if (const BlockId twin = index_.contains(block) ? index_.twin_of(block) : kNoBlock;
       twin != kNoBlock) {
     // One copy is enough, and it counts as used now.
-    index_.erase(block);
+    forget(block);
     touch(twin);
   }
   if (index_.contains(block)) {
@@ -89,15 +92,19 @@ void BlockAllocator::release(BlockId block) {
 }
 
 void BlockAllocator::remember(BlockId block, const BlockContent& content) {
-  if (!is_orphan(content) && !index_.contains(block)) index_.insert(block, content);
+  if (is_orphan(content) || index_.contains(block)) return;
+  index_.insert(block, content);
+  if (tier_) tier_->enter(block, content);
 }
 
 void BlockAllocator::forget(BlockId block) {
-  if (index_.contains(block)) index_.erase(block);
+  if (!index_.contains(block)) return;
+  index_.erase(block);
+  if (tier_) tier_->leave(block);
 }
 
 void BlockAllocator::discard(BlockId block) {
-  index_.erase(block);
+  forget(block);
   if (references(block) > 0) return;
   uncache(block);
   free_.push_back(block);
@@ -107,10 +114,14 @@ void BlockAllocator::discard_all() {
   for (BlockId block = 0; block < std::ssize(blocks_); ++block) {
     if (index_.contains(block)) discard(block);
   }
+  if (tier_) tier_->clear();
 }
 
 void BlockAllocator::forget_matches(std::string_view salt, std::span<const TokenId> tokens,
                                     std::span<const EmbeddingDigest> digests) {
+  if (tier_ && tokens.size() >= block_size_) {
+    tier_->forget(salt, tokens.first(block_size_), digest_of(0, digests));
+  }
   // Each further round finds twins.
   for (std::vector<BlockId> match; !(match = longest_match(salt, tokens, digests)).empty();) {
     for (const BlockId block : match) discard(block);

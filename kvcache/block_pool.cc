@@ -78,4 +78,22 @@ void BlockPool::copy(const BlockCopy* copies, int count) const {
                         .count = count});
 }
 
+void BlockPool::read(int block, std::byte* image) const {
+  backend_.copy_rows({.from = &memory_[slab_bytes_ * block],
+                      .from_pitch = slab_bytes_ * num_blocks_,
+                      .to = image,
+                      .to_pitch = slab_bytes_,
+                      .count = slabs_,
+                      .bytes = slab_bytes_});
+}
+
+void BlockPool::write(const std::byte* image, int block) const {
+  backend_.copy_rows({.from = image,
+                      .from_pitch = slab_bytes_,
+                      .to = &memory_[slab_bytes_ * block],
+                      .to_pitch = slab_bytes_ * num_blocks_,
+                      .count = slabs_,
+                      .bytes = slab_bytes_});
+}
+
 }  // namespace lockstep

@@ -43,9 +43,18 @@ struct SchedulerMetrics {
       catalog.counter("spec_decode_num_draft_tokens_total", "Draft tokens that were verified.");
   Counter& accepted_tokens =
       catalog.counter("spec_decode_num_accepted_tokens_total", "Draft tokens that were accepted.");
-  Counter& hits_on_device = catalog.counter("prompt_tokens_cached_by_source_total",
-                                            "Tokens found in the prefix cache, by where they were.",
-                                            {{"source", "device"}});
+  Counter& hits_on_device = hits_in("device");
+  Counter& hits_on_host = hits_in("host");
+  Gauge& host_usage = catalog.gauge(
+      "kv_offload_usage_perc", "Share of --kv-offloading-size that holds blocks, from 0 to 1.");
+  Counter& offloaded =
+      catalog.counter("kv_offload_stored_blocks_total", "Evicted blocks that went to host memory.");
+  Counter& restored =
+      catalog.counter("kv_offload_loaded_blocks_total", "Blocks that came back from host memory.");
+  Counter& exported =
+      catalog.counter("kv_cache_exported_tokens_total", "Tokens whose cache was exported.");
+  Counter& imported =
+      catalog.counter("kv_cache_imported_tokens_total", "Tokens whose cache was imported.");
   Counter& rejections =
       catalog.counter("admission_rejections_total", "Requests refused since the queue was full.",
                       {{"reason", "max_num_queued_reqs"}});
@@ -57,6 +66,12 @@ struct SchedulerMetrics {
                         "Time from a block's last use to its eviction.", block_time_buckets());
   Histogram& block_gap = catalog.histogram(
       "kv_block_reuse_gap_seconds", "Time between two uses of a block.", block_time_buckets());
+
+  Counter& hits_in(const char* source) const {
+    return catalog.counter("prompt_tokens_cached_by_source_total",
+                           "Tokens found in the prefix cache, by where they were.",
+                           {{"source", source}});
+  }
 
   Gauge& waiting_for(const char* reason) const {
     return catalog.gauge("num_requests_waiting_by_reason", "Requests waiting to run, by reason.",
@@ -271,7 +286,11 @@ void Metrics::record_scheduler(const SchedulerFigures& figures) {
   metrics.free.Set(figures.free_blocks);
   raise_to(metrics.queries, static_cast<double>(figures.prefix_queries));
   raise_to(metrics.hits, static_cast<double>(figures.prefix_hits));
-  raise_to(metrics.hits_on_device, static_cast<double>(figures.prefix_hits));
+  raise_to(metrics.hits_on_device, static_cast<double>(figures.prefix_hits - figures.host_hits));
+  raise_to(metrics.hits_on_host, static_cast<double>(figures.host_hits));
+  metrics.host_usage.Set(figures.host_usage);
+  raise_to(metrics.offloaded, static_cast<double>(figures.offloaded_blocks));
+  raise_to(metrics.restored, static_cast<double>(figures.restored_blocks));
   raise_to(metrics.preemptions, static_cast<double>(figures.preemptions));
   raise_to(metrics.evictions, static_cast<double>(figures.evictions));
   raise_to(metrics.drafts, static_cast<double>(figures.drafts));
@@ -364,6 +383,9 @@ void Metrics::record_block_eviction(double seconds_allocated, double seconds_unu
   families_->scheduler.block_life.Observe(seconds_allocated);
   families_->scheduler.block_idle.Observe(seconds_unused);
 }
+
+void Metrics::record_cache_export(int tokens) { families_->scheduler.exported.Increment(tokens); }
+void Metrics::record_cache_import(int tokens) { families_->scheduler.imported.Increment(tokens); }
 
 std::string Metrics::render() const {
   std::unique_lock lock(families_->snapshot);

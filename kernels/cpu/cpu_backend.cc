@@ -51,7 +51,8 @@ class CpuBackend final : public Backend {
                 .rounds_matmul_inputs =
                     set.rounds_matmul_inputs && options.weight_type == DType::bfloat16,
                 .packs_cache = true,
-                .instruction_set = std::string(set.name)} {}
+                .instruction_set = std::string(set.name),
+                .key_panel = kKeyPanel} {}
 
   const BackendTraits& traits() const override { return traits_; }
 

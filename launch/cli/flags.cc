@@ -15,6 +15,7 @@
 #include "launch/cli/arguments.h"
 #include "launch/cli/commands.h"
 #include "launch/cli/shared_flags.h"
+#include "launch/server/kv_transfer_config.h"
 
 namespace lockstep::cli {
 namespace {
@@ -306,6 +307,12 @@ class CommandLine {
     CLI::App& command = add_command("serve", "Serve the OpenAI routes and metrics",
                                     [this] { serve(session_, engine(), serve_, front_); });
     add_server_flags(command, serve_);
+    Flags(command).call<std::string>(
+        "--kv-transfer-config JSON",
+        [this](const std::string& json) {
+          serve_.kv_transfer = std::make_shared<KvTransferConfig>(parse_kv_transfer_config(json));
+        },
+        "Its role in split prefill and decode, and its peers");
     const Flags replicas(command, "Replicas");
     replicas.count("--data-parallel-size N", front_.replicas,
                    "Or -dp N. Copies of the model, behind this one port [1]");

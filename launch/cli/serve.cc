@@ -10,10 +10,12 @@
 #include <optional>
 #include <set>
 #include <span>
+#include <utility>
 
 #include "core/fields.h"
 #include "launch/cli/commands.h"
 #include "launch/front/children.h"
+#include "launch/server/kv_transfer_config.h"
 #include "launch/server/stop_signals.h"
 
 namespace lockstep::cli {
@@ -35,6 +37,33 @@ void settle_keys(ServeOptions& options) {
   if (options.admin_key == "") reject("--admin-key is empty; give a key, or leave the flag out");
   if (std::ranges::count(options.api_keys, options.admin_key) > 0)
     reject("--admin-key is also an --api-key; give it a key that no client has");
+}
+
+void settle_kv_transfer(ServeOptions& options, EngineOptions& engine, int replicas) {
+  if (!options.kv_transfer) return;
+  KvTransferConfig config = *std::exchange(options.kv_transfer, nullptr);
+  if (config.offloading_size > 0) {
+    if (engine.kv_offloading_size == 0) engine.kv_offloading_size = config.offloading_size;
+    return;
+  }
+  if (replicas > 1) {
+    reject(
+        "--kv-transfer-config does not work behind --data-parallel-size; start each replica as a "
+        "server of its own, and name them all to the router");
+  }
+  if (!engine.enable_prefix_caching) {
+    reject(
+        "--kv-transfer-config works by way of the prefix cache; leave out "
+        "--no-enable-prefix-caching");
+  }
+  if (engine.enable_return_routed_experts) {
+    reject(
+        "--kv-transfer-config moves no routed experts; leave out it or "
+        "--enable-return-routed-experts");
+  }
+  config.api_keys = options.api_keys;
+  config.metrics_prefix = engine.metrics_prefix;
+  options.kv_transfer = std::make_shared<const KvTransferConfig>(std::move(config));
 }
 
 /// The `--device` of one replica. A list of GPUs is dealt out.
@@ -118,6 +147,7 @@ std::string checked_url(std::string url) {
 void serve(Session& session, EngineOptions engine, ServeOptions options,
            front::FrontOptions front) {
   settle_keys(options);
+  settle_kv_transfer(options, engine, front.replicas);
   session.console().stamp_times();
   if (front.replicas > 1) {
     if (front.replicas > kMostReplicas) {

@@ -76,6 +76,8 @@ void add_cache_flags(CLI::App& command, EngineOptions& engine) {
               "Each rank's pool, such as 4G");
   flags.value("--gpu-memory-utilization,--device-memory-utilization F",
               engine.gpu_memory_utilization, "The share of a device's memory to use [0.9]");
+  flags.value("--kv-offloading-size GIB", engine.kv_offloading_size,
+              "Host memory for evicted blocks, over all ranks [0]");
   flags.toggle("--enable-prefix-caching,!--no-enable-prefix-caching", engine.enable_prefix_caching,
                "Reuse the blocks of prompts that start alike [on]");
 }

@@ -47,6 +47,9 @@ constexpr auto kRows = std::to_array<Row>({
     {works, "--tool-call-parser= --reasoning-parser=",
      "without them, the formats are found from the chat template"},
     {works, "--quantization,-q=", "a checkpoint's own format is found from its config"},
+    {works, "--kv-offloading-size=", "evicted blocks wait in each rank's host memory"},
+    {works, "--kv-transfer-config=",
+     "`NixlConnector` transfers over HTTP, and a decode server must name its `peers`"},
     {works, "--block-size=1|8", "a multiple of 16"},
     {works, "--load-format=hf|mistral|fastsafetensors|instanttensor|runai_streamer",
      "the weights come from Hugging Face's safetensors files, or are `dummy`"},
@@ -164,10 +167,9 @@ constexpr auto kRows = std::to_array<Row>({
      "--max-lora-cls-labels= --max-expert-lora-rank= --enable-lora-embedding-modules",
      "an adapter changes only attention and dense MLPs, in the type of the weights; leave it out"},
     {refused,
-     "--kv-transfer-config= --kv-offloading-size= --kv-offloading-backend= "
      "--ec-transfer-config= --ec-manager-config= --ec-events-config= --enable-prompt-token-ids "
      "--enable-scale-out --tokens-only",
-     "the cache stays on a job's own devices; leave it out"},
+     "there is no such service; leave it out"},
     {refused,
      "--sleep-mode-backend= --sleep-mode-offload-cudagraph "
      "--sleep-preserve-parameter-names... --enable-nccl-comm-suspend "
@@ -213,6 +215,8 @@ constexpr auto kRows = std::to_array<Row>({
      "put a proxy in front of the server for this"},
     {refused, "--max-num-queued-reqs= --max-num-queued-tokens=",
      "use --max-queued-requests, which counts those that wait"},
+    {refused, "--kv-offloading-backend=native",
+     "only host memory holds evicted blocks; use native"},
     {refused, "--device-ids...", "name the GPUs as in --device cuda:2,3"},
     {refused, "--hf-token=", "set HF_TOKEN, which keeps the token out of the process list"},
 });

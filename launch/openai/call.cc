@@ -116,6 +116,16 @@ void Call::submit() {
   }
 }
 
+std::vector<Request> Call::lookups() const {
+  std::vector<Request> requests = engine_requests(state_->request, state_->options, nullptr);
+  for (Request& request : requests) {
+    request = {.prompt = std::move(request.prompt),
+               .cache_salt = std::move(request.cache_salt),
+               .lora = std::move(request.lora)};
+  }
+  return requests;
+}
+
 Call::~Call() {
   state_->collector->close();
   if (state_->collector->complete()) return;

@@ -15,6 +15,7 @@
 #include "launch/openai/request.h"
 #include "launch/server/admin.h"
 #include "launch/server/exchanges.h"
+#include "launch/server/kv_transfer.h"
 #include "launch/server/relay.h"
 #include "launch/server/relay_wire.h"
 
@@ -48,7 +49,7 @@ constexpr auto kEndpoints = std::to_array<Endpoint>({
     {"GET", "/load", true},      {"GET", "/metrics", true},
     {"GET", "/dashboard", true}, {"POST", relay::kPath},
     {"GET", relay::kPath, true}, {"GET", "/server_info"},
-    {"GET", "/get_load", true},
+    {"GET", "/get_load", true},  {"GET", kOneCache},
 });
 
 const Endpoint& endpoint_of(const HttpRequest& request) {
@@ -122,6 +123,9 @@ Api::Api(ApiOptions options)
 
 void Api::attach(Engine& engine) {
   model_ = openai::model_of(engine, options_.parsers);
+  if (options_.kv_transfer) {
+    transfer_ = std::make_shared<KvTransfer>(options_.kv_transfer, engine, options_.log);
+  }
   engine_ = &engine;
 }
 
@@ -238,10 +242,13 @@ std::unique_ptr<Exchange> Api::open(HttpRequest request, std::function<void()> w
                              .key = key_of(request),
                              .replies = &replies_,
                              .abandoned = request.client_gone};
-    auto exchange =
-        call_exchange(engine(), model(), std::move(request), std::move(call), options_.log);
+    auto exchange = call_exchange(engine(), model(), std::move(request), std::move(call),
+                                  options_.log, transfer_.get());
     exchange->tally.emplace(load_);
     return exchange;
+  }
+  if (request.path.starts_with(kOneCache) && engine_ && transfer_) {
+    return transfer_->hand_over(request, key_of(request));
   }
   // Probes never queue behind the workers.
   const Pace pace = endpoint_of(request).probe ? Pace::quick : pace_for(request.body.size());
@@ -266,7 +273,14 @@ HttpReply Api::answer(const HttpRequest& request) const {
   if (path == "/load") return {.body = fmt::format(R"({{"server_load":{}}})", load_.load())};
   if (path == "/get_load") return {.body = sglang_load(engine())};
   if (path == "/server_info") return {.body = sglang_server_info(model().info)};
-  if (path == "/metrics") return metrics_reply(engine());
+  if (path == "/metrics") {
+    HttpReply reply = metrics_reply(engine());
+    if (transfer_) reply.body += transfer_->metrics();
+    return reply;
+  }
+  if (path.starts_with(kOneCache)) {
+    throw Refusal(404, "cache_not_found", "no cache waits here without --kv-transfer-config");
+  }
   if (path == "/dashboard") return dashboard_reply();
   if (path == "/tokenize") return {.body = openai::tokenize(model(), request.body)};
   if (path == "/detokenize") return {.body = openai::detokenize(model(), request.body)};

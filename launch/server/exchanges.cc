@@ -3,6 +3,7 @@
 #include <chrono>
 #include <nlohmann/json.hpp>
 
+#include "launch/server/kv_transfer.h"
 #include "launch/server/relay.h"
 #include "launch/server/relay_wire.h"
 #include "monitoring/dashboard.h"
@@ -33,10 +34,12 @@ class SimpleExchange final : public Exchange {
 class CallExchange final : public Exchange {
  public:
   CallExchange(Engine& engine, const openai::Model& model, HttpRequest request,
-               openai::CallOptions options, const Logger& log)
+               openai::CallOptions options, const Logger& log, KvTransfer* transfer)
       : engine_(engine),
         model_(model),
         log_(log),
+        transfer_(transfer),
+        key_(options.key),
         request_(std::move(request)),
         options_(std::move(options)) {}
 
@@ -63,6 +66,9 @@ class CallExchange final : public Exchange {
       return HttpReply{.body = std::move(events), .more = !end};
     }
     openai::Reply reply = call_->reply();
+    if (transfer_params_.do_remote_decode && reply.status == 200) {
+      transfer_->offer(call_->lookups(), request_, key_, reply.body);
+    }
     note_outcome(reply.status, reply.reason);
     return http_reply(std::move(reply));
   }
@@ -78,11 +84,19 @@ class CallExchange final : public Exchange {
     try {
       if (!call_) {
         // Here, since an order may be far larger than the body in it.
-        if (request_.path == relay::kPath) relay::accept_order(request_, options_);
+        const bool relayed = request_.path == relay::kPath;
+        if (relayed) relay::accept_order(request_, options_);
         options_.tells_abort = request_.path.ends_with("/completions");
         body_ = parse_request_body(std::exchange(request_.body, {}));
+        if (!relayed) {
+          transfer_params_ =
+              take_kv_transfer_params(body_, transfer_ ? &transfer_->config() : nullptr);
+        }
         call_.emplace(engine_, model_, body_, std::move(options_));
-        if (call_->constrained()) return std::nullopt;
+        if (call_->constrained() || transfer_params_.do_remote_prefill) return std::nullopt;
+      }
+      if (transfer_params_.do_remote_prefill) {
+        transfer_->fetch(transfer_params_, call_->lookups(), request_, key_);
       }
       call_->submit();
     } catch (const std::exception& error) {
@@ -101,6 +115,9 @@ class CallExchange final : public Exchange {
   Engine& engine_;
   const openai::Model& model_;
   const Logger& log_;
+  KvTransfer* const transfer_;
+  const std::optional<size_t> key_;
+  KvTransferParams transfer_params_;
   HttpRequest request_;
   openai::CallOptions options_;
   const Clock::time_point arrival_ = Clock::now();
@@ -118,8 +135,9 @@ std::unique_ptr<Exchange> simple_exchange(Pace pace, std::function<HttpReply()> 
 
 std::unique_ptr<Exchange> call_exchange(Engine& engine, const openai::Model& model,
                                         HttpRequest request, openai::CallOptions options,
-                                        const Logger& log) {
-  return std::make_unique<CallExchange>(engine, model, std::move(request), std::move(options), log);
+                                        const Logger& log, KvTransfer* transfer) {
+  return std::make_unique<CallExchange>(engine, model, std::move(request), std::move(options), log,
+                                        transfer);
 }
 
 HttpReply metrics_reply(const Engine& engine) {

@@ -45,7 +45,8 @@ Server::Server(const std::string& model, const ServeOptions& options, Logger log
                      .access = Access(options.api_keys, options.allowed_origins, options.admin_key),
                      .max_total_reply_bytes = options.max_total_reply_bytes,
                      .max_stored_response_bytes = options.max_stored_response_bytes,
-                     .log = log_})),
+                     .log = log_,
+                     .kv_transfer = options.kv_transfer})),
       http_(std::make_unique<HttpServer>(*api_, http_options(options, log_))) {
   log_.info("listening on {}, and loading the model", http_->url());
 }

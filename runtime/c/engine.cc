@@ -259,6 +259,34 @@ lockstep_status lockstep_engine_extract(lockstep_engine* engine, uint64_t id,
   });
 }
 
+lockstep_status lockstep_engine_export_cache(lockstep_engine* engine,
+                                             const lockstep_request* request, char** cache,
+                                             size_t* bytes) {
+  return guard([&] {
+    const auto [out, size] = results(cache, "cache", bytes, "bytes");
+    const std::string file =
+        engine_of(engine).export_cache(request_of(*engine, read(request, "request")));
+    out = hand_over(file);
+    size = file.size();
+  });
+}
+
+lockstep_status lockstep_engine_import_cache(lockstep_engine* engine, const char* cache,
+                                             size_t bytes, const lockstep_request* request,
+                                             int32_t* tokens) {
+  return guard([&] {
+    auto& out = result(tokens, "tokens");
+    check_array(cache, bytes, "cache");
+    Request owner;
+    if (request != nullptr) {
+      const lockstep_request given = read(request, "request");
+      owner.cache_salt = text_or(given.cache_salt);
+      owner.lora = lora_request(given.lora, "lora");
+    }
+    out = engine_of(engine).import_cache({cache, bytes}, owner);
+  });
+}
+
 lockstep_status lockstep_engine_drain(lockstep_engine* engine) {
   return guard([&] { engine_of(engine).drain(); });
 }

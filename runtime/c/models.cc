@@ -115,6 +115,7 @@ EngineOptions engine_options(const lockstep_options& given) {
     options.gpu_memory_utilization = share;
   }
   options.kv_cache_memory_bytes = given.kv_cache_memory_bytes;
+  options.kv_offloading_size = given.kv_offloading_size;
   options.max_model_len = given.max_model_len;
   options.max_num_seqs = given.max_num_seqs;
   options.max_num_batched_tokens = given.max_num_batched_tokens;

@@ -118,6 +118,7 @@ void Engine::Impl::start(const EngineOptions& options) {
                                        : work.layer_flops_per_token / work.attention_flops_per_key,
                                .stages = worker.links().mesh.stages,
                                .max_loras = info.max_loras,
+                               .host_blocks = worker.host_blocks(),
                                .speculation = worker.settings().speculation,
                                .draft_costs = draft_costs(worker, work, experts != nullptr)},
                EngineCore::Parts{.executor = executor,

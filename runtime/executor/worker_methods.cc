@@ -3,6 +3,7 @@
 #include <map>
 
 #include "parallel/transport/agreement.h"
+#include "runtime/worker/cache_transfer.h"
 #include "runtime/worker/lora_store.h"
 #include "runtime/worker/worker.h"
 
@@ -13,6 +14,14 @@ void call_worker_method(Worker& worker, const CallWorkers& call) {
   const std::map<std::string_view, Method> methods{
       {"change_loras",
        [](Worker& self, std::string_view) { self.loras()->change(*self.links().control, {}); }},
+      {"export_cache",
+       [](Worker& self, std::string_view arguments) {
+         transfer_cache(self, CacheTransfer::Way::out, CacheTransfer::unpack(arguments), nullptr);
+       }},
+      {"import_cache",
+       [](Worker& self, std::string_view arguments) {
+         transfer_cache(self, CacheTransfer::Way::in, CacheTransfer::unpack(arguments), nullptr);
+       }},
       {"measure_limits", [](Worker& self, std::string_view) { self.measure_limits(); }},
       {"stage_folder", [](Worker& self, std::string_view folder) { self.stage_folder(folder); }},
       {"stage_tensors", [](Worker& self, std::string_view) { self.stage_tensors(nullptr); }},

@@ -139,6 +139,20 @@ class PythonEngine {
     return stream.take();
   }
 
+  nb::bytes export_cache(const nb::dict& given) const {
+    std::optional<ChatParser> parser;
+    const Request request = read_request(Arguments(given), parser);
+    const std::string file = without_gil([&] { return engine().export_cache(request); });
+    return nb::bytes(file.data(), file.size());
+  }
+
+  int import_cache(const nb::bytes& cache, const nb::dict& given) const {
+    std::optional<ChatParser> parser;
+    const Request request = read_request(Arguments(given), parser);
+    const std::string_view file(cache.c_str(), cache.size());
+    return without_gil([&] { return engine().import_cache(file, request); });
+  }
+
   Engine& engine() const {
     if (getpid() != owner_) {
       fail("this LLM was made before the process forked; make a new one in the child");
@@ -255,6 +269,8 @@ void bind_engine(nb::module_& module) {
       .def("submit", &PythonEngine::submit)
       .def("take", &PythonEngine::take)
       .def("follow", [](Self self) { without_gil([&] { self.engine().follow(); }); })
+      .def("export_cache", &PythonEngine::export_cache)
+      .def("import_cache", &PythonEngine::import_cache)
       .def("abort", [](Self self, Stream& stream) { stream.abort(self.engine()); })
       .def("default_sampling",
            [](Self self) { return to_dict(self.engine().info().default_sampling); })

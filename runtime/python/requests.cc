@@ -64,6 +64,8 @@ EngineOptions read_options(const Arguments& given) {
   options.kv_cache_dtype = given.text("kv_cache_dtype");
   options.quantization = given.text("quantization");
   options.gpu_memory_utilization = given.real64("gpu_memory_utilization");
+  if (given.has("kv_offloading_size"))
+    options.kv_offloading_size = given.real64("kv_offloading_size");
   options.enable_prefix_caching = given.flag("enable_prefix_caching");
   options.scheduling_policy = given.text("scheduling_policy");
   options.logprobs_mode = given.text("logprobs_mode");

@@ -4,6 +4,8 @@
 #include <utility>
 
 #include "core/arithmetic.h"
+#include "kvcache/host_tier.h"
+#include "runtime/scheduling/prefix_mover.h"
 
 namespace lockstep {
 namespace {
@@ -21,6 +23,13 @@ void for_each_block(const std::vector<BlockTable>& tables, Visitor visit) {
 }
 
 }  // namespace
+
+void BlockTables::offload(int host_blocks) {
+  tier_ = std::make_shared<HostTier>(host_blocks);
+  allocator_.offload_to(tier_.get());
+}
+
+PrefixMover BlockTables::mover() { return {layout_, allocator_, tier_.get()}; }
 
 int BlockTables::cross_count(const Task& task) const {
   return ceil_div(static_cast<int>(task.encoder_input.size()), block_size_);
@@ -70,7 +79,9 @@ int BlockTables::cached_tokens(const Task& task) const {
   if (!task.encoder_input.empty()) return cached_encoding(task).empty() ? 0 : task.input_length();
   const auto reusable = std::span(task.prompt).first(task.prompt.size() - 1);
   const std::string& salt = task.salt(task.is_long(task.prompt_length()));
-  return static_cast<int>(longest_hit(salt, reusable, {}).tables[0].size()) * block_size_;
+  const int blocks = tier_ ? longest_with_host(layout_, *tier_, {.salt = salt, .tokens = reusable})
+                           : static_cast<int>(longest_hit(salt, reusable, {}).tables[0].size());
+  return blocks * block_size_;
 }
 
 int BlockTables::own_blocks(const Sequence& sequence) const {
@@ -86,6 +97,11 @@ int BlockTables::own_blocks(const Sequence& sequence) const {
 }
 
 int BlockTables::admit(Sequence& sequence) {
+  sequence.restored_tokens = 0;
+  return admit(sequence, tier_ && sequence.borrows);
+}
+
+int BlockTables::admit(Sequence& sequence, bool may_restore) {
   const Task& task = *sequence.task;
   // The last token is always computed, even on a full hit: sampling needs its logits. So is every
   // position that has yet to be scored.
@@ -129,6 +145,16 @@ int BlockTables::admit(Sequence& sequence) {
                               : own_state && !hit.state.empty());
   if (pins && branches) missing += layout_.state_blocks;
   if (missing > 0) return missing;
+  // Only now, or a prompt that must wait would bring its blocks back at every step.
+  if (may_restore) {
+    const Prefix prefix{sequence.salt(), std::span(sequence.tokens).first(reusable), task.digests,
+                        task.lora ? std::string_view(task.lora->info.name) : std::string_view()};
+    const int blocks = longest_with_host(layout_, *tier_, prefix);
+    if (blocks > hits && mover().restore(prefix, blocks)) {
+      sequence.restored_tokens = (blocks - hits) * block_size_;
+      return admit(sequence, false);
+    }
+  }
 
   sequence.planned = sequence.window_position = hits * block_size_;
   if (task.routes > 0) routes_.restore(sequence, std::span(routed).first(hits));

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/arithmetic.h"
+#include "kvcache/host_tier.h"
 
 namespace lockstep {
 
@@ -13,7 +14,9 @@ Scheduler::Scheduler(const SchedulerConfig& config)
       tables_(config.cache, config.num_blocks, config.prefix_caching, config.hash),
       speculation_(config.speculation, config.draft_costs, tables_),
       queue_(config.by_priority, config.max_sequences),
-      plan_(config.cache) {}
+      plan_(config.cache) {
+  if (config.host_blocks > 0) tables_.offload(config.host_blocks);
+}
 
 void Scheduler::add(const std::shared_ptr<const Task>& task) {
   const auto add_choice = [&](int choice, std::span<const TokenId> generated) {
@@ -118,6 +121,8 @@ const StepPlan* Scheduler::plan() {
       write_draft_samples(chunk);
     }
   }
+  // Last, since writing a chunk may evict blocks for a snapshot.
+  if (HostTier* tier = tables_.host_tier()) plan_.moves = tier->take_moves();
   in_flight_.push_back(std::move(step));
   return &plan_;
 }
@@ -130,6 +135,7 @@ void Scheduler::note_admission(Sequence& sequence) {
                                : (sequence.encoded ? task.input_length() : 0);
   totals_.prefix_queries += config_.prefix_caching ? task.input_length() : 0;
   totals_.prefix_hits += sequence.cached_tokens;
+  totals_.host_hits += std::min(sequence.restored_tokens, sequence.cached_tokens);
   started_.push_back(task.id);
 }
 
@@ -456,6 +462,11 @@ SchedulerFigures Scheduler::figures() const {
       std::min(allocator.free_blocks() / groups, config_.num_blocks - figures.used_blocks);
   figures.cached_blocks = config_.num_blocks - figures.used_blocks - figures.free_blocks;
   figures.evictions = ceil_div(allocator.evictions(), groups);
+  if (const HostTier* tier = tables_.host_tier()) {
+    figures.host_usage = tier->usage();
+    figures.offloaded_blocks = tier->stored();
+    figures.restored_blocks = tier->loaded();
+  }
   return figures;
 }
 

@@ -16,6 +16,7 @@ void for_each_sent(Plan& plan, Visitor visit) {
   visit(plan.short_rope);
   visit(plan.block_tables);
   visit(plan.copies);
+  visit(plan.moves);
   visit(plan.logit_rows);
   visit(plan.hidden_rows);
   visit(plan.encoder_tokens);

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "kvcache/host_pool.h"
 #include "runtime/models/draft_spec.h"
 #include "runtime/worker/lora_slots.h"
 #include "runtime/worker/trial_plans.h"
@@ -96,6 +97,15 @@ ModelRunner::~ModelRunner() {
   }
 }
 
+void ModelRunner::offload(int host_blocks) {
+  host_pool_.reset();
+  if (host_blocks > 0) host_pool_ = std::make_shared<HostPool>(rank_.backend, pool_, host_blocks);
+}
+
+void ModelRunner::move(std::span<const BlockMove> moves) {
+  for (const BlockMove& each : moves) host_pool_->move(each);
+}
+
 int ModelRunner::warm_up_blocks() const {
   return std::max(static_cast<int>(largest_plan(settings_, 0).block_tables.size()),
                   drafter_ ? drafter_->warm_up_blocks() : 0);
@@ -181,6 +191,7 @@ void ModelRunner::submit(const StepPlan& plan, bool counted) {
   }
   if (!plan.hidden_rows.empty()) take_hidden_states(plan, staged.decoder.kept.has_value());
   if (loras_) loras_->stage(plan, submitted_, padded_size > 0, staged);
+  move(plan.moves);
   pool_.copy(staged.copies, static_cast<int>(plan.copies.size()));
   model_.embeds() ? stage_embeddings(plan) : handover_->upload(staged.decoder.count);
   if (staged.encoder.count > 0) model_.encode(staged.encoder, encoder_runs_, pool_);

@@ -175,6 +175,18 @@ void check_options(const EngineOptions& options) {
   if (options.block_size < 0 || options.block_size > 256 || options.block_size % 16 != 0) {
     reject("--block-size is {}; use a multiple of 16, up to 256", options.block_size);
   }
+  const bool is_size = options.kv_offloading_size >= 0 && options.kv_offloading_size <= 1e6;
+  if (!is_size) {
+    reject("--kv-offloading-size is {}; give it in GiB, such as 16", options.kv_offloading_size);
+  }
+  if (options.kv_offloading_size > 0 && !options.enable_prefix_caching) {
+    reject("--kv-offloading-size extends the prefix cache; leave out --no-enable-prefix-caching");
+  }
+  if (options.kv_offloading_size > 0 && options.enable_return_routed_experts) {
+    reject(
+        "--kv-offloading-size keeps no routed experts; leave out it or "
+        "--enable-return-routed-experts");
+  }
   const bool is_share = options.gpu_memory_utilization > 0 && options.gpu_memory_utilization <= 1;
   if (!is_share) {
     reject("--gpu-memory-utilization is {}; use a share above 0 and at most 1",

@@ -1,8 +1,11 @@
 #include "runtime/worker/worker.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 #include <future>
+#include <numeric>
 #include <tuple>
 
 #include "core/checkpoint/hub.h"
@@ -103,6 +106,23 @@ std::string describe(const Settings& settings) {
       settings.max_sequences, settings.max_batched_tokens,
       settings.replay ? "" : " --enforce-eager", settings.deterministic ? " --deterministic" : "",
       settings.cache.groups.size());
+}
+
+/// `block_bytes` has each rank's.
+int choose_host_blocks(const EngineOptions& options, const Settings& settings,
+                       std::span<const uint64_t> block_bytes) {
+  const double size = options.kv_offloading_size;
+  if (size == 0) return 0;
+  if (settings.hosted || settings.cache.groups.back().cross) {
+    reject("--kv-offloading-size does not work with {}; leave it out",
+           settings.hosted ? "a Runner, whose host owns the blocks" : "an encoder-decoder");
+  }
+  constexpr double kGiB = 1 << 30;
+  const double bytes = std::accumulate(block_bytes.begin(), block_bytes.end(), 0.0);
+  if (size * kGiB < bytes) {
+    reject("--kv-offloading-size is {} GiB, but one block takes {} bytes; raise it", size, bytes);
+  }
+  return static_cast<int>(std::min(size * kGiB / bytes, kGiB));
 }
 
 }  // namespace
@@ -211,7 +231,10 @@ void Worker::make_runner() {
   }
 }
 
-void Worker::fill_pool() { runner_->pool().resize(settings_.cache.pool_blocks(num_blocks_)); }
+void Worker::fill_pool() {
+  runner_->pool().resize(settings_.cache.pool_blocks(num_blocks_));
+  runner_->offload(host_blocks_);
+}
 
 void Worker::make_pool(const EngineOptions& options) {
   Communicator& host = *links_.control;
@@ -226,7 +249,12 @@ void Worker::make_pool(const EngineOptions& options) {
         choose_num_blocks(options, settings_.cache, pool.block_bytes(), device_->spare_bytes());
   });
   num_blocks_ = static_cast<int>(std::ranges::min(all_gather(host, num_blocks_)));
-  together(host, [&] { fill_pool(); });
+  require_same(host, "--kv-offloading-size", fmt::to_string(options.kv_offloading_size));
+  const std::vector<uint64_t> block_bytes = all_gather(host, pool.block_bytes());
+  together(host, [&] {
+    host_blocks_ = choose_host_blocks(options, settings_, block_bytes);
+    fill_pool();
+  });
   cache_bytes_ = all_gather(host, pool.bytes());
 }
 

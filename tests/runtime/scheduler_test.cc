@@ -74,6 +74,8 @@ INSTANTIATE_TEST_SUITE_P(InFlight, Scheduling, testing::Values(1, 2));
 
 TEST_P(Scheduling, EveryRequestGetsItsOwnAnswerAndEveryBlockComesBack) {
   uint64_t preemptions = 0;
+  uint64_t host_hits = 0;
+  int imports = 0;
   uint64_t hits = 0;
   uint64_t mixed_hits = 0;
   uint64_t state_hits = 0;
@@ -92,6 +94,8 @@ TEST_P(Scheduling, EveryRequestGetsItsOwnAnswerAndEveryBlockComesBack) {
     if (recurs) config.cache.state_blocks = pick(1, 5);
     if (recurs && pick(0, 1) == 0) config.num_blocks *= 4;
     if (encoder) config.cache.groups = {{}, {.cross = true}};
+    const bool moves = !encoder && config.prefix_caching && pick(0, 1) == 0;
+    if (moves) config.host_blocks = pick(0, 1) > 0 ? pick(0, 8) : 200;
     const bool with_poison = !encoder && pick(0, 2) == 0;
     const int short_context = !encoder && pick(0, 2) == 0 ? pick(1, 15) : 0;
     if (method != DraftMethod::none) {
@@ -134,6 +138,8 @@ TEST_P(Scheduling, EveryRequestGetsItsOwnAnswerAndEveryBlockComesBack) {
                                         pick(0, 2) > 0);
       } else if (action == 7 && !simulation.late_masks.empty()) {
         simulation.compute_mask();
+      } else if (action == 8 && moves) {
+        imports += simulation.export_and_import(random_task(0, config, false, short_context));
       } else if (simulation.scheduler.has_work()) {
         simulation.step();
       }
@@ -162,6 +168,7 @@ TEST_P(Scheduling, EveryRequestGetsItsOwnAnswerAndEveryBlockComesBack) {
     RC_ASSERT(figures.cached_blocks + figures.free_blocks == config.num_blocks);
     RC_ASSERT(config.prefix_caching || figures.free_blocks == config.num_blocks);
     preemptions += figures.preemptions;
+    host_hits += figures.host_hits;
     hits += figures.prefix_hits;
     if (config.cache.decoder_groups() > 1) mixed_hits += figures.prefix_hits;
     if (recurs) state_hits += figures.prefix_hits;
@@ -185,7 +192,51 @@ TEST_P(Scheduling, EveryRequestGetsItsOwnAnswerAndEveryBlockComesBack) {
   EXPECT_GT(preemptions, 0);
   EXPECT_GT(hits, 0);
   EXPECT_GT(mixed_hits, 0);
+  EXPECT_GT(host_hits, 0);
+  EXPECT_GT(imports, 0);
   EXPECT_GT(failures, 0);
+}
+
+TEST_P(Scheduling, HostMemoryKeepsTheLatestEvictionsAndLosesTailsFirst) {
+  SchedulerConfig config = kRoomy;
+  config.num_blocks = 5;
+  config.host_blocks = 6;
+  Simulation simulation(config, GetParam());
+  const auto run = [&](RequestId id, RequestId like) {
+    Task task = task_of(like, 17, 1);
+    task.id = id;
+    add(simulation, task);
+    simulation.finish_all();
+    EXPECT_EQ((simulation.answers[{id, 0}]), answer_alone(task, 0));
+    return simulation.cached_tokens[id];
+  };
+  for (const RequestId id : {1, 2, 3}) run(id, id);
+  EXPECT_EQ(simulation.scheduler.figures().host_usage, 1);
+  EXPECT_EQ(simulation.scheduler.cached_tokens(task_of(1, 17, 1)), 8);
+  EXPECT_EQ(run(4, 2), 16);
+  EXPECT_EQ(run(5, 3), 16);
+  EXPECT_EQ(simulation.scheduler.figures().host_hits, 32);
+}
+
+TEST_P(Scheduling, AHitJoinsAHeadInHostMemoryToATailThatOutlivedIt) {
+  SchedulerConfig config = kRoomy;
+  config.cache = layout_of(4, {4});
+  config.num_blocks = 12;
+  config.host_blocks = 20;
+  Simulation simulation(config, GetParam());
+  Task first = task_of(1, 9, 50);
+  add(simulation, first);
+  simulation.finish_all();
+  Task second = task_of(2, 0, 3);
+  second.prompt = first.prompt;
+  std::ranges::copy(std::span(simulation.answers[{1, 0}]).first(24),
+                    std::back_inserter(second.prompt));
+  add(simulation, second);
+  simulation.finish_all();
+  EXPECT_EQ(simulation.cached_tokens[2], 32);
+  EXPECT_EQ((simulation.answers[{2, 0}]), answer_alone(second, 0, config.cache));
+  EXPECT_GT(simulation.scheduler.figures().restored_blocks, 0);
+  EXPECT_LT(simulation.scheduler.figures().restored_blocks, 8);
 }
 
 TEST_P(Scheduling, APromptThatSpoilsItsBlocksFailsAlone) {

@@ -10,6 +10,8 @@
 #include <utility>
 #include <vector>
 
+#include "kvcache/host_tier.h"
+#include "runtime/scheduling/prefix_mover.h"
 #include "runtime/scheduling/scheduler.h"
 
 namespace lockstep {
@@ -180,6 +182,34 @@ class Simulation {
 
   size_t in_flight() const { return queue_.size(); }
 
+  /// As an engine does between steps: checks the blocks that an export of the prompt would read,
+  /// and then imports all of it, if there is room. Returns whether there was.
+  bool export_and_import(const Task& task) {
+    const size_t depth = std::exchange(depth_, 0);
+    while (!queue_.empty()) step();
+    depth_ = depth;
+    const Prefix prefix{task.salt(task.is_long(task.prompt_length())), task.prompt};
+    PrefixMover mover = scheduler.tables().mover();
+    const auto make_moves = [&] {
+      if (HostTier* tier = scheduler.tables().host_tier()) move(tier->take_moves());
+    };
+    const std::vector<PrefixBlock> found = mover.locate(prefix);
+    make_moves();
+    for (const PrefixBlock& place : found) {
+      const std::vector<TokenId>& held = pool_.at(place.block);
+      require(held == block_alone(task, place) || std::ranges::count(held, kPoison) > 0,
+              "an export reads another prefix's block");
+    }
+    const auto fresh = mover.insert(prefix);
+    make_moves();
+    if (!fresh) return false;
+    for (const PrefixBlock& place : *fresh) pool_.at(place.block) = block_alone(task, place);
+    const int size = config_.cache.block_size;
+    require(std::ssize(mover.locate(prefix)) == mover.size_of(task.prompt_length() / size),
+            "an import is no hit");
+    return true;
+  }
+
   void compute_mask() {
     late_masks.front()->compute();
     late_masks.pop_front();
@@ -230,8 +260,11 @@ class Simulation {
            key < request.position + request.count; ++key) {
         require(table.at(key / size) != kNoBlock, "a proposer lacks a block that its rows see");
       }
-      for (int key = last; request.wanted > 0 && key <= last + request.wanted; ++key)
-        pool_.at(table.at(key / size))[key % size] = -9;
+      for (int key = last; request.wanted > 0 && key <= last + request.wanted; ++key) {
+        TokenId& place = pool_.at(table.at(key / size))[key % size];
+        // A real one writes only its own caches, so a block on its way to the host stays sound.
+        if (config_.host_blocks == 0) place = -9;
+      }
     }
   }
 
@@ -240,7 +273,29 @@ class Simulation {
     return pool_.at(plan.block_tables.at(sequence.table_offset + position / size))[position % size];
   }
 
+  std::vector<TokenId> block_alone(const Task& task, const PrefixBlock& place) const {
+    const int size = config_.cache.block_size;
+    const bool is_short = task.prompt_length() <= task.short_context;
+    std::vector<TokenId> block;
+    TokenId state = 0;
+    for (const TokenId token : std::span(task.prompt).first((place.index + 1) * size)) {
+      state = next_state(state, key_of(token, 0, is_short));
+      block.push_back(key_of(token, place.group, is_short));
+    }
+    if (place.group >= groups_) block.assign(size, state + place.group - groups_);
+    return {block.end() - size, block.end()};
+  }
+
+  void move(std::span<const BlockMove> moves) {
+    host_.resize(config_.host_blocks);
+    for (const auto& [block, slot, to] : moves) {
+      to == BlockMove::To::host ? host_.at(slot) = pool_.at(block)
+                                : pool_.at(block) = host_.at(slot);
+    }
+  }
+
   void write(const StepPlan& plan) {
+    move(plan.moves);
     std::set<BlockId> sources;
     for (const BlockCopy& copy : plan.copies) sources.insert(copy.from);
     for (const BlockCopy& copy : plan.copies) {
@@ -379,6 +434,7 @@ class Simulation {
   size_t depth_;
   int groups_;
   std::vector<std::vector<TokenId>> pool_;
+  std::vector<std::vector<TokenId>> host_;
   std::deque<StepPlan> queue_;
   std::vector<ScoredToken> previous_;
 };

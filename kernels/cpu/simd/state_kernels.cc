@@ -251,6 +251,10 @@ class CpuStateKernels final : public StateKernels {
     });
   }
 
+  StateOrder state_order() const override {
+    return {.channel_tile = kChannelTile, .strip = kStrip, .key_multiple = 1};
+  }
+
   void scan(const ScanArgs& args) override {
     const int heads = args.heads.value_heads;
     auto* gates = context_.workspace.reserve<Gates>(size_t{1} * args.qkv.count * heads);

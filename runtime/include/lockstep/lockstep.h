@@ -186,6 +186,7 @@ typedef struct lockstep_options {
   size_t lora_module_count;
   const char* logprobs_mode;      /* "raw_logprobs" or "processed_logprobs". */
   const char* speculative_config; /* A JSON object. */
+  double kv_offloading_size;      /* The GiB of host memory for evicted blocks, over all ranks. */
 } lockstep_options;
 
 /* ---- Requests ---- */
@@ -548,6 +549,17 @@ LOCKSTEP_API lockstep_status lockstep_engine_cancel(lockstep_engine* engine, uin
 /* Takes an unfinished request out, to submit to another engine. Gives null if it has finished. */
 LOCKSTEP_API lockstep_status lockstep_engine_extract(lockstep_engine* engine, uint64_t id,
                                                      lockstep_request** request);
+/* What the prefix cache holds of a request, as `bytes` of a safetensors file. Only its prompt,
+ * `resume`, `cache_salt` and adapter count. */
+LOCKSTEP_API lockstep_status lockstep_engine_export_cache(lockstep_engine* engine,
+                                                          const lockstep_request* request,
+                                                          char** cache, size_t* bytes);
+/* Puts such a file in the prefix cache, and gives its number of tokens. `request` has the export's
+ * `cache_salt` and adapter, and needs no prompt. Null stands for neither. */
+LOCKSTEP_API lockstep_status lockstep_engine_import_cache(lockstep_engine* engine,
+                                                          const char* cache, size_t bytes,
+                                                          const lockstep_request* request,
+                                                          int32_t* tokens);
 /* Refuses new requests, and returns when the accepted ones have finished. */
 LOCKSTEP_API lockstep_status lockstep_engine_drain(lockstep_engine* engine);
 

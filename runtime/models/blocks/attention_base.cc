@@ -36,7 +36,10 @@ Projection AttentionBase::of_keys(const std::string& name) const {
 }
 
 void AttentionBase::declare_cache(CacheGroup positions) {
-  needs_.caches.push_back({positions, heads_.kv_heads.count, spec_.shape.head_dim});
+  needs_.caches.push_back({.positions = positions,
+                           .kv_heads = heads_.kv_heads.count,
+                           .head_dim = spec_.shape.head_dim,
+                           .first_head = heads_.kv_heads.first});
 }
 
 void AttentionBase::load(const WeightLoader& loader) {

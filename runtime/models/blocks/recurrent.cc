@@ -38,7 +38,7 @@ Recurrent::Recurrent(const RecurrentSpec& spec, const BlockSite& site, StateRule
   qkv_ = reserve(DType::float32, tokens, heads.channels());
   squares_ = reserve(mean_square_type(site.shard.partial_type), tokens, spec.value_heads, 1);
   needs_.all_tokens = true;
-  needs_.caches.push_back({.state_size = heads.state_size()});
+  needs_.caches.push_back({.state_size = heads.state_size(), .state_heads = heads});
   needs_.weight_bytes +=
       sizeof(float) * (kTaps * heads.channels() + heads.value_width() + 2 * heads.value_heads);
   needs_.flops_per_token +=

@@ -92,6 +92,22 @@ class AsyncLLM(AsyncControls):
     async def list_loras(self) -> set[int]:
         return self._running().list_loras()
 
+    async def export_cache(
+        self, prompt: PromptType, *, lora_request: LoRARequest | None = None
+    ) -> bytes:
+        export = self._running().export_cache
+        return await asyncio.to_thread(export, prompt, lora_request=lora_request)
+
+    async def import_cache(
+        self,
+        cache: bytes,
+        *,
+        cache_salt: str | None = None,
+        lora_request: LoRARequest | None = None,
+    ) -> int:
+        put = self._running().import_cache
+        return await asyncio.to_thread(put, cache, cache_salt=cache_salt, lora_request=lora_request)
+
     def shutdown(self) -> None:
         """Aborts every request. The model is freed once their streams have ended."""
         self._abort(list(self._streams))

@@ -82,6 +82,7 @@ class LLM(Controls):
         gpu_memory_utilization: float = 0.9,
         kv_cache_memory_bytes: int | None = None,
         enable_prefix_caching: bool | None = None,
+        kv_offloading_size: float | None = None,
         max_model_len: int | None = None,
         max_num_seqs: int | None = None,
         max_num_batched_tokens: int | None = None,
@@ -213,6 +214,23 @@ class LLM(Controls):
         """The ids of the adapters that are loaded."""
         return {number for _, number, _ in self._engine.loras()}
 
+    def export_cache(self, prompt: PromptType, *, lora_request: LoRARequest | None = None) -> bytes:
+        """What the prefix cache holds of a prompt, as a safetensors file."""
+        return self._engine.export_cache(self._lookup(prompt, lora_request))
+
+    def import_cache(
+        self,
+        cache: bytes,
+        *,
+        cache_salt: str | None = None,
+        lora_request: LoRARequest | None = None,
+    ) -> int:
+        """Puts an export in the prefix cache, and gives its number of tokens."""
+        if not isinstance(cache, (bytes, bytearray, memoryview)):
+            raise TypeError("cache must be the bytes that export_cache gave")
+        owner = self._lookup({"prompt_token_ids": [], "cache_salt": cache_salt}, lora_request)
+        return self._engine.import_cache(bytes(cache), owner)
+
     def get_default_sampling_params(self) -> SamplingParams:
         """With the settings of the model's `generation_config.json`."""
         return SamplingParams(**self._defaults)
@@ -256,6 +274,10 @@ class LLM(Controls):
         self, fields: dict[str, object], params: SamplingParams, priority: int
     ) -> dict[str, object]:
         return {**params._fields(), **fields, "seed": self._seed_for(params), "priority": priority}
+
+    def _lookup(self, prompt: object, lora: LoRARequest | None) -> dict[str, object]:
+        """A request that only names a cache, and takes no seed from the others."""
+        return self._request(prompt_fields(prompt) | lora_fields(lora), SamplingParams(seed=0), 0)
 
     def _seed_for(self, params: SamplingParams) -> int:
         if params.seed is None or params.seed == -1:
