@@ -131,8 +131,8 @@ std::string fingerprint_of(const Worker& worker, uint64_t language) {
   const std::string& instruction_set = worker.backend().traits().instruction_set;
   // One draw stands for them all.
   const uint64_t noise = draw_noise(1, 2, 3);
-  const uint64_t rest =
-      split_mix(noise, NoiseGroup(noise, 4).leader()) ^ worker.weights().spec().fingerprint();
+  const uint64_t rest = split_mix(noise, NoiseGroup(noise, 4).leader()) ^
+                        worker.weights().spec().fingerprint() ^ worker.weights().revision();
   return fmt::format("{}-{}{}-{:016x}", spell_as_loaded(worker, language),
                      instruction_set.empty() ? "cuda" : instruction_set,
                      worker.settings().deterministic ? kDeterministic : "", rest);

@@ -1,6 +1,8 @@
 #include "runtime/worker/model_weights.h"
 
 #include <fmt/format.h>
+#include <sys/stat.h>
+#include <xxhash.h>
 
 #include <algorithm>
 #include <set>
@@ -14,6 +16,9 @@
 
 namespace lockstep {
 namespace {
+
+/// What `share_tensors` calls its file.
+constexpr const char* kGivenTensors = "the update";
 
 /// Notes which tensors are asked for.
 class WatchedSource final : public WeightSource {
@@ -79,6 +84,35 @@ std::string first_of_all(Communicator& host, const std::string& text) {
   return found != texts.end() ? *found : "";
 }
 
+/// Empty unless every tensor is in a file that has a path.
+std::string origin_of(const Checkpoint& checkpoint, const std::vector<std::string>& names) {
+  std::set<std::string_view> files;
+  for (const std::string& name : names) files.insert(checkpoint.find(name)->file);
+  std::string origin;
+  for (const std::string_view file : files) {
+    struct stat about = {};
+    if (file == kGivenTensors || ::stat(std::string(file).c_str(), &about) != 0) return {};
+    origin += fmt::format("{} {} {} {}.{}\n", about.st_dev, about.st_ino, about.st_size,
+                          about.st_mtim.tv_sec, about.st_mtim.tv_nsec);
+  }
+  return origin;
+}
+
+uint64_t hash_all_values(const Checkpoint& checkpoint) {
+  constexpr size_t kPieceBytes = size_t{16} << 20;
+  uint64_t hash = 0;
+  for (const std::string& name : checkpoint.names()) {
+    const StoredTensor& tensor = *checkpoint.find(name);
+    for (size_t done = 0; done < tensor.bytes.size(); done += kPieceBytes) {
+      const auto piece =
+          tensor.bytes.subspan(done, std::min(kPieceBytes, tensor.bytes.size() - done));
+      hash = XXH3_64bits_withSeed(piece.data(), piece.size(), hash);
+      Checkpoint::release_around(tensor, piece);
+    }
+  }
+  return hash;
+}
+
 }  // namespace
 
 ModelWeights::ModelWeights(ModelSpec config, std::shared_ptr<const Checkpoint> checkpoint,
@@ -97,6 +131,7 @@ ModelWeights::ModelWeights(ModelSpec config, std::shared_ptr<const Checkpoint> c
                 .fingerprint();
   }
   if (checkpoint_) names_ = checkpoint_->names();
+  if (checkpoint_) origin_ = origin_of(*checkpoint_, names_);
 }
 
 void ModelWeights::discard() {
@@ -111,6 +146,18 @@ void ModelWeights::require_intact(std::string_view remedy) const {
 
 bool ModelWeights::knows(const std::string& name) const {
   return std::ranges::binary_search(names_, name);
+}
+
+// An update of a few rows or experts can miss the sample. Answers and caches of the two versions
+// must not be taken for each other, so then all values are read.
+void ModelWeights::tell_from(const ModelWeights& older) {
+  if (hash_ != older.hash_) return;
+  revision_ = older.revision_;
+  if (!origin_.empty() && origin_ == older.origin_) return;
+  revision_ = hash_all_values(*checkpoint_);
+  const Checkpoint* before = older.checkpoint_.get();
+  if (older.revision_ != 0 || before == nullptr || !before->overwritten_file().empty()) return;
+  if (hash_all_values(*before) == revision_) revision_ = 0;
 }
 
 std::unique_ptr<ModelWeights> ModelWeights::with_folder(
@@ -134,6 +181,7 @@ std::unique_ptr<ModelWeights> ModelWeights::with_folder(
     auto checkpoint = std::make_shared<Checkpoint>(folder, unread_tensors(config));
     next = std::make_unique<ModelWeights>(std::move(config), std::move(checkpoint), folder);
     trial(next->spec_, *next->source_);
+    if (host.rank() == 0) next->tell_from(*this);
   });
   require_same(host, "model", fmt::format("{:016x}", next->hash_));
   return next;
@@ -184,7 +232,7 @@ std::unique_ptr<ModelWeights> ModelWeights::with_tensors(Communicator& host,
   together(host, [&] {
     try {
       next = std::make_unique<ModelWeights>(
-          config_, merge(obstacle.empty() ? checkpoint_.get() : nullptr, given), "the update");
+          config_, merge(obstacle.empty() ? checkpoint_.get() : nullptr, given), kGivenTensors);
       const WatchedSource watched(*next->source_);
       trial(next->spec_, watched);
       for (const std::string& name : next->names_)
@@ -202,6 +250,7 @@ std::unique_ptr<ModelWeights> ModelWeights::with_tensors(Communicator& host,
       if (!knows(name) && !is_optional(name) && std::ranges::none_of(by_rank, uses))
         reject("the model has no tensor {}; leave it out", name);
     }
+    if (host.rank() == 0) next->tell_from(*this);
   });
   return next;
 }

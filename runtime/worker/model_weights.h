@@ -24,7 +24,11 @@ class ModelWeights {
 
   /// As the tensors have overruled the config.
   const ModelSpec& spec() const { return spec_; }
+  /// Of a sample of the values.
   uint64_t hash() const { return hash_; }
+  /// Of all the values, if an update may have changed some and left `hash` as it was. Otherwise 0.
+  /// Only rank 0 knows it.
+  uint64_t revision() const { return revision_; }
   /// Null once they are discarded.
   const WeightSource* source() const { return source_.get(); }
   void discard();
@@ -44,6 +48,7 @@ class ModelWeights {
   std::string obstacle_to_part(const Checkpoint& given) const;
   std::shared_ptr<const Checkpoint> merge(const Checkpoint* older, const Checkpoint& given) const;
   bool knows(const std::string& name) const;
+  void tell_from(const ModelWeights& older);
 
   ModelSpec config_;
   ModelSpec spec_;
@@ -51,6 +56,8 @@ class ModelWeights {
   std::unique_ptr<WeightSource> source_;
   std::vector<std::string> names_;  ///< Sorted.
   uint64_t hash_ = 0;
+  uint64_t revision_ = 0;
+  std::string origin_;  ///< Equal for the same files, unchanged. Empty after a host's tensors.
 };
 
 }  // namespace lockstep

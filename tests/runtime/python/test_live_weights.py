@@ -82,6 +82,24 @@ def test_an_update_gives_a_fresh_engines_bits(load, bits, save, template, layout
     check(tensors(3))
 
 
+def test_a_change_that_the_sample_misses_changes_the_fingerprint(load, save, tmp_path):
+    like = write_llama(tmp_path, dtype="float32", vocab_size=2000)
+    old = tensors(0, vocab_size=2000)
+    new = old | {EMBEDDING: old[EMBEDDING].copy()}
+    new[EMBEDDING][20] += 1
+    first, second = save(old, like), save(new, like)
+    llm, other = load(first, tensor_parallel_size=2), load(first)
+    before = llm.fingerprint
+    assert load(second).fingerprint == before  # So the sample does miss that row.
+    llm.update_weights(old)
+    other.sleep(2)
+    other.update_weights_from_disk(first)
+    assert llm.fingerprint == other.fingerprint == before
+    llm.update_weights({EMBEDDING: new[EMBEDDING]})
+    other.update_weights_from_disk(second)
+    assert llm.fingerprint == other.fingerprint != before
+
+
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_next", "deepseek_v3", "t5"])
 def test_other_kinds_of_layer(load, bits, tmp_path, family):
     from safetensors.torch import load_file
