@@ -4,6 +4,8 @@ lockstep_test(scheduling
 lockstep_test(engine
   SOURCES engine_test.cc hosting_test.cc runner_test.cc tiny_model.cc
   LINK lockstep prometheus-cpp-core)
+set_property(SOURCE engine_test.cc APPEND PROPERTY COMPILE_OPTIONS
+  -isystem${LOCKSTEP_XGRAMMAR_DIR}/3rdparty/dlpack/include)
 lockstep_test(engine_core SOURCES engine_core_test.cc LINK lockstep_runtime)
 lockstep_test(ranking SOURCES ranking_test.cc LINK lockstep_trials)
 lockstep_test(hang SOURCES hang_test.cc tiny_model.cc LINK lockstep)

@@ -1,3 +1,4 @@
+#include <dlpack/dlpack.h>
 #include <gtest/gtest.h>
 #include <lockstep/engine.h>
 
@@ -36,6 +37,32 @@ class EngineApi : public testing::Test {
   EngineOptions options = model.options(2);
   static constexpr int kEndless = 60000;
 };
+
+TEST_F(EngineApi, ARequestStartsOnlyOnTheWeightsThatItNames) {
+  Engine engine(options);
+  const ModelInfo& before = engine.info();
+  engine.pause(PauseMode::keep);
+  std::promise<Output> named;
+  std::promise<Output> unnamed;
+  Request request = request_for(2, named);
+  request.fingerprint = before.fingerprint;
+  engine.submit({request, request_for(2, unnamed)});
+
+  std::vector<float> values(TinyModel::kHidden, 3);
+  int64_t shape = TinyModel::kHidden;
+  const DLTensor norm{.data = values.data(),
+                      .device = {kDLCPU, 0},
+                      .ndim = 1,
+                      .dtype = {kDLFloat, 32, 1},
+                      .shape = &shape};
+  engine.update_weights(std::vector<NamedTensor>{{"model.norm.weight", &norm}});
+  engine.resume();
+  EXPECT_NE(engine.info().fingerprint, before.fingerprint);
+  EXPECT_NE(engine.info().stamps, before.stamps);
+  EXPECT_EQ(named.get_future().get().finish_reason, FinishReason::error);
+  EXPECT_EQ(unnamed.get_future().get().finish_reason, FinishReason::length);
+  EXPECT_EQ(refusal_of(engine, request), ErrorCode::unavailable);
+}
 
 TEST_F(EngineApi, APausedRequestIsNoWorkUntilADrain) {
   options.own_thread = false;

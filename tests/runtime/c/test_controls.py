@@ -1,6 +1,8 @@
 """Pause, sleep and updates in the middle of an answer, on an engine that the test steps."""
 
+import base64
 import ctypes
+import io
 import os
 import subprocess
 import sys
@@ -11,7 +13,8 @@ import pytest
 from tests.support.c_api import NULL, CError, call, ffi, lib, linked, new, owned, text, tokens_of
 from tests.support.checkpoints import TINY_LLAMA, llama_tensors, write_llama
 from tests.support.cuda import emulated, needs_emulator
-from tests.support.program import MPIRUN, ROOT
+from tests.support.families import write_family
+from tests.support.program import MPIRUN, ROOT, batch
 
 ABORT, WAIT, KEEP = lib.LOCKSTEP_PAUSE_ABORT, lib.LOCKSTEP_PAUSE_WAIT, lib.LOCKSTEP_PAUSE_KEEP
 PROMPT = list(range(5, 45))
@@ -147,6 +150,21 @@ def test_a_drain_ends_a_pause_and_outlasts_no_sleep(load):
         answer = Answer(engine)
         call("engine_drain", engine)
         assert answer.finish == finish
+
+
+def test_routed_experts_are_those_of_the_program(load, tmp_path):
+    model = write_family(tmp_path, "mixtral")
+    engine = load(model=model, enable_return_routed_experts=True, enable_sleep_mode=True)
+    sampling = new("sampling", max_tokens=3, ignore_eos=True, routed_experts_prompt_start=30)
+    output = owned("engine_generate", engine, new("request", tokens=PROMPT, sampling=sampling))
+    info = call("engine_info", engine)
+    assert (info.routed_layers, info.experts_per_token, info.num_experts) == (2, 2, 4)
+    body = {"prompt": PROMPT, "max_tokens": 3, "temperature": 0, "ignore_eos": True}
+    reply = batch(model, [body], "--dtype", "float32", "--enable-return-routed-experts")[0]
+    expected = np.load(io.BytesIO(base64.b64decode(reply["choices"][0]["routed_experts"])))[30:]
+    assert (
+        ffi.unpack(output.routed_experts, output.routed_expert_count) == expected.ravel().tolist()
+    )
 
 
 def named_tensors(arrays):

@@ -1,5 +1,6 @@
 """Each token's experts, against the routers of `transformers`."""
 
+import asyncio
 import base64
 import io
 
@@ -74,6 +75,33 @@ def test_with_chunks_choices_prefix_hits_and_preemption(
         results = llm.generate([PROMPT], params)
         check_all(results, router_logits, start)
     assert results[0].num_cached_tokens == 32
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_with_drafts_that_are_accepted_and_rejected(lockstep, model, router_logits, stages):
+    drafts = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 4}
+    llm = lockstep.LLM(model, speculative_config=drafts, pipeline_parallel_size=stages, **FLAGS)
+    params = lockstep.SamplingParams(max_tokens=60, allowed_token_ids=[7, 8], temperature=0.5)
+    results = llm.generate([[7, 8, 8] * 5, [8, 7] * 6], params)
+    check_all(results, router_logits)
+    accepted = counter(llm, "spec_decode_num_accepted_tokens_total")
+    assert 0 < accepted < counter(llm, "spec_decode_num_draft_tokens_total")
+    again = llm.generate([results[0].prompt_token_ids + results[0].outputs[0].token_ids], params)
+    assert again[0].num_cached_tokens == 64
+    check_all(again, router_logits)
+
+
+def test_an_answer_that_is_aborted_or_put_to_sleep(lockstep, model, router_logits):
+    async def answer(mode):
+        llm = lockstep.AsyncLLM(model, **FLAGS)
+        params = lockstep.SamplingParams(max_tokens=200, ignore_eos=True)
+        stream = llm.generate(PROMPT, params)
+        first = await anext(stream)
+        await llm.sleep(1, mode)
+        await llm.wake_up()
+        return [first, *[each async for each in stream]][-1]
+
+    check_all([asyncio.run(answer(mode)) for mode in ("abort", "keep")], router_logits)
 
 
 def test_a_stop_string_ends_them_with_the_tokens(lockstep, model, router_logits):
