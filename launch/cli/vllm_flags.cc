@@ -40,6 +40,8 @@ constexpr auto kRows = std::to_array<Row>({
      "the methods are `ngram`, `draft_model` and `mtp`, and none changes an answer"},
     {works, "--enable-lora --lora-modules... --max-loras= --max-lora-rank=",
      "`--max-loras` is 8 unless given"},
+    {works, "--enable-sleep-mode", "an engine can sleep without it too"},
+    {works, "--enable-return-routed-experts", "a stream has them too, in a choice's last chunk"},
     {works, "--host=", "the default is 127.0.0.1"},
     {works, "--seed=", "without it, a request that has no seed gets a random one"},
     {works, "--shutdown-timeout=", "without it, a drain waits for every open request"},
@@ -176,7 +178,7 @@ constexpr auto kRows = std::to_array<Row>({
      "--checkpoint-prepare-on-startup --weight-transfer-config= "
      "--return-sampling-mask --enable-trace-replay "
      "--aux-output-config=",
-     "what trainers need of a server is not implemented; leave it out"},
+     "it is not among the controls that trainers have here; leave it out"},
     {refused,
      "--runner=auto|generate --task=auto|generate --convert=auto|none --pooler-config= --omni "
      "--diffusion-config,-dc= --mm-encoder-only",
