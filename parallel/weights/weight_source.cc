@@ -186,11 +186,6 @@ void copy_from_ring(std::span<const std::byte> ring, size_t offset, size_t size,
   }
 }
 
-std::unique_ptr<WeightSource> open_stored_weights(const std::filesystem::path& folder,
-                                                  const TensorFilter& unread) {
-  return make_stored_weights(std::make_shared<Checkpoint>(folder, unread), folder);
-}
-
 std::unique_ptr<WeightSource> make_stored_weights(std::shared_ptr<const Checkpoint> checkpoint,
                                                   std::string place) {
   return std::make_unique<StoredWeights>(std::move(checkpoint), std::move(place));

@@ -55,9 +55,6 @@ class WeightSource {
   virtual uint64_t fingerprint() const = 0;
 };
 
-/// The `unread` tensors count as absent.
-std::unique_ptr<WeightSource> open_stored_weights(const std::filesystem::path& folder,
-                                                  const TensorFilter& unread = {});
 /// Errors say that the tensors are "in" `place`.
 std::unique_ptr<WeightSource> make_stored_weights(std::shared_ptr<const Checkpoint> checkpoint,
                                                   std::string place);

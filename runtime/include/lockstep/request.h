@@ -140,7 +140,6 @@ struct Output {
   /// experts_per_token], the best expert first. The positions are those of the prompt and the
   /// answer, but for the last. It is empty for a choice that was stopped before it had an output.
   std::vector<uint16_t> routed_experts;
-  bool aborted = false;  ///< It is `cancelled` by a pause or a sleep, and not by its client.
 
   /// Adds the same choice's next output. The text and the lists grow, and `later` has the last
   /// word on all else.
