@@ -143,7 +143,9 @@ Arguments::Given Arguments::identify(std::string spelling) const {
     spelling = complete_vllm_flag(spelling).value_or(spelling);
   }
   for (const auto& [name, member] : kSpeculativeMembers) {
-    if (spelling != name || !flag.member.empty()) continue;
+    if (spelling != name) continue;
+    if (!flag.member.empty())
+      reject("{} takes no JSON object, so it has no member {}", name, flag.member);
     spelling = "--speculative-config";
     flag.member = member;
   }

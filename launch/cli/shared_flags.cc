@@ -66,6 +66,11 @@ void add_cache_flags(CLI::App& command, EngineOptions& engine) {
               "With priority, a lower one displaces running work [fcfs]");
   flags.value("--speculative-config JSON", engine.speculative_config,
               "Drafts: a method (ngram, mtp, none) or a model [ngram, if no bit changes]");
+  // `Arguments` has put these into that object by the time that it is parsed.
+  const auto unreached = [](const std::string& /*value*/) {};
+  flags.call<std::string>("--spec-method NAME", unreached, "Its method");
+  flags.call<std::string>("--spec-model MODEL", unreached, "Its model");
+  flags.call<std::string>("--spec-tokens N", unreached, "Its num_speculative_tokens");
   flags.value("--quantization TYPE", engine.quantization,
               "int8, int4 or fp8 while loading, or the checkpoint's own");
   flags.value("--kv-cache-dtype TYPE", engine.kv_cache_dtype,

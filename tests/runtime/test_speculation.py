@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from tests.support import deterministic
 from tests.support.cuda import emulated, needs_emulator
 from tests.support.families import write_family
+from tests.support.loras import write_lora
 from tests.support.program import batch, lockstep
 from tests.support.server import Server
 from tests.support.tool_model import SCHEMA
@@ -103,6 +104,16 @@ def test_preemption(tiny_model):
 )
 def test_each_kind_of_cache(tmp_path, family):
     check(write_family(tmp_path, family), *EAGER)
+
+
+def test_adapters_beside_the_base_model(tiny_model, tmp_path):
+    flags = ("--lora-modules", f"tuned={write_lora(tmp_path, tiny_model)}")
+    bodies = [body | model for body in requests()[:3] for model in ({}, {"model": "tuned"})]
+    expected = [reply["choices"] for reply in batch(tiny_model, bodies, *flags, *NONE)]
+    assert expected[0] != expected[1]
+    with Server(tiny_model, *flags, *EAGER, processes=0) as server:
+        assert choices(server, bodies) == expected
+        assert all(counters(server))
 
 
 def test_rules_that_read_the_answer(tiny_model, plain, eager):

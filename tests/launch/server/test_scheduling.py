@@ -115,15 +115,15 @@ def test_lower_priority_runs_first_and_a_full_queue_answers_429(narrow):
     assert narrow.complete(**SHORT)["usage"]["completion_tokens"] == 4
 
 
-def test_others_get_a_token_every_step_while_a_long_prompt_is_read(server):
-    wait_until_idle(server)
-    steps, tokens = (server.metric(f"iteration_tokens_{name}") for name in ("count", "sum"))
+def test_others_get_a_token_every_step_while_a_long_prompt_is_read(tiny_model):
     # In one request, both start in the same step, and their chunks come in the order of the steps.
     prompts = [[5, 6], random_prompt("long", 4000)]
     body = {"prompt": prompts, "max_tokens": 30, "stream": True, **EXACT}
-    order = [chunk["choices"][0]["index"] for chunk in server.request(COMPLETIONS, body).events()]
-    # A step has 256 tokens, so the long prompt takes 16.
-    assert order == [0] * 15 + [0, 1] * 15 + [1] * 15
-    wait_until_idle(server)
-    assert server.metric("iteration_tokens_count") - steps == 15 + 30
-    assert server.metric("iteration_tokens_sum") - tokens == (2 + 29) + (4000 + 29)
+    flags = ("--max-num-batched-tokens", 256, "--spec-method", "none")
+    with Server(tiny_model, *flags, processes=0) as server:
+        chunks = server.request(COMPLETIONS, body).events()
+        order = [chunk["choices"][0]["index"] for chunk in chunks]
+        # A step has 256 tokens, so the long prompt takes 16.
+        assert order == [0] * 15 + [0, 1] * 15 + [1] * 15
+        assert server.metric("iteration_tokens_count") == 15 + 30
+        assert server.metric("iteration_tokens_sum") == (2 + 29) + (4000 + 29)

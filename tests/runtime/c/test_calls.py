@@ -239,9 +239,9 @@ def test_a_request_moves_to_an_engine_with_more_ranks(load, tool_model, form):
         "presence_penalty": 0.5,
         "stop": ["zzz"],
     }
-    first, second = (
-        load(model=tool_model, host_steps=True, tensor_parallel_size=n) for n in (1, 3)
-    )
+    # The first takes one step for each token.
+    first = load(model=tool_model, host_steps=True, speculative_config='{"method": "none"}')
+    second = load(model=tool_model, host_steps=True, tensor_parallel_size=3)
     (whole,) = generate(first, sampling, **{form: prompt})
     moving = call("engine_submit", first, request(sampling, **{form: prompt}), 1)
     for _ in range(whole.token_count - 9):

@@ -61,6 +61,18 @@ def counter(llm, name):
     )
 
 
+def test_accepted_drafts_have_their_own_experts(lockstep, model, router_logits):
+    config = {"method": "ngram", "num_speculative_tokens": 4, "adaptive": False}
+    llm = lockstep.LLM(model, speculative_config=config, **FLAGS)
+    params = lockstep.SamplingParams(n=2, max_tokens=40, allowed_token_ids=[40, 41])
+    results = llm.generate([PROMPT], params)
+    check_all(results, router_logits)
+    assert counter(llm, "spec_decode_num_accepted_tokens_total") > 0
+    (again,) = llm.generate({"prompt_token_ids": PROMPT + results[0].outputs[0].token_ids}, params)
+    assert again.num_cached_tokens == 64
+    check_all([again], router_logits)
+
+
 @pytest.mark.parametrize(("ranks", "stages"), [(1, 1), (2, 3)])
 def test_with_chunks_choices_prefix_hits_and_preemption(
     lockstep, model, router_logits, ranks, stages
