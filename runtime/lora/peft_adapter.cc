@@ -14,6 +14,7 @@
 #include "core/fields.h"
 #include "core/model_file.h"
 #include "core/text/pattern.h"
+#include "core/utf8_bytes.h"
 #include "runtime/lora/lora_weights.h"
 #include "runtime/models/families/registry.h"
 #include "runtime/models/model.h"
@@ -57,7 +58,7 @@ void check_settings(const Config& config) {
     config.refuse("bias", fmt::format("Lockstep does not apply trained biases, so {}", kMerge));
   const Config init = config["init_lora_weights"];
   if (init.is_text() && std::ranges::any_of(kInitsThatChangeTheBase, [&](std::string_view start) {
-        return init.as_text().starts_with(start);
+        return utf8::lower_ascii(init.as_text()).starts_with(start);  // PEFT takes "OLoRA" too.
       })) {
     config.refuse("init_lora_weights",
                   "such an adapter belongs to changed base weights, so convert it with "

@@ -217,6 +217,7 @@ def setting_a(value):
         ({"alora_invocation_tokens": [5]}, "activated LoRA"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
         ({"init_lora_weights": "pissa_niter_4"}, "changed base weights"),
+        ({"init_lora_weights": "OLoRA"}, "init_lora_weights"),
         ({"peft_type": "IA3"}, "only LORA"),
         ({"r": 17}, "start with --max-lora-rank 17"),
         ({"lora_alpha": "8"}, "lora_alpha"),
