@@ -59,8 +59,11 @@ std::vector<LoraInfo> LoraRegistry::list() const {
 LoraRegistry::Version LoraRegistry::resolve(const LoraRequest& lora) {
   if (Version found = find_fitting(lora)) return found;
   if (lora.path.empty()) {
-    if (!find(lora.name)) reject_unknown(lora.name);
+    Version named = find(lora.name);
+    if (!named) reject_unknown(lora.name);
     if (!lora.load_inplace) {
+      // Another thread may have loaded it just now.
+      if (lora.fingerprint.empty() || lora.fingerprint == named->info.fingerprint) return named;
       throw Error(ErrorCode::unavailable,
                   fmt::format("the adapter {} is no longer version {:.40}; give that one's path, "
                               "or leave out the fingerprint",
