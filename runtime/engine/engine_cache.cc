@@ -100,7 +100,8 @@ class CacheTurn {
     if (const std::string& own = executor_.info().fingerprint; file.fingerprint() != own) {
       reject_field("cache",
                    "the cache is of another model, number format or instruction set: its "
-                   "fingerprint is {:.200}, and this engine's is {}; give both engines the same",
+                   "fingerprint is {:.200}, and this engine's is {}; give both engines the same, "
+                   "and the same tokenizer, generation config and --logprobs-mode",
                    file.fingerprint(), own);
     }
     CacheTransfer transfer{.tensors = file.tensors(caches_, settings_.cache_type)};
