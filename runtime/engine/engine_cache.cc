@@ -236,7 +236,8 @@ int Engine::import_cache(std::string_view cache, const Request& request) {
   Impl& self = *impl_;
   self.executor.require_leader();
   const auto errand = std::make_shared<Errand>(Errand{identity_of(request, self.admission())});
-  const auto file = std::make_shared<const CacheFile>(cache);
+  errand->file = cache;
+  const auto file = std::make_shared<const CacheFile>(errand->file);
   const Task& task = errand->task;
   if (task.routes > 0) {
     reject("a cache has no routed experts, so it is of no use with --enable-return-routed-experts");
@@ -248,10 +249,10 @@ int Engine::import_cache(std::string_view cache, const Request& request) {
   }
   const Prefix prefix{
       .salt = task.salt(is_long), .tokens = file->tokens(), .lora_name = lora_name(task)};
-  const std::exception_ptr refusal = self.between_steps("import_cache", [&self, errand, file, cache,
+  const std::exception_ptr refusal = self.between_steps("import_cache", [&self, errand, file,
                                                                          prefix](auto& held) {
     return CacheTurn(self.executor, *self.core, held, self.whole_caches).run([&](CacheTurn& turn) {
-      errand->count = turn.read(*file, cache, prefix);
+      errand->count = turn.read(*file, errand->file, prefix);
     });
   });
   if (refusal) std::rethrow_exception(refusal);
