@@ -220,6 +220,12 @@ int BlockTables::extend(Sequence& sequence, int wanted) {
   return std::min(wanted, room());
 }
 
+int BlockTables::room_ahead(const Sequence& sequence) const {
+  const auto tables = std::span(sequence.tables).first(groups_);
+  const size_t size = std::ranges::min_element(tables, {}, std::ranges::size)->size();
+  return static_cast<int>(size) * block_size_ - sequence.planned;
+}
+
 void BlockTables::shrink(Sequence& sequence) {
   const size_t size = ceil_div(sequence.length(), block_size_);
   for (BlockTable& table : std::span(sequence.tables).first(groups_)) {

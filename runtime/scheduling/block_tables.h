@@ -41,6 +41,8 @@ class BlockTables {
   bool is_copied(const Sequence& sequence, std::span<const BlockCopy> copies) const;
   /// How many of the next `wanted` positions the sequence can get blocks for, in one chunk.
   int extend(Sequence& sequence, int wanted);
+  /// How many of its next positions it has blocks for.
+  int room_ahead(const Sequence& sequence) const;
   /// Releases the blocks after its last token, which only drafts had a use for.
   void shrink(Sequence& sequence);
   /// Starts `child` one token short of the end of the parent's prompt, in the same blocks. A

@@ -122,7 +122,12 @@ const StepPlan* Scheduler::plan() {
     }
   }
   // Last, since writing a chunk may evict blocks for a snapshot.
-  if (HostTier* tier = tables_.host_tier()) plan_.moves = tier->take_moves();
+  if (HostTier* tier = tables_.host_tier()) {
+    for (const Chunk& chunk : step.chunks) {
+      if (chunk.samples) speculation_.reserve_early(*chunk.sequence, chunk.drafts);
+    }
+    plan_.moves = tier->take_moves();
+  }
   in_flight_.push_back(std::move(step));
   return &plan_;
 }
@@ -316,7 +321,8 @@ void Scheduler::commit(const Chunk& chunk, const StepResult& result) {
         {.request = task.id, .finish_reason = FinishReason::error, .out_of_memory = true});
   }
   const bool proposes = config_.speculation.runs_model();
-  if (chunk.samples && (chunk.drafts > 0 || proposes)) tables_.shrink(sequence);
+  const bool reserved_early = proposes && tables_.host_tier();
+  if (chunk.samples && (chunk.drafts > 0 || proposes) && !reserved_early) tables_.shrink(sequence);
   if (proposes) {
     // A proposer would write into the block that the other choices now share.
     ask_for_drafts(chunk, accepted, chunk.samples && !finished && !(forks && task.sampling.n > 1));

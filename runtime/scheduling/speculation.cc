@@ -60,7 +60,15 @@ int Speculation::reserve(Sequence& sequence, int load) const {
       sequence.drafter.worth(Drafter::kModel, room(sequence), price(load, costs_.round));
   if (wanted == 0) return 0;
   const int behind = sequence.behind();
-  return std::max(0, tables_.extend(sequence, behind + wanted) - behind);
+  const int positions = tables_.host_tier()
+                            ? std::min(behind + wanted, tables_.room_ahead(sequence))
+                            : behind + wanted;
+  return std::max(0, tables_.extend(sequence, positions) - behind);
+}
+
+void Speculation::reserve_early(Sequence& sequence, int drafts) const {
+  const int most = config_.runs_model() ? room(sequence) : 0;
+  if (most > 0) tables_.extend(sequence, drafts + 1 + most);
 }
 
 void Speculation::take(Sequence& sequence, std::vector<TokenId> drafts, int load) const {

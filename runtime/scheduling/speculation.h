@@ -28,6 +28,9 @@ class Speculation {
   void look_up(Sequence& sequence, int load) const;
   /// How many drafts it wants of a proposer. It gets the blocks for those.
   int reserve(Sequence& sequence, int load) const;
+  /// With offloading, `reserve` takes no block: the proposer would write to it before the next step
+  /// had saved what it held. So the step that verifies `drafts` takes them as it is planned.
+  void reserve_early(Sequence& sequence, int drafts) const;
   /// Takes a proposer's.
   void take(Sequence& sequence, std::vector<TokenId> drafts, int load) const;
 

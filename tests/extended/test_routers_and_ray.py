@@ -163,6 +163,31 @@ def is_hit(client, prompt):
     return usage.prompt_tokens_details.cached_tokens > usage.prompt_tokens / 2
 
 
+def test_vllms_router_splits_prefill_and_decode(route, model):
+    def role(name, *peers):
+        config = {"kv_connector": "NixlConnector", "kv_role": name}
+        config |= {"kv_connector_extra_config": {"peers": peers}}
+        return "--kv-transfer-config", json.dumps(config)
+
+    with (
+        worker(model) as alone,
+        worker(model, "-tp", 3, *role("kv_producer")) as prefill,
+        worker(model, "-tp", 2, *role("kv_consumer", prefill.url)) as decode,
+    ):
+        flags = ("--vllm-pd-disaggregation", "--prefill", prefill.url, "--decode", decode.url)
+        _, client = route("vllm", *flags)
+        long = [{"role": "user", "content": "Hello there. " * 20}]
+
+        def ask(client):
+            chunks = client.chat.completions.create(**SEEDED, messages=long, stream=True)
+            whole = client.completions.create(**SEEDED, prompt="red " * 60, n=2)
+            return [chunk.choices for chunk in chunks], whole.choices
+
+        assert ask(client) == ask(alone.client(KEY))
+        assert decode.metric("kv_transfer_hits_total") == 2
+        assert decode.metric("prompt_tokens_by_source_total", source="local_compute") <= 32
+
+
 def test_vllms_router_follows_the_cache_events(route, model):
     # The router takes only IPv4, on which a server listens only if the address is `*`.
     endpoints = [f"tcp://*:{free_port()}" for _ in range(2)]

@@ -260,11 +260,8 @@ class Simulation {
            key < request.position + request.count; ++key) {
         require(table.at(key / size) != kNoBlock, "a proposer lacks a block that its rows see");
       }
-      for (int key = last; request.wanted > 0 && key <= last + request.wanted; ++key) {
-        TokenId& place = pool_.at(table.at(key / size))[key % size];
-        // A real one writes only its own caches, so a block on its way to the host stays sound.
-        if (config_.host_blocks == 0) place = -9;
-      }
+      for (int key = last; request.wanted > 0 && key <= last + request.wanted; ++key)
+        pool_.at(table.at(key / size))[key % size] = -9;
     }
   }
 

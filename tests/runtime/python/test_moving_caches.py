@@ -118,6 +118,23 @@ def test_evicted_blocks_come_back_from_host_memory(kind, folder_of, load, answer
     assert export(llm) == export(alone)
 
 
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_next"])
+def test_a_drafter_spoils_no_block_that_moves(kind, lockstep, folder_of, load, answer):
+    folder = folder_of(kind)
+    alone = load(folder)
+    expected, _ = answer(alone)
+    drafts = {"model": str(folder_of("mistral")), "num_speculative_tokens": 3, "adaptive": False}
+    flags = {"speculative_config": drafts, "kv_offloading_size": 0.01}
+    llm = load(folder, tp=2, pp=2, num_blocks=8, **flags)
+    assert llm.import_cache(export(alone)) == CACHED
+    long = lockstep.SamplingParams(max_tokens=120, ignore_eos=True)
+    llm.generate({"prompt_token_ids": OTHER[:4]}, long, use_tqdm=False)
+    assert metric(llm, "spec_decode_num_draft_tokens_total") > 100
+    assert export(llm) == export(alone)
+    assert metric(llm, "kv_offload_loaded_blocks_total") > 0
+    assert answer(llm) == (expected, CACHED)
+
+
 def kept_by_transformers(folder):
     import torch
 
