@@ -163,7 +163,9 @@ def is_hit(client, prompt):
     return usage.prompt_tokens_details.cached_tokens > usage.prompt_tokens / 2
 
 
-def test_vllms_router_splits_prefill_and_decode(route, model):
+def test_vllms_router_splits_prefill_and_decode(route, model, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)  # In this mode, it is what the workers are sent.
+
     def role(name, *peers):
         config = {"kv_connector": "NixlConnector", "kv_role": name}
         config |= {"kv_connector_extra_config": {"peers": peers}}
