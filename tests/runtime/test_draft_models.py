@@ -8,6 +8,7 @@ from tests.runtime.test_families import PROMPT, choices, request
 from tests.support.checkpoints import write_llama
 from tests.support.cuda import emulated, needs_emulator
 from tests.support.families import write_family
+from tests.support.loras import modules_flag, write_lora
 from tests.support.program import lockstep
 from tests.support.server import Server
 
@@ -82,6 +83,16 @@ def test_it_sleeps_and_wakes_with_the_model(tmp_path, tiny_model):
         refusal = as_admin(server, "/update_weights_from_disk", 400, model_path=str(tiny_model))
         assert "has been written to since it was loaded" in refusal
         server.complete(prompt=PROMPT, max_tokens=20, **SAMPLING)
+
+
+def test_it_drafts_for_an_adapter_without_it(tmp_path, tiny_model):
+    flags = ("--num-blocks", 16, *modules_flag(tuned=write_lora(tmp_path, tiny_model)))
+    body = {"model": "tuned", "prompt": PROMPT, "max_tokens": 30, "logprobs": 1, **SAMPLING}
+    (expected,) = choices(tiny_model, [body], *flags, *NO_DRAFTS)
+    with Server(tiny_model, *flags, *drafted_by(tiny_model), processes=0) as server:
+        assert server.complete(**body)["choices"] == expected
+        drafted, accepted = drafted_and_accepted(server)
+    assert accepted < drafted
 
 
 @pytest.mark.parametrize("flags", [(), ("-tp", 3), ("-tp", 2, "-pp", 2)])
