@@ -6,6 +6,9 @@ vLLM, or its unpacked source package. `-s` shows why each refused line was refus
 
 import ast
 import collections
+import contextlib
+import functools
+import itertools
 import json
 import math
 import os
@@ -19,6 +22,7 @@ import pytest
 from tests.launch.vllm_flags import table
 from tests.monitoring.prometheus import prometheus
 from tests.support.checkpoints import CHAT_TEMPLATE, write_llama
+from tests.support.mtp import WithHead
 from tests.support.program import started
 from tests.support.server import Server, wait_for
 
@@ -27,9 +31,13 @@ SERVE = re.compile(r"^[ \t]*(?:\w+=\S+[ \t]+)*vllm serve\b", re.MULTILINE)
 OUT_OF_SCOPE = {
     "another kind of device": r"(?i)rocm|aiter|flydsl|ascend",
     "images or sound": r"--omni|--deploy-config|--num-gpus|_ocr:",
+}
+# Kinds of line that are also counted apart, each as the first kind that it matches.
+KINDS = {
     "speculation": r"--speculative.config",
     "replicas, stages or nodes": r"(--(data|pipeline).parallel.size|-dp|-pp|--nnodes)[ =](?!1\b)",
     "adapters, or a cache elsewhere": r"--enable.lora|--kv.transfer|--kv.offloading",
+    "plain": "",
 }
 
 
@@ -64,17 +72,29 @@ def with_own_files(words, folder):
     """Drops the model's name, and puts in the files and the length that the reader is to give."""
     flags = words[1:] if words and not words[0].startswith("-") else words
     ours = {"--chat-template": "chat.jinja", "--config": "empty.yaml", "--model": "."}
-    flags = ["4096" if word in ("$MAX_MODEL_LEN", "<n_of_tokens>") else word for word in flags]
+    given = {"$MAX_MODEL_LEN": "4096", "<n_of_tokens>": "4096", "$HEAD_ADDR": "127.0.0.1"}
+    # A draft model is replaced as the main one is.
+    drafter = f'"model": {json.dumps(str(folder))}'
+    flags = [re.sub(r'"model": ?("[^"]*"|<\w+>)', drafter, given.get(word, word)) for word in flags]
     pairs = zip(["", *flags], flags, strict=False)
     return tuple(str(folder / ours[flag]) if flag in ours else word for flag, word in pairs)
 
 
 def refusal(model, flags):
-    """The error, or None once it serves."""
-    place = ["--host", "127.0.0.1", "--port", 0, "--threads", 1]
-    with started("serve", *flags, "--model", model, *place) as process:
+    """The error, or None once it serves. A job's other nodes are started too."""
+    words = ["serve", *flags, "--model", model, "--host", "127.0.0.1", "--port", 0, "--threads", 1]
+    values = dict(itertools.pairwise(flags))
+    replicas = int(values.get("-dp") or values.get("--data-parallel-size") or 1)
+    ready = r"serving \d+ replica" if replicas > 1 else r"serving .* at http"
+    offline = {"HF_HUB_OFFLINE": "1"}
+    with contextlib.ExitStack() as stack:
+        for node in range(1, int(values.get("--nnodes", 1))):
+            stack.callback(
+                stack.enter_context(started(*words, "--node-rank", node, env=offline)).kill
+            )
+        process = stack.enter_context(started(*words, env=offline))
         for line in process.stderr:
-            if re.search(r"serving .* at http", line):
+            if re.search(ready, line):
                 process.kill()
                 return None
             if "error: " in line:
@@ -82,32 +102,42 @@ def refusal(model, flags):
     return "no error, and no server"
 
 
-def test_nine_in_ten_of_the_recipes_serve_a_tiny_model(tmp_path):
+def first_match(signs, words):
+    return next((name for name, sign in signs.items() if re.search(sign, " ".join(words))), None)
+
+
+def test_most_of_the_recipes_serve_a_tiny_model(tmp_path):
     recipes = given_folder("LOCKSTEP_RECIPES")
     pages = [path.read_text() for path in recipes.rglob("*") if path.suffix in (".md", ".yaml")]
     lines = [command_at(page, found.end()) for page in pages for found in SERVE.finditer(page)]
-    sizes = {"num_attention_heads": 16, "num_hidden_layers": 1, "intermediate_size": 128}
-    write_llama(tmp_path, **sizes, hidden_size=128, max_position_embeddings=1 << 24)
-    (tmp_path / "chat.jinja").write_text(CHAT_TEMPLATE)
-    (tmp_path / "empty.yaml").touch()
+    sizes = {"num_attention_heads": 16, "intermediate_size": 128, "hidden_size": 128}
+    sizes["max_position_embeddings"] = 1 << 24
+    llama = write_llama(tmp_path / "llama", **sizes, num_hidden_layers=2)
+    with_head = WithHead(tmp_path, "glm4_moe", **sizes).folder
+    (llama / "chat.jinja").write_text(CHAT_TEMPLATE)
+    (llama / "empty.yaml").touch()
 
-    left_out, counted, refused = (collections.Counter() for _ in range(3))
+    left_out, counted, accepted, refused = (collections.Counter() for _ in range(4))
+    once = functools.cache(refusal)
     for words in lines:
-        needs = [need for need, sign in OUT_OF_SCOPE.items() if re.search(sign, " ".join(words))]
-        if needs:
-            left_out[needs[0]] += 1
+        if need := first_match(OUT_OF_SCOPE, words):
+            left_out[need] += 1
+            continue
+        kind = first_match(KINDS, words)
+        model = with_head if kind == "speculation" and "mtp" in " ".join(words) else llama
+        counted[kind] += 1
+        if error := once(model, with_own_files(words, llama)):
+            refused[f"{kind}: {error[:100]}"] += 1
         else:
-            counted[with_own_files(words, tmp_path)] += 1
-    for flags, count in counted.items():
-        if error := refusal(tmp_path, flags):
-            refused[error[:80]] += count
+            accepted[kind] += 1
 
-    accepted = counted.total() - refused.total()
     print(f"\n{len(lines)} lines; left out: {dict(left_out)}")
-    print(f"{accepted} of {counted.total()} are accepted. The others:")
+    print("\n".join(f"{kind}: {accepted[kind]} of {counted[kind]}" for kind in KINDS))
+    print(f"{accepted.total()} of {counted.total()} are accepted. The others:")
     print("\n".join(f"{count:4} {error}" for error, count in refused.most_common()))
-    assert counted.total() > 200
-    assert accepted >= 0.9 * counted.total()
+    assert counted["plain"] > 200
+    assert accepted["plain"] >= 0.9 * counted["plain"]
+    assert accepted.total() >= 0.85 * counted.total()
 
 
 def test_every_flag_of_vllms_is_in_the_table():

@@ -75,7 +75,7 @@ def text_model(model):
 class WithHead:
     """A family's random checkpoint with a random head, in `folder`, and the head's reference."""
 
-    def __init__(self, parent, family):
+    def __init__(self, parent, family, **overrides):
         import torch
         from safetensors.torch import load_file
 
@@ -88,9 +88,9 @@ class WithHead:
                 tensors[name] = rng.permutation(values)
 
         rng = np.random.default_rng(1)
-        self.folder = write_family(parent / "main", family)
+        self.folder = write_family(parent / "main", family, **overrides)
         one_layer = write_family(
-            parent / "layer", family, vary, num_hidden_layers=1, **ONE_LAYER[family]
+            parent / "layer", family, vary, num_hidden_layers=1, **ONE_LAYER[family], **overrides
         )
         self._main, self._layer = oracle.load(str(self.folder)), oracle.load(str(one_layer))
         config = text_model(self._main).config
