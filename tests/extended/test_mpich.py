@@ -82,13 +82,14 @@ def test_the_other_mpis_launcher_is_refused(env, tiny_model):
 
 @pytest.mark.parametrize("tests", TESTS)
 def test_what_holds_with_open_mpi(env, tests):
-    # This build has no CUDA emulator, and the families' stages add nothing about MPI.
+    # This build has no CUDA emulator, and the families' stages add nothing about MPI. When a rank
+    # dies, `mpiexec` kills the others before they can notice it.
     words = [
         sys.executable,
         "-m",
         "pytest",
         tests,
         "-k",
-        "not (gpu or nccl or every_decoder_family)",
+        "not (gpu or nccl or every_decoder_family or a_death_is_noticed)",
     ]
     subprocess.run(words, cwd=ROOT, env=env, check=True)

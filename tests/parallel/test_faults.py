@@ -30,6 +30,9 @@ def assert_ends(server, files, words):
     assert server.wait() != 0
     assert re.search(f"error: .*{words}", server.log), server.log
     wait_for(lambda: not any(map(alive, server.ranks)))
+    for file in files:
+        if file.name.startswith("mpich_shm_"):  # MPICH removes its own only in MPI_Finalize.
+            file.unlink(missing_ok=True)
     assert [file for file in files if file.exists()] == []
 
 
