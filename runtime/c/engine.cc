@@ -273,16 +273,13 @@ lockstep_status lockstep_engine_export_cache(lockstep_engine* engine,
 
 lockstep_status lockstep_engine_import_cache(lockstep_engine* engine, const char* cache,
                                              size_t bytes, const lockstep_request* request,
-                                             int32_t* tokens) {
+                                             int32_t* imported) {
   return guard([&] {
-    auto& out = result(tokens, "tokens");
+    auto& out = result(imported, "imported");
     check_array(cache, bytes, "cache");
-    Request owner;
-    if (request != nullptr) {
-      const lockstep_request given = read(request, "request");
-      owner.cache_salt = text_or(given.cache_salt);
-      owner.lora = lora_request(given.lora, "lora");
-    }
+    const lockstep_request given = read(request, "request");
+    const Request owner{.cache_salt = text_or(given.cache_salt),
+                        .lora = lora_request(given.lora, "lora")};
     out = engine_of(engine).import_cache({cache, bytes}, owner);
   });
 }

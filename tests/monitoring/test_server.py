@@ -31,8 +31,10 @@ VLLM_NAMES = {
         kv_block_lifetime_seconds kv_block_idle_before_evict_seconds kv_block_reuse_gap_seconds""",
 }
 OUR_NAMES = {
-    "gauge": "kv_cache_blocks rank_kv_cache_bytes",
-    "counter": "kv_cache_evictions_total rank_compute_seconds_total rank_collective_seconds_total",
+    "gauge": "kv_cache_blocks rank_kv_cache_bytes kv_offload_usage_perc",
+    "counter": """kv_cache_evictions_total rank_compute_seconds_total rank_collective_seconds_total
+        kv_offload_stored_blocks_total kv_offload_loaded_blocks_total
+        kv_cache_exported_tokens_total kv_cache_imported_tokens_total""",
 }
 
 

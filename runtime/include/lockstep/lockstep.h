@@ -555,11 +555,11 @@ LOCKSTEP_API lockstep_status lockstep_engine_export_cache(lockstep_engine* engin
                                                           const lockstep_request* request,
                                                           char** cache, size_t* bytes);
 /* Puts such a file in the prefix cache, and gives its number of tokens. `request` has the export's
- * `cache_salt` and adapter, and needs no prompt. Null stands for neither. */
+ * `cache_salt` and adapter, and needs no prompt. */
 LOCKSTEP_API lockstep_status lockstep_engine_import_cache(lockstep_engine* engine,
                                                           const char* cache, size_t bytes,
                                                           const lockstep_request* request,
-                                                          int32_t* tokens);
+                                                          int32_t* imported);
 /* Refuses new requests, and returns when the accepted ones have finished. */
 LOCKSTEP_API lockstep_status lockstep_engine_drain(lockstep_engine* engine);
 

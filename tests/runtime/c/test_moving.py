@@ -8,7 +8,8 @@ from tests.support.greedy import greedy_tokens
 PROMPT = list(range(10, 50))
 
 
-def import_cache(engine, cache, request):
+def import_cache(engine, cache, request=None):
+    request = request or new("request")
     return call("engine_import_cache", engine, ffi.from_buffer(cache), len(cache), request)
 
 
@@ -27,7 +28,7 @@ def test_an_extracted_request_computes_nothing_twice(load, tiny_model):
     cache = array("engine_export_cache", source, request)
 
     with pytest.raises(CError, match="another cache_salt") as refusal:
-        import_cache(target, cache, None)
+        import_cache(target, cache)
     assert refusal.value.field == "cache_salt"
     assert import_cache(target, cache, request) == 48
     assert call("engine_cached_tokens", target, PROMPT + tokens, 49, "mine") == 48
@@ -51,7 +52,7 @@ def test_events_follow_imported_and_restored_blocks(load):
     cache = array("engine_export_cache", source, new("request", tokens=PROMPT))
     target = load(num_blocks=3, kv_offloading_size=0.001, on_cache_events=note)
     hashes = set(array("prefix_hashes", PROMPT, len(PROMPT), 16, None))
-    import_cache(target, cache, None)
+    import_cache(target, cache)
     assert mirror == hashes
     run(target, PROMPT[::-1])
     assert len(mirror) == 2
@@ -69,7 +70,7 @@ def test_an_import_waits_for_no_running_request(load):
     call("engine_submit", target, request, 1)
     call("engine_step", target)
     with pytest.raises(CError, match="running requests leave no room") as refusal:
-        import_cache(target, cache, None)
+        import_cache(target, cache)
     assert refusal.value.status == lib.LOCKSTEP_OVERLOADED
     call("engine_drain", target)
-    assert import_cache(target, cache, None) == 32
+    assert import_cache(target, cache) == 32
