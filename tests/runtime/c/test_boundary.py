@@ -55,7 +55,7 @@ def test_every_pointer_of_every_function_may_be_null(load, tiny_model):
     good |= {"model_path": tiny_model, "tensors": [("a", None)]}
     good |= {"master_addr": "127.0.0.1", "token": "a"}
     good |= {"lora": new("lora", name="a"), "name": "a"}
-    good |= {"registry": call("registry_create"), "cache": "a"}
+    good |= {"registry": call("registry_create"), "cache": "a", "tags": ["weights"]}
     optional = {"cache_salt", "ids", "token"}
     for name, names in FUNCTIONS.items():
         function, kinds = getattr(lib, f"lockstep_{name}"), signature(name).args
@@ -69,7 +69,7 @@ def test_every_pointer_of_every_function_may_be_null(load, tiny_model):
             for argument, each in zip(names, kinds, strict=True):
                 if each.kind != "pointer":
                     given.append({"block_size": 16, "rank": 0}.get(argument, 1))
-                elif argument in good and each.item.kind != "pointer":
+                elif argument in good and (each.item.kind != "pointer" or argument == "tags"):
                     given.append(good[argument])
                 else:
                     results.append(len(given))
