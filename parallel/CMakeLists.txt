@@ -24,8 +24,12 @@ else()
 endif()
 
 if(LOCKSTEP_GLOO)
-  find_path(LOCKSTEP_GLOO_HEADERS gloo/transport/tcp/pair.h)
-  find_library(LOCKSTEP_GLOO_LIBRARY gloo)
+  # The system's does not mix with conda's compilers and libraries.
+  if(DEFINED ENV{CONDA_BUILD_SYSROOT})
+    set(not_the_systems NO_CMAKE_SYSTEM_PATH NO_SYSTEM_ENVIRONMENT_PATH)
+  endif()
+  find_path(LOCKSTEP_GLOO_HEADERS gloo/transport/tcp/pair.h ${not_the_systems})
+  find_library(LOCKSTEP_GLOO_LIBRARY gloo ${not_the_systems})
   # Its transport can be extended since 2021.
   if(LOCKSTEP_GLOO_HEADERS)
     file(STRINGS ${LOCKSTEP_GLOO_HEADERS}/gloo/transport/tcp/pair.h gloo_is_recent
