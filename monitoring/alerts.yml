@@ -58,6 +58,7 @@ groups:
         expr: |
           lockstep_num_requests_running + lockstep_num_requests_waiting > 0
             and sum without (rank) (rate(lockstep_rank_compute_seconds_total[1m])) == 0
+            unless ignoring (sleep_state) lockstep_engine_sleep_state{sleep_state="awake"} == 0
         for: 2m
         labels:
           severity: critical

@@ -65,7 +65,7 @@ void add_cache_flags(CLI::App& command, EngineOptions& engine) {
   flags.value("--scheduling-policy POLICY", engine.scheduling_policy,
               "With priority, a lower one displaces running work [fcfs]");
   flags.value("--speculative-config JSON", engine.speculative_config,
-              "Drafts: a method (ngram, mtp, none) or a model [ngram, if no bit changes]");
+              "Drafts: ngram, mtp, none or a model [ngram if no bit changes; bench: none]");
   // `Arguments` has put these into that object by the time that it is parsed.
   const auto unreached = [](const std::string& /*value*/) {};
   flags.call<std::string>("--spec-method NAME", unreached, "Its method");

@@ -102,6 +102,10 @@ tests:
       - { series: 'lockstep_num_requests_running{instance="idle"}', values: 0x40 }
       - { series: 'lockstep_num_requests_waiting{instance="idle"}', values: 0x40 }
       - { series: 'lockstep_rank_compute_seconds_total{instance="idle",rank="0"}', values: 50x40 }
+      - { series: 'lockstep_num_requests_running{instance="asleep"}', values: 0x40 }
+      - { series: 'lockstep_num_requests_waiting{instance="asleep"}', values: 3x40 }
+      - { series: 'lockstep_rank_compute_seconds_total{instance="asleep",rank="0"}', values: 50x40 }
+      - { series: 'lockstep_engine_sleep_state{instance="asleep",sleep_state="awake"}', values: 0x40 }
       # In the first step after a long rest.
       - { series: 'lockstep_num_requests_running{instance="waking"}', values: 0x38 1 1 }
       - { series: 'lockstep_num_requests_waiting{instance="waking"}', values: 0x40 }
