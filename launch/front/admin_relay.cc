@@ -127,7 +127,7 @@ void AdminRelay::tend() {
   for (size_t index = 0; index < members_.size(); ++index) follow_instance(index);
   for (Change& change : submitted) {
     if (admin::only_asks(change.command.action)) {
-      ask(std::move(change));
+      ask(change);
     } else {
       waiting_.push_back(std::move(change));
     }
@@ -165,7 +165,7 @@ load::HttpClient::Ticket AdminRelay::send(size_t index, const Change& change,
        .on_end = std::move(on_end)});
 }
 
-void AdminRelay::ask(Change change) {
+void AdminRelay::ask(const Change& change) {
   for (size_t index = 0; index < members_.size(); ++index) {
     if (dispatcher_.instance_of(index).empty() || !members_[index].owed.empty()) continue;
     send(index, change,
@@ -262,7 +262,7 @@ void AdminRelay::catch_up(size_t index) {
   if (member.owed.empty() || Clock::now() < member.next_try) return;
   const uint64_t number = *member.owed.begin();
   const Change& change = changes_.at(number);
-  member.ticket = send(index, change, [this, index, number](load::HttpResult result) {
+  member.ticket = send(index, change, [this, index, number](const load::HttpResult& result) {
     Member& asked = members_[index];
     asked.ticket = 0;
     const auto found = changes_.find(number);

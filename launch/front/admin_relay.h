@@ -60,7 +60,7 @@ class AdminRelay {
   void follow_instance(size_t index);
   load::HttpClient::Ticket send(size_t index, const Change& change,
                                 std::function<void(load::HttpResult)> on_end);
-  void ask(Change change);
+  void ask(const Change& change);
   void begin_round(Change change);
   void end_round();
   void record(Change change, const std::set<size_t>& done);

@@ -34,6 +34,8 @@ def suite_tests_for(path):
         return ["Quantized.Matmul"]
     if "operator_kernels" in path:
         return ["Operators.MergeInPlace", "Operators.ABadIndex*"]
+    if "lora" in path:
+        return ["Lora.*"]
     if "states/" in path:
         return ["Layers.SelfChecksPass"]
     if "experts/" in path:

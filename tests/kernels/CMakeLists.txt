@@ -1,7 +1,7 @@
 lockstep_test(kernels
   SOURCES
     attention_test.cc devices.cc expert_test.cc latent_test.cc layer_test.cc quantized_test.cc
-    gpu_products_test.cc
+    gpu_products_test.cc lora_test.cc
     same_bits_test.cc sample_test.cc stored_forms_test.cc operators/operators_test.cc
     plain_test.cc
   LINK lockstep_check lockstep_operator_trials)

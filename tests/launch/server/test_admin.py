@@ -85,7 +85,7 @@ def test_the_admin_key_is_no_api_key(guarded, tiny_model):
         ("/sleep?level=3", {}, "0, 1, 2"),
         ("/sleep", {"level": 2}, "in the query"),
         ("/wake_up?tags=all", {}, "weights, kv_cache"),
-        (UPDATE, {"path": "a"}, "model_path"),
+        (UPDATE, {"folder": "a"}, "model_path"),
         (UPDATE, {"model_path": "/no/such/folder"}, "/no/such/folder"),
         (LOAD, {"lora_name": "a"}, "lora_path"),
         (LOAD, {"lora_name": "a", "lora_path": "/no/such/folder"}, "/no/such/folder"),
