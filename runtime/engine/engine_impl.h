@@ -142,9 +142,8 @@ auto Engine::Impl::between_steps(const char* name, Call call) {
   {
     const auto lock = lock_as_leader();
     require_running();
-    inputs.calls.emplace_back([promise = std::move(promise), call](auto& core_lock) {
-      promise->set_value(call(core_lock));
-    });
+    inputs.calls.emplace_back([promise = std::move(promise), call = std::move(call)](
+                                  auto& core_lock) { promise->set_value(call(core_lock)); });
     wake.notify_one();
   }
   if (!own_thread) take_turn(false);
