@@ -25,7 +25,8 @@ endif()
 
 if(LOCKSTEP_GLOO)
   # The system's does not mix with conda's compilers and libraries.
-  if(DEFINED ENV{CONDA_BUILD_SYSROOT})
+  get_filename_component(compilers ${CMAKE_CXX_COMPILER} DIRECTORY)
+  if(EXISTS ${compilers}/../conda-meta)
     set(not_the_systems NO_CMAKE_SYSTEM_PATH NO_SYSTEM_ENVIRONMENT_PATH)
   endif()
   find_path(LOCKSTEP_GLOO_HEADERS gloo/transport/tcp/pair.h ${not_the_systems})

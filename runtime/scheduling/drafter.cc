@@ -68,7 +68,7 @@ void Drafter::learn(std::span<const ScoredToken> generated, std::span<const Toke
   for (int index = 0; index < std::ssize(generated); ++index) {
     follows = follows && index < std::ssize(guesses_);
     const bool drafted = follows && index < drafts_;
-    if (index < std::ssize(verified) && !(drafted && verified[index] == guesses_[index])) {
+    if (index < std::ssize(verified) && (!drafted || verified[index] != guesses_[index])) {
       records_[slot(kGrammar, 0)].add(verified[index] == generated[index].token);
     }
     if (!follows) continue;

@@ -1,6 +1,7 @@
 #include "runtime/scheduling/prefix_mover.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "kvcache/host_tier.h"
 
@@ -96,9 +97,7 @@ bool PrefixMover::hold(std::span<const PrefixBlock> places) {
 
 // The tail goes first, so that it is evicted first.
 void PrefixMover::release(std::span<const PrefixBlock> places) {
-  for (auto place = places.rbegin(); place != places.rend(); ++place) {
-    allocator_.release(place->block);
-  }
+  for (const PrefixBlock& place : std::views::reverse(places)) allocator_.release(place.block);
 }
 
 bool PrefixMover::restore(const Prefix& prefix, int blocks) {

@@ -325,7 +325,7 @@ void Scheduler::commit(const Chunk& chunk, const StepResult& result) {
   if (chunk.samples && (chunk.drafts > 0 || proposes) && !reserved_early) tables_.shrink(sequence);
   if (proposes) {
     // A proposer would write into the block that the other choices now share.
-    ask_for_drafts(chunk, accepted, chunk.samples && !finished && !(forks && task.sampling.n > 1));
+    ask_for_drafts(chunk, accepted, chunk.samples && !finished && (!forks || task.sampling.n == 1));
     if (finished) finish(sequence);
     return;
   }

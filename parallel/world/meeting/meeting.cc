@@ -151,7 +151,7 @@ class Reception {
     if (!unseen.empty()) parts.push_back(name_ranks(meeting_, unseen));
     if (!gone.empty()) parts.push_back(name_ranks(meeting_, gone) + ", which came and left");
     if (parts.empty()) return {};
-    const std::string missing = fmt::format("{}", fmt::join(parts, ", and "));
+    std::string missing = fmt::format("{}", fmt::join(parts, ", and "));
     if (!misfit_.empty()) return fmt::format("{} ({})", missing, misfit_);
     if (door_.refused().empty()) return missing;
     return fmt::format("{} (a caller from {} had another token)", missing, door_.refused());
