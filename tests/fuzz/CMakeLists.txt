@@ -2,6 +2,7 @@
 # they are declared so that the linter sees them.
 option(LOCKSTEP_FUZZ "Build the fuzz targets; needs Clang" OFF)
 
+find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
 add_custom_target(fuzzers)
 
 # lockstep_fuzzer(NAME SOURCES ... LINK ...): the program build/tests/fuzz_NAME.
@@ -32,14 +33,14 @@ set(root ${PROJECT_SOURCE_DIR})
 get_target_property(readers lockstep_models SOURCES)
 list(FILTER readers INCLUDE REGEX "/models/(families/.*|generation_config|model_spec|overrides|rotary)\\.cc$")
 set(bodies answer_form.cc dialect.cc model.cc prompt.cc queries.cc reply.cc reply_budget.cc
-           reply_writer.cc request.cc text_offsets.cc)
+           reply_writer.cc request.cc routed_experts.cc text_offsets.cc)
 list(TRANSFORM bodies PREPEND ${root}/launch/openai/)
 get_target_property(dialects lockstep_dialects SOURCES)
 
 lockstep_fuzzer(config
   SOURCES ${readers} ${root}/parallel/weights/shard_plan.cc
   LINK lockstep_codecs)
-lockstep_fuzzer(request SOURCES ${bodies} ${dialects} LINK lockstep_chat lockstep_text)
+lockstep_fuzzer(request SOURCES ${bodies} ${dialects} LINK lockstep_chat lockstep_text OpenSSL::Crypto)
 lockstep_fuzzer(safetensors LINK lockstep_checkpoint)
 lockstep_fuzzer(template LINK lockstep_text)
 lockstep_fuzzer(tokenizer LINK lockstep_text)
