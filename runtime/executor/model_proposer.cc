@@ -106,7 +106,6 @@ void ModelProposer::add_chunk(DraftRequest& request, std::span<const TokenId> to
 // wherever their logits are close.
 SampleRow ModelProposer::sample_for(const DraftRequest& request) {
   const Sequence& sequence = *request.sequence;
-  const SamplingParams& sampling = sequence.task->sampling;
   std::vector<TokenAdjustment>& all = plan_.adjustments;
   const auto first = static_cast<int32_t>(all.size());
   for (const TokenAdjustment& adjustment : sequence.sampler.adjustments()) {
@@ -119,16 +118,10 @@ SampleRow ModelProposer::sample_for(const DraftRequest& request) {
     ++place->generated;
   }
   const auto position = static_cast<int>(sequence.tokens.size() + request.drafts.size());
-  return {.noise = draw_noise(sequence.task->seed, sequence.choice, position),
-          .temperature = sampling.temperature,
-          .min_p = sampling.min_p,
-          .top_k = std::max(sampling.top_k, 0),
-          .top_p = sampling.top_p,
-          .repetition_penalty = sampling.repetition_penalty,
-          .frequency_penalty = sampling.frequency_penalty,
-          .presence_penalty = sampling.presence_penalty,
-          .first_adjustment = first,
-          .adjustment_count = static_cast<int32_t>(all.size()) - first};
+  SampleRow sample = draw_at(*sequence.task, sequence.choice, position);
+  sample.first_adjustment = first;
+  sample.adjustment_count = static_cast<int32_t>(all.size()) - first;
+  return sample;
 }
 
 }  // namespace lockstep

@@ -48,6 +48,18 @@ uint64_t draw_noise(uint64_t seed, int choice, int position) {
   return split_mix(split_mix(seed) ^ split_mix(~counter));
 }
 
+SampleRow draw_at(const Task& task, int choice, int position) {
+  const SamplingParams& sampling = task.sampling;
+  return {.noise = draw_noise(task.seed, choice, position),
+          .temperature = sampling.temperature,
+          .min_p = sampling.min_p,
+          .top_k = std::max(sampling.top_k, 0),
+          .top_p = sampling.top_p,
+          .repetition_penalty = sampling.repetition_penalty,
+          .frequency_penalty = sampling.frequency_penalty,
+          .presence_penalty = sampling.presence_penalty};
+}
+
 SamplerState::SamplerState(const Task& task, int choice)
     : task_(task),
       choice_(choice),
@@ -148,21 +160,15 @@ SampleRow SamplerState::row(std::span<const TokenId> tokens, int position, int p
   const std::map<TokenId, float> biases = rule_biases(task_, tokens, position);
   if (!biases.empty() && !(masked && forbid_all(biases, mask)))
     add_biases(biases, adjustments, first);
-  return {.noise = draw_noise(task_.seed, choice_, position),
-          .temperature = sampling.temperature,
-          .min_p = sampling.min_p,
-          .top_k = std::max(sampling.top_k, 0),
-          .top_p = sampling.top_p,
-          .repetition_penalty = sampling.repetition_penalty,
-          .frequency_penalty = sampling.frequency_penalty,
-          .presence_penalty = sampling.presence_penalty,
-          .first_adjustment = static_cast<int32_t>(first),
-          .adjustment_count = static_cast<int32_t>(adjustments.size() - first),
-          .pending = penalised() ? pending : -1,
-          .forced_token = forced_token(position, mask),
-          .top_count = sampling.logprobs.value_or(-1),
-          .first_mask = masked ? first_mask : -1,
-          .processed = task_.processed_logprobs ? 1 : 0};
+  SampleRow sample = draw_at(task_, choice_, position);
+  sample.first_adjustment = static_cast<int32_t>(first);
+  sample.adjustment_count = static_cast<int32_t>(adjustments.size() - first);
+  sample.pending = penalised() ? pending : -1;
+  sample.forced_token = forced_token(position, mask);
+  sample.top_count = sampling.logprobs.value_or(-1);
+  sample.first_mask = masked ? first_mask : -1;
+  sample.processed = task_.processed_logprobs ? 1 : 0;
+  return sample;
 }
 
 }  // namespace lockstep

@@ -13,6 +13,9 @@ namespace lockstep {
 /// A `SampleRow::noise` that depends on these three alone, so no batch or retry can change it.
 uint64_t draw_noise(uint64_t seed, int choice, int position);
 
+/// A choice's draw at a position: its noise, temperature, filters and penalties.
+SampleRow draw_at(const Task& task, int choice, int position);
+
 /// Turns one choice's settings and history into the sampler's arguments.
 class SamplerState {
  public:
