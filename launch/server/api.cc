@@ -107,8 +107,7 @@ std::string sglang_load(Engine& engine) {
 
 /// Where SGLang's router learns the model's name. Given a `model_path`, it would fetch a tokenizer.
 std::string sglang_server_info(const ModelInfo& info) {
-  const Json fields = {{"served_model_name", info.name}, {"version", LOCKSTEP_VERSION}};
-  return fields.dump(-1, ' ', false, Json::error_handler_t::replace);
+  return to_text({{"served_model_name", info.name}, {"version", LOCKSTEP_VERSION}});
 }
 
 }  // namespace

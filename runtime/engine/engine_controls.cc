@@ -117,8 +117,7 @@ void Engine::Impl::update_weights(const char* call, const char* param, Control s
     log.write(LogLevel::error, "{}: {}", kWeightsLost, error.what());
     fail(
         "{}. The earlier weights are gone, so requests are refused until an update with all "
-        "weights "
-        "succeeds",
+        "weights succeeds",
         error.what());
   }
   log.info("the weights are updated, and the fingerprint is {}", executor.info().fingerprint);
